@@ -1,0 +1,57 @@
+"""Train PyTorch models on Ray. Kill a run, resume it on any number of workers, get the same bits.
+
+The names in `__all__` are the whole public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unbroken.adapter.checkpointer import Checkpointer
+    from unbroken.adapter.loader import SeekableLoader
+    from unbroken.api import resume, train
+    from unbroken.errors import DivergedError, InputError, UnbrokenError
+    from unbroken.launching.launch import Result
+    from unbroken.recipes.recipe import Recipe
+    from unbroken.settings.fields import Free, Options
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpointer",
+    "DivergedError",
+    "Free",
+    "InputError",
+    "Options",
+    "Recipe",
+    "Result",
+    "SeekableLoader",
+    "UnbrokenError",
+    "resume",
+    "train",
+]
+
+# Imported on first use, so that `unbroken --help` does not wait for torch.
+_HOMES = {
+    "Checkpointer": "adapter.checkpointer",
+    "DivergedError": "errors",
+    "Free": "settings.fields",
+    "InputError": "errors",
+    "Options": "settings.fields",
+    "Recipe": "recipes.recipe",
+    "Result": "launching.launch",
+    "SeekableLoader": "adapter.loader",
+    "UnbrokenError": "errors",
+    "resume": "api",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'unbroken' has no attribute {name!r}")
+    return getattr(import_module(f"unbroken.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

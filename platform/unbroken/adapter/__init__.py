@@ -1,0 +1,1 @@
+"""Checkpoints and data order for a loop that you wrote yourself."""

@@ -1,0 +1,61 @@
+"""A data loader that starts at any step without reading what came before."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from unbroken.adapter.world import current_team
+from unbroken.data.loading import Batches, Collate, Request, dataset_size
+from unbroken.data.order import DataOrder
+from unbroken.errors import InputError
+from unbroken.randomness import generators_preserved
+
+
+class SeekableLoader:
+    """Stands in for a DataLoader with a DistributedSampler. It has no state to save.
+
+    `batch_size` is per worker, as in a DataLoader. Each epoch has a new order and drops its short
+    last batch, so that all workers have equal shares. Augmentation that draws from the global
+    generators is seeded by step and rank, and leaves those generators as they were.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        num_workers: int = 0,
+        collate_fn: Collate | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        team = current_team()
+        size = dataset_size(dataset, "training")
+        if not 0 < batch_size * team.size <= size:
+            raise InputError(f"{size} examples cannot fill {team.size} batches of {batch_size}.")
+        self._order = DataOrder(size, batch_size * team.size, seed, shuffle, drop_last=True)
+        self._rank = team.rank
+        self._mine = slice(team.rank * batch_size, (team.rank + 1) * batch_size)
+        self._batches = Batches(dataset, collate_fn)
+        self._num_workers = num_workers
+        self._pin_memory = pin_memory
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._order.steps_per_epoch
+
+    def steps(self, done: int, total: int) -> Iterator[tuple[int, Any]]:
+        """(step, batch) for the steps `done + 1` to `total`, through any number of epochs."""
+        requests = (
+            Request(
+                (self._order.seed, "data", step, self._rank), self._order.batch(step)[self._mine]
+            )
+            for step in range(done, total)
+        )
+        batches = self._batches.stream(requests, self._num_workers, self._pin_memory)
+        for step in range(done + 1, total + 1):
+            with generators_preserved():
+                batch = next(batches)
+            yield step, batch

@@ -1,0 +1,1 @@
+"""The one checkpoint path: what is stored, how it is committed, and what is kept."""

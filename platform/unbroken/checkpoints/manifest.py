@@ -1,0 +1,56 @@
+"""manifest.json: written last, it says what a checkpoint holds and makes it count."""
+
+import json
+from typing import Any, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from unbroken.errors import DamageError, InputError
+
+NAME = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class FileRecord(BaseModel):
+    size: int
+    xxh3_128: str
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    files: dict[str, FileRecord]
+    score: float | None = None  # lower is better
+    details: dict[str, Any] = {}  # whatever the writer wants to know without loading tensors
+
+    def encode(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, data: bytes, origin: str) -> Self:
+        try:
+            content = json.loads(data)
+            version, checksum = content["format_version"], content.pop("checksum", None)
+        except (ValueError, TypeError, KeyError):
+            raise DamageError(f"{origin} is {'not readable' if data else 'empty'}") from None
+        # Before the checksum, which a later format may compute in another way.
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{origin} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade unbroken to open it."
+            )
+        if checksum != _checksum(content):
+            raise DamageError(f"{origin} does not match its own checksum")
+        try:
+            return cls.model_validate(content)
+        except ValidationError:
+            raise DamageError(f"{origin} is not a checkpoint manifest") from None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(canonical.encode())

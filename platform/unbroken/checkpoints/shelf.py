@@ -1,0 +1,95 @@
+"""Reading a `checkpoints/` folder. Nothing here changes it, so it is safe beside a live run."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.checkpoints import manifest as manifests
+from unbroken.checkpoints.manifest import Manifest
+from unbroken.checkpoints.parts import SUFFIX, read_part, read_verified
+from unbroken.errors import DamageError
+from unbroken.events import Report, Warned
+from unbroken.storage.folder import UNFINISHED, Folder
+
+FOLDER = "checkpoints"
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+
+
+def path_of(step: int) -> str:
+    return f"{FOLDER}/step-{step:08d}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    manifest: Manifest
+    parts: dict[str, Any]  # by file name, without the suffix
+
+
+class Shelf:
+    def __init__(self, run_folder: Folder) -> None:
+        self.folder = run_folder
+
+    def folders(self) -> list[int]:
+        """The steps that have a folder, committed or not, oldest first."""
+        listed = self.folder.list(FOLDER).items()
+        matches = (_NAME.fullmatch(name) for name, entry in listed if entry.is_folder)
+        return sorted(int(match[1]) for match in matches if match)
+
+    def is_unfinished(self, step: int) -> bool:
+        """Whether a killed save or deletion left this. Without its marker, it would be damage."""
+        names = self.folder.list(path_of(step))
+        if not names:
+            return not self.folder.moves_atomically  # object stores can keep a folder's name alone
+        return UNFINISHED in names and manifests.NAME not in names
+
+    def steps(self) -> list[int]:
+        """The steps that were committed, oldest first. Some may have been damaged since."""
+        return [step for step in self.folders() if not self.is_unfinished(step)]
+
+    def manifest(self, step: int) -> Manifest:
+        path = f"{path_of(step)}/{manifests.NAME}"
+        data = self.folder.read_if_present(path)
+        if data is None:
+            raise DamageError(f"{self.folder.show(path)} is missing")
+        manifest = Manifest.decode(data, self.folder.show(path))
+        if manifest.step != step:
+            raise DamageError(f"{self.folder.show(path)} belongs to step {manifest.step}")
+        return manifest
+
+    def load(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
+        """Verify and load all parts, or `only` those named. A DamageError names each bad file."""
+        manifest = self.manifest(step)
+        parts, problems = {}, []
+        for file, record in manifest.files.items():
+            name = file.removesuffix(SUFFIX)
+            if only is None or name in only:
+                try:
+                    parts[name] = read_part(self.folder, f"{path_of(step)}/{file}", record)
+                except DamageError as error:
+                    problems.append(str(error))
+        if problems:
+            raise DamageError("; ".join(problems))
+        return Checkpoint(manifest, parts)
+
+    def verify(self, step: int) -> None:
+        for file, record in self.manifest(step).files.items():
+            read_verified(self.folder, f"{path_of(step)}/{file}", record)
+
+    def load_newest(self, report: Report, only: Collection[str] | None = None) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if none was ever committed."""
+        problems = []
+        for step in reversed(self.folders()):
+            try:
+                checkpoint = self.load(step, only)
+            except DamageError as error:
+                if not self.is_unfinished(step):
+                    problems.append(str(error))
+                continue
+            for problem in problems:
+                report(Warned(f"Damaged checkpoint: {problem}. Using step {step} instead."))
+            return checkpoint
+        if problems:
+            heading = f"Every checkpoint in {self.folder} is damaged. Nothing was deleted."
+            raise DamageError("\n  ".join([heading, *problems]))
+        return None

@@ -1,0 +1,76 @@
+"""The one copy that training waits for: live state into memory that is reused by the next save."""
+
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unbroken.errors import InputError
+
+_PLAIN = (type(None), bool, int, float, complex, bytes, torch.dtype, torch.device, torch.Size)
+
+
+class Staging:
+    """A copy is valid until the next is made, and always opens with `weights_only=True`."""
+
+    def __init__(self) -> None:
+        self._reusable: dict[str, Tensor] = {}
+
+    def copy(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        self._used: dict[str, Tensor] = {}
+        self._by_identity: dict[tuple[Any, ...], Tensor] = {}
+        self._devices: set[torch.device] = set()
+        copies = {name: self._copy(state, name) for name, state in parts.items()}
+        for device in self._devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        self._reusable = self._used
+        return copies
+
+    def _copy(self, value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            return self._copy_tensor(value.detach(), path)
+        if isinstance(value, np.generic):
+            return self._copy(value.item(), path)
+        if type(value) is str:
+            # pickle shares strings by identity. Interned, equal states make equal files.
+            return sys.intern(value)
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Mapping):
+            return self._copy_mapping(value, path)
+        if type(value) in (list, tuple, set):
+            return type(value)(self._copy(item, f"{path}[{i}]") for i, item in enumerate(value))
+        raise InputError(
+            f"Cannot save {path}, of type {type(value).__name__}. Checkpoints load without running "
+            "code, so they hold only tensors, numbers, text, and lists and dicts of those."
+        )
+
+    def _copy_mapping(self, value: Mapping[Any, Any], path: str) -> dict[Any, Any]:
+        items = {self._copy(k, path): self._copy(v, f"{path}[{k!r}]") for k, v in value.items()}
+        if isinstance(value, Counter):  # MultiStepLR's milestones
+            return Counter(items)
+        if not isinstance(value, OrderedDict):
+            return items
+        ordered = OrderedDict(items)
+        if hasattr(value, "_metadata"):  # the layers' versions, which load_state_dict reads
+            ordered._metadata = self._copy(value._metadata, path)  # type: ignore[attr-defined]
+        return ordered
+
+    def _copy_tensor(self, tensor: Tensor, path: str) -> Tensor:
+        if tensor.layout != torch.strided:
+            return tensor.to("cpu", copy=True)
+        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if identity in self._by_identity:  # tied weights stay tied
+            return self._by_identity[identity]
+        target = self._reusable.get(path)
+        if target is None or (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
+            target = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        target.copy_(tensor, non_blocking=tensor.is_cuda)
+        self._devices.add(tensor.device)
+        self._used[path] = self._by_identity[identity] = target
+        return target

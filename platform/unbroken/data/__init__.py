@@ -1,0 +1,1 @@
+"""Which examples a step uses, and how they are loaded."""

@@ -1,0 +1,122 @@
+"""Fetching examples, in this process or in prefetching ones, with the same result either way."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from unbroken.data.order import Indices
+from unbroken.errors import InputError
+from unbroken.randomness import seed_generators
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Request(NamedTuple):
+    key: tuple[int | str, ...]  # seeds the augmentation
+    indices: Indices
+
+
+def dataset_size(dataset: Any, role: str) -> int:
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, IterableDataset) or not indexable:
+        raise InputError(
+            f"The {role} data is a {type(dataset).__name__}. It must be a map-style data set, with "
+            "__len__ and __getitem__, because a resume seeks to its examples."
+        )
+    if len(dataset) == 0:
+        raise InputError(f"The {role} data is empty.")
+    return len(dataset)
+
+
+class Batches(Dataset[Any]):
+    """A data set seen as collated batches, each a function of its request alone."""
+
+    def __init__(self, dataset: Any, collate: Collate | None = None) -> None:
+        self._dataset = dataset
+        self._collate = collate
+
+    def __getitem__(self, request: Request) -> Any:
+        dataset = self._dataset
+        if type(dataset) is TensorDataset and self._collate is None:
+            rows = torch.from_numpy(request.indices)
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+        seed_generators(*request.key)
+        indices = request.indices.tolist()
+        with _one_thread():
+            fetch_many = getattr(dataset, "__getitems__", None)
+            examples = fetch_many(indices) if fetch_many else [dataset[i] for i in indices]
+            return (self._collate or default_collate)(examples)
+
+    def stream(
+        self, requests: Iterable[Request], processes: int, pin: bool = False
+    ) -> Generator[Any, None, None]:
+        """The batches in order, prefetched by `processes` loader workers if that is not 0."""
+        if not processes:
+            yield from map(self.__getitem__, requests)
+            return
+        yield from DataLoader(
+            self,
+            sampler=requests,
+            batch_size=None,
+            collate_fn=_as_is,
+            num_workers=processes,
+            pin_memory=pin,
+            worker_init_fn=_leave_signals_to_the_parent,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # or starting would draw from the global one
+        )
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        rebuild = getattr(batch, "_make", type(batch))  # named tuples have _make
+        return rebuild(to_device(value, device) for value in batch)
+    return batch
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Loader workers have one thread, and the thread count changes the bits."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_the_parent(_: int) -> None:
+    """Terminals and SLURM signal every process. The parent needs us until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.platform != "linux":
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            continue
+        os._exit(0)
+
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()

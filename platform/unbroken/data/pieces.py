@@ -1,0 +1,11 @@
+"""How a batch is cut into microbatches, and how those are shared among workers."""
+
+
+def share(count: int, index: int, among: int) -> range:
+    """Part `index` of range(count) cut into `among` near-equal runs. The first is never empty."""
+    return range(-(-index * count // among), -(-(index + 1) * count // among))
+
+
+def piece_count(batch_length: int, batch_size: int, microbatches: int) -> int:
+    """A short batch gets fewer pieces, not tiny ones: BatchNorm cannot train on one example."""
+    return -(-batch_length * microbatches // batch_size)

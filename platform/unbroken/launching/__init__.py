@@ -1,0 +1,1 @@
+"""From a request to running workers: in this process, or on Ray."""

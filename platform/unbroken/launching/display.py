@@ -1,0 +1,95 @@
+"""What the person at the terminal sees: a progress bar, or plain lines in a pipe."""
+
+import contextlib
+import sys
+import threading
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.control import Control
+from rich.progress_bar import ProgressBar
+from rich.segment import ControlType, Segments
+from rich.table import Table
+from rich.text import Text
+
+from unbroken.events import Event, Said, Started, Stepped, Validated, Warned
+
+_BAR_SECONDS = 0.1
+_LINE_SECONDS = 10.0
+_SHOWN_METRICS = ("train_loss", "val_loss", "val_loss_ema")
+_CLEAR_LINE = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
+
+
+class Display:
+    """Draws only when an event comes and never takes over stdout, so pdb works beneath it."""
+
+    def __init__(self) -> None:
+        self._console = Console()
+        self._has_bar = sys.stdout.isatty() and not self._console.is_dumb_terminal
+        self._lock = threading.Lock()
+        self._max_steps = 0
+        self._first: tuple[int, float] | None = None  # the step and time that rates count from
+        self._next_draw = 0.0
+        self._bar_is_drawn = False
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Stepped) and time.monotonic() < self._next_draw:
+            return
+        # Ctrl-C also ends the `tee` that reads us, and the run still has to save.
+        with self._lock, contextlib.suppress(OSError):
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
+        match event:
+            case Started(step, max_steps, workers, device):
+                self._max_steps, self._first, self._next_draw = max_steps, None, 0.0
+                verb = f"Resuming at step {step} of" if step else "Training to step"
+                team = f"{workers} workers" if workers > 1 else "1 worker"
+                self._line(f"{verb} {max_steps} on {team} ({device}).")
+            case Stepped(step, loss):
+                self._progress(step, loss)
+            case Validated(step, metrics):
+                shown = (
+                    f"{name} {metrics[name]:.5g}" for name in _SHOWN_METRICS if name in metrics
+                )
+                self._line("  ".join([f"step {step}", *shown]))
+            case Said(text):
+                self._line(text)
+            case Warned(text):
+                self._clear_bar()
+                print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._clear_bar()
+
+    def _line(self, text: str) -> None:
+        self._clear_bar()
+        print(text, flush=True)
+
+    def _clear_bar(self) -> None:
+        if self._bar_is_drawn:
+            self._console.control(_CLEAR_LINE)
+            self._bar_is_drawn = False
+
+    def _progress(self, step: int, loss: float) -> None:
+        now = time.monotonic()
+        self._next_draw = now + (_BAR_SECONDS if self._has_bar else _LINE_SECONDS)
+        self._first = self._first or (step, now)
+        position, status = f"step {step}/{self._max_steps}", f"loss {loss:.4g}"
+        if step > self._first[0]:
+            rate = (step - self._first[0]) / (now - self._first[1])
+            left = timedelta(seconds=round((self._max_steps - step) / rate))
+            status += f"  {rate:.3g} steps/s  {left} left"
+        if not self._has_bar:
+            self._line(f"{position}  {status}")
+            return
+        row = Table.grid(padding=(0, 2))
+        room = self._console.width - len(position) - len(status) - 6
+        bar = ProgressBar(self._max_steps, step, width=max(min(room, 40), 1))
+        row.add_row(Text(position), bar, Text(status, no_wrap=True, overflow="crop"))
+        (line, *_) = self._console.render_lines(row, pad=False)
+        self._console.control(_CLEAR_LINE)
+        self._console.print(Segments(line), end="")
+        self._bar_is_drawn = True

@@ -1,0 +1,154 @@
+"""Carrying out a plan: own the run directory, run the workers, and say how it ended."""
+
+import contextlib
+import math
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from unbroken.checkpoints.shelf import Shelf
+from unbroken.errors import DamageError, DivergedError, InputError
+from unbroken.events import Event, Outcome, Report, Said, Stepped, Warned
+from unbroken.launching.plan import Plan, newest_manifest, usable
+from unbroken.launching.request import Request
+from unbroken.launching.signals import StopSwitch
+from unbroken.runs import directory
+from unbroken.runs.attempts import last_attempt
+from unbroken.runs.ownership import own
+from unbroken.storage import open_folder
+from unbroken.storage.disk import DiskFolder
+from unbroken.storage.folder import Folder
+from unbroken.training.arithmetic import local_device
+from unbroken.training.function import run_job
+from unbroken.training.job import Job, Worker
+
+
+@dataclass(frozen=True)
+class Result:
+    """How `train` or `resume` ended. `metrics` are those of `step`, if it was validated."""
+
+    run_dir: str
+    status: Literal["finished", "stopped"]
+    step: int
+    metrics: dict[str, float]
+
+
+def launch(plan: Plan, request: Request, report: Report) -> Result:
+    switch = StopSwitch(request.stop_after)
+    absent = _absent_folders(plan.folder or open_folder("runs"))
+    with usable(plan.folder or "./runs"):
+        folder = plan.folder or directory.next_numbered(plan.recipe.name)
+        outcome = _already_done(plan, folder, request)
+    if outcome is None:
+        try:
+            with switch.listening():
+                outcome = _own_and_run(plan, folder, request, report, switch)
+        finally:
+            _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
+    elif outcome.status == "finished":
+        report(Said("The run is finished already."))
+    return _conclude(outcome, folder, request, report)
+
+
+def _already_done(plan: Plan, folder: Folder, request: Request) -> Outcome | None:
+    newest = newest_manifest(folder) if plan.record else None
+    if newest is None:
+        return None
+    if newest.step == plan.config.settings.max_steps:
+        if plan.changes or last_attempt(folder).get("status") != "finished":
+            return None
+        try:
+            Shelf(folder).verify(newest.step)
+        except DamageError:
+            return None
+        metrics = {k: math.nan if v is None else v for k, v in newest.details["metrics"].items()}
+        return Outcome("finished", newest.step, metrics=metrics)
+    if request.stop_at is not None and request.stop_at < newest.step:
+        raise InputError(f"The run is at step {newest.step}, past --stop-at {request.stop_at}.")
+    return None
+
+
+def _own_and_run(
+    plan: Plan, folder: Folder, request: Request, report: Report, switch: StopSwitch
+) -> Outcome:
+    has_stepped = False
+
+    def watch(event: Event) -> None:
+        nonlocal has_stepped
+        has_stepped = has_stepped or isinstance(event, Stepped)
+        report(event)
+
+    with contextlib.ExitStack() as stack:
+        with usable(folder):
+            token = stack.enter_context(own(folder))
+            if directory.RunRecord.read(folder) != plan.record:
+                raise InputError(f"Another command has just changed {folder}. Try again.")
+        try:
+            with usable(folder):
+                values = plan.config.values()
+                directory.write_record(folder, plan.recipe, values, new=plan.record is None)
+            report(Said(f"Run directory: {_shown(folder)}"))
+            for warning in plan.warnings:
+                report(Warned(warning))
+            for change in plan.changes:
+                report(Said(f"Changed {change}"))
+            changes = tuple(map(str, plan.changes))
+            job = Job(folder.location, token, plan.recipe, values, request.stop_at, changes)
+            return _run(job, plan, request, watch, switch)
+        except Exception:
+            with contextlib.suppress(OSError):
+                if plan.record is None and not has_stepped and not any(Shelf(folder).folders()):
+                    directory.discard(folder)
+            raise
+
+
+def _run(job: Job, plan: Plan, request: Request, report: Report, switch: StopSwitch) -> Outcome:
+    if request.local:
+        return run_job(job, Worker(0, 1, local_device(), report, switch))
+    try:
+        from unbroken.launching.on_ray.driver import run_on_ray
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error}. Install ray[train,tune,default], or pass --local.") from None
+    return run_on_ray(job, plan.config, request, report, switch)
+
+
+def _conclude(outcome: Outcome, folder: Folder, request: Request, report: Report) -> Result:
+    shown = _shown(folder)
+    if outcome.status == "diverged":
+        raise DivergedError(
+            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {shown}."
+        )
+    if outcome.status == "finished":
+        report(Said(f"Finished at step {outcome.step}. Results are in {shown}"))
+        if previews := sorted(n for n in folder.list(directory.SAMPLES) if n.endswith(".png")):
+            report(Said(f"Samples: {_shown(folder, f'{directory.SAMPLES}/{previews[-1]}')}"))
+    else:
+        where = " --local" if request.local else ""
+        where += f" --workers {request.workers}" if request.workers else ""
+        report(Said(f"Stopped at step {outcome.step} ({outcome.reason}). Results are in {shown}"))
+        report(Said(f"Resume with: unbroken resume {shlex.quote(shown)}{where}"))
+    if outcome.signal:
+        raise SystemExit(128 + outcome.signal)
+    return Result(str(folder), outcome.status, outcome.step, outcome.metrics)
+
+
+def _shown(folder: Folder, name: str = "") -> str:
+    """Short where it lies under the working directory."""
+    if isinstance(folder, DiskFolder) and Path.cwd() in folder.path.parents:
+        return str(folder.path.relative_to(Path.cwd()) / name)
+    return folder.show(name)
+
+
+def _absent_folders(folder: Folder) -> list[Path]:
+    """Those that would have to be made for `folder`, innermost first."""
+    if not isinstance(folder, DiskFolder):
+        return []
+    return [path for path in (folder.path, *folder.path.parents) if not os.path.lexists(path)]
+
+
+def _remove_if_empty(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.rmdir()

@@ -1,0 +1,1 @@
+"""Running the training function under Ray Train. No other package imports Ray."""

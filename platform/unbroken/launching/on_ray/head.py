@@ -1,0 +1,62 @@
+"""The process that holds an embedded Ray: `python -m unbroken.launching.on_ray.head CPUS SCRATCH`.
+
+It prints Ray's address, then waits for its standard input to close. That happens however the
+driver ends, SIGKILL included. It then ends every process that Ray started, and removes SCRATCH.
+"""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import threading
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(cpus: int, scratch: str) -> None:
+    # SLURM signals every process of a job, but Ray must outlive the save. Children inherit this.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    if sys.platform == "linux":  # Ray's agents outlive their parents; this keeps them ours
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def end_with_the_driver() -> None:
+        os.read(lifeline, 1)
+        _end_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+    watcher = threading.Thread(target=end_with_the_driver)
+    watcher.start()
+    with answer:
+        import ray
+
+        context = ray.init(
+            address="local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            object_store_memory=256 * 2**20,  # only small messages go through it
+            log_to_driver=False,
+            _temp_dir=scratch,
+        )
+        print(context.address_info["gcs_address"], file=answer)  # type: ignore[attr-defined]
+    watcher.join()
+
+
+def _end_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=0.2)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,110 @@
+"""The TorchTrainer that runs a job."""
+
+import dataclasses
+import secrets
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from unbroken.launching.on_ray.relay import Restarting
+from unbroken.launching.on_ray.worker import PermanentFailure, prepare_process, train_on_worker
+from unbroken.training.job import Job
+
+# Ray reads these when `fit` starts.
+TRAIN_ENVIRONMENT = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+def build_trainer(
+    job: Job, relay: Any, scaling: ScalingConfig, max_failures: int, ray_storage: str
+) -> TorchTrainer:
+    job = dataclasses.replace(job, recipe=job.recipe.portable())
+
+    # A closure, since train_loop_config is shown on the dashboard and a URI may hold credentials.
+    def train_loop_per_worker() -> None:
+        train_on_worker(job, relay)
+
+    return TorchTrainer(
+        train_loop_per_worker,
+        torch_config=_Config(working_directory=str(Path.cwd())),
+        scaling_config=scaling,
+        run_config=RunConfig(
+            # Ray's index is new for each launch and holds nothing that a resume needs.
+            name=f"unbroken-{job.recipe.name}-{job.launch}",
+            storage_path=ray_storage,
+            failure_config=FailureConfig(max_failures=max_failures),
+            callbacks=[_OnWorkerFailure(relay)],
+        ),
+    )
+
+
+class _OnWorkerFailure(UserCallback):
+    def __init__(self, relay: Any) -> None:
+        self._relay = relay
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        errors = worker_exceptions.values()
+        if any(isinstance(error, PermanentFailure) for error in errors):
+            raise PermanentFailure  # Ray does not retry an error of its controller
+        rank, error = min(worker_exceptions.items(), key=lambda item: item[0])
+        cause = f"worker {rank}: {str(error).strip().splitlines()[0]}"
+        ray.get(self._relay.post.remote([Restarting(cause)]))
+
+
+@dataclass
+class _Config(TorchConfig):
+    working_directory: str = ""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Backend
+
+
+class _Backend(Backend):
+    """Ray's torch backend, except that workers on one machine meet through a file.
+
+    torch's usual meeting place listens on every interface and asks DNS about its clients.
+    """
+
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(prepare_process, backend_config.working_directory)
+        size = len(worker_group)
+        if size == 1:
+            return
+        on_gpus = worker_group.get_resources_per_worker().get("GPU", 0) > 0
+        backend = "nccl" if on_gpus and all(worker_group.execute(_has_cuda)) else "gloo"
+        if len({worker.metadata.node_id for worker in worker_group.get_workers()}) > 1:
+            config = TorchConfig(backend, timeout_s=backend_config.timeout_s)
+            config.backend_cls().on_start(worker_group, config)
+            return
+        meeting = worker_group.execute_single(0, _meeting_file)
+        join = (_join, backend, meeting, size, backend_config.timeout_s)
+        ray.get([worker_group.execute_single_async(rank, *join, rank) for rank in range(size)])
+
+
+def _has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
+def _meeting_file() -> str:
+    session = ray.get_runtime_context().worker.node.get_session_dir_path()
+    return f"{session}/unbroken-meeting-{secrets.token_hex(8)}"
+
+
+def _join(backend: str, meeting: str, size: int, timeout_s: int, rank: int) -> None:
+    store, timeout = dist.FileStore(meeting, size), timedelta(seconds=timeout_s)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -1,0 +1,60 @@
+"""Turning signals and a time limit into a request to stop."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+from unbroken.events import Stop
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopSwitch:
+    """Call it to learn whether a stop was asked for. Once one was, it stays so."""
+
+    def __init__(self, seconds: float | None = None) -> None:
+        self._deadline = None if seconds is None else time.monotonic() + seconds
+        self._stop: Stop | None = None
+
+    def __call__(self) -> Stop | None:
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            self.request(Stop("--stop-after"))
+        return self._stop
+
+    def request(self, stop: Stop) -> None:
+        self._stop = self._stop or stop
+
+    def on_signal(self, number: int, _: FrameType | None = None) -> None:
+        self.request(Stop(signal.Signals(number).name, int(number)))
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take over the stop signals. A second Ctrl-C exits at once, which is always safe."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def handle(number: int, _: FrameType | None) -> None:
+            if self._stop is None:
+                _tell("Stopping after this step. Ctrl-C again exits at once, without saving.")
+            elif number == signal.SIGINT:
+                os._exit(128 + number)
+            self.on_signal(number)
+
+        previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _tell(text: str) -> None:
+    with contextlib.suppress(
+        OSError
+    ):  # not through sys.stderr, whose lock the signal may be inside
+        os.write(2, f"\n{text}\n".encode())

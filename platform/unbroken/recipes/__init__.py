@@ -1,0 +1,1 @@
+"""What a user brings, and how it is found."""

@@ -1,0 +1,100 @@
+"""The class that users subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from unbroken.settings import fields
+from unbroken.settings.config import Config
+from unbroken.settings.schema import Settings
+
+
+class Recipe(ABC):
+    """A model, data and a loss. The platform owns everything else.
+
+    Every worker makes its own instance, then calls `datasets` and `build_model`, in that order.
+    The global generators are seeded before every call, so plain `torch.randn` is reproducible.
+    """
+
+    Options: ClassVar[type[fields.Options]] = fields.Options
+    """The recipe's own typed options: a nested subclass of `unbroken.Options`."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The recipe's own defaults for the platform's settings."""
+
+    num_classes: int = 0
+    """Set this on a conditional model, and `sample` is given labels."""
+
+    # The platform sets these, before `__init__` runs.
+    settings: Settings
+    options: Any
+    device: torch.device
+    step: int  # the number of finished steps
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model. The platform moves it to the device and leaves its dtype alone."""
+
+    @abstractmethod
+    def datasets(self) -> tuple[Dataset[Any], Dataset[Any] | None]:
+        """Map-style training and validation data. The second may be None."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor | float]:
+        """The mean over `batch`, or a dict of such means that includes "loss".
+
+        Each worker sees other batches, so this must not leave anything behind on the recipe.
+        """
+
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """The optimizer. The schedule scales the rate that each parameter group starts with."""
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        return torch.optim.AdamW(
+            weights,
+            lr=self.settings.lr,
+            betas=self.settings.betas,
+            eps=self.settings.eps,
+            weight_decay=self.settings.weight_decay,
+            fused=all(weight.is_floating_point() for weight in weights),
+        )
+
+    def collate(self, examples: list[Any]) -> Any:
+        """Join examples into a batch."""
+        return default_collate(examples)
+
+    def before_step(self, model: nn.Module) -> None:  # noqa: B027
+        """Runs before each step, on every worker alike: the place to change the recipe's state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The recipe's state, saved with each checkpoint: tensors, numbers, text, lists, dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned, with its tensors on the CPU."""
+        if state:
+            raise NotImplementedError("a recipe with state_dict() needs load_state_dict() too")
+
+    def sample(self, model: nn.Module, count: int, labels: Tensor | None) -> Tensor:
+        """`count` images, N×C×H×W, as floats in [0, 1] or as uint8."""
+        raise NotImplementedError
+
+    def metrics(self, model: nn.Module) -> Mapping[str, float]:
+        """Further scores of `model`, computed at each validation for raw and EMA weights."""
+        return {}
+
+
+def instantiate(recipe_type: type[Recipe], config: Config, device: torch.device) -> Recipe:
+    """A recipe whose `__init__` needs no arguments and can still read its settings."""
+    recipe = recipe_type.__new__(recipe_type)
+    recipe.settings, recipe.options = config.settings, config.options
+    recipe.device, recipe.step = device, 0
+    recipe_type.__init__(recipe)
+    return recipe
+
+
+def overrides(recipe: Recipe, method: str) -> bool:
+    return getattr(type(recipe), method) is not getattr(Recipe, method)

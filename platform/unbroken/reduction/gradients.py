@@ -1,0 +1,134 @@
+"""Summing the gradients of a step's pieces, in flat buffers that are reused from step to step."""
+
+import math
+from collections.abc import Sequence, Set
+
+import torch
+from torch import Tensor, nn
+
+from unbroken.reduction.team import Team
+from unbroken.reduction.tree import TreeSum, subtrees_of
+
+# Stands for "no gradient". x + -0.0 is x to the bit for every x, which is not true of +0.0.
+_NOTHING = -0.0
+# Kernels choose their code by alignment, so views start where a fresh tensor would.
+_ALIGNMENT = 16
+
+_Loose = list[Tensor | None]  # one piece's gradients, as autograd left them
+
+
+class _Flat:
+    """Room for one gradient of every parameter: a flat tensor per dtype, and views shaped alike."""
+
+    def __init__(self, weights: Sequence[nn.Parameter], team_size: int) -> None:
+        self.lengths: dict[torch.dtype, int] = {}
+        offsets = []
+        for weight in weights:
+            offsets.append(self.lengths.get(weight.dtype, 0))
+            self.lengths[weight.dtype] = offsets[-1] + _round_up(weight.numel(), _ALIGNMENT)
+        self.tensors = {
+            dtype: torch.zeros(_round_up(length, team_size), dtype=dtype, device=weights[0].device)
+            for dtype, length in self.lengths.items()
+        }
+        self.views = [
+            self.tensors[weight.dtype].as_strided(weight.shape, _dense_strides(weight), offset)
+            for weight, offset in zip(weights, offsets, strict=True)
+        ]
+
+    def paired_with(self, gradients: _Loose) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = zip(self.views, gradients, strict=True)
+        views = [view for view, gradient in pairs if gradient is not None]
+        return views, [gradient for gradient in gradients if gradient is not None]
+
+
+class GradientSum:
+    """In each step: `begin`, then `collect` after each backward pass, `exchange` and `assign`."""
+
+    def __init__(self, weights: Sequence[nn.Parameter], team: Team) -> None:
+        self._weights = weights
+        self._team = team
+        self._total = _Flat(weights, team.size)
+        self._spare: list[_Flat] = []
+        self.begin()
+
+    def begin(self) -> None:
+        self._tree = TreeSum[_Flat | _Loose](self._add)
+        self._spare = [flat for flat in self._spare if flat is not self._total] + [self._total]
+        self.unused = set(range(len(self._weights)))  # got no gradient in this worker's pieces
+        for weight in self._weights:
+            weight.grad = None
+
+    def collect(self, piece: int) -> None:
+        """Take the gradients that one backward pass left on the parameters."""
+        gradients: _Loose = []
+        for weight in self._weights:
+            gradient, weight.grad = weight.grad, None
+            sparse = gradient is not None and gradient.is_sparse
+            gradients.append(gradient.to_dense() if gradient is not None and sparse else gradient)
+        self.unused = {index for index in self.unused if gradients[index] is None}
+        # A right-hand leaf is added straight into its sibling, and needs no buffer of its own.
+        has_sibling = piece % 2 == 1 and bool(self._tree.subtrees)
+        self._tree.push(
+            range(piece, piece + 1), gradients if has_sibling else self._store(gradients)
+        )
+
+    def exchange(self, shares: Sequence[range]) -> None:
+        """Finish the tree with the other workers. `shares` are the pieces that each computed."""
+        if self._team.size == 1:
+            self._tree.total()
+            return
+        mine = [flat for _, flat in self._tree.subtrees if isinstance(flat, _Flat)]
+        owned = [subtrees_of(pieces) for pieces in shares]
+        for dtype, total in self._total.tensors.items():
+            self._team.finish_tree(owned, [flat.tensors[dtype] for flat in mine], total)
+        self._spare += mine
+
+    def assign(self, unused: Set[int]) -> None:
+        """Hand the sum to the parameters. Those in `unused` get None, so optimizers skip them."""
+        for index, (weight, view) in enumerate(zip(self._weights, self._total.views, strict=True)):
+            weight.grad = None if index in unused else view
+
+    def norm(self) -> float:
+        norms = [
+            torch.linalg.vector_norm(
+                flat[: self._total.lengths[dtype]],  # the padding depends on the worker count
+                dtype=torch.promote_types(dtype, torch.float32),
+            ).item()
+            for dtype, flat in self._total.tensors.items()
+        ]
+        return math.hypot(*norms)
+
+    def scale(self, factor: float) -> None:
+        for flat in self._total.tensors.values():
+            flat.mul_(factor)
+
+    def _store(self, gradients: _Loose) -> _Flat:
+        # `_total` is taken first and sums flow leftwards, so the root ends up in it.
+        flat = self._spare.pop() if self._spare else _Flat(self._weights, self._team.size)
+        views, present = flat.paired_with(gradients)
+        if present:
+            torch._foreach_copy_(views, present)
+        if len(present) < len(gradients):
+            for view, gradient in zip(flat.views, gradients, strict=True):
+                if gradient is None:
+                    view.fill_(_NOTHING)
+        return flat
+
+    def _add(self, left: _Flat | _Loose, right: _Flat | _Loose) -> _Flat:
+        assert isinstance(left, _Flat)
+        if isinstance(right, _Flat):
+            for dtype, flat in left.tensors.items():
+                flat.add_(right.tensors[dtype])
+            self._spare.append(right)
+        elif any(gradient is not None for gradient in right):
+            torch._foreach_add_(*left.paired_with(right))
+        return left
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _dense_strides(weight: Tensor) -> tuple[int, ...]:
+    """Fused optimizers need a gradient laid out like its parameter, channels-last included."""
+    return torch.empty_like(weight, device="meta").stride()

@@ -1,0 +1,1 @@
+"""The run directory: its record, its logs, and who may write it."""

@@ -1,0 +1,51 @@
+"""attempts/: one small file for each time that workers started on the run.
+
+Starts, stops and changed settings live here, so that the logs are those of an unbroken run.
+"""
+
+import json
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from unbroken.checkpoints.store import Guard
+from unbroken.runs.directory import ATTEMPTS
+from unbroken.storage.folder import Folder
+
+
+def _path(number: int) -> str:
+    return f"{ATTEMPTS}/{number:04d}.json"
+
+
+def _last_number(folder: Folder) -> int:
+    matches = (re.fullmatch(r"(\d{4,})\.json", name) for name in folder.list(ATTEMPTS))
+    return max((int(match[1]) for match in matches if match), default=0)
+
+
+def last_attempt(folder: Folder) -> dict[str, Any]:
+    """The newest attempt's record. It has no "status" if it is running or was killed."""
+    try:
+        return json.loads(folder.read(_path(_last_number(folder))))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+class Attempt:
+    def __init__(self, folder: Folder, guard: Guard, **facts: Any) -> None:
+        self._folder = folder
+        self._guard = guard
+        self.number = _last_number(folder) + 1
+        self._record: dict[str, Any] = {}
+        self._write(started=_now(), **facts)
+
+    def end(self, **facts: Any) -> None:
+        self._write(ended=_now(), **facts)
+
+    def _write(self, **facts: Any) -> None:
+        self._record |= facts
+        with self._guard():
+            self._folder.write(_path(self.number), json.dumps(self._record, indent=1).encode())
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

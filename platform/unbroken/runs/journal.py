@@ -1,0 +1,130 @@
+"""Everything that a run writes besides checkpoints, queued in memory and flushed by a thread.
+
+So a slow or failing store never holds up a step, and nothing is dropped while it fails.
+"""
+
+import collections
+import re
+import threading
+from dataclasses import dataclass
+
+from unbroken.checkpoints.store import Guard
+from unbroken.events import Report, Warned
+from unbroken.images import Samples
+from unbroken.runs import rows, tensorboard
+from unbroken.runs.directory import ATTEMPTS, CODE, LOG, SAMPLES, TENSORBOARD, TRAIN_LOG
+from unbroken.runs.rows import Row
+from unbroken.storage.folder import Folder, Log
+
+_DISK_FLUSH_SECONDS = 1.0
+_OBJECT_FLUSH_SECONDS = 60.0  # each flush makes an object
+_PREVIEW = re.compile(r"step-(\d{8,})\.(png|npz)")
+
+
+@dataclass
+class _Stream:
+    log: Log
+    size: int
+    unwritten: bytes = b""
+
+    def write(self) -> None:
+        if self.unwritten:
+            self.log.append(self.size, self.unwritten)
+            self.size += len(self.unwritten)
+            self.unwritten = b""
+
+
+class Journal:
+    def __init__(
+        self, folder: Folder, guard: Guard, report: Report, attempt: int, last_step: int
+    ) -> None:
+        """Rewind to `last_step`, so that each row appears once, and start flushing."""
+        self._folder = folder
+        self._guard = guard
+        self._report = report
+        json_log, csv_log = folder.log(LOG), folder.log(TRAIN_LOG)
+        with guard():
+            self._json = _Stream(json_log, rows.rewind(json_log, rows.json_step, last_step))
+            self._csv = _Stream(csv_log, rows.rewind(csv_log, rows.csv_step, last_step))
+            for name in folder.list(SAMPLES):
+                if (match := _PREVIEW.fullmatch(name)) and int(match[1]) > last_step:
+                    folder.delete(f"{SAMPLES}/{name}")
+            for name in ("", ATTEMPTS, CODE, SAMPLES):
+                folder.clear_unfinished(name)
+        if self._csv.size == 0:
+            self._csv.unwritten = rows.CSV_HEADER
+        events = folder.log(f"{TENSORBOARD}/events.out.tfevents.{attempt:010d}.unbroken")
+        self._board = _Stream(events, 0, tensorboard.opening(last_step + 1))
+        self._streams = (self._json, self._csv, self._board)
+        self._files: dict[str, bytes] = {}
+        self._queue: collections.deque[tuple[Row, Samples | None]] = collections.deque()
+        self._flushing = threading.Lock()
+        self._closing = threading.Event()
+        self._fatal: Exception | None = None
+        self._thread = threading.Thread(
+            target=self._keep_flushing, daemon=True, name="unbroken-log"
+        )
+        self._thread.start()
+
+    def record(self, row: Row) -> None:
+        self._queue.append((row, None))
+
+    def record_preview(self, step: int, samples: Samples) -> None:
+        row = {"event": "preview", "step": step, "path": f"{SAMPLES}/step-{step:08d}.png"}
+        self._queue.append((row, samples))
+
+    def check(self) -> None:
+        """Raise if flushing has been given up."""
+        if self._fatal:
+            raise self._fatal
+
+    def sync(self) -> None:
+        """Make all that is recorded durable. A checkpoint must never be ahead of the logs."""
+        self._flush()
+        for stream in self._streams:
+            stream.log.sync()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self.check()
+        self.sync()
+        for stream in self._streams:
+            with self._guard():
+                stream.log.compact()
+
+    def _keep_flushing(self) -> None:
+        interval = _DISK_FLUSH_SECONDS if self._folder.moves_atomically else _OBJECT_FLUSH_SECONDS
+        failing = False
+        while not self._closing.wait(interval):
+            try:
+                self._flush()
+                failing = False
+            except OSError as error:
+                if not failing:
+                    self._report(Warned(f"Could not write the logs: {error}. Will try again."))
+                failing = True
+            except Exception as error:  # noqa: BLE001 (raised again by `check`)
+                self._fatal = error
+                return
+
+    def _flush(self) -> None:
+        with self._flushing:
+            self._encode_queue()
+            with self._guard():
+                for name in list(self._files):
+                    self._folder.write(name, self._files[name])
+                    del self._files[name]
+                for stream in self._streams:
+                    stream.write()
+
+    def _encode_queue(self) -> None:
+        queued = [self._queue.popleft() for _ in range(len(self._queue))]
+        self._json.unwritten += b"".join(rows.json_line(row) for row, _ in queued)
+        self._csv.unwritten += b"".join(rows.csv_line(row) for row, _ in queued)
+        self._board.unwritten += b"".join(tensorboard.scalars(row) for row, _ in queued)
+        for row, samples in queued:
+            if samples:
+                self._files[row["path"]] = png = samples.png()
+                self._files[row["path"].removesuffix("png") + "npz"] = samples.npz()
+                self._board.unwritten += tensorboard.picture(row["step"], png)

@@ -1,0 +1,73 @@
+"""A log row as a line of log.jsonl or train_log.csv, and cutting those files back to a step."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from unbroken.storage.folder import Log
+
+Row = dict[str, Any]  # always has "event" and "step"
+
+CSV_COLUMNS = (
+    *("step", "epoch", "batch_index", "event", "train_loss", "val_loss", "val_loss_ema"),
+    *("train_eval_loss", "train_eval_loss_ema", "lr", "elapsed_s"),
+)
+CSV_HEADER = (",".join(CSV_COLUMNS) + "\n").encode()
+_CSV_EVENTS = {"validation": 1, "epoch": 0}
+
+
+def finite_or_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, and strict readers refuse a file that has."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in values.items()
+    }
+
+
+def json_line(row: Row) -> bytes:
+    return json.dumps(finite_or_none(row)).encode() + b"\n"
+
+
+def csv_line(row: Row) -> bytes:
+    if row["event"] not in _CSV_EVENTS:
+        return b""
+    cells = row | {"event": _CSV_EVENTS[row["event"]]}
+    return (",".join(str(cells.get(column, "")) for column in CSV_COLUMNS) + "\n").encode()
+
+
+def json_step(line: bytes) -> int:
+    return int(json.loads(line)["step"])
+
+
+def csv_step(line: bytes) -> int:
+    return int(line.partition(b",")[0])
+
+
+def rewind(log: Log, step_of: Callable[[bytes], int], last_step: int) -> int:
+    """Drop the rows after `last_step`, and a torn last line. Reads only the tail.
+
+    Returns the new size, which is 0 if no row is left.
+    """
+    size, span = log.size(), 1 << 16
+    while True:
+        start = max(size - span, 0)
+        tail = log.read(start)
+        end = start + tail.rfind(b"\n") + 1
+        lines = tail.split(b"\n")[1 if start else 0 : -1]  # the first may be cut by `start`
+        for line in reversed(lines):
+            if _is_row_up_to(line, step_of, last_step):
+                log.truncate(end)
+                return end
+            end -= len(line) + 1
+        if start == 0:
+            log.truncate(0)
+            return 0
+        span *= 4
+
+
+def _is_row_up_to(line: bytes, step_of: Callable[[bytes], int], last_step: int) -> bool:
+    try:
+        return step_of(line) <= last_step
+    except (ValueError, TypeError, KeyError):
+        return False

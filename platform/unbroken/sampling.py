@@ -1,0 +1,90 @@
+"""`unbroken sample`: images from a run's weights. It only reads the run, so that may be live."""
+
+import torch
+
+from unbroken.checkpoints.plain_names import load_plain_state_dict
+from unbroken.checkpoints.retention import ranked
+from unbroken.checkpoints.shelf import Checkpoint, Shelf
+from unbroken.errors import InputError
+from unbroken.events import Report, Said, Warned
+from unbroken.images import Samples
+from unbroken.recipes.recipe import instantiate, overrides
+from unbroken.runs.directory import RunRecord
+from unbroken.schedules import ema_name, ema_profiles
+from unbroken.settings.config import Config, resolve
+from unbroken.storage import Location, open_folder, open_parent
+from unbroken.training.arithmetic import arithmetic, local_device
+from unbroken.training.previews import draw
+from unbroken.training.state import Data, build_model, weights_part
+
+_FORMATS = {"png": Samples.png, "npz": Samples.npz}
+
+
+def sample_to_file(
+    run: Location,
+    out: Location,
+    changes: dict[str, object],
+    *,
+    count: int,
+    weights: str | None,
+    step: str,
+    seed: int,
+    report: Report,
+) -> None:
+    out_folder, out_name = open_parent(out)
+    encode = _FORMATS.get(out_name.rpartition(".")[2].lower())
+    if encode is None:
+        raise InputError(f"--out must end in .png (a grid) or .npz (arrays), not {out_name!r}.")
+    folder = open_folder(run)
+    record = RunRecord.require(folder)
+    recipe_type = record.find_recipe(folder)[0].load()
+    config = resolve(recipe_type.Options, {}, record.settings | changes)
+    for change in config.changes_from(record.settings):
+        if not config.is_free(change.key):
+            raise InputError(f"{change.key} shaped the training, so sampling cannot change it.")
+    weights = _choose_weights(config, weights, report)
+    checkpoint = _choose_checkpoint(Shelf(folder), step, {weights_part(weights), "recipe"}, report)
+
+    device = local_device()
+    with arithmetic(config.settings, device), torch.no_grad():
+        recipe = instantiate(recipe_type, config, device)
+        if not overrides(recipe, "sample"):
+            raise InputError(f"The recipe {recipe_type.__name__} has no sample() method.")
+        Data(recipe)  # a recipe may size its model by its data
+        model = build_model(recipe)
+        load_plain_state_dict(model, checkpoint.parts[weights_part(weights)])
+        recipe.step = checkpoint.manifest.step
+        recipe.load_state_dict(checkpoint.parts["recipe"])
+        samples = draw(recipe, model.eval(), count, seed)
+    try:
+        out_folder.write(out_name, encode(samples))
+    except OSError as error:
+        where = out_folder.show(out_name)
+        raise InputError(f"Cannot write {where}: {error.strerror or error}.") from None
+    source = f"the {weights} weights of step {recipe.step}"
+    report(Said(f"Wrote {count} samples from {source} to {out_folder.show(out_name)}"))
+
+
+def _choose_weights(config: Config, wanted: str | None, report: Report) -> str:
+    names = [*map(ema_name, range(len(ema_profiles(config.settings)))), "raw"]
+    if wanted is None and names == ["raw"]:
+        report(Warned("The run keeps no EMA, so the raw weights are used."))
+    if wanted is not None and wanted not in names:
+        raise InputError(f"The run has no {wanted!r} weights. It has {', '.join(names)}.")
+    return wanted or names[0]
+
+
+def _choose_checkpoint(shelf: Shelf, which: str, parts: set[str], report: Report) -> Checkpoint:
+    if which == "last":
+        if checkpoint := shelf.load_newest(report, parts):
+            return checkpoint
+        raise InputError(f"{shelf.folder} has no checkpoint yet.")
+    steps = shelf.steps()
+    if which == "best":
+        if best := ranked({step: shelf.manifest(step).score for step in steps}):
+            return shelf.load(best[0], parts)
+        raise InputError(f"{shelf.folder} has no validated checkpoint yet.")
+    if not (which.isdecimal() and int(which) in steps):
+        choices = ", ".join(["last", "best", *map(str, steps)])
+        raise InputError(f"There is no checkpoint {which!r}. Choose from {choices}.")
+    return shelf.load(int(which), parts)

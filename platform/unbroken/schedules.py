@@ -1,0 +1,76 @@
+"""Learning rates and EMA factors, as pure functions of how far a run has come.
+
+`step` counts the updates before the one in question, and `examples` the examples that they used.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from unbroken.settings.schema import Settings
+
+
+def warmup_position(settings: Settings, step: int, examples: int) -> tuple[int, float]:
+    """(How far the run is, how long the warmup is), in the unit that the warmup was given in."""
+    if settings.lr_rampup_kimg:
+        return examples, 1000 * settings.lr_rampup_kimg
+    return step, settings.warmup_steps or 0
+
+
+def lr_factor(settings: Settings, step: int, examples: int, total_examples: int) -> float:
+    """The multiple of `lr` to use: a linear warmup, then 1 or half a cosine down to the floor."""
+    position, warmup = warmup_position(settings, step, examples)
+    if position < warmup:
+        return position / warmup
+    if settings.lr_schedule == "constant":
+        return 1.0
+    end, _ = warmup_position(settings, settings.max_steps, total_examples)
+    progress = (position - warmup) / (end - warmup) if position < end else 1.0
+    floor = settings.lr_final_ratio
+    return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@functools.cache
+def power_exponent(sigma_rel: float) -> float:
+    """The γ of a power EMA of width σrel: σrel² = (γ+1) / ((γ+2)²(γ+3)) (Karras et al. 2024)."""
+    inverse = sigma_rel**-2
+    return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
+
+
+@dataclass(frozen=True)
+class EmaProfile:
+    """One way to average the weights: the setting that asks for it, and one of its values."""
+
+    setting: Literal["ema_halflife_kimg", "ema_rate", "ema_sigma_rel"]
+    value: float
+
+    def beta(self, settings: Settings, step: int, examples: int, batch: int) -> float:
+        """The β of `average = β·average + (1 - β)·weights` after an update on `batch` examples."""
+        if self.setting == "ema_sigma_rel":
+            return (examples / (examples + batch)) ** (power_exponent(self.value) + 1)
+        if self.setting == "ema_rate":
+            limit = (step + 2) / (step + 11) if settings.ema_rate_warmup else 1.0
+            return min(self.value, limit)
+        halflife = 1000 * self.value
+        if settings.ema_rampup_ratio is not None:
+            halflife = min(halflife, settings.ema_rampup_ratio * examples)
+        return 0.5 ** (settings.batch_size / max(halflife, 1e-8))
+
+
+def ema_profiles(settings: Settings) -> list[EmaProfile]:
+    """The run's EMAs, in the order of their files and metrics."""
+    profiles = []
+    for setting in ("ema_halflife_kimg", "ema_rate", "ema_sigma_rel"):
+        given = getattr(settings, setting)
+        if given is not None:
+            values = given if isinstance(given, tuple) else (given,)
+            profiles += [EmaProfile(setting, value) for value in values]
+    return profiles
+
+
+def ema_name(index: int) -> str:
+    """`ema`, `ema2`, `ema3`, ...: as in `model-ema2.th`, `val_loss_ema2` and `--weights ema2`."""
+    return f"ema{index + 1}" if index else "ema"

@@ -1,0 +1,132 @@
+"""Every setting of the platform, with its default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Count
+
+from unbroken.settings.fields import Free, Options
+
+
+def _one_or_distinct(values: Any) -> Any:
+    if not isinstance(values, tuple):
+        return values
+    if not values:
+        raise ValueError("the list is empty; write null to turn it off")
+    if len(set(values)) < len(values):
+        raise ValueError("a value is in the list twice")
+    return values[0] if len(values) == 1 else values
+
+
+_Tidied = AfterValidator(_one_or_distinct)
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Width = Annotated[float, Field(gt=0, le=0.28)]  # no power EMA is wider
+
+
+def _setting(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class Settings(Options):
+    """Those marked `Free` may change on resume. The rest shape the trajectory."""
+
+    max_steps: Count = _setting(
+        1000, "Updates in the run. A resume may raise it where that leaves the past unchanged."
+    )
+    batch_size: Count = _setting(64, "Examples per update, over all workers.")
+    microbatches: Count = _setting(
+        1, "Fixed pieces that each batch is cut into. A new run defaults to its worker count."
+    )
+    seed: NonNegativeInt = _setting(0, "Keys the initial weights, the data order and all noise.")
+    data: str | None = _setting(None, "Where the data is, for recipes that take a path or URI.")
+    shuffle: bool = _setting(True, "Use a new order in each epoch.")
+    drop_last: bool = _setting(False, "Leave out the short batch at the end of each epoch.")
+    loader_workers: Free[NonNegativeInt] = _setting(0, "Processes per worker that prefetch data.")
+
+    lr: NonNegativeFloat = _setting(1e-3, "Peak learning rate.")
+    betas: tuple[Rate, Rate] = _setting((0.9, 0.999), "AdamW's betas.")
+    eps: Positive = _setting(1e-8, "AdamW's epsilon.")
+    weight_decay: NonNegativeFloat = _setting(0.0, "AdamW's weight decay, on every parameter.")
+    max_grad_norm: Positive | None = _setting(None, "Clip the gradients' joint L2 norm to this.")
+    diverge_after_skips: Free[Count | None] = _setting(
+        25, "End the run as diverged after this many non-finite steps in a row."
+    )
+
+    lr_schedule: Literal["constant", "cosine"] = _setting(
+        "constant", "What follows the warmup: `constant` or `cosine`."
+    )
+    lr_final_ratio: float = _setting(0.1, "The cosine's floor, as a share of `lr`.", ge=0, le=1)
+    warmup_steps: NonNegativeInt | None = _setting(None, "Linear warmup from 0, in updates.")
+    lr_rampup_kimg: NonNegativeFloat | None = _setting(None, "Linear warmup from 0, in kimg.")
+
+    ema_halflife_kimg: Annotated[Positive | tuple[Positive, ...] | None, _Tidied] = _setting(
+        500.0, "EMA half-life in kimg, or a list of them."
+    )
+    ema_rampup_ratio: Positive | None = _setting(
+        0.05, "Limit each half-life to this share of the examples seen so far."
+    )
+    ema_rate: Annotated[Rate | tuple[Rate, ...] | None, _Tidied] = _setting(
+        None, "A fixed EMA rate per update, or a list of them, in place of half-lives."
+    )
+    ema_rate_warmup: bool = _setting(False, "Limit update k's `ema_rate` to (k + 1) / (k + 10).")
+    ema_sigma_rel: Annotated[Width | tuple[Width, ...] | None, _Tidied] = _setting(
+        None, "Relative widths of power EMAs to keep besides the others."
+    )
+
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = _setting(
+        "fp32", "`fp32`, `tf32`, or autocast to `bf16` or to `fp16` with loss scaling."
+    )
+    compile: bool = _setting(False, "Train the model through `torch.compile`.")
+    threads: Count = _setting(1, "torch threads per worker. The count changes the bits.")
+    deterministic: bool = _setting(
+        True, "Allow only deterministic kernels. Without it, GPU runs are not exact."
+    )
+
+    val_every_updates: Free[Count | None] = _setting(
+        1000, "Validate and save at multiples of this, besides at the end."
+    )
+    val_extra_steps: Free[tuple[NonNegativeInt, ...] | None] = _setting(
+        None, "More steps to validate and save at. 0 is the untrained model."
+    )
+    val_seed: Free[NonNegativeInt] = _setting(0, "Keys the noise of validation and previews.")
+    val_batch_size: Free[Count | None] = _setting(
+        None, "Examples per validation pass on one worker. One microbatch if null."
+    )
+    log_loss_every_epochs: Free[Count | None] = _setting(
+        None, "Write a loss-only row after every so many epochs."
+    )
+
+    log_every_updates: Free[Count | None] = _setting(50, "Log training statistics this often.")
+    sample_every_updates: Free[Count | None] = _setting(
+        5000, "Draw a preview this often and at the end, if the recipe can sample."
+    )
+    preview_count: Free[Count] = _setting(64, "Images in a preview.")
+    checkpoint_every_updates: Free[Count | None] = _setting(None, "Save at multiples of this.")
+    checkpoint_every_seconds: Free[Positive | None] = _setting(
+        600.0, "Save when the last checkpoint is this old."
+    )
+    keep_last: Free[Count | None] = _setting(
+        2, "Keep this many of the newest checkpoints. All are kept if null."
+    )
+    keep_best: Free[NonNegativeInt | None] = _setting(
+        1, "Also keep this many with the lowest validation loss."
+    )
+    keep_every_updates: Free[Count | None] = _setting(
+        None, "Also save at multiples of this, and keep those checkpoints for good."
+    )
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        for first, second in RIVALS:
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"give {first} or {second}, not both; set the other to null")
+        if self.microbatches > self.batch_size:
+            raise ValueError(
+                f"microbatches={self.microbatches} is more than batch_size={self.batch_size}"
+            )
+        return self
+
+
+# Two forms of one thing. Giving either replaces a default of the other.
+RIVALS = (("warmup_steps", "lr_rampup_kimg"), ("ema_halflife_kimg", "ema_rate"))

@@ -1,0 +1,108 @@
+"""Settings as people type them: YAML files and KEY=VALUE arguments."""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from unbroken.errors import InputError
+from unbroken.storage import Location, open_parent
+
+_DIGITS = r"[0-9][0-9_]*"
+# PyYAML follows YAML 1.1, where 1e-5 is text, 010 is 8, 1:30 is 90 and "no" is false.
+_SCALARS = {
+    "null": r"null|Null|NULL|None|~|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": rf"[-+]?(?=.*[.eE])({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+_RESOLVERS = {
+    None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"({form})$")) for tag, form in _SCALARS.items()]
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = _RESOLVERS
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value} is given twice", key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever either we or a YAML 1.1 reader would take for something other than text."""
+
+    yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | _RESOLVERS
+
+
+def _parse(document: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(document, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark and isinstance(document, bytes) and error.problem_mark.line + 1
+        raise InputError(f"{origin}{f', line {line}' if line else ''}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+
+
+def parse_mapping(document: bytes, origin: str) -> dict[str, Any]:
+    values = _parse(document, origin)
+    if values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise InputError(f"{origin} must hold lines of `key: value`.")
+    return {str(key): value for key, value in values.items()}
+
+
+def read_mapping(location: Location) -> dict[str, Any]:
+    folder, name = open_parent(location)
+    try:
+        document = folder.read(name)
+    except OSError as error:
+        raise InputError(f"Cannot read {folder.show(name)}: {error.strerror or error}.") from None
+    return parse_mapping(document, folder.show(name))
+
+
+def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` arguments. As usual on a command line, the last one for a key wins."""
+    values = {}
+    for argument in arguments:
+        key, equals, text = (part.strip() for part in argument.partition("="))
+        if not (key and equals):
+            raise InputError(f"Expected KEY=VALUE, as in lr=1e-3, but got {argument!r}.")
+        if not text:
+            raise InputError(f"{key}= has no value. Write {key}=null to turn it off.")
+        is_yaml = text[0] in "[{'\"" or any(form.match(text) for _, form in _RESOLVERS[None][:-1])
+        values[key] = _parse(text, argument) if is_yaml else text  # a path may hold ": " or " #"
+    return values
+
+
+def dump_mapping(values: Mapping[str, Any]) -> bytes:
+    lines = (f"{key}: {show_value(value)}\n" for key, value in values.items())
+    return "".join(lines).encode()
+
+
+def show_value(value: Any) -> str:
+    """One line that reads back as `value`."""
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    plain = str(value) if isinstance(value, Path) else value
+    text = yaml.dump(
+        [plain],
+        Dumper=_Dumper,
+        default_flow_style=True,
+        default_style=style,
+        allow_unicode=True,
+        sort_keys=False,
+        width=2**31,
+    )
+    return text.strip()[1:-1]

@@ -1,0 +1,167 @@
+"""A folder on a local or shared file system.
+
+This uses the operating system directly, because pyarrow.fs has no fsync and no locks.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from unbroken.storage.folder import UNFINISHED, Content, Entry, Folder, Log
+
+_NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_lock_descriptors: set[int] = set()
+
+
+def _drop_inherited_locks() -> None:
+    # A forked loader worker outlives a killed parent by seconds, and would keep the run locked.
+    while _lock_descriptors:
+        os.close(_lock_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: Path, start: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read()
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync(path.parent)
+
+
+class DiskLog(Log):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
+
+    def read(self, start: int = 0) -> bytes:
+        return _read(self._path, start) if self._path.exists() else b""
+
+    def append(self, offset: int, data: bytes) -> None:
+        _make_folder(self._path.parent)
+        with self._path.open("ab") as file:
+            if file.tell() > offset:  # an earlier try got part of the way
+                file.truncate(offset)
+            file.write(data)
+
+    def truncate(self, size: int) -> None:
+        if self.size() > size:
+            os.truncate(self._path, size)
+
+    def sync(self) -> None:
+        if self._path.exists():
+            _sync(self._path)
+            _sync(self._path.parent)
+
+    def compact(self) -> None:
+        """It is one file already."""
+
+
+class DiskFolder(Folder):
+    moves_atomically = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.location = str(path)
+
+    def show(self, name: str = "") -> str:
+        return str(self.path / name)
+
+    def child(self, name: str) -> Folder:
+        return DiskFolder(self.path / name)
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        entries = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path / name) as found:
+            for entry in found:
+                with contextlib.suppress(FileNotFoundError):  # a live run renames things
+                    entries[entry.name] = Entry(entry.stat().st_size, entry.is_dir())
+        return entries
+
+    def read(self, name: str, start: int = 0) -> bytes:
+        return _read(self.path / name, start)
+
+    def write(self, name: str, content: Content) -> None:
+        target = self.path / name
+        _make_folder(target.parent)
+        draft = target.with_name(f"{UNFINISHED}-{secrets.token_hex(4)}")
+        try:
+            with draft.open("wb") as file:
+                if isinstance(content, bytes):
+                    file.write(content)
+                else:
+                    content(file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+        _sync(target.parent)
+
+    def delete(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def delete_folder(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.path / name)
+
+    def move(self, source: str, target: str) -> None:
+        _make_folder((self.path / target).parent)
+        (self.path / source).rename(self.path / target)
+        _sync((self.path / target).parent)
+
+    def log(self, name: str) -> Log:
+        return DiskLog(self.path / name)
+
+    @contextlib.contextmanager
+    def lock(self, name: str, patience: float) -> Iterator[bool]:
+        _make_folder((self.path / name).parent)
+        descriptor = os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o666)
+        _lock_descriptors.add(descriptor)
+        try:
+            yield _take_lock(descriptor, time.monotonic() + patience)
+        finally:
+            _lock_descriptors.discard(descriptor)
+            os.close(descriptor)
+
+
+def _take_lock(descriptor: int, deadline: float) -> bool:
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                raise TimeoutError("another process holds the run's lock") from None
+            time.sleep(0.002)
+        except OSError as error:
+            if error.errno not in (*_NOT_SUPPORTED, errno.ENOLCK):
+                raise
+            return False
+        else:
+            return True

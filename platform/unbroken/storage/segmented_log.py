@@ -1,0 +1,72 @@
+"""A growing file on a store that cannot append.
+
+`NAME` holds the start, and each later piece is an object `NAME.part-OFFSET`. So an append costs
+the same however long the log is, and in order of name the pieces are the log.
+"""
+
+from typing import NamedTuple
+
+from unbroken.storage.folder import Folder, Log
+
+
+class _Segment(NamedTuple):
+    offset: int
+    size: int
+    name: str
+
+
+class SegmentedLog(Log):
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder = folder
+        self._name = name
+
+    def _segment_name(self, offset: int) -> str:
+        return f"{self._name}.part-{offset:014d}" if offset else self._name
+
+    def _segments(self) -> tuple[list[_Segment], list[str]]:
+        """The log's segments in order, and the names of those that a killed compaction left."""
+        parent, slash, base = self._name.rpartition("/")
+        sizes = {
+            parent + slash + name: entry.size
+            for name, entry in self._folder.list(parent).items()
+            if name == base or name.startswith(f"{base}.part-")
+        }
+        chain, offset = [], 0
+        while (name := self._segment_name(offset)) in sizes:
+            chain.append(_Segment(offset, sizes.pop(name), name))
+            offset += chain[-1].size
+        return chain, list(sizes)
+
+    def size(self) -> int:
+        return sum(segment.size for segment in self._segments()[0])
+
+    def read(self, start: int = 0) -> bytes:
+        return b"".join(
+            self._folder.read(segment.name, max(start - segment.offset, 0))
+            for segment in self._segments()[0]
+            if segment.offset + segment.size > start
+        )
+
+    def append(self, offset: int, data: bytes) -> None:
+        self._folder.write(self._segment_name(offset), data)
+
+    def truncate(self, size: int) -> None:
+        chain, leftovers = self._segments()
+        for name in leftovers:  # first, or a shorter log might chain up with one
+            self._folder.delete(name)
+        for segment in reversed(chain):
+            if segment.offset >= size:
+                self._folder.delete(segment.name)
+            elif segment.offset + segment.size > size:
+                kept = self._folder.read(segment.name)[: size - segment.offset]
+                self._folder.write(segment.name, kept)
+
+    def sync(self) -> None:
+        """An upload that returned is durable."""
+
+    def compact(self) -> None:
+        chain, leftovers = self._segments()
+        if len(chain) > 1:
+            self._folder.write(self._name, self.read())
+        for name in [segment.name for segment in chain[1:]] + leftovers:
+            self._folder.delete(name)

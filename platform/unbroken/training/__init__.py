@@ -1,0 +1,1 @@
+"""The one training function, and the one loop inside it."""

@@ -1,0 +1,142 @@
+"""The loop. Every recipe and every launcher goes through it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from unbroken.data.order import DataOrder
+from unbroken.events import Outcome, Report, Stepped, Stop, Validated
+from unbroken.recipes.recipe import overrides
+from unbroken.training.cadence import Cadence
+from unbroken.training.evaluation import Evaluator, Interrupted
+from unbroken.training.progress import Window
+from unbroken.training.recorder import Recorder
+from unbroken.training.state import State
+from unbroken.training.step import Stepper
+
+
+@dataclass
+class Loop:
+    state: State
+    order: DataOrder
+    cadence: Cadence
+    stepper: Stepper
+    evaluator: Evaluator
+    recorder: Recorder | None  # on rank 0 only
+    report: Report
+    metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
+
+    def run(self, last_step: int, observed: bool) -> Outcome:
+        """Train to `last_step`. `observed` says whether the current step's rows are logged."""
+        progress, settings = self.state.progress, self.state.recipe.settings
+        stop = None if observed else self._observe()
+        while not stop and not self._has_diverged() and progress.step < last_step:
+            stop = self._step() or self._observe()
+
+        if stop:
+            # Time may be short. Whatever is due at this step is left to the resume.
+            self._save(observed=False)
+            return Outcome("stopped", progress.step, stop.reason, stop.signal)
+        if self._has_diverged():
+            return self._diverge()
+        self._save()
+        if progress.step < settings.max_steps:
+            return Outcome("stopped", progress.step, "--stop-at", metrics=self.metrics)
+        return Outcome("finished", progress.step, metrics=self.metrics)
+
+    def _step(self) -> Stop | None:
+        progress = self.state.progress
+        # Windows open here and not where their rows are written, so observing changes no state.
+        if self.cadence.logs(progress.step):
+            progress.since_log = Window()
+        if self.cadence.validates(progress.step):
+            progress.since_validation = Window()
+        if self.cadence.ends_epoch(progress.step):
+            progress.this_epoch = Window()
+
+        result, stop = self.stepper.step()
+        progress.advance(result, self.order.batch_length(progress.step))
+        self.state.recipe.step = progress.step
+        self.metrics = {}
+        if self.recorder:
+            self.report(Stepped(progress.step, result.values["loss"]))
+            self.recorder.check()
+        return stop
+
+    def _observe(self) -> Stop | None:
+        """Log, validate, preview and save, as due after this step."""
+        step = self.state.progress.step
+        try:
+            self._log_training()
+            if self.cadence.validates(step):
+                self._validate()
+            elif self.cadence.logs_epoch(step):
+                losses = self.evaluator.evaluate(full=False)
+                self._log("epoch", self.state.progress.this_epoch.means() | losses)
+            if self.recorder and self.cadence.previews(step) and self._can_sample:
+                self.recorder.journal.record_preview(step, self.evaluator.preview())
+        except Interrupted as interruption:
+            return interruption.stop
+        except Exception:
+            if step:  # the weights are sound, and a fault in sample() should not cost them
+                self._save(observed=False)
+            raise
+        due = self.recorder and (self.cadence.saves(step) or self.recorder.save_is_overdue())
+        if due and not self._has_diverged():
+            self._save()
+        return None
+
+    def _log_training(self) -> None:
+        progress = self.state.progress
+        if progress.last and progress.last.skipped:
+            facts = {"loss": progress.last.values["loss"], "grad_norm": progress.last.grad_norm}
+            self._log("skip", facts | {"skipped_total": progress.skipped})
+        if self.cadence.logs(progress.step):
+            summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
+            if self.state.scaler.is_enabled():
+                summary["loss_scale"] = self.state.scaler.get_scale()
+            self._log("train", summary)
+
+    def _validate(self) -> None:
+        progress = self.state.progress
+        trained = progress.since_validation.means()
+        untrained = {} if trained else {"train_loss": self.evaluator.first_batch_loss()}
+        self.metrics = trained | untrained | self.evaluator.evaluate(full=True)
+        self._log("validation", self.metrics)
+        if self.recorder:
+            self.report(Validated(progress.step, self.metrics))
+
+    def _log(self, event: str, values: dict[str, Any]) -> None:
+        if not self.recorder:
+            return
+        progress = self.state.progress
+        epoch, batch = divmod(max(progress.step - 1, 0), self.order.steps_per_epoch)
+        place = {"epoch": epoch + 1, "batch_index": batch + 1 if progress.step else 0}
+        lr = progress.last.lr if progress.last else self.state.peak_lrs[0]
+        row = {"event": event, "step": progress.step, **place, **values, "lr": lr}
+        self.recorder.journal.record(row | {"elapsed_s": self.recorder.elapsed()})
+
+    def _save(self, observed: bool = True) -> None:
+        if self.recorder:
+            self.recorder.save(self.metrics if observed else {}, observed)
+
+    @property
+    def _can_sample(self) -> bool:
+        return overrides(self.state.recipe, "sample")
+
+    def _has_diverged(self) -> bool:
+        progress, settings = self.state.progress, self.state.recipe.settings
+        if settings.diverge_after_skips is None or not progress.skipped_in_a_row:
+            return False
+        # A run may end before its streak is long enough. It must not pass for a success.
+        ends_broken = progress.step == settings.max_steps and not math.isfinite(
+            self.metrics.get("train_eval_loss", 0.0)
+        )
+        return ends_broken or progress.skipped_in_a_row >= settings.diverge_after_skips
+
+    def _diverge(self) -> Outcome:
+        progress = self.state.progress
+        first = progress.step - progress.skipped_in_a_row + 1
+        self._log("diverged", {"first_bad_step": first})
+        reason = f"the loss or the gradients were not finite from step {first} to {progress.step}"
+        return Outcome("diverged", progress.step, reason)

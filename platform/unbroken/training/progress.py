@@ -1,0 +1,78 @@
+"""The counters and running statistics of a run. They are saved, so a resume logs the same rows."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class StepResult:
+    values: dict[str, float]  # the batch means that the recipe's loss returned
+    grad_norm: float
+    lr: float
+    skipped: bool
+
+
+@dataclass
+class Window:
+    """Statistics of the steps since some kind of row was last due."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    finite_loss_sum: float = 0.0
+    finite_losses: int = 0
+    grad_norm_max: float = math.nan  # of the finite ones
+    skipped: int = 0
+
+    def add(self, result: StepResult) -> None:
+        for name, value in result.values.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
+            self.counts[name] = self.counts.get(name, 0) + 1
+        if math.isfinite(result.values["loss"]):
+            self.finite_loss_sum += result.values["loss"]
+            self.finite_losses += 1
+        if math.isfinite(result.grad_norm) and not result.grad_norm <= self.grad_norm_max:
+            self.grad_norm_max = result.grad_norm
+        self.skipped += result.skipped
+
+    def means(self) -> dict[str, float]:
+        return {f"train_{name}": total / self.counts[name] for name, total in self.sums.items()}
+
+    def summary(self) -> dict[str, float]:
+        finite = self.finite_loss_sum / self.finite_losses if self.finite_losses else math.nan
+        return self.means() | {
+            "train_loss_finite": finite,
+            "grad_norm_max": self.grad_norm_max,
+            "skipped": self.skipped,
+        }
+
+
+@dataclass
+class Progress:
+    step: int = 0  # finished steps, skipped ones included
+    examples: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    last: StepResult | None = None
+    since_log: Window = field(default_factory=Window)
+    since_validation: Window = field(default_factory=Window)
+    this_epoch: Window = field(default_factory=Window)
+
+    def advance(self, result: StepResult, examples: int) -> None:
+        self.step += 1
+        self.examples += examples
+        self.skipped += result.skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
+        self.last = result
+        for window in (self.since_log, self.since_validation, self.this_epoch):
+            window.add(result)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        windows = ("since_log", "since_validation", "this_epoch")
+        nested = {name: Window(**state[name]) for name in windows}
+        return cls(**state | nested | {"last": state["last"] and StepResult(**state["last"])})

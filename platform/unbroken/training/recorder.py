@@ -1,0 +1,110 @@
+"""The run's one writer, on rank 0: logs, previews and checkpoints."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from unbroken.checkpoints.retention import Retention
+from unbroken.checkpoints.saver import Saver
+from unbroken.checkpoints.shelf import Checkpoint
+from unbroken.checkpoints.store import Store
+from unbroken.errors import UnbrokenError
+from unbroken.events import Outcome, Report
+from unbroken.runs.attempts import Attempt
+from unbroken.runs.journal import Journal
+from unbroken.runs.ownership import Fence
+from unbroken.runs.rows import finite_or_none
+from unbroken.storage.folder import Folder
+from unbroken.training.state import State
+
+# The first of these that a validation has ranks its checkpoint.
+_SCORES = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
+
+
+def is_observed(checkpoint: Checkpoint | None) -> bool:
+    """Whether the rows of the checkpoint's step were logged. A stop can come before them."""
+    return checkpoint is not None and checkpoint.manifest.details["observed"]
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: Folder,
+        fence: Fence,
+        store: Store,
+        state: State,
+        resumed: Checkpoint | None,
+        report: Report,
+        facts: dict[str, Any],
+        attempt: Mapping[str, Any],
+    ) -> None:
+        """`facts` go into each manifest, and `attempt` into the record of this attempt."""
+        self._state = state
+        self._facts = facts
+        settings, step = state.recipe.settings, state.progress.step
+        self._saved = (step, is_observed(resumed)) if resumed else None
+        self._attempt = Attempt(
+            folder, fence.guard, checkpoint=step if resumed else None, from_step=step, **attempt
+        )
+        logged_until = step if is_observed(resumed) else step - 1
+        self.journal = Journal(folder, fence.guard, report, self._attempt.number, logged_until)
+        retention = Retention(settings.keep_last, settings.keep_best, settings.keep_every_updates)
+        if resumed:
+            store.prune(retention)  # a kill may have come between a commit and its pruning
+        self._saver = Saver(store, retention, report, before_commit=self.journal.sync)
+        self._saved_at = time.monotonic()
+        earlier = resumed.manifest.details["elapsed_s"] if resumed else 0.0
+        self._clock_zero = self._saved_at - earlier
+
+    def elapsed(self) -> float:
+        """Seconds that went into the steps so far, over all attempts."""
+        return round(time.monotonic() - self._clock_zero, 3)
+
+    def check(self) -> None:
+        """Raise what went wrong in the background."""
+        self._saver.check()
+        self.journal.check()
+
+    def save_is_overdue(self) -> bool:
+        limit = self._state.recipe.settings.checkpoint_every_seconds
+        return (
+            limit is not None
+            and time.monotonic() - self._saved_at >= limit
+            and not self._saver.busy
+        )
+
+    def save(self, metrics: Mapping[str, float], observed: bool = True) -> None:
+        progress = self._state.progress
+        if self._saved in ((progress.step, True), (progress.step, observed)):
+            return
+        details = {
+            "observed": observed,
+            "examples": progress.examples,
+            "elapsed_s": self.elapsed(),
+            "metrics": finite_or_none(metrics),
+            **self._facts,
+        }
+        score = next((metrics[name] for name in _SCORES if name in metrics), None)
+        self._saver.save(progress.step, self._state.parts(), score, details)
+        self._saved, self._saved_at = (progress.step, observed), time.monotonic()
+
+    def close(self, outcome: Outcome) -> None:
+        """Return once everything is durable."""
+        self._saver.wait()
+        self.journal.close()
+        checkpoint = self._saved and self._saved[0]
+        self._attempt.end(
+            status=outcome.status, step=outcome.step, reason=outcome.reason, checkpoint=checkpoint
+        )
+
+    def close_after_failure(self, error: BaseException) -> None:
+        """Keep what can be kept. The first failure is the one to tell, so later ones are not."""
+        step, reason = self._state.progress.step, type(error).__name__
+        for action in (
+            self._saver.wait,
+            self.journal.close,
+            lambda: self._attempt.end(status="failed", step=step, reason=reason),
+        ):
+            with contextlib.suppress(OSError, UnbrokenError):
+                action()

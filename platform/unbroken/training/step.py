@@ -1,0 +1,120 @@
+"""One update, with the same bits on any number of workers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from unbroken.data.loading import Request, to_device
+from unbroken.data.pieces import piece_count, share
+from unbroken.events import Stop
+from unbroken.randomness import seed_generators
+from unbroken.recipes.recipe import overrides
+from unbroken.reduction.buffers import Buffers
+from unbroken.reduction.gradients import GradientSum
+from unbroken.reduction.team import Team
+from unbroken.schedules import lr_factor
+from unbroken.training.arithmetic import autocast
+from unbroken.training.job import Worker
+from unbroken.training.losses import as_floats, mean_over_examples, named_losses
+from unbroken.training.progress import StepResult
+from unbroken.training.state import Data, State
+
+
+class Stepper:
+    def __init__(self, state: State, data: Data, team: Team, worker: Worker, last: int) -> None:
+        """Ready to go from the state's step to step `last`."""
+        self._state = state
+        self._order = data.order
+        self._team = team
+        self._worker = worker
+        self._settings = settings = state.recipe.settings
+        self._total_examples = data.order.examples_before(settings.max_steps)
+        trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
+        self._gradients = GradientSum(trainable, team)
+        self._buffers = Buffers(state.model, team)
+        self._forward = _compiled(state.model) if settings.compile else state.model
+        self._batches = data.train.stream(
+            self._requests(range(state.progress.step, last)),
+            settings.loader_workers,
+            pin=worker.device.type == "cuda",
+        )
+        state.scaler.scale(torch.ones((), device=worker.device))  # it starts on first use
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def step(self) -> tuple[StepResult, Stop | None]:
+        """Update the state, all but its counters. Also returns a stop that any worker asked for."""
+        recipe, step = self._state.recipe, self._state.progress.step
+        if overrides(recipe, "before_step"):
+            seed_generators(self._settings.seed, "before_step", step, device=recipe.device)
+            recipe.before_step(self._state.model)
+        length = self._order.batch_length(step)
+        pieces, shares = self._cut(length)
+
+        self._gradients.begin()
+        self._buffers.begin()
+        mine = shares[self._team.rank]
+        losses = [self._backward(step, piece, len(pieces[piece]) / length) for piece in mine]
+        self._gradients.exchange(shares)
+
+        parts = [(len(pieces[i]), as_floats(loss)) for i, loss in zip(mine, losses, strict=True)]
+        everyone = self._team.gather((parts, self._gradients.unused, self._worker.should_stop()))
+        values = mean_over_examples([part for parts, _, _ in everyone for part in parts])
+        self._gradients.assign(set.intersection(*(unused for _, unused, _ in everyone)))
+        return self._update(values, length), next((stop for *_, stop in everyone if stop), None)
+
+    def _cut(self, length: int) -> tuple[list[range], list[range]]:
+        """Each piece's positions in the batch, and each worker's pieces."""
+        count = piece_count(length, self._settings.batch_size, self._settings.microbatches)
+        pieces = [share(length, piece, count) for piece in range(count)]
+        return pieces, [share(count, rank, self._team.size) for rank in range(self._team.size)]
+
+    def _requests(self, steps: range) -> Iterator[Request]:
+        for step in steps:
+            indices = self._order.batch(step)
+            pieces, shares = self._cut(len(indices))
+            for piece in shares[self._team.rank]:
+                key = (self._settings.seed, "data", step, piece)
+                yield Request(key, indices[pieces[piece].start : pieces[piece].stop])
+
+    def _backward(self, step: int, piece: int, weight: float) -> Mapping[str, Any]:
+        device = self._worker.device
+        batch = to_device(next(self._batches), device)
+        seed_generators(self._settings.seed, "loss", step, piece, device=device)
+        with autocast(self._settings, device):
+            losses = named_losses(self._state.recipe.loss(self._forward, batch))
+        loss = losses["loss"].to(torch.promote_types(losses["loss"].dtype, torch.float32))
+        self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
+        self._gradients.collect(piece)
+        self._buffers.after_piece(piece)
+        return losses
+
+    def _update(self, values: dict[str, float], length: int) -> StepResult:
+        state, settings = self._state, self._settings
+        step, examples = state.progress.step, state.progress.examples
+        factor = lr_factor(settings, step, examples, self._total_examples)
+        for group, peak in zip(state.optimizer.param_groups, state.peak_lrs, strict=True):
+            group["lr"] = peak * factor
+        state.scaler.unscale_(state.optimizer)
+        norm = self._gradients.norm()
+        finite = math.isfinite(norm) and math.isfinite(values["loss"])
+        if finite:
+            if settings.max_grad_norm is not None and norm + 1e-6 > settings.max_grad_norm:
+                self._gradients.scale(settings.max_grad_norm / (norm + 1e-6))
+            if overrides(state.recipe, "build_optimizer"):  # it may draw noise, as SGLD does
+                seed_generators(settings.seed, "optimizer", step, device=self._worker.device)
+            state.optimizer.step()
+            self._buffers.commit()
+            for profile, ema in state.emas.items():
+                ema.update(profile.beta(settings, step, examples, length))
+        state.scaler.update()
+        return StepResult(values, norm, state.peak_lrs[0] * factor, skipped=not finite)
+
+
+def _compiled(model: nn.Module) -> Any:
+    # With dynamic shapes, the kernels would depend on which batch sizes this process has seen.
+    return torch.compile(model, dynamic=False)

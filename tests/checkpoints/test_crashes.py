@@ -1,0 +1,115 @@
+"""Kill the process at each storage operation of a resume, a save and a pruning, in turn."""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+import threading
+
+import pytest
+
+from tests.support.processes import Process, wait_for
+from tests.support.runs import all_files, bits, flip_a_bit, train
+from unbroken.storage import open_folder
+from unbroken.storage.folder import UNFINISHED
+
+SETTINGS = {
+    "max_steps": 3,
+    "microbatches": 2,
+    "ema_halflife_kimg": 0.05,
+    "val_extra_steps": [1, 2],
+    "keep_best": 0,
+}
+
+
+def resume_and_die_at(run, fatal):
+    """Die before the `fatal`-th call that changes the disk; a write is cut in the middle."""
+    operations = itertools.count(1)
+    changes = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"}
+
+    def on_event(event, arguments):
+        opens_to_write = event == "open" and arguments[2] & os.O_WRONLY
+        if (event in changes or opens_to_write) and next(operations) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def sync(descriptor):
+        if next(operations) == fatal:
+            if UNFINISHED in (name := os.readlink(f"/proc/self/fd/{descriptor}")).split("/")[-1]:
+                if os.path.isfile(name):  # noqa: PTH113
+                    os.truncate(name, os.fstat(descriptor).st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(on_event)
+    os.fsync = sync
+    train(run, **SETTINGS)
+
+
+def prepare(run, scenario):
+    """A fresh start creates the run. Otherwise there are logs to rewind and damage to set aside."""
+    if scenario == "damaged":
+        train(run, stop_at=2, **SETTINGS)
+        flip_a_bit(run, "checkpoints/step-00000002/opt.th")
+
+
+def check_ending(run, expected):
+    train(run, **SETTINGS)
+    assert bits(run) == expected
+    files = [name for name in all_files(run) if not name.startswith(".owner")]
+    assert [name for name in files if UNFINISHED in name] == []
+    kept = [name for name in files if name.startswith("checkpoints/step") and name.endswith("/")]
+    assert kept == ["checkpoints/step-00000002/", "checkpoints/step-00000003/"]
+
+
+@pytest.fixture
+def expected():
+    train("whole", **SETTINGS)
+    return bits("whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["fresh", "damaged"])
+def test_on_disk(scenario, expected):
+    prepare("start", scenario)
+    for fatal in itertools.count(1):
+        shutil.rmtree("run", ignore_errors=True)
+        if scenario != "fresh":
+            shutil.copytree("start", "run")
+        victim = Process(resume_and_die_at, "run", fatal)
+        assert victim.wait() in (0, -signal.SIGKILL), victim.output
+        check_ending("run", expected)
+        if victim.wait() == 0:
+            break
+    assert fatal > 100
+
+
+def finish(run):
+    train(run, **SETTINGS)
+
+
+@pytest.mark.slow
+def test_on_an_object_store(s3, expected):
+    prepare("start", "damaged")
+    start = {
+        name: open_folder("start").read(name) for name in all_files("start") if name[-1] != "/"
+    }
+    for fatal in itertools.count(1):
+        direct = s3.uri(f"run{fatal}", direct=True)
+        folder = open_folder(direct)
+        for name, data in start.items():
+            folder.write(name, data)
+        changes, struck = itertools.count(1), threading.Event()
+
+        def judge(method, path, changes=changes, struck=struck, fatal=fatal):
+            if method in ("PUT", "POST", "DELETE") and next(changes) == fatal:
+                struck.set()
+                return "cut" if path.endswith(".th") else "drop"
+            return "drop" if struck.is_set() else None
+
+        s3.judge = judge
+        with Process(finish, s3.uri(f"run{fatal}")) as victim:
+            wait_for(lambda: struck.is_set() or not victim.alive)  # noqa: B023
+        check_ending(direct, expected)
+        if not struck.is_set():
+            break
+    assert fatal > 50

@@ -1,0 +1,65 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from tests.support.offline import stay_on_this_machine
+
+_HOME = tempfile.mkdtemp(prefix="home-")
+stay_on_this_machine(_HOME)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def unbroken_bits(tmp_path_factory):
+    """How the awkward recipe ends when nothing disturbs it."""
+    from tests.support.runs import bits, train
+
+    run = tmp_path_factory.mktemp("unbroken") / "run"
+    train(run)
+    return bits(run)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.support.s3 import moto_server
+
+    with moto_server() as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_server):
+    """A new bucket, behind a proxy that can be told to fail."""
+    from tests.support.s3 import Bucket
+
+    with Bucket(s3_server) as bucket:
+        yield bucket
+
+
+@pytest.fixture(params=["disk", "s3"])
+def location(request, tmp_path):
+    """Where a run can go, on each kind of storage."""
+    if request.param == "disk":
+        return os.fspath(tmp_path / "run")
+    return request.getfixturevalue("s3").uri("run")

@@ -1,0 +1,79 @@
+"""The real thing: an embedded Ray, TorchTrainer, and signals to real processes."""
+
+import ipaddress
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import command, reached, wait_for
+from tests.support.runs import AWKWARD, bits, steps, train
+
+pytestmark = pytest.mark.ray
+
+
+def start(*arguments):
+    return command("train", AWKWARD, *arguments, "--run-dir", "run")
+
+
+def family(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def assert_all_end(processes):
+    _, alive = psutil.wait_procs(processes, timeout=30)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_worker_is_killed_and_then_the_driver(unbroken_bits):
+    with start("trouble=kill@7+wait@12", "trouble_rank=1", "--workers", 3) as driver:
+        reached("wait@12", driver)
+        processes = family(driver)
+        driver.kill()
+    assert "The workers failed" in driver.output
+    assert "Resuming at step 5 of 14 on 3 workers" in driver.output
+    train("run")  # at once, while Ray is still dying
+    assert_all_end(processes)
+    assert bits("run") == unbroken_bits
+
+
+def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatch, unbroken_bits):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")  # the product must see to it
+    with start("trouble=wait@7", "--workers", 4) as driver:
+        reached("wait@7", driver)
+        processes = [psutil.Process(driver.pid), *family(driver)]
+        sockets = [found for p in processes if p.is_running() for found in p.net_connections()]
+        hosts = {ipaddress.ip_address(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end}
+        assert {
+            host for host in hosts if not (getattr(host, "ipv4_mapped", 0) or host).is_loopback
+        } == set()
+        for process in processes:  # as SLURM does
+            if process.is_running():
+                process.send_signal(signal.SIGTERM)
+        wait_for(lambda: "Stopping" in driver.output)
+        Path("go").touch()
+        assert driver.wait() == 143, driver.output
+    assert_all_end(processes)
+    assert "unbroken resume run --workers 4" in driver.output
+    assert "ray" not in driver.output
+    train("run")
+    assert bits("run") == unbroken_bits
+
+
+def test_an_error_in_the_recipe_is_shown_and_not_retried():
+    driver = start("trouble=raise@7", "trouble_rank=1", "microbatches=2", "--workers", 5)
+    assert driver.wait() == 1
+    assert "Starting 2, not 5" in driver.output
+    assert 'raise ZeroDivisionError("the recipe\'s own fault")' in driver.output
+    assert Path("raised").read_text() == "once\n"
+    assert steps("run")[-1] == 5
+
+
+def test_ctrl_c_while_ray_starts():
+    with start("--workers", 2) as driver:
+        wait_for(lambda: "Starting Ray" in driver.output, unless_dead=driver)
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait() == 130, driver.output
+    assert "Traceback" not in driver.output

@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.support.processes import run_on_gloo
+from unbroken.data.pieces import share
+from unbroken.reduction.gradients import GradientSum
+from unbroken.reduction.team import Team
+
+CPU = torch.device("cpu")
+
+
+def gradient(weight, piece, index):
+    """Of wildly different sizes, so that any other order of additions shows. Some are missing."""
+    generator = torch.Generator().manual_seed(100 * piece + index)
+    if index == 3 or torch.rand((), generator=generator) < 0.25:
+        return None
+    values = torch.randn(weight.shape, generator=generator) * 10.0 ** (piece % 5)
+    return torch.empty_like(weight).copy_(values.where(values > -1, -0.0))
+
+
+def summed(team, counts):
+    shapes = [(37,), (2, 3, 2, 2), (5,), (1,)]
+    dtypes = [torch.float32, torch.float32, torch.bfloat16, torch.float64]
+    weights = [nn.Parameter(torch.zeros(s, dtype=d)) for s, d in zip(shapes, dtypes, strict=True)]
+    weights[1].data = weights[1].data.contiguous(memory_format=torch.channels_last)
+    total = GradientSum(weights, team)
+    for count in counts:
+        shares = [share(count, rank, team.size) for rank in range(team.size)]
+        total.begin()
+        for piece in shares[team.rank]:
+            for index, weight in enumerate(weights):
+                weight.grad = gradient(weight, piece, index)
+            total.collect(piece)
+        total.exchange(shares)
+        total.assign(set.intersection(*team.gather(total.unused)))
+        assert weights[3].grad is None
+        present = [weight for weight in weights if weight.grad is not None]
+        assert all(weight.grad.stride() == weight.stride() for weight in present)
+        yield total.norm(), [w.grad.flatten().view(torch.uint8).tolist() for w in present]
+
+
+def compare_with_one_process():
+    counts = [*range(1, 18), 3, 1]
+    team = Team(dist.get_rank(), dist.get_world_size(), CPU)
+    assert list(summed(team, counts)) == list(summed(Team(0, 1, CPU), counts))
+    for length in (1, 10_000, 3):
+        assert team.gather("x" * length * team.rank) == ["x" * length * r for r in range(team.size)]
+
+
+@pytest.mark.parametrize("workers", [2, 3, 5])
+def test_any_number_of_pieces_sums_to_the_same_bits_on_any_team(workers):
+    run_on_gloo(workers, compare_with_one_process)
+
+
+def test_a_sparse_gradient_is_summed_like_a_dense_one():
+    table = nn.Embedding(4, 2, sparse=True)
+    total = GradientSum([table.weight], Team(0, 1, CPU))
+    for piece in range(2):
+        table(torch.tensor([piece, 3])).sum().backward()
+        total.collect(piece)
+    total.exchange([range(2)])
+    total.assign(total.unused)
+    assert table.weight.grad[:, 0].tolist() == [1, 1, 0, 2]

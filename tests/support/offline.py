@@ -1,0 +1,24 @@
+"""The switches that keep Ray and the S3 client on loopback. Child processes inherit them."""
+
+import os
+from pathlib import Path
+
+
+def stay_on_this_machine(home):
+    """Call before anything imports Ray or opens an object store."""
+    # Without this file in its home, Ray's dashboard process probes cloud metadata addresses.
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    for name in list(os.environ):
+        if name == "RAY_ADDRESS" or name.startswith(("AWS_", "RAY_AUTH_")):
+            del os.environ[name]
+    os.environ.update(
+        HOME=str(home),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",  # `ray start` posts once regardless
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        GLOO_SOCKET_IFNAME="lo",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ACCESS_KEY_ID="test",
+        AWS_SECRET_ACCESS_KEY="test",
+        AWS_DEFAULT_REGION="us-east-1",
+    )

@@ -1,0 +1,160 @@
+"""Real processes that start in milliseconds, forked from a server that has imported torch."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from unbroken import cli
+from unbroken.launching.display import Display
+from unbroken.launching.plan import plan_train
+from unbroken.launching.signals import StopSwitch
+from unbroken.recipes.reference import find_recipe
+from unbroken.runs.directory import write_record
+from unbroken.runs.ownership import own
+from unbroken.storage import open_folder
+from unbroken.training.function import run_job
+from unbroken.training.job import Job, Worker
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [
+        *("torch._dynamo", "torch._inductor.config", "pyarrow.parquet", "PIL.PngImagePlugin"),
+        *("pytest", "unbroken.api", "unbroken.cli", "unbroken.sampling"),
+    ]
+)
+
+
+def _enter(output, environment, function, arguments):
+    os.setsid()  # a group of its own, as in a terminal
+    os.environ.update(environment)
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    function(*arguments)
+
+
+class Process:
+    def __init__(self, function, *arguments):
+        self._file = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        entry = (self._file.name, dict(os.environ), function, arguments)
+        self._process = _FORKS.Process(target=_enter, args=entry)
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return Path(self._file.name).read_text()
+
+    @property
+    def alive(self):
+        return self._process.is_alive()
+
+    def wait(self, seconds=300):
+        """The exit status, or minus the number of the signal that killed it."""
+        self._process.join(seconds)
+        if self.alive:
+            self.kill()
+            raise TimeoutError(f"still running after {seconds} s:\n{self.output}")
+        return self._process.exitcode
+
+    def succeeds(self):
+        assert self.wait() == 0, self.output
+        return self.output
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self.kill()
+
+
+def _main(arguments):
+    sys.argv = ["unbroken", *arguments]
+    cli.main()
+
+
+def command(*arguments):
+    """`unbroken ARGUMENTS...`, started and not waited for."""
+    return Process(_main, list(map(str, arguments)))
+
+
+def wait_for(condition, seconds=240, unless_dead=None):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert unless_dead is None or unless_dead.alive or condition(), unless_dead.output
+        assert time.monotonic() < deadline, unless_dead and unless_dead.output
+        time.sleep(0.02)
+    return value
+
+
+def reached(trouble, process):
+    """The id of the process in which the awkward recipe has come to `trouble`."""
+    wait_for(Path(trouble).exists, unless_dead=process)
+    return int(Path(trouble).read_text())
+
+
+def _join(meeting, rank, size, function, arguments):
+    dist.init_process_group("gloo", store=dist.FileStore(meeting, size), rank=rank, world_size=size)
+    function(*arguments)
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def gloo_group(size, function, *arguments):
+    """`size` processes that run `function` in one torch.distributed group."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Process(_join, f"{scratch}/meeting", r, size, function, arguments))
+            for r in range(size)
+        ]
+
+
+def run_on_gloo(size, function, *arguments):
+    with gloo_group(size, function, *arguments) as group:
+        return [process.succeeds() for process in group]
+
+
+def work(job):
+    """One worker, of a gloo group or alone."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    switch = StopSwitch()
+    with switch.listening():
+        outcome = run_job(job, Worker(rank, size, torch.device("cpu"), Display(), switch))
+    print(outcome.status, "at", outcome.step)
+
+
+@contextlib.contextmanager
+def start_job(plan, stop_at=None):
+    """What a driver does before it starts workers."""
+    with own(plan.folder) as launch:
+        values = plan.config.values()
+        write_record(plan.folder, plan.recipe, values, new=plan.record is None)
+        yield Job(plan.folder.location, launch, plan.recipe.portable(), values, stop_at)
+
+
+@contextlib.contextmanager
+def gloo_workers(size, run, recipe, stop_at=None, **settings):
+    """The training function on `size` workers, as TorchTrainer would start it, but with no Ray."""
+    plan = plan_train(find_recipe(recipe), settings, open_folder(run), size)
+    with start_job(plan, stop_at) as job, gloo_group(size, work, job) as group:
+        yield group
+
+
+def train_on_gloo(size, run, recipe, stop_at=None, **settings):
+    with gloo_workers(size, run, recipe, stop_at, **settings) as group:
+        return [process.succeeds() for process in group]

@@ -1,0 +1,44 @@
+import random
+
+import numpy as np
+import torch
+
+from unbroken.randomness import generators_preserved, key_bytes, seed_generators
+
+
+def draws():
+    return random.random(), np.random.randn(), torch.randn(()).item(), torch.rand(()).item()
+
+
+def draws_for(*key):
+    seed_generators(*key)
+    return draws()
+
+
+def test_a_key_decides_every_generator_whatever_came_before():
+    first = draws_for(1, "loss", 2, 3)
+    draws()  # leaves a cached normal behind in NumPy and torch
+    assert draws_for(1, "loss", 2, 3) == first
+
+
+def test_the_order_and_the_borders_of_a_key_matter():
+    streams = [draws_for(*key) for key in [(1, 2), (2, 1), (12,), (1, 23), (12, 3)]]
+    for generator in zip(*streams, strict=True):
+        assert len(set(generator)) == len(streams)
+
+
+def test_torch_uses_the_whole_state_and_not_a_32_bit_seed():
+    seed_generators("key")
+    twister = np.random.MT19937()
+    words = np.frombuffer(key_bytes(("key",), 40 + 4 * 624), "<u4", offset=40)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": 624}}
+    expected = twister.random_raw(1000) % 2**16
+    assert torch.randint(2**16, (1000,)).tolist() == expected.tolist()
+
+
+def test_preserved_generators_go_on_as_if_nothing_happened():
+    expected = draws_for("outer")
+    seed_generators("outer")
+    with generators_preserved():
+        draws_for("inner")
+    assert draws() == expected

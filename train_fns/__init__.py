@@ -1,0 +1,1 @@
+"""The built-in recipes. They use the public API alone, so each is an example to copy."""
