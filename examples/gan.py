@@ -61,7 +61,9 @@ if __name__ == "__main__":
         TorchTrainer(
             train,
             train_loop_config=config,
-            scaling_config=ScalingConfig(arguments.workers, resources_per_worker={"CPU": 0.5}),
+            scaling_config=ScalingConfig(
+                num_workers=arguments.workers, resources_per_worker={"CPU": 0.5}
+            ),
             run_config=RunConfig(failure_config=FailureConfig(max_failures=3)),
         ).fit()
     else:

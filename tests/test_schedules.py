@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unbroken.data.order import DataOrder
+from unbroken.batches.order import DataOrder
 from unbroken.schedules import ema_profiles, lr_factor, power_exponent
 from unbroken.settings.schema import Settings
 

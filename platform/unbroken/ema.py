@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbroken.checkpoints.plain_names import plain_state_dict
+from unbroken.checkpointing.plain_names import plain_state_dict
 
 
 class Ema:

@@ -2,14 +2,14 @@
 
 import torch
 
-from unbroken.checkpoints.plain_names import load_plain_state_dict
-from unbroken.checkpoints.retention import ranked
-from unbroken.checkpoints.shelf import Checkpoint, Shelf
+from unbroken.checkpointing.plain_names import load_plain_state_dict
+from unbroken.checkpointing.retention import ranked
+from unbroken.checkpointing.shelf import Checkpoint, Shelf
 from unbroken.errors import InputError
 from unbroken.events import Report, Said, Warned
 from unbroken.images import Samples
 from unbroken.recipes.recipe import instantiate, overrides
-from unbroken.runs.directory import RunRecord
+from unbroken.rundir.directory import RunRecord
 from unbroken.schedules import ema_name, ema_profiles
 from unbroken.settings.config import Config, resolve
 from unbroken.storage import Location, open_folder, open_parent

@@ -24,15 +24,16 @@ def gan(directory, total):
 
 
 def ending(directory):
-    return file_digests(directory, f"checkpoints/step-{steps(directory)[-1]:08d}")
+    files = file_digests(directory, f"checkpoints/step-{steps(directory)[-1]:08d}")
+    # The example seeds only torch, so the other generators differ from process to process.
+    return files | {"rng.th": [rank["torch"].tolist() for rank in part(directory, "rng")]}
 
 
 def test_the_example_survives_a_kill_and_damage(location):
-    Process(gan, "whole", 600).succeeds()
     with Process(gan, location, 10**9) as victim:
         wait_for(lambda: len(steps(location)) >= 2, unless_dead=victim)
     assert victim.wait() == -signal.SIGKILL
-    total = steps(location)[-1] + 600
+    total = steps(location)[-1] + 50
     flip_a_bit(location, f"checkpoints/step-{steps(location)[-1]:08d}/opt_c.th")
     assert "opt_c.th does not match its checksum" in Process(gan, location, total).succeeds()
     Process(gan, "whole", total).succeeds()

@@ -28,11 +28,15 @@ def assert_all_end(processes):
 
 
 def test_a_worker_is_killed_and_then_the_driver(unbroken_bits):
-    with start("trouble=kill@7+wait@12", "trouble_rank=1", "--workers", 3) as driver:
-        reached("wait@12", driver)
+    with start("trouble=wait@7+wait@13", "trouble_rank=1", "--workers", 3) as driver:
+        worker = reached("wait@7", driver)
+        wait_for(lambda: 5 in steps("run"))
+        os.kill(worker, signal.SIGKILL)
+        reached("wait@13", driver)
+        wait_for(lambda: "step 10 " in driver.output)
         processes = family(driver)
         driver.kill()
-    assert "The workers failed" in driver.output
+    assert "Worker 1 died" in driver.output or "lost contact" in driver.output
     assert "Resuming at step 5 of 14 on 3 workers" in driver.output
     train("run")  # at once, while Ray is still dying
     assert_all_end(processes)

@@ -31,7 +31,7 @@ def test_a_signal_to_the_whole_process_group(number, unbroken_bits):
 @pytest.mark.parametrize("step", [10, 14])
 def test_a_signal_cuts_a_validation_short_and_the_resume_makes_up_for_it(step, unbroken_bits):
     assert start(f"trouble=term@{step}", "trouble_in_validation=true").wait() == 143
-    assert steps("my run")[-1] == step > log("my run")[-1]["step"]
+    assert steps("my run")[-1] == step > log("my run", "validation")[-1]["step"]
     train("my run")
     assert bits("my run") == unbroken_bits
 

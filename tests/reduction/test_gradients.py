@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.support.processes import run_on_gloo
-from unbroken.data.pieces import share
+from unbroken.batches.pieces import share
 from unbroken.reduction.gradients import GradientSum
 from unbroken.reduction.team import Team
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unbroken.data.pieces import share
+from unbroken.batches.pieces import share
 from unbroken.reduction.tree import TreeSum, subtrees_of
 
 

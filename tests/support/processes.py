@@ -17,8 +17,8 @@ from unbroken.launching.display import Display
 from unbroken.launching.plan import plan_train
 from unbroken.launching.signals import StopSwitch
 from unbroken.recipes.reference import find_recipe
-from unbroken.runs.directory import write_record
-from unbroken.runs.ownership import own
+from unbroken.rundir.directory import write_record
+from unbroken.rundir.ownership import own
 from unbroken.storage import open_folder
 from unbroken.training.function import run_job
 from unbroken.training.job import Job, Worker
@@ -57,7 +57,7 @@ class Process:
     def alive(self):
         return self._process.is_alive()
 
-    def wait(self, seconds=300):
+    def wait(self, seconds=180):
         """The exit status, or minus the number of the signal that killed it."""
         self._process.join(seconds)
         if self.alive:
@@ -93,7 +93,7 @@ def command(*arguments):
     return Process(_main, list(map(str, arguments)))
 
 
-def wait_for(condition, seconds=240, unless_dead=None):
+def wait_for(condition, seconds=180, unless_dead=None):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert unless_dead is None or unless_dead.alive or condition(), unless_dead.output

@@ -9,7 +9,7 @@ import xxhash
 
 import unbroken
 from tests.support import recipes
-from unbroken.checkpoints.shelf import Shelf, path_of
+from unbroken.checkpointing.shelf import Shelf, path_of
 from unbroken.storage import open_folder
 
 AWKWARD = recipes.__file__

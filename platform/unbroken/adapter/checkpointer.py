@@ -11,16 +11,16 @@ from torch import nn
 
 from unbroken.adapter.ddp import fix_reduction_order
 from unbroken.adapter.world import current_team
-from unbroken.checkpoints.plain_names import load_plain_state_dict, plain_state_dict
-from unbroken.checkpoints.retention import Retention
-from unbroken.checkpoints.saver import Saver
-from unbroken.checkpoints.shelf import Checkpoint, Shelf
-from unbroken.checkpoints.store import Store
+from unbroken.checkpointing.plain_names import load_plain_state_dict, plain_state_dict
+from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.saver import Saver
+from unbroken.checkpointing.shelf import Checkpoint, Shelf
+from unbroken.checkpointing.store import Store
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import Event, Warned
 from unbroken.randomness import generator_states, restore_generators
-from unbroken.runs.directory import RECORD
-from unbroken.runs.ownership import Fence, own
+from unbroken.rundir.directory import RECORD
+from unbroken.rundir.ownership import Fence, own
 from unbroken.storage import Location, open_folder
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Checkpointer:
                 fix_reduction_order(thing, _warn)
         with contextlib.ExitStack() as cleanup:
             checkpoint = self._on_first_rank(lambda: self._take_over(cleanup))
-            step = self._team.gather(checkpoint and checkpoint.manifest.step)[0]
+            step = self._team.gather(checkpoint.manifest.step if checkpoint else None)[0]
             if step is not None:
                 self._load(checkpoint or Shelf(self._folder).load(step))
             self._cleanup = cleanup.pop_all()
@@ -102,7 +102,7 @@ class Checkpointer:
         with self._cleanup:
             self._cleanup = None
             if error is None:
-                self._on_first_rank(lambda: self._saver and self._saver.wait())
+                self._on_first_rank(lambda: self._saver.wait() if self._saver else None)
             elif self._saver:  # the other ranks may be gone, so this asks none of them
                 try:
                     self._saver.wait()

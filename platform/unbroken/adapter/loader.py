@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from unbroken.adapter.world import current_team
-from unbroken.data.loading import Batches, Collate, Request, dataset_size
-from unbroken.data.order import DataOrder
+from unbroken.batches.loading import Batches, Collate, Request, dataset_size
+from unbroken.batches.order import DataOrder
 from unbroken.errors import InputError
 from unbroken.randomness import generators_preserved
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from unbroken.checkpoints.shelf import Shelf
+from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError, DivergedError, InputError
 from unbroken.events import Event, Outcome, Report, Said, Stepped, Warned
 from unbroken.launching.plan import Plan, newest_manifest, usable
 from unbroken.launching.request import Request
 from unbroken.launching.signals import StopSwitch
-from unbroken.runs import directory
-from unbroken.runs.attempts import last_attempt
-from unbroken.runs.ownership import own
+from unbroken.rundir import directory
+from unbroken.rundir.attempts import last_attempt
+from unbroken.rundir.ownership import own
 from unbroken.storage import open_folder
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.checkpoints.manifest import Manifest
-from unbroken.checkpoints.shelf import Shelf
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError, InputError
 from unbroken.recipes.reference import RecipeReference
-from unbroken.runs.directory import CONFIG, RunRecord, code_path, read_config, require_vacant
+from unbroken.rundir.directory import CONFIG, RunRecord, code_path, read_config, require_vacant
 from unbroken.schedules import warmup_position
 from unbroken.settings.config import Change, Config, resolve
 from unbroken.storage.folder import Folder

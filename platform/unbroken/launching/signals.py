@@ -38,12 +38,15 @@ class StopSwitch:
             yield
             return
 
+        received: list[int] = []
+
         def handle(number: int, _: FrameType | None) -> None:
-            if self._stop is None:
-                _tell("Stopping after this step. Ctrl-C again exits at once, without saving.")
-            elif number == signal.SIGINT:
-                os._exit(128 + number)
+            received.append(number)
+            if received.count(signal.SIGINT) > 1:
+                os._exit(128 + signal.SIGINT)
             self.on_signal(number)
+            again = " Ctrl-C again exits at once, unsaved." if number == signal.SIGINT else ""
+            _tell(f"Stopping after this step.{again}")
 
         previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
         try:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from unbroken.checkpoints.plain_names import load_plain_state_dict
-from unbroken.data.loading import Batches, Request, to_device
-from unbroken.data.order import Indices
-from unbroken.data.pieces import share
+from unbroken.batches.loading import Batches, Request, to_device
+from unbroken.batches.order import Indices
+from unbroken.batches.pieces import share
+from unbroken.checkpointing.plain_names import load_plain_state_dict
 from unbroken.events import Stop
 from unbroken.images import Samples
 from unbroken.randomness import generators_preserved, seed_generators
@@ -51,7 +51,7 @@ class Evaluator:
         sets = {"val": (self._data.validation, np.arange(self._data.validation_size))}
         if full:
             sets["train_eval"] = (self._data.train, self._train_examples)
-        scores = {}
+        scores: dict[str, float] = {}
         with generators_preserved():
             for weights, state in self._state.weights().items():
                 model = self._load(state)

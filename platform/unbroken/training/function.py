@@ -3,15 +3,15 @@
 import contextlib
 from typing import Any
 
-from unbroken.checkpoints.shelf import FOLDER, Checkpoint, Shelf
-from unbroken.checkpoints.staging import Staging
-from unbroken.checkpoints.store import Store
+from unbroken.checkpointing.shelf import FOLDER, Checkpoint, Shelf
+from unbroken.checkpointing.staging import Staging
+from unbroken.checkpointing.store import Store
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import Outcome, Said, Started, Warned
 from unbroken.recipes.recipe import instantiate
 from unbroken.reduction.team import Team
-from unbroken.runs.attempts import last_attempt
-from unbroken.runs.ownership import Fence, require_launch
+from unbroken.rundir.attempts import last_attempt
+from unbroken.rundir.ownership import Fence, require_launch
 from unbroken.settings.config import Config, resolve
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
@@ -84,7 +84,7 @@ def _restore(
     else:
         _check_fresh_start(folder, worker)
         Staging().copy({"state_dict()": state.recipe.state_dict()})  # fail now, not in an hour
-    team.gather(checkpoint and checkpoint.manifest.step)
+    team.gather(checkpoint.manifest.step if checkpoint else None)
 
     attempt = {"workers": team.size, "environment": here, "changes": job.changes}
     recorder = Recorder(folder, fence, store, state, checkpoint, worker.report, facts, attempt)

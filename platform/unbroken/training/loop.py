@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from unbroken.data.order import DataOrder
+from unbroken.batches.order import DataOrder
 from unbroken.events import Outcome, Report, Stepped, Stop, Validated
 from unbroken.recipes.recipe import overrides
 from unbroken.training.cadence import Cadence

@@ -74,5 +74,6 @@ class Progress:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         windows = ("since_log", "since_validation", "this_epoch")
-        nested = {name: Window(**state[name]) for name in windows}
-        return cls(**state | nested | {"last": state["last"] and StepResult(**state["last"])})
+        nested: dict[str, Any] = {name: Window(**state[name]) for name in windows}
+        nested["last"] = state["last"] and StepResult(**state["last"])
+        return cls(**state | nested)

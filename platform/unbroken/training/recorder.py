@@ -5,16 +5,16 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from unbroken.checkpoints.retention import Retention
-from unbroken.checkpoints.saver import Saver
-from unbroken.checkpoints.shelf import Checkpoint
-from unbroken.checkpoints.store import Store
+from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.saver import Saver
+from unbroken.checkpointing.shelf import Checkpoint
+from unbroken.checkpointing.store import Store
 from unbroken.errors import UnbrokenError
 from unbroken.events import Outcome, Report
-from unbroken.runs.attempts import Attempt
-from unbroken.runs.journal import Journal
-from unbroken.runs.ownership import Fence
-from unbroken.runs.rows import finite_or_none
+from unbroken.rundir.attempts import Attempt
+from unbroken.rundir.journal import Journal
+from unbroken.rundir.ownership import Fence
+from unbroken.rundir.rows import finite_or_none
 from unbroken.storage.folder import Folder
 from unbroken.training.state import State
 

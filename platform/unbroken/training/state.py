@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbroken.checkpoints.plain_names import load_plain_state_dict, plain_state_dict
-from unbroken.data.loading import Batches, dataset_size
-from unbroken.data.order import DataOrder
+from unbroken.batches.loading import Batches, dataset_size
+from unbroken.batches.order import DataOrder
+from unbroken.checkpointing.plain_names import load_plain_state_dict, plain_state_dict
 from unbroken.ema import Ema
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.randomness import seed_generators

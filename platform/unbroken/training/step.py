@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbroken.data.loading import Request, to_device
-from unbroken.data.pieces import piece_count, share
+from unbroken.batches.loading import Request, to_device
+from unbroken.batches.pieces import piece_count, share
 from unbroken.events import Stop
 from unbroken.randomness import seed_generators
 from unbroken.recipes.recipe import overrides

@@ -41,7 +41,7 @@ def connect(embedded_cpus: int) -> Iterator[None]:
 def _as_private_client() -> Iterator[None]:
     """Ray read its switches and token once, and the user's script may have imported it first."""
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     AuthenticationTokenLoader.instance().reset_cache()

@@ -133,7 +133,7 @@ def _pass_messages(
                     raise (InputError if is_bad_input else UnbrokenError)(text)
                 case Restarting(cause):
                     training = False
-                    report(Warned(f"The workers failed ({cause})"))
+                    report(Warned(cause))
                 case _:
                     training = training or isinstance(message, Started)
                     report(message)

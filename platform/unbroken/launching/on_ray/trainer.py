@@ -14,6 +14,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from unbroken.errors import WorkerLostError
 from unbroken.launching.on_ray.relay import Restarting
 from unbroken.launching.on_ray.worker import PermanentFailure, prepare_process, train_on_worker
 from unbroken.training.job import Job
@@ -45,7 +46,7 @@ def build_trainer(
             name=f"unbroken-{job.recipe.name}-{job.launch}",
             storage_path=ray_storage,
             failure_config=FailureConfig(max_failures=max_failures),
-            callbacks=[_OnWorkerFailure(relay)],
+            callbacks=[_OnWorkerFailure(relay)],  # type: ignore[list-item]
         ),
     )
 
@@ -58,8 +59,17 @@ class _OnWorkerFailure(UserCallback):
         errors = worker_exceptions.values()
         if any(isinstance(error, PermanentFailure) for error in errors):
             raise PermanentFailure  # Ray does not retry an error of its controller
-        rank, error = min(worker_exceptions.items(), key=lambda item: item[0])
-        cause = f"worker {rank}: {str(error).strip().splitlines()[0]}"
+        # Those that only lost contact are not the cause.
+        rank = min(
+            worker_exceptions, key=lambda r: isinstance(worker_exceptions[r], WorkerLostError)
+        )
+        error = worker_exceptions[rank]
+        if isinstance(error, WorkerLostError):
+            cause = "The workers lost contact with each other."
+        elif isinstance(error, torch.AcceleratorError):
+            cause = f"The GPU of worker {rank} failed: {str(error).splitlines()[0]}"
+        else:
+            cause = f"Worker {rank} died. It was killed, ran out of memory, or lost its node."
         ray.get(self._relay.post.remote([Restarting(cause)]))
 
 

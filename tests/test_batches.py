@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from tests.support.recipes import Augmented
-from unbroken.data.loading import Batches, Request
-from unbroken.data.order import DataOrder, permute
-from unbroken.data.pieces import piece_count, share
+from unbroken.batches.loading import Batches, Request
+from unbroken.batches.order import DataOrder, permute
+from unbroken.batches.pieces import piece_count, share
 
 
 @given(st.integers(1, 20_000), st.integers(16, 9000), st.integers(0, 2**70), st.integers(0, 99))

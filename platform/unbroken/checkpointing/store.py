@@ -11,11 +11,11 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unbroken.checkpoints import manifest as manifests
-from unbroken.checkpoints.manifest import Manifest
-from unbroken.checkpoints.parts import SUFFIX, write_part
-from unbroken.checkpoints.retention import Retention
-from unbroken.checkpoints.shelf import FOLDER, Checkpoint, Shelf, path_of
+from unbroken.checkpointing import manifest as manifests
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.parts import SUFFIX, write_part
+from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.shelf import FOLDER, Checkpoint, Shelf, path_of
 from unbroken.errors import DamageError, SupersededError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unbroken.checkpoints.retention import Retention
-from unbroken.checkpoints.staging import Staging
-from unbroken.checkpoints.store import Store
+from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.staging import Staging
+from unbroken.checkpointing.store import Store
 from unbroken.errors import UnbrokenError
 from unbroken.events import Report, Saved, Warned
 

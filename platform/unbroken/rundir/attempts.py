@@ -8,8 +8,8 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from unbroken.checkpoints.store import Guard
-from unbroken.runs.directory import ATTEMPTS
+from unbroken.checkpointing.store import Guard
+from unbroken.rundir.directory import ATTEMPTS
 from unbroken.storage.folder import Folder
 
 

@@ -9,9 +9,9 @@ import torch
 
 import unbroken
 from tests.support.runs import all_files, bits, flip_a_bit, steps, train
-from unbroken.checkpoints.manifest import Manifest
-from unbroken.checkpoints.parts import write_part
-from unbroken.checkpoints.shelf import Shelf
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.parts import write_part
+from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError
 from unbroken.storage import open_folder
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import bits, train
-from unbroken.runs.rows import CSV_HEADER, csv_step, rewind
+from unbroken.rundir.rows import CSV_HEADER, csv_step, rewind
 from unbroken.storage import open_folder
 
 

@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from unbroken.runs.rows import Row
+from unbroken.rundir.rows import Row
 
 _NOT_PLOTTED = {"step", "epoch", "batch_index", "elapsed_s"}
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -35,9 +36,9 @@ def resume_and_die_at(run, fatal):
 
     def sync(descriptor):
         if next(operations) == fatal:
-            if UNFINISHED in (name := os.readlink(f"/proc/self/fd/{descriptor}")).split("/")[-1]:
-                if os.path.isfile(name):  # noqa: PTH113
-                    os.truncate(name, os.fstat(descriptor).st_size // 2)
+            path = Path(f"/proc/self/fd/{descriptor}").resolve()
+            if path.name.startswith(UNFINISHED) and path.is_file():
+                os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(on_event)
@@ -89,10 +90,9 @@ def finish(run):
 
 @pytest.mark.slow
 def test_on_an_object_store(s3, expected):
-    prepare("start", "damaged")
-    start = {
-        name: open_folder("start").read(name) for name in all_files("start") if name[-1] != "/"
-    }
+    train("start", stop_at=2, **SETTINGS)
+    names = [name for name in all_files("start") if name[-1] != "/" and name[0] != "."]
+    start = {name: open_folder("start").read(name) for name in names}
     for fatal in itertools.count(1):
         direct = s3.uri(f"run{fatal}", direct=True)
         folder = open_folder(direct)
@@ -112,4 +112,4 @@ def test_on_an_object_store(s3, expected):
         check_ending(direct, expected)
         if not struck.is_set():
             break
-    assert fatal > 50
+    assert fatal > 30

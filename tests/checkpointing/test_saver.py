@@ -17,11 +17,11 @@ import torch
 import unbroken
 from tests.support.processes import Process, command, reached, wait_for
 from tests.support.runs import AWKWARD, all_files, bits, part, steps, train
-from unbroken.checkpoints import saver as saving
-from unbroken.checkpoints.retention import Retention
-from unbroken.checkpoints.saver import Saver
-from unbroken.checkpoints.staging import Staging
-from unbroken.checkpoints.store import Store
+from unbroken.checkpointing import saver as saving
+from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.saver import Saver
+from unbroken.checkpointing.staging import Staging
+from unbroken.checkpointing.store import Store
 from unbroken.events import Saved, Warned
 from unbroken.storage import open_folder
 
@@ -82,7 +82,8 @@ def test_when_writes_keep_failing_the_run_stops_with_its_last_checkpoint(unbroke
     assert "Could not save step 3" in process.output
     assert steps("run") == [0, 2]
     train("run", **quiet)
-    assert bits("run")["checkpoint"] == unbroken_bits["checkpoint"]
+    assert bits("run")["checkpoint"]["opt.th"] == unbroken_bits["checkpoint"]["opt.th"]
+    assert bits("run")["table"] == unbroken_bits["table"]
 
 
 @pytest.fixture

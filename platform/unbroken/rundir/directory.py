@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from unbroken.checkpoints import shelf
+from unbroken.checkpointing import shelf
 from unbroken.errors import InputError
 from unbroken.recipes.reference import RecipeReference, read_source, source_digest
-from unbroken.runs import ownership
+from unbroken.rundir import ownership
 from unbroken.settings.text import dump_mapping, parse_mapping
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder

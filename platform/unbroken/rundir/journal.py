@@ -8,12 +8,12 @@ import re
 import threading
 from dataclasses import dataclass
 
-from unbroken.checkpoints.store import Guard
+from unbroken.checkpointing.store import Guard
 from unbroken.events import Report, Warned
 from unbroken.images import Samples
-from unbroken.runs import rows, tensorboard
-from unbroken.runs.directory import ATTEMPTS, CODE, LOG, SAMPLES, TENSORBOARD, TRAIN_LOG
-from unbroken.runs.rows import Row
+from unbroken.rundir import rows, tensorboard
+from unbroken.rundir.directory import ATTEMPTS, CODE, LOG, SAMPLES, TENSORBOARD, TRAIN_LOG
+from unbroken.rundir.rows import Row
 from unbroken.storage.folder import Folder, Log
 
 _DISK_FLUSH_SECONDS = 1.0

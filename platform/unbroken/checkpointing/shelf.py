@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.checkpoints import manifest as manifests
-from unbroken.checkpoints.manifest import Manifest
-from unbroken.checkpoints.parts import SUFFIX, read_part, read_verified
+from unbroken.checkpointing import manifest as manifests
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.parts import SUFFIX, read_part, read_verified
 from unbroken.errors import DamageError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder

@@ -30,7 +30,7 @@ def _plain_paths(model: nn.Module) -> dict[str, str]:
 def _wraps(module: nn.Module, child: str) -> bool:
     if child == "_orig_mod":
         return type(module).__name__ == "OptimizedModule"
-    parallel = nn.parallel.DistributedDataParallel | nn.DataParallel
+    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
     return child == "module" and isinstance(module, parallel)
 
 

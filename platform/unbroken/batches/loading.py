@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from unbroken.data.order import Indices
+from unbroken.batches.order import Indices
 from unbroken.errors import InputError
 from unbroken.randomness import seed_generators
 

@@ -162,7 +162,8 @@ def _read_json(folder: Folder, name: str) -> dict[str, Any]:
 
 
 def _write_json(folder: Folder, name: str, content: dict[str, Any]) -> None:
-    folder.write(name, json.dumps(content).encode())
+    # Of one length, because a read from S3 asks for the size first and may straddle a rewrite.
+    folder.write(name, json.dumps(content).ljust(2048).encode())
 
 
 def _in_use(folder: Folder, holder: dict[str, Any]) -> InputError:

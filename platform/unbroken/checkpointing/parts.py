@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import xxhash
 
-from unbroken.checkpoints.manifest import FileRecord
+from unbroken.checkpointing.manifest import FileRecord
 from unbroken.errors import DamageError, UnbrokenError
 from unbroken.storage.folder import Folder, Sink
 

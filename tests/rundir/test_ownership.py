@@ -13,8 +13,8 @@ from tests.support.runs import AWKWARD, all_files, bits, steps, train
 from unbroken.errors import SupersededError
 from unbroken.launching.plan import plan_train
 from unbroken.recipes.reference import find_recipe
-from unbroken.runs import ownership
-from unbroken.runs.ownership import Fence, own
+from unbroken.rundir import ownership
+from unbroken.rundir.ownership import Fence, own
 from unbroken.storage import open_folder
 
 
