@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unbroken.adapter.checkpointer import Checkpointer
     from unbroken.adapter.loader import SeekableLoader
-    from unbroken.api import resume, train
+    from unbroken.api import resume, sweep, train
     from unbroken.errors import DivergedError, InputError, UnbrokenError
     from unbroken.launching.launch import Result
     from unbroken.recipes.recipe import Recipe
     from unbroken.settings.fields import Free, Options
+    from unbroken.sweeps.results import SweepResult
 
 __version__ = "0.1.0"
 
@@ -26,8 +27,10 @@ __all__ = [
     "Recipe",
     "Result",
     "SeekableLoader",
+    "SweepResult",
     "UnbrokenError",
     "resume",
+    "sweep",
     "train",
 ]
 
@@ -41,8 +44,10 @@ _HOMES = {
     "Recipe": "recipes.recipe",
     "Result": "launching.launch",
     "SeekableLoader": "adapter.loader",
+    "SweepResult": "sweeps.results",
     "UnbrokenError": "errors",
     "resume": "api",
+    "sweep": "api",
     "train": "api",
 }
 

@@ -34,9 +34,9 @@ class WorkerLostError(UnbrokenError):
     """Another worker died or could not be reached. A restart may well succeed."""
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], likeness: float = 0.5) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -6,11 +6,12 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from unbroken.settings.schema import Settings
+
+EMA_SETTINGS = ("ema_halflife_kimg", "ema_rate", "ema_sigma_rel")
 
 
 def warmup_position(settings: Settings, step: int, examples: int) -> tuple[int, float]:
@@ -44,7 +45,7 @@ def power_exponent(sigma_rel: float) -> float:
 class EmaProfile:
     """One way to average the weights: the setting that asks for it, and one of its values."""
 
-    setting: Literal["ema_halflife_kimg", "ema_rate", "ema_sigma_rel"]
+    setting: str
     value: float
 
     def beta(self, settings: Settings, step: int, examples: int, batch: int) -> float:
@@ -63,7 +64,7 @@ class EmaProfile:
 def ema_profiles(settings: Settings) -> list[EmaProfile]:
     """The run's EMAs, in the order of their files and metrics."""
     profiles = []
-    for setting in ("ema_halflife_kimg", "ema_rate", "ema_sigma_rel"):
+    for setting in EMA_SETTINGS:
         given = getattr(settings, setting)
         if given is not None:
             values = given if isinstance(given, tuple) else (given,)

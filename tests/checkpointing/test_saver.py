@@ -28,7 +28,7 @@ from unbroken.storage import open_folder
 
 def make_saver(before_commit, events):
     store = Store(open_folder("run"), contextlib.nullcontext)
-    return Saver(store, Retention(keep_last=None), events.append, before_commit)
+    return Saver(store, Retention(keep_last=None), events.append, lambda *_: before_commit())
 
 
 def test_a_slow_save_holds_one_steps_state_and_the_next_waits_for_it():

@@ -27,7 +27,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         *("torch._dynamo", "torch._inductor.config", "pyarrow.parquet", "PIL.PngImagePlugin"),
-        *("pytest", "unbroken.api", "unbroken.cli", "unbroken.sampling"),
+        *("pytest", "unbroken.api", "unbroken.cli", "unbroken.inspection.sampling"),
     ]
 )
 

@@ -22,7 +22,7 @@ class Saver:
         store: Store,
         retention: Retention,
         report: Report,
-        before_commit: Callable[[], None] = lambda: None,
+        before_commit: Callable[[int, Mapping[str, Any]], None] = lambda step, parts: None,
     ) -> None:
         self._store = store
         self._retention = retention
@@ -84,7 +84,7 @@ class Saver:
         self, step: int, parts: Mapping[str, Any], score: float | None, details: dict[str, Any]
     ) -> bool:
         try:
-            self._before_commit()
+            self._before_commit(step, parts)
             self._store.commit(step, parts, score, details)
         except OSError as error:
             self._failures += 1

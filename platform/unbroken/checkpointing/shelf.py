@@ -16,8 +16,8 @@ FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 
 
-def path_of(step: int) -> str:
-    return f"{FOLDER}/step-{step:08d}"
+def path_of(step: int, shelf: str = FOLDER) -> str:
+    return f"{shelf}/step-{step:08d}"
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,22 @@ class Checkpoint:
 
 
 class Shelf:
-    def __init__(self, run_folder: Folder) -> None:
+    def __init__(self, run_folder: Folder, name: str = FOLDER) -> None:
         self.folder = run_folder
+        self.name = name
+
+    def path(self, step: int) -> str:
+        return path_of(step, self.name)
 
     def folders(self) -> list[int]:
         """The steps that have a folder, committed or not, oldest first."""
-        listed = self.folder.list(FOLDER).items()
+        listed = self.folder.list(self.name).items()
         matches = (_NAME.fullmatch(name) for name, entry in listed if entry.is_folder)
         return sorted(int(match[1]) for match in matches if match)
 
     def is_unfinished(self, step: int) -> bool:
         """Whether a killed save or deletion left this. Without its marker, it would be damage."""
-        names = self.folder.list(path_of(step))
+        names = self.folder.list(self.path(step))
         if not names:
             return not self.folder.moves_atomically  # object stores can keep a folder's name alone
         return UNFINISHED in names and manifests.NAME not in names
@@ -48,7 +52,7 @@ class Shelf:
         return [step for step in self.folders() if not self.is_unfinished(step)]
 
     def manifest(self, step: int) -> Manifest:
-        path = f"{path_of(step)}/{manifests.NAME}"
+        path = f"{self.path(step)}/{manifests.NAME}"
         data = self.folder.read_if_present(path)
         if data is None:
             raise DamageError(f"{self.folder.show(path)} is missing")
@@ -65,7 +69,7 @@ class Shelf:
             name = file.removesuffix(SUFFIX)
             if only is None or name in only:
                 try:
-                    parts[name] = read_part(self.folder, f"{path_of(step)}/{file}", record)
+                    parts[name] = read_part(self.folder, f"{self.path(step)}/{file}", record)
                 except DamageError as error:
                     problems.append(str(error))
         if problems:
@@ -74,7 +78,7 @@ class Shelf:
 
     def verify(self, step: int) -> None:
         for file, record in self.manifest(step).files.items():
-            read_verified(self.folder, f"{path_of(step)}/{file}", record)
+            read_verified(self.folder, f"{self.path(step)}/{file}", record)
 
     def load_newest(self, report: Report, only: Collection[str] | None = None) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if none was ever committed."""

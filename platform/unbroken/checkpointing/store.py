@@ -15,7 +15,7 @@ from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX, write_part
 from unbroken.checkpointing.retention import Retention
-from unbroken.checkpointing.shelf import FOLDER, Checkpoint, Shelf, path_of
+from unbroken.checkpointing.shelf import FOLDER, Checkpoint, Shelf
 from unbroken.errors import DamageError, SupersededError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder
@@ -25,10 +25,10 @@ Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Store:
-    def __init__(self, run_folder: Folder, guard: Guard) -> None:
+    def __init__(self, run_folder: Folder, guard: Guard, name: str = FOLDER) -> None:
         self._folder = run_folder
         self._guard = guard
-        self._shelf = Shelf(run_folder)
+        self._shelf = Shelf(run_folder, name)
         self._known: dict[int, Manifest] = {}
 
     def recover(self, report: Report) -> Checkpoint | None:
@@ -38,17 +38,21 @@ class Store:
         if checkpoint:
             newest = checkpoint.manifest.step
             self._known[newest] = checkpoint.manifest
-        with self._guard():
-            self._folder.clear_unfinished(FOLDER)
+        self.clear_litter()
         for step in self._shelf.folders():
-            if self._shelf.is_unfinished(step):
-                self._remove(step)
-            elif step > newest:
+            if step > newest:
                 report(Warned(f"Step {step} is set aside as {self._set_aside(step)}."))
             elif step == newest:
                 with self._guard():
-                    self._folder.clear_unfinished(path_of(step))
+                    self._folder.clear_unfinished(self._shelf.path(step))
         return checkpoint
+
+    def clear_litter(self) -> None:
+        with self._guard():
+            self._folder.clear_unfinished(self._shelf.name)
+        for step in self._shelf.folders():
+            if self._shelf.is_unfinished(step):
+                self._remove(step)
 
     def commit(
         self, step: int, parts: Mapping[str, Any], score: float | None, details: dict[str, Any]
@@ -59,7 +63,7 @@ class Store:
         if step in self._known:
             manifest = self._known[step].model_copy(update=notes)
             with self._guard():
-                self._folder.write(f"{path_of(step)}/{manifests.NAME}", manifest.encode())
+                self._folder.write(f"{self._shelf.path(step)}/{manifests.NAME}", manifest.encode())
         else:
             manifest = self._create(step, parts, notes)
         self._known[step] = manifest
@@ -77,11 +81,11 @@ class Store:
             self._remove(step)
 
     def _create(self, step: int, parts: Mapping[str, Any], notes: dict[str, Any]) -> Manifest:
-        final = path_of(step)
+        final = self._shelf.path(step)
         if self._folder.list(final):  # an earlier try failed after all but its last operation
             self._remove(step)
         in_place = not self._folder.moves_atomically
-        draft = final if in_place else _scratch_path()
+        draft = final if in_place else self._scratch_path()
         try:
             if in_place:
                 with self._guard():
@@ -109,11 +113,11 @@ class Store:
 
     def _remove(self, step: int) -> None:
         """First make it stop being a checkpoint, in one operation; then delete its files."""
-        path = path_of(step)
+        path = self._shelf.path(step)
         with self._guard():
             if self._folder.moves_atomically:
-                path = _scratch_path()
-                self._folder.move(path_of(step), path)
+                path = self._scratch_path()
+                self._folder.move(self._shelf.path(step), path)
             else:
                 self._folder.write(f"{path}/{UNFINISHED}", b"")
                 self._folder.delete(f"{path}/{manifests.NAME}")
@@ -122,13 +126,12 @@ class Store:
         self._folder.delete_folder(path)
 
     def _set_aside(self, step: int) -> str:
-        taken = self._folder.list(FOLDER)
+        taken = self._folder.list(self._shelf.name)
         names = (f"damaged-{step:08d}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
-        target = f"{FOLDER}/{next(name for name in names if name not in taken)}"
+        target = f"{self._shelf.name}/{next(name for name in names if name not in taken)}"
         with self._guard():
-            self._folder.move(path_of(step), target)
+            self._folder.move(self._shelf.path(step), target)
         return self._folder.show(target)
 
-
-def _scratch_path() -> str:
-    return f"{FOLDER}/{UNFINISHED}-{secrets.token_hex(4)}"
+    def _scratch_path(self) -> str:
+        return f"{self._shelf.name}/{UNFINISHED}-{secrets.token_hex(4)}"

@@ -1,10 +1,12 @@
-"""The commands and their flags."""
+"""The commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from unbroken import __version__
+from unbroken.cli import options
+from unbroken.cli.options import option
 from unbroken.launching.request import DEFAULT_MAX_FAILURES
 
 app = typer.Typer(
@@ -14,34 +16,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's directory or URI.")]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[KEY=VALUE]...",
-        help="Settings, such as lr=3e-4, betas=[0.9,0.99] or max_grad_norm=null.",
-        show_default=False,
-    ),
-]
-Workers = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        help="Ray workers, each with a GPU if there are any. "
-        "By default one per microbatch, as far as they fit.",
-    ),
-]
-Local = Annotated[bool, typer.Option("--local", help="Run in this process, without Ray.")]
-StopAt = Annotated[
-    int | None, typer.Option(metavar="STEP", help="Save and stop here. No schedule changes.")
-]
-StopAfter = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Save and stop after, say, 3h50m.")
-]
-MaxFailures = Annotated[
-    int, typer.Option(metavar="N", help="Restarts allowed after workers die; -1 for no limit.")
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -64,94 +38,131 @@ def _root(
     """
 
 
+def _call(context: typer.Context) -> None:
+    """Call the function that has the command's name. Its arguments are named like the flags."""
+    import unbroken
+    from unbroken.cli.remote import submit_if_remote
+    from unbroken.settings.text import parse_assignments
+
+    command, arguments = str(context.info_name), dict(context.params)
+    submit_if_remote(command, arguments)
+    settings = parse_assignments(arguments.pop("assignments") or ())
+    function: Any = getattr(unbroken, command)
+    function(settings=settings, **arguments)
+
+
 @app.command()
 def train(
+    context: typer.Context,
     recipe: Annotated[
         str,
         typer.Argument(
             metavar="RECIPE", help="A name such as edm, file.py, file.py:Class or module:Class."
         ),
     ],
-    assignments: Assignments = None,
-    config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="YAML settings. KEY=VALUE overrides them.")
-    ] = None,
-    run_dir: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DIR_OR_URI", help="A path, s3://... or gs://... By default runs/NNN-RECIPE."
-        ),
-    ] = None,
-    workers: Workers = None,
-    local: Local = False,
-    stop_at: StopAt = None,
-    stop_after: StopAfter = None,
-    max_failures: MaxFailures = DEFAULT_MAX_FAILURES,
+    assignments: options.Settings = None,
+    config: Annotated[str | None, option("FILE", "YAML settings, under KEY=VALUE.")] = None,
+    run_dir: options.RunDir = None,
+    workers: options.Workers = None,
+    local: options.Local = False,
+    stop_at: options.StopAt = None,
+    stop_after: options.StopAfter = None,
+    max_failures: options.MaxFailures = DEFAULT_MAX_FAILURES,
+    address: options.Address = None,
+    gpus_per_worker: options.Gpus = None,
+    cpus_per_worker: options.Cpus = None,
+    accelerator_type: options.AcceleratorType = None,
 ) -> None:
     """Train a recipe. The same command again resumes the run in --run-dir."""
-    from unbroken import api
-    from unbroken.settings.text import parse_assignments
-
-    api.train(
-        recipe,
-        parse_assignments(assignments or []),
-        config=config,
-        run_dir=run_dir,
-        workers=workers,
-        local=local,
-        stop_at=stop_at,
-        stop_after=stop_after,
-        max_failures=max_failures,
-    )
+    _call(context)
 
 
 @app.command()
 def resume(
-    run: Run,
-    assignments: Assignments = None,
-    workers: Workers = None,
-    local: Local = False,
-    stop_at: StopAt = None,
-    stop_after: StopAfter = None,
-    max_failures: MaxFailures = DEFAULT_MAX_FAILURES,
+    context: typer.Context,
+    run_dir: options.Run,
+    assignments: options.Settings = None,
+    workers: options.Workers = None,
+    local: options.Local = False,
+    stop_at: options.StopAt = None,
+    stop_after: options.StopAfter = None,
+    max_failures: options.MaxFailures = DEFAULT_MAX_FAILURES,
+    address: options.Address = None,
+    gpus_per_worker: options.Gpus = None,
+    cpus_per_worker: options.Cpus = None,
+    accelerator_type: options.AcceleratorType = None,
 ) -> None:
-    """Go on with a run from its newest good checkpoint, on any number of workers."""
-    from unbroken import api
-    from unbroken.settings.text import parse_assignments
+    """Go on with a run, on any number of workers."""
+    _call(context)
 
-    api.resume(
-        run,
-        parse_assignments(assignments or []),
-        workers=workers,
-        local=local,
-        stop_at=stop_at,
-        stop_after=stop_after,
-        max_failures=max_failures,
-    )
+
+@app.command()
+def sweep(
+    context: typer.Context,
+    space: Annotated[
+        str, typer.Argument(metavar="SPACE", help="A name such as quick, or a .yaml or .py file.")
+    ],
+    assignments: Annotated[
+        list[str] | None,
+        options.assignments("Settings for every trial. For a swept key, a list replaces its axis."),
+    ] = None,
+    run_dir: options.RunDir = None,
+    workers: Annotated[int | None, option("N", "Workers per trial.", min=1)] = None,
+    concurrency: Annotated[int | None, option("N", "Most trials at a time.", min=1)] = None,
+    stop_after: options.StopAfter = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be trained.")] = False,
+    address: options.Address = None,
+    gpus_per_worker: options.Gpus = None,
+    cpus_per_worker: options.Cpus = None,
+    accelerator_type: options.AcceleratorType = None,
+) -> None:
+    """Search settings on Ray Tune. The same command again goes on with the sweep."""
+    _call(context)
 
 
 @app.command()
 def sample(
-    run: Run,
-    out: Annotated[
-        str, typer.Option(metavar="FILE", help="A .png grid, or an .npz of images and labels.")
-    ],
-    assignments: Assignments = None,
-    count: Annotated[int, typer.Option(metavar="N", min=1, help="How many images.")] = 100,
-    weights: Annotated[
-        str | None, typer.Option(metavar="NAME", help="raw, ema (the default), ema2, ...")
+    run: options.Run,
+    out: Annotated[str, option("FILE", "A .png grid, or an .npz of images and labels.")],
+    assignments: Annotated[
+        list[str] | None, options.assignments("The recipe's free options, such as guidance=2.")
     ] = None,
-    step: Annotated[
-        str, typer.Option("--step", metavar="STEP", help="last, best or a step.")
-    ] = "last",
-    seed: Annotated[int, typer.Option(metavar="N", help="Keys the noise.")] = 0,
+    count: Annotated[int, option("N", "How many images.", min=1)] = 100,
+    weights: Annotated[str | None, option("NAME", "raw, ema (the default), ema2, ...")] = None,
+    step: Annotated[str, option("STEP", "last, best or a step.", "--step")] = "last",
+    seed: Annotated[int, option("N", "Keys the noise.")] = 0,
 ) -> None:
-    """Draw images from a run. KEY=VALUE sets the recipe's free options, such as guidance=2."""
+    """Draw images from a run."""
+    from unbroken.inspection.sampling import sample_to_file
     from unbroken.launching.display import Display
-    from unbroken.sampling import sample_to_file
     from unbroken.settings.text import parse_assignments
 
     changes = parse_assignments(assignments or [])
     sample_to_file(
         run, out, changes, count=count, weights=weights, step=step, seed=seed, report=Display()
     )
+
+
+@app.command()
+def ema(
+    run: options.Run,
+    assignments: Annotated[
+        list[str] | None,
+        options.assignments(
+            "The EMAs to rebuild, such as ema_sigma_rel=[0.07,0.15] or ema_halflife_kimg=20. "
+            "By default a range of widths."
+        ),
+    ] = None,
+    out: Annotated[
+        str | None, option("FILE", "Where the best weights go. By default in RUN/posthoc/.")
+    ] = None,
+    max_residual: Annotated[
+        float, option("SHARE", "Refuse a profile that the snapshots fit worse than this.", min=0)
+    ] = 0.05,
+) -> None:
+    """Rebuild other EMAs from a run's snapshots, and save the best."""
+    from unbroken.inspection.posthoc import rebuild_emas
+    from unbroken.launching.display import Display
+    from unbroken.settings.text import parse_assignments
+
+    rebuild_emas(run, parse_assignments(assignments or []), out, max_residual, Display())

@@ -11,9 +11,11 @@ from typing import Literal
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError, DivergedError, InputError
 from unbroken.events import Event, Outcome, Report, Said, Stepped, Warned
+from unbroken.launching.on_ray.driver import run_on_ray
 from unbroken.launching.plan import Plan, newest_manifest, usable
 from unbroken.launching.request import Request
 from unbroken.launching.signals import StopSwitch
+from unbroken.randomness import CPU
 from unbroken.rundir import directory
 from unbroken.rundir.attempts import last_attempt
 from unbroken.rundir.ownership import own
@@ -36,20 +38,28 @@ class Result:
 
 
 def launch(plan: Plan, request: Request, report: Report) -> Result:
+    """Run as a command does."""
     switch = StopSwitch(request.stop_after)
+    with switch.listening():
+        folder, outcome = execute(plan, request, report, switch, announce=True)
+    return _conclude(outcome, folder, request, report)
+
+
+def execute(
+    plan: Plan, request: Request, report: Report, switch: StopSwitch, announce: bool = False
+) -> tuple[Folder, Outcome]:
     absent = _absent_folders(plan.folder or open_folder("runs"))
     with usable(plan.folder or "./runs"):
         folder = plan.folder or directory.next_numbered(plan.recipe.name)
         outcome = _already_done(plan, folder, request)
-    if outcome is None:
-        try:
-            with switch.listening():
-                outcome = _own_and_run(plan, folder, request, report, switch)
-        finally:
-            _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
-    elif outcome.status == "finished":
-        report(Said("The run is finished already."))
-    return _conclude(outcome, folder, request, report)
+    if announce:
+        report(
+            Said("The run is finished already." if outcome else f"Run directory: {shown(folder)}")
+        )
+    try:
+        return folder, outcome or _own_and_run(plan, folder, request, report, switch)
+    finally:
+        _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
 
 def _already_done(plan: Plan, folder: Folder, request: Request) -> Outcome | None:
@@ -89,7 +99,6 @@ def _own_and_run(
             with usable(folder):
                 values = plan.config.values()
                 directory.write_record(folder, plan.recipe, values, new=plan.record is None)
-            report(Said(f"Run directory: {_shown(folder)}"))
             for warning in plan.warnings:
                 report(Warned(warning))
             for change in plan.changes:
@@ -106,35 +115,31 @@ def _own_and_run(
 
 def _run(job: Job, plan: Plan, request: Request, report: Report, switch: StopSwitch) -> Outcome:
     if request.local:
-        return run_job(job, Worker(0, 1, local_device(), report, switch))
-    try:
-        from unbroken.launching.on_ray.driver import run_on_ray
-    except ModuleNotFoundError as error:
-        raise InputError(f"{error}. Install ray[train,tune,default], or pass --local.") from None
+        device = CPU if request.hardware.gpus == 0 else local_device()
+        return run_job(job, Worker(0, 1, device, report, switch))
     return run_on_ray(job, plan.config, request, report, switch)
 
 
 def _conclude(outcome: Outcome, folder: Folder, request: Request, report: Report) -> Result:
-    shown = _shown(folder)
+    place = shown(folder)
     if outcome.status == "diverged":
         raise DivergedError(
-            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {shown}."
+            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {place}."
         )
     if outcome.status == "finished":
-        report(Said(f"Finished at step {outcome.step}. Results are in {shown}"))
+        report(Said(f"Finished at step {outcome.step}. Results are in {place}"))
         if previews := sorted(n for n in folder.list(directory.SAMPLES) if n.endswith(".png")):
-            report(Said(f"Samples: {_shown(folder, f'{directory.SAMPLES}/{previews[-1]}')}"))
+            report(Said(f"Samples: {shown(folder, f'{directory.SAMPLES}/{previews[-1]}')}"))
     else:
-        where = " --local" if request.local else ""
-        where += f" --workers {request.workers}" if request.workers else ""
-        report(Said(f"Stopped at step {outcome.step} ({outcome.reason}). Results are in {shown}"))
-        report(Said(f"Resume with: unbroken resume {shlex.quote(shown)}{where}"))
+        words = shlex.join([place, *request.placement_flags()])
+        report(Said(f"Stopped at step {outcome.step} ({outcome.reason}). Results are in {place}"))
+        report(Said(f"Resume with: unbroken resume {words}"))
     if outcome.signal:
         raise SystemExit(128 + outcome.signal)
     return Result(str(folder), outcome.status, outcome.step, outcome.metrics)
 
 
-def _shown(folder: Folder, name: str = "") -> str:
+def shown(folder: Folder, name: str = "") -> str:
     """Short where it lies under the working directory."""
     if isinstance(folder, DiskFolder) and Path.cwd() in folder.path.parents:
         return str(folder.path.relative_to(Path.cwd()) / name)

@@ -10,7 +10,14 @@ from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError, InputError
 from unbroken.recipes.reference import RecipeReference
-from unbroken.rundir.directory import CONFIG, RunRecord, code_path, read_config, require_vacant
+from unbroken.rundir.directory import (
+    CONFIG,
+    RunRecord,
+    code_path,
+    read_config,
+    require_lasting,
+    require_vacant,
+)
 from unbroken.schedules import warmup_position
 from unbroken.settings.config import Change, Config, resolve
 from unbroken.storage.folder import Folder
@@ -42,6 +49,8 @@ def plan_train(
     recipe_type = recipe.load()
     config = resolve(recipe_type.Options, recipe_type.defaults, given)
     with usable(folder):
+        if folder:
+            require_lasting(folder)
         record = folder and RunRecord.read(folder)
         if folder and not record:
             require_vacant(folder)
@@ -70,6 +79,7 @@ def plan_train(
 
 
 def plan_resume(folder: Folder, given: Mapping[str, Any]) -> Plan:
+    require_lasting(folder)
     record = RunRecord.require(folder)
     recipe, from_copy = record.find_recipe(folder)
     recipe = dataclasses.replace(recipe, loaded=recipe.load())

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 from unbroken.errors import InputError
 
@@ -12,26 +13,78 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?){unit})?" for unit in _UNITS))
 
 
+class Workers(NamedTuple):
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return f"{self.least}:{self.most}" if self.least < self.most else str(self.most)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What each worker gets. None leaves the choice to us."""
+
+    gpus: float | None = None
+    cpus: float | None = None
+    accelerator_type: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.gpus is not None and not 0 <= self.gpus <= 1:
+            raise InputError(
+                f"A worker uses at most one GPU, not {self.gpus:g}. For more, add workers."
+            )
+        if self.cpus is not None and (not self.cpus > 0 or (self.cpus > 1 and self.cpus % 1)):
+            raise InputError(f"CPUs per worker must be a fraction or a count, not {self.cpus:g}.")
+        if self.accelerator_type and self.gpus == 0:
+            raise InputError("An accelerator type needs more than 0 GPUs per worker.")
+
+
 @dataclass(frozen=True)
 class Request:
-    workers: int | None = None
+    workers: Workers | None = None
     local: bool = False
     stop_at: int | None = None
     stop_after: float | None = None  # seconds
     max_failures: int = DEFAULT_MAX_FAILURES
+    address: str | None = None
+    hardware: Hardware = Hardware()
 
     def __post_init__(self) -> None:
-        if self.workers is not None and not (isinstance(self.workers, int) and self.workers >= 1):
-            raise InputError(f"--workers must be a whole number from 1 up, not {self.workers!r}.")
-        if self.local and self.workers not in (None, 1):
+        if self.local and self.workers and self.workers.most > 1:
             raise InputError(
                 "--local is one process, so it takes no --workers. "
-                f"microbatches={self.workers} gives it the bits of {self.workers} workers."
+                f"microbatches={self.workers.most} gives it the bits of that many."
             )
+        if self.local and (self.address or self.hardware.cpus or self.hardware.accelerator_type):
+            raise InputError("--local uses no Ray, so it takes no cluster and no Ray resources.")
         if self.stop_at is not None and self.stop_at < 0:
             raise InputError(f"--stop-at must be a step, not {self.stop_at}.")
         if self.max_failures < -1:
             raise InputError("--max-failures must be a count, or -1 for no limit.")
+
+    def placement_flags(self) -> list[str]:
+        """The flags that put a later command in the same place."""
+        flags = {
+            "--workers": self.workers,
+            "--address": self.address,
+            "--gpus-per-worker": self.hardware.gpus,
+            "--cpus-per-worker": self.hardware.cpus,
+            "--accelerator-type": self.hardware.accelerator_type,
+        }
+        given = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
+        return ["--local", *given] if self.local else given
+
+
+def parse_workers(workers: int | str | tuple[int, int] | None) -> Workers | None:
+    if workers is None:
+        return None
+    text = ":".join(map(str, workers)) if isinstance(workers, tuple) else str(workers)
+    if match := re.fullmatch(r"(\d+)(?::(\d+))?", text.strip()):
+        least, most = int(match[1]), int(match[2] or match[1])
+        if 1 <= least <= most:
+            return Workers(least, most)
+    raise InputError(f"--workers takes a count such as 4, or a range such as 2:8, not {text!r}.")
 
 
 def parse_duration(duration: str | float | timedelta | None) -> float | None:
@@ -48,5 +101,5 @@ def parse_duration(duration: str | float | timedelta | None) -> float | None:
     else:
         seconds = float(duration) if duration.replace(".", "", 1).isdecimal() else 0
     if not seconds > 0:
-        raise InputError(f"--stop-after takes a time such as 3h50m or 90s, not {duration!r}.")
+        raise InputError(f"Expected a time such as 3h50m or 90s, not {duration!r}.")
     return seconds

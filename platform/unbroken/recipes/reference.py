@@ -20,16 +20,17 @@ from unbroken.errors import InputError, did_you_mean
 from unbroken.recipes.recipe import Recipe
 from unbroken.settings.fields import Options
 from unbroken.settings.schema import Settings
-from unbroken.storage.uris import local_path
+from unbroken.storage.uris import lasting_path, local_path
 
 ENTRY_POINTS = "unbroken.recipes"
+_INSTALLED = ("site-packages", "dist-packages")
 _FILE_MODULE = "_unbroken_recipe_"
 
 
 @dataclass(frozen=True)
 class RecipeReference:
     kind: Literal["name", "module", "file", "object"]  # an "object" has no importable home
-    target: str  # the registered name, the module, or the file's absolute path
+    target: str  # the registered name, the module, or the file's path
     class_name: str
     search_path: str | None = None  # goes on sys.path first, for the user's other modules
     source: str | None = None  # a file's text, so that every worker runs the same code
@@ -49,9 +50,16 @@ class RecipeReference:
         by_value = self.loaded and (self.kind == "object" or self.loaded.__module__ == "__main__")
         return self if by_value else dataclasses.replace(self, loaded=None)
 
+    def forget(self) -> None:
+        """Make the next `load` run the user's modules afresh, without the state that they kept."""
+        folder = Path(local_path(self.search_path)) if self.search_path else None
+        for name in imported_from(folder) if folder else ():
+            if name != "__main__":
+                del sys.modules[name]
+
     def load(self) -> type[Recipe]:
-        if self.search_path and self.search_path not in sys.path:
-            sys.path.insert(0, self.search_path)
+        if self.search_path and (folder := local_path(self.search_path)) not in sys.path:
+            sys.path.insert(0, folder)
         if self.loaded:
             return self.loaded
         if self.kind == "name":
@@ -75,14 +83,25 @@ def find_recipe(recipe: str | Path | type[Recipe]) -> RecipeReference:
     if not colon or text.endswith(".py"):
         home, class_name = text, ""
     if home.endswith(".py"):
-        path = Path(local_path(home))
+        path = Path(lasting_path(home))
         found = RecipeReference("file", str(path), class_name, str(path.parent), read_source(path))
     elif colon:
-        found = RecipeReference("module", home, class_name, str(Path.cwd()))
+        found = RecipeReference("module", home, class_name, lasting_path("."))
     else:
         found = RecipeReference("name", home, "")
     loaded = found.load()
     return dataclasses.replace(found, class_name=class_name or loaded.__name__, loaded=loaded)
+
+
+def imported_from(folder: Path) -> list[str]:
+    """The loaded modules that are the user's own, found through `folder` on sys.path."""
+    names = []
+    for name, module in list(sys.modules.items()):
+        top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        is_there = file and Path(file).with_suffix("").is_relative_to(folder / top)
+        if is_there and top not in ("unbroken", "train_fns", "tune_spaces"):
+            names.append(name)
+    return [] if folder.name in _INSTALLED else names
 
 
 def read_source(path: Path) -> str:
@@ -191,10 +210,12 @@ def _describe(recipe: type[Recipe]) -> RecipeReference:
     name = recipe.__name__
     if not file or not Path(file).is_file() or getattr(module, name, None) is not recipe:
         return RecipeReference("object", recipe.__module__, name, loaded=recipe)
-    path = Path(local_path(file))
+    path = Path(lasting_path(file))
     if recipe.__module__ == "__main__" or recipe.__module__.startswith(_FILE_MODULE):
         return RecipeReference("file", str(path), name, str(path.parent), read_source(path), recipe)
-    root = path.parents[recipe.__module__.count(".") + (path.name == "__init__.py")]
-    installed = root.name in ("site-packages", "dist-packages")
-    search_path = None if installed else str(root)
+    root = (
+        Path(file).absolute().parents[recipe.__module__.count(".") + (path.name == "__init__.py")]
+    )
+    installed = root.name in _INSTALLED
+    search_path = None if installed else lasting_path(str(root))
     return RecipeReference("module", recipe.__module__, name, search_path, loaded=recipe)

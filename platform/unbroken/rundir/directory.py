@@ -14,6 +14,7 @@ from unbroken.rundir import ownership
 from unbroken.settings.text import dump_mapping, parse_mapping
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
+from unbroken.storage.uris import in_job_upload
 
 FORMAT_VERSION = 1
 
@@ -24,6 +25,7 @@ LOG = "log.jsonl"
 ATTEMPTS = "attempts"
 CODE = "code"
 SAMPLES = "samples"
+SNAPSHOTS = "snapshots"
 TENSORBOARD = "tensorboard"
 
 # Schedulers and shells put their output in a run's folder before it starts.
@@ -103,12 +105,21 @@ def read_config(folder: Folder) -> dict[str, Any]:
     return parse_mapping(folder.read_if_present(CONFIG) or b"", folder.show(CONFIG))
 
 
-def require_vacant(folder: Folder) -> None:
+def require_lasting(folder: Folder) -> None:
+    if in_job_upload(folder.location):
+        raise InputError(
+            "In a Ray job, a relative path lands in Ray's temporary folder, where results would "
+            "be lost. Give an absolute path that every node shares, or s3://... or gs://..., "
+            "as --run-dir or --out."
+        )
+
+
+def require_vacant(folder: Folder, wanted: str = "run") -> None:
     found = sorted(name for name in folder.list() if not _HARMLESS.fullmatch(name))
     if found:
         listed = ", ".join(found[:3]) + (", ..." if len(found) > 3 else "")
         raise InputError(
-            f"{folder} is not a run, and holds other files ({listed}). "
+            f"{folder} is not a {wanted}, and holds other files ({listed}). "
             "Choose a new or empty --run-dir."
         )
 
@@ -116,6 +127,7 @@ def require_vacant(folder: Folder) -> None:
 def next_numbered(name: str) -> Folder:
     """Claim `runs/NNN-name` under the working directory."""
     parent = Path("runs")
+    require_lasting(open_folder(parent))
     parent.mkdir(exist_ok=True)
     while True:
         numbers = (re.match(r"(\d{3,})-", path.name) for path in parent.iterdir())

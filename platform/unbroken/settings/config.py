@@ -12,7 +12,7 @@ from unbroken.errors import InputError, did_you_mean
 from unbroken.settings.fields import Options, is_free
 from unbroken.settings.schema import RIVALS, Settings
 from unbroken.settings.text import show_value
-from unbroken.storage.uris import local_path, without_credentials
+from unbroken.storage.uris import lasting_path, without_credentials
 
 Model = TypeVar("Model", bound=Options)
 
@@ -70,7 +70,7 @@ def _tidy(key: str, value: Any) -> Any:
         # A resume may start in another working directory. What does not exist may be a name.
         value = os.fspath(value)
         if value.startswith("~") or os.path.exists(value):  # noqa: PTH110 (never raises)
-            value = local_path(value)
+            value = lasting_path(value)
     if isinstance(value, str) and without_credentials(value) != value:
         raise InputError(
             f"{key} holds credentials, and settings are stored with the run. "
@@ -88,7 +88,9 @@ def _validate(model: type[Model], values: Mapping[str, Any]) -> Model:
     for key, value in own.items():
         if isinstance(value, bool) and not isinstance(getattr(checked, key), bool):
             raise InputError(f"{key}={show_value(value)}: expected a number. null turns it off.")
-    paths = {key: Path(local_path(str(value))) for key, value in checked if isinstance(value, Path)}
+    paths = {
+        key: Path(lasting_path(str(value))) for key, value in checked if isinstance(value, Path)
+    }
     return checked.model_copy(update=paths)
 
 

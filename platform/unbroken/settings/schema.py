@@ -71,7 +71,10 @@ class Settings(Options):
     )
     ema_rate_warmup: bool = _setting(False, "Limit update k's `ema_rate` to (k + 1) / (k + 10).")
     ema_sigma_rel: Annotated[Width | tuple[Width, ...] | None, _Tidied] = _setting(
-        None, "Relative widths of power EMAs to keep besides the others."
+        None, "Relative widths of power EMAs to keep besides the others, for `unbroken ema`."
+    )
+    ema_snapshots: Free[Count | None] = _setting(
+        100, "Keep the `ema_sigma_rel` EMAs for good at about this many evenly spaced steps."
     )
 
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = _setting(

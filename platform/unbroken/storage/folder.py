@@ -59,6 +59,10 @@ class Folder(ABC):
     def show(self, name: str = "") -> str:
         """The full path or URI, fit for messages and files."""
 
+    def uri(self, name: str) -> str:
+        """Like `show`, but with all that it takes to open a sub-folder, apart from credentials."""
+        return self.show(name)
+
     @abstractmethod
     def child(self, name: str) -> "Folder": ...
 

@@ -69,8 +69,10 @@ class ObjectFolder(Folder):
         return f"{address.rstrip('/')}/{name}".rstrip("/") + mark + query
 
     def show(self, name: str = "") -> str:
-        uri = without_credentials(self._uri(name)).rstrip("?&")
-        return uri.partition("?")[0] if name else uri  # only the folder's own is typed in again
+        return self.uri(name).partition("?")[0] if name else self.uri(name)
+
+    def uri(self, name: str) -> str:
+        return without_credentials(self._uri(name)).rstrip("?&")
 
     def child(self, name: str) -> Folder:
         return ObjectFolder(self._uri(name))

@@ -38,6 +38,7 @@ def arithmetic(settings: Settings, device: torch.device) -> Iterator[None]:
         for owner, name, value in switches:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())  # a recipe may set it
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
         undo.callback(

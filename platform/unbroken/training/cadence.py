@@ -34,9 +34,16 @@ class Cadence:
     def previews(self, step: int) -> bool:
         return self._periodic_or_last(step, self.settings.sample_every_updates)
 
+    def snapshots(self, step: int) -> bool:
+        count = self.settings.ema_snapshots
+        if count is None or self.settings.ema_sigma_rel is None:
+            return False
+        return self._periodic_or_last(step, -(-self.settings.max_steps // count))
+
     def saves(self, step: int) -> bool:
         return (
             self.validates(step)
+            or self.snapshots(step)
             or _is_multiple(step, self.settings.checkpoint_every_updates)
             or _is_multiple(step, self.settings.keep_every_updates)
         )

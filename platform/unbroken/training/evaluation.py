@@ -48,19 +48,24 @@ class Evaluator:
 
     def evaluate(self, full: bool) -> dict[str, float]:
         """Validation losses of the raw weights and each EMA. If `full`, all other scores too."""
+        scores: dict[str, float] = {}
+        for name, weights in self._state.weights().items():
+            suffix = "" if name == "raw" else f"_{name}"
+            scores |= {key + suffix: value for key, value in self.score(weights, full).items()}
+        return scores
+
+    def score(self, weights: Mapping[str, Any], full: bool) -> dict[str, float]:
         sets = {"val": (self._data.validation, np.arange(self._data.validation_size))}
         if full:
             sets["train_eval"] = (self._data.train, self._train_examples)
         scores: dict[str, float] = {}
         with generators_preserved():
-            for weights, state in self._state.weights().items():
-                model = self._load(state)
-                suffix = "" if weights == "raw" else f"_{weights}"
-                for prefix, (batches, examples) in sets.items():
-                    means = self._mean_losses(model, prefix, batches, examples)
-                    scores |= {f"{prefix}_{name}{suffix}": mean for name, mean in means.items()}
-                if full:
-                    scores |= {f"val_{n}{suffix}": v for n, v in self._metrics(model).items()}
+            model = self._load(weights)
+            for prefix, (batches, examples) in sets.items():
+                means = self._mean_losses(model, prefix, batches, examples)
+                scores |= {f"{prefix}_{name}": mean for name, mean in means.items()}
+            if full:
+                scores |= {f"val_{name}": value for name, value in self._metrics(model).items()}
         return scores
 
     def first_batch_loss(self) -> float:

@@ -87,7 +87,10 @@ def _restore(
     team.gather(checkpoint.manifest.step if checkpoint else None)
 
     attempt = {"workers": team.size, "environment": here, "changes": job.changes}
-    recorder = Recorder(folder, fence, store, state, checkpoint, worker.report, facts, attempt)
+    cadence = Cadence(config.settings, data.order.steps_per_epoch)
+    recorder = Recorder(
+        folder, fence, store, state, cadence, checkpoint, worker.report, facts, attempt
+    )
     max_steps = config.settings.max_steps
     worker.report(Started(state.progress.step, max_steps, team.size, here["device"]))
     return recorder, is_observed(checkpoint)

@@ -12,11 +12,13 @@ from unbroken.checkpointing.store import Store
 from unbroken.errors import UnbrokenError
 from unbroken.events import Outcome, Report
 from unbroken.rundir.attempts import Attempt
+from unbroken.rundir.directory import SNAPSHOTS
 from unbroken.rundir.journal import Journal
 from unbroken.rundir.ownership import Fence
 from unbroken.rundir.rows import finite_or_none
 from unbroken.storage.folder import Folder
-from unbroken.training.state import State
+from unbroken.training.cadence import Cadence
+from unbroken.training.state import State, snapshot_parts
 
 # The first of these that a validation has ranks its checkpoint.
 _SCORES = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
@@ -34,6 +36,7 @@ class Recorder:
         fence: Fence,
         store: Store,
         state: State,
+        cadence: Cadence,
         resumed: Checkpoint | None,
         report: Report,
         facts: dict[str, Any],
@@ -52,7 +55,11 @@ class Recorder:
         retention = Retention(settings.keep_last, settings.keep_best, settings.keep_every_updates)
         if resumed:
             store.prune(retention)  # a kill may have come between a commit and its pruning
-        self._saver = Saver(store, retention, report, before_commit=self.journal.sync)
+        self._cadence = cadence
+        self._snapshots = Store(folder, fence.guard, SNAPSHOTS)
+        if settings.ema_sigma_rel:
+            self._snapshots.clear_litter()
+        self._saver = Saver(store, retention, report, self._before_commit)
         self._saved_at = time.monotonic()
         earlier = resumed.manifest.details["elapsed_s"] if resumed else 0.0
         self._clock_zero = self._saved_at - earlier
@@ -88,6 +95,13 @@ class Recorder:
         score = next((metrics[name] for name in _SCORES if name in metrics), None)
         self._saver.save(progress.step, self._state.parts(), score, details)
         self._saved, self._saved_at = (progress.step, observed), time.monotonic()
+
+    def _before_commit(self, step: int, parts: Mapping[str, Any]) -> None:
+        """On the saver's thread. A resume will not come back for what precedes its checkpoint."""
+        self.journal.sync()
+        if self._cadence.snapshots(step):
+            names = [*snapshot_parts(self._cadence.settings), "recipe"]
+            self._snapshots.commit(step, {name: parts[name] for name in names}, None, {})
 
     def close(self, outcome: Outcome) -> None:
         """Return once everything is durable."""

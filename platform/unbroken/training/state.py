@@ -14,7 +14,8 @@ from unbroken.errors import InputError, UnbrokenError
 from unbroken.randomness import seed_generators
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.reduction.team import Team
-from unbroken.schedules import ema_name, ema_profiles
+from unbroken.schedules import EmaProfile, ema_name, ema_profiles
+from unbroken.settings.schema import Settings
 from unbroken.training.progress import Progress
 
 
@@ -58,6 +59,12 @@ def build_model(recipe: Recipe) -> nn.Module:
 def weights_part(name: str) -> str:
     """The checkpoint part that holds the weights called `raw`, `ema`, `ema2`, ..."""
     return "model" if name == "raw" else f"model-{name}"
+
+
+def snapshot_parts(settings: Settings) -> dict[str, EmaProfile]:
+    """The parts that are also kept as snapshots, from which other EMAs can be rebuilt."""
+    named = {weights_part(ema_name(i)): profile for i, profile in enumerate(ema_profiles(settings))}
+    return {part: profile for part, profile in named.items() if profile.setting == "ema_sigma_rel"}
 
 
 class State:

@@ -1,21 +1,27 @@
 """The driver's side of a run on Ray: size the group, start it, and pass messages both ways."""
 
+import contextlib
 import logging
+import math
 import os
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import Outcome, Report, Said, Started, Warned
-from unbroken.launching.on_ray.connection import connect, finds_cluster
+from unbroken.launching.on_ray.capacity import Capacity, Resources
+from unbroken.launching.on_ray.connection import connect, will_embed
 from unbroken.launching.on_ray.embedded import environment
-from unbroken.launching.on_ray.relay import Failure, Relay, Restarting
+from unbroken.launching.on_ray.relay import Failure, Message, Restarting, start_relay
 from unbroken.launching.plan import newest_manifest
-from unbroken.launching.request import Request
+from unbroken.launching.request import Hardware, Request, Workers
 from unbroken.launching.signals import StopSwitch
 from unbroken.randomness import CPU, generators_preserved
 from unbroken.recipes.recipe import instantiate
@@ -24,126 +30,166 @@ from unbroken.storage import open_folder
 from unbroken.training.job import Job
 from unbroken.training.state import Data
 
-if TYPE_CHECKING:
-    from ray.train import ScalingConfig
-
-_COLLECT_SECONDS = 0.1
+COLLECT_SECONDS = 0.1
+_TEARDOWN_SECONDS = 15.0
+_WAITING_NOTICE_SECONDS = 60.0
 
 
 def run_on_ray(
     job: Job, config: Config, request: Request, report: Report, switch: StopSwitch
 ) -> Outcome:
     settings = config.settings
-    workers = request.workers and min(request.workers, settings.microbatches)
+    workers = request.workers and Workers(*(min(n, settings.microbatches) for n in request.workers))
     if workers != request.workers:
-        report(
-            Warned(
-                f"The run has microbatches={settings.microbatches}, and more workers than that "
-                f"cannot help. Starting {workers}, not {request.workers}."
-            )
-        )
-    if not finds_cluster():
-        _check_this_machine(job, config, workers)
-        report(Said("Starting Ray on this machine."))
-    cores = os.cpu_count() or 1
-    with connect(embedded_cpus=max(cores, (workers or 1) * settings.threads)):
-        scaling = _scaling(workers, settings.microbatches, settings.threads)
-        return _supervise(job, scaling, request, report, switch)
+        limit = f"The run has microbatches={settings.microbatches}, and more workers cannot help"
+        report(Warned(f"{limit}. Starting {workers}, not {request.workers}."))
+    if will_embed(request.address):
+        check_this_machine(workers.least if workers else 1, request.hardware)
+        with generators_preserved():  # bad data is found before Ray starts
+            Data(instantiate(job.recipe.load(), config, CPU))
+    cpus = (workers.most if workers else 1) * (request.hardware.cpus or settings.threads)
+    with connect(request.address, job.recipe.search_path, embedded_cpus(cpus), report):
+        capacity = Capacity.of_cluster()
+        resources = capacity.worker_resources(request.hardware, settings.threads)
+        if workers is None:
+            count = int(max(min(settings.microbatches, capacity.room_at_most(resources)), 1))
+            workers = Workers(count, count)
+        if workers.most > 1 and 0 < resources.get("GPU", 0) < 1:
+            raise InputError("The workers of one run cannot share a GPU: NCCL does not allow it.")
+        capacity.require(workers.least, resources)
+        while True:
+            outcome = _Fit(job, workers, resources, report, switch).run(request.max_failures)
+            if outcome.reason != "preemption" or workers.least == workers.most or switch():
+                return outcome
+            report(Said(f"A node is being taken away. Step {outcome.step} is saved."))
 
 
-def _check_this_machine(job: Job, config: Config, workers: int | None) -> None:
-    """Find what can be found before Ray starts."""
+def embedded_cpus(needed: float) -> int:
+    """An embedded Ray starts as many CPU workers as are asked for, even on fewer cores."""
+    return max(os.cpu_count() or 1, math.ceil(needed))
+
+
+def check_this_machine(workers: int, hardware: Hardware) -> None:
+    """Refuse what an embedded Ray could not give, before it is started."""
     gpus = torch.cuda.device_count()
-    if workers and 0 < gpus < workers:
-        raise InputError(
-            f"Each worker takes a GPU, and this machine has {gpus}. Pass --workers {gpus}: "
-            f"with microbatches={config.settings.microbatches} the bits are the same."
-        )
-    with generators_preserved():
-        Data(instantiate(job.recipe.load(), config, CPU))
-
-
-def _scaling(workers: int | None, microbatches: int, threads: int) -> "ScalingConfig":
-    import ray
-    from ray.train import ScalingConfig
-
-    resources = ray.cluster_resources()
-    gpus = int(resources.get("GPU", 0))
-    room = gpus or int(resources.get("CPU", 1)) // threads
-    return ScalingConfig(
-        num_workers=workers or max(min(microbatches, room), 1),
-        use_gpu=gpus > 0,
-        resources_per_worker={"CPU": threads} | ({"GPU": 1} if gpus else {}),
+    wanted = (
+        (1 if gpus or hardware.accelerator_type else 0) if hardware.gpus is None else hardware.gpus
     )
+    if workers * wanted > gpus:
+        raise InputError(
+            f"That takes {workers * wanted:g} GPU, and this machine has {gpus}. "
+            "Fewer workers give the same bits, as long as `microbatches` is the same."
+        )
 
 
-def _supervise(
-    job: Job, scaling: "ScalingConfig", request: Request, report: Report, switch: StopSwitch
-) -> Outcome:
-    import ray
+def in_background(work: Callable[[], Any]) -> Future[Any]:
+    """Off the main thread, Ray Train and Ray Tune leave signals to us."""
+    result: Future[Any] = Future()
 
-    from unbroken.launching.on_ray.trainer import TRAIN_ENVIRONMENT, build_trainer
-
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    relay: Any = ray.remote(num_cpus=0, label_selector=here)(Relay).remote()
-    logging.getLogger("ray.train").setLevel(logging.ERROR)
-    variables = {name: os.environ.get(name, value) for name, value in TRAIN_ENVIRONMENT.items()}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as storage, environment(variables):
-        trainer = build_trainer(job, relay, scaling, request.max_failures, storage)
+    def run() -> None:
         try:
-            return _pass_messages(job, _fit_in_background(trainer), relay, report, switch)
-        finally:
-            ray.kill(relay)  # workers that are still there, or yet to start, stop when they see it
-
-
-def _fit_in_background(trainer: Any) -> Future[Any]:
-    """Off the main thread, Ray Train leaves Ctrl-C to us."""
-    fitted: Future[Any] = Future()
-
-    def fit() -> None:
-        try:
-            fitted.set_result(trainer.fit())
+            result.set_result(work())
         except BaseException as error:  # noqa: BLE001
-            fitted.set_exception(error)
+            result.set_exception(error)
 
-    threading.Thread(target=fit, daemon=True, name="unbroken-fit").start()
-    return fitted
+    threading.Thread(target=run, daemon=True, name="unbroken-ray").start()
+    return result
 
 
-def _pass_messages(
-    job: Job, fitted: Future[Any], relay: Any, report: Report, switch: StopSwitch
-) -> Outcome:
+def collect(relay: Any, switch: StopSwitch) -> list[tuple[int, Message]]:
     import ray
 
-    training = False
-    while True:
-        ended = bool(wait([fitted], _COLLECT_SECONDS).done)
-        stop = switch()
-        try:
-            messages = ray.get(relay.collect.remote(stop))
-        except ray.exceptions.RayError as error:
-            raise _resumable(f"Ray itself failed: {error}") from None
-        for message in messages:
-            match message:
-                case Outcome():
-                    wait([fitted], timeout=10)  # Ray frees the workers' resources meanwhile
-                    return message
-                case Failure(text, is_bad_input):
-                    wait([fitted], timeout=10)  # rank 0 may still be committing a checkpoint
-                    raise (InputError if is_bad_input else UnbrokenError)(text)
-                case Restarting(cause):
-                    training = False
-                    report(Warned(cause))
-                case _:
-                    training = training or isinstance(message, Started)
-                    report(message)
-        if ended:
-            reason = "more often than --max-failures allows"
-            raise _resumable(f"The workers failed {reason}.\n{fitted.exception()}")
-        if stop and not training:  # there is nothing to save, so do not wait for workers
-            newest = newest_manifest(open_folder(job.location))
-            return Outcome("stopped", newest.step if newest else 0, stop.reason, stop.signal)
+    try:
+        return ray.get(relay.collect.remote(switch()))
+    except ray.exceptions.RayError as error:
+        raise _resumable(f"Ray itself failed: {error}") from None
+
+
+@dataclass
+class _Fit:
+    """One `TorchTrainer.fit`, from outside."""
+
+    job: Job
+    workers: Workers
+    resources: Resources
+    report: Report
+    switch: StopSwitch
+    training: bool = False
+    next_notice: float = 0.0
+
+    def run(self, max_failures: int) -> Outcome:
+        import ray
+
+        from unbroken.launching.on_ray.trainer import TRAIN_ENVIRONMENT, build_trainer
+
+        logging.getLogger("ray.train").setLevel(logging.ERROR)
+        variables = {name: os.environ.get(name, value) for name, value in TRAIN_ENVIRONMENT.items()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(environment(variables))
+            storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            relay = start_relay()
+            stack.callback(ray.kill, relay)  # workers still there, or yet to start, then stop
+            self._say_why_waiting(Capacity.why_waiting)
+            trainer = build_trainer(
+                self.job, relay, self.workers, self.resources, max_failures, storage
+            )
+            return self._watch(in_background(trainer.fit), relay)
+
+    def _watch(self, fitted: Future[Any], relay: Any) -> Outcome:
+        while True:
+            ended = bool(wait([fitted], COLLECT_SECONDS).done)
+            for _, message in collect(relay, self.switch):
+                if last := self._handle(message):
+                    # Ray frees the workers meanwhile, and rank 0 may still be committing.
+                    wait([fitted], _TEARDOWN_SECONDS)
+                    if isinstance(last, Failure):
+                        raise (InputError if last.is_bad_input else UnbrokenError)(last.text)
+                    return last
+            if ended:
+                raise _resumable(_explain_end(fitted))
+            if not self.training:
+                if stop := self.switch():  # there is nothing to save, so do not wait for workers
+                    newest = newest_manifest(open_folder(self.job.location))
+                    return Outcome(
+                        "stopped", newest.step if newest else 0, stop.reason, stop.signal
+                    )
+                self._say_why_waiting(Capacity.why_too_small)
+
+    def _handle(self, message: Message) -> Outcome | Failure | None:
+        """Returns the message if it is the last."""
+        from unbroken.launching.on_ray.worker import REGROUPING
+
+        match message:
+            case Outcome(reason=REGROUPING.reason):
+                self.training = False
+                self.report(Said(f"The worker group changes size. Step {message.step} is saved."))
+            case Outcome() | Failure():
+                return message
+            case Restarting(cause):
+                self.training, self.next_notice = False, 0.0
+                self.report(Warned(cause))
+            case _:
+                self.training = self.training or isinstance(message, Started)
+                self.report(message)
+        return None
+
+    def _say_why_waiting(self, ask: Callable[[Capacity, int, Resources], str | None]) -> None:
+        if time.monotonic() < self.next_notice:
+            return
+        reason = ask(Capacity.of_cluster(), self.workers.least, self.resources)
+        self.next_notice = time.monotonic() + (_WAITING_NOTICE_SECONDS if reason else 2.0)
+        if reason:
+            self.report(Said(reason))
+
+
+def _explain_end(fitted: Future[Any]) -> str:
+    from ray.train import WorkerGroupError
+
+    error = fitted.exception()
+    if isinstance(error, WorkerGroupError):
+        return "The workers failed more often than --max-failures allows."
+    return f"Ray Train ended before the run did: {error}"
 
 
 def _resumable(text: str) -> UnbrokenError:
-    return UnbrokenError(f"{text.strip()}\nThe run can be resumed from its last checkpoint.")
+    return UnbrokenError(f"{text.strip()}\nWhat was saved is intact, and can be resumed.")

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import torch
+
 from unbroken.errors import UnbrokenError
 
 _SOCKET_ROOM = 40  # characters that Ray's socket names leave of the 107 that a socket's path has
@@ -54,9 +56,10 @@ def embedded_ray(cpus: int) -> Iterator[Callable[[], str]]:
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
     }
+    arguments = (cpus, torch.cuda.device_count(), scratch)  # only GPUs that torch can use
     with (scratch / "head.log").open("w+") as log:
         head = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.head", str(cpus), str(scratch)],
+            [sys.executable, "-m", f"{__package__}.head", *map(str, arguments)],
             env=variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

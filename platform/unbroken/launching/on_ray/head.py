@@ -1,4 +1,4 @@
-"""The process that holds an embedded Ray: `python -m unbroken.launching.on_ray.head CPUS SCRATCH`.
+"""The process that holds an embedded Ray: run as a module, with CPUS GPUS SCRATCH.
 
 It prints Ray's address, then waits for its standard input to close. That happens however the
 driver ends, SIGKILL included. It then ends every process that Ray started, and removes SCRATCH.
@@ -17,7 +17,7 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(cpus: int, scratch: str) -> None:
+def main(cpus: int, gpus: int, scratch: str) -> None:
     # SLURM signals every process of a job, but Ray must outlive the save. Children inherit this.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
     if sys.platform == "linux":  # Ray's agents outlive their parents; this keeps them ours
@@ -41,6 +41,7 @@ def main(cpus: int, scratch: str) -> None:
         context = ray.init(
             address="local",
             num_cpus=cpus,
+            num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=256 * 2**20,  # only small messages go through it
             log_to_driver=False,
@@ -59,4 +60,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,10 +1,11 @@
-"""A mailbox between the driver and the workers.
+"""A mailbox between the driver and its workers or trials.
 
 Ray Train's own `report` is a barrier, and it has no way to ask workers to stop. This actor carries
 events one way and a stop the other, off the hot path. It dies with the driver.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from unbroken.events import Event, Outcome, Stop
 
@@ -27,16 +28,25 @@ Message = Event | Outcome | Failure | Restarting
 
 class Relay:
     def __init__(self) -> None:
-        self._messages: list[Message] = []
+        self._messages: list[tuple[int, Message]] = []
         self._stop: Stop | None = None
 
-    def post(self, messages: list[Message]) -> Stop | None:
-        """For workers: leave messages, and learn of a stop."""
-        self._messages += messages
+    def post(self, sender: int, messages: list[Message]) -> Stop | None:
+        """For a rank or a trial: leave messages, and learn of a stop."""
+        self._messages += [(sender, message) for message in messages]
         return self._stop
 
-    def collect(self, stop: Stop | None) -> list[Message]:
+    def collect(self, stop: Stop | None) -> list[tuple[int, Message]]:
         """For the driver: take the messages, and leave a stop."""
         self._stop = stop
         messages, self._messages = self._messages, []
         return messages
+
+
+def start_relay() -> Any:
+    """On the driver's node, so that losing any other does not take it along."""
+    import ray
+
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    options = {"num_cpus": 0, "label_selector": here, "scheduling_strategy": "DEFAULT"}
+    return ray.remote(**options)(Relay).remote()  # type: ignore[call-overload]

@@ -10,13 +10,22 @@ from typing import Any
 import ray
 import torch
 import torch.distributed as dist
-from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from unbroken.errors import WorkerLostError
+from unbroken.launching.on_ray.capacity import Resources
+from unbroken.launching.on_ray.dashboard import WritePointers
+from unbroken.launching.on_ray.link import prepare_process
 from unbroken.launching.on_ray.relay import Restarting
-from unbroken.launching.on_ray.worker import PermanentFailure, prepare_process, train_on_worker
+from unbroken.launching.on_ray.worker import (
+    WIND_DOWN_SECONDS,
+    PermanentFailure,
+    train_on_worker,
+    wind_down,
+)
+from unbroken.launching.request import Workers
 from unbroken.training.job import Job
 
 # Ray reads these when `fit` starts.
@@ -26,10 +35,17 @@ TRAIN_ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
+_RESIZE_SECONDS = 15.0  # how often an elastic run looks for new nodes
+_POINTERS_KEPT = 20
 
 
 def build_trainer(
-    job: Job, relay: Any, scaling: ScalingConfig, max_failures: int, ray_storage: str
+    job: Job,
+    relay: Any,
+    workers: Workers,
+    resources: Resources,
+    max_failures: int,
+    ray_storage: str,
 ) -> TorchTrainer:
     job = dataclasses.replace(job, recipe=job.recipe.portable())
 
@@ -40,13 +56,19 @@ def build_trainer(
     return TorchTrainer(
         train_loop_per_worker,
         torch_config=_Config(working_directory=str(Path.cwd())),
-        scaling_config=scaling,
+        scaling_config=ScalingConfig(
+            num_workers=workers.most if workers.least == workers.most else (*workers,),
+            use_gpu="GPU" in resources,
+            resources_per_worker=resources,
+            elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
+        ),
         run_config=RunConfig(
             # Ray's index is new for each launch and holds nothing that a resume needs.
             name=f"unbroken-{job.recipe.name}-{job.launch}",
             storage_path=ray_storage,
             failure_config=FailureConfig(max_failures=max_failures),
-            callbacks=[_OnWorkerFailure(relay)],  # type: ignore[list-item]
+            checkpoint_config=CheckpointConfig(num_to_keep=_POINTERS_KEPT),
+            callbacks=[_OnWorkerFailure(relay), WritePointers()],  # type: ignore[list-item]
         ),
     )
 
@@ -70,7 +92,7 @@ class _OnWorkerFailure(UserCallback):
             cause = f"The GPU of worker {rank} failed: {str(error).splitlines()[0]}"
         else:
             cause = f"Worker {rank} died. It was killed, ran out of memory, or lost its node."
-        ray.get(self._relay.post.remote([Restarting(cause)]))
+        ray.get(self._relay.post.remote(rank, [Restarting(cause)]))
 
 
 @dataclass
@@ -104,6 +126,11 @@ class _Backend(Backend):
         meeting = worker_group.execute_single(0, _meeting_file)
         join = (_join, backend, meeting, size, backend_config.timeout_s)
         ray.get([worker_group.execute_single_async(rank, *join, rank) for rank in range(size)])
+
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        # Ray would end the workers at once, and a resize would lose the steps since the last save.
+        calls = worker_group.execute_async(wind_down)
+        ray.wait(calls, num_returns=len(calls), timeout=WIND_DOWN_SECONDS)
 
 
 def _has_cuda() -> bool:

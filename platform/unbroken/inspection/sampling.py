@@ -8,11 +8,11 @@ from unbroken.checkpointing.shelf import Checkpoint, Shelf
 from unbroken.errors import InputError
 from unbroken.events import Report, Said, Warned
 from unbroken.images import Samples
+from unbroken.inspection.stored_run import StoredRun, write_output
 from unbroken.recipes.recipe import instantiate, overrides
-from unbroken.rundir.directory import RunRecord
 from unbroken.schedules import ema_name, ema_profiles
-from unbroken.settings.config import Config, resolve
-from unbroken.storage import Location, open_folder, open_parent
+from unbroken.settings.config import Config
+from unbroken.storage import Location, open_parent
 from unbroken.training.arithmetic import arithmetic, local_device
 from unbroken.training.previews import draw
 from unbroken.training.state import Data, build_model, weights_part
@@ -31,17 +31,12 @@ def sample_to_file(
     seed: int,
     report: Report,
 ) -> None:
-    out_folder, out_name = open_parent(out)
-    encode = _FORMATS.get(out_name.rpartition(".")[2].lower())
+    name = open_parent(out)[1]
+    encode = _FORMATS.get(name.rpartition(".")[2].lower())
     if encode is None:
-        raise InputError(f"--out must end in .png (a grid) or .npz (arrays), not {out_name!r}.")
-    folder = open_folder(run)
-    record = RunRecord.require(folder)
-    recipe_type = record.find_recipe(folder)[0].load()
-    config = resolve(recipe_type.Options, {}, record.settings | changes)
-    for change in config.changes_from(record.settings):
-        if not config.is_free(change.key):
-            raise InputError(f"{change.key} shaped the training, so sampling cannot change it.")
+        raise InputError(f"--out must end in .png (a grid) or .npz (arrays), not {name!r}.")
+    stored = StoredRun.open(run, changes)
+    folder, recipe_type, config = stored.folder, stored.recipe_type, stored.config
     weights = _choose_weights(config, weights, report)
     checkpoint = _choose_checkpoint(Shelf(folder), step, {weights_part(weights), "recipe"}, report)
 
@@ -56,13 +51,9 @@ def sample_to_file(
         recipe.step = checkpoint.manifest.step
         recipe.load_state_dict(checkpoint.parts["recipe"])
         samples = draw(recipe, model.eval(), count, seed)
-    try:
-        out_folder.write(out_name, encode(samples))
-    except OSError as error:
-        where = out_folder.show(out_name)
-        raise InputError(f"Cannot write {where}: {error.strerror or error}.") from None
+    where = write_output(out, encode(samples))
     source = f"the {weights} weights of step {recipe.step}"
-    report(Said(f"Wrote {count} samples from {source} to {out_folder.show(out_name)}"))
+    report(Said(f"Wrote {count} samples from {source} to {where}"))
 
 
 def _choose_weights(config: Config, wanted: str | None, report: Report) -> str:

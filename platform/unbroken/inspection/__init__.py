@@ -1,0 +1,1 @@
+"""Working with a stored run, in one process. None of it disturbs a live one."""

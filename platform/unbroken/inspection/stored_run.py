@@ -1,0 +1,41 @@
+"""Opening a run to read it, and writing what comes of that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from unbroken.errors import InputError
+from unbroken.recipes.recipe import Recipe
+from unbroken.rundir.directory import RunRecord, require_lasting
+from unbroken.settings.config import Config, resolve
+from unbroken.storage import Location, open_folder, open_parent
+from unbroken.storage.folder import Content, Folder
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Folder
+    recipe_type: type[Recipe]
+    config: Config
+
+    @classmethod
+    def open(cls, location: Location, free_changes: Mapping[str, Any]) -> Self:
+        folder = open_folder(location)
+        record = RunRecord.require(folder)
+        recipe_type = record.find_recipe(folder)[0].load()
+        config = resolve(recipe_type.Options, record.settings, free_changes)
+        for change in config.changes_from(record.settings):
+            if not config.is_free(change.key):
+                raise InputError(f"{change.key} shaped the training, so it cannot change now.")
+        return cls(folder, recipe_type, config)
+
+
+def write_output(location: Location, content: Content) -> str:
+    """Returns where it went."""
+    folder, name = open_parent(location)
+    require_lasting(folder)
+    try:
+        folder.write(name, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder.show(name)}: {error.strerror or error}.") from None
+    return folder.show(name)

@@ -1,0 +1,116 @@
+"""What a cluster has and can grow to, so that a request fails or waits for a stated reason."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from unbroken.errors import InputError
+from unbroken.launching.request import Hardware
+
+Resources = dict[str, float]
+
+_TYPE = "accelerator_type:"
+_TYPE_SHARE = 0.001  # what Ray itself asks of a node's accelerator-type resource
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: list[Resources]  # alive now
+    at_most: list[tuple[Resources, float]] | None  # kinds of node and their counts, if known
+
+    @classmethod
+    def of_cluster(cls) -> Self:
+        import ray
+
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        nodes = [node["Resources"] for node in alive]
+        if node_types := _launcher_node_types():
+            return cls(nodes, node_types + [(n, 1) for n in nodes if "node:__internal_head__" in n])
+        if any(node["Labels"].get("ray.io/node-group") for node in alive):
+            return cls(nodes, None)  # as under KubeRay: it may grow, and does not say how far
+        return cls(nodes, [(node, 1) for node in nodes])
+
+    def worker_resources(self, hardware: Hardware, threads: int) -> Resources:
+        """By default a CPU per thread, and a GPU if the cluster has any or can get them."""
+        kinds = [*self.nodes, *(node for node, _ in self.at_most or ())]
+        has_gpus = hardware.accelerator_type or any(node.get("GPU") for node in kinds)
+        resources = {
+            "CPU": hardware.cpus or threads,
+            "GPU": float(bool(has_gpus)) if hardware.gpus is None else hardware.gpus,
+            f"{_TYPE}{hardware.accelerator_type}": _TYPE_SHARE if hardware.accelerator_type else 0,
+        }
+        return {name: amount for name, amount in resources.items() if amount}
+
+    def room_now(self, worker: Resources) -> int:
+        return sum(_fits(node, worker) for node in self.nodes)
+
+    def room_at_most(self, worker: Resources) -> float:
+        if self.at_most is None:
+            return math.inf
+        grown = sum(
+            _fits(node, worker) * count for node, count in self.at_most if _fits(node, worker)
+        )
+        return max(grown, self.room_now(worker))
+
+    def require(self, count: int, worker: Resources) -> None:
+        room = self.room_at_most(worker)
+        if room >= count:
+            return
+        assert self.at_most is not None
+        lacks = []
+        for name, amount in worker.items():
+            total = sum(node[name] * number for node, number in self.at_most if node.get(name))
+            if name.startswith(_TYPE) and not total:
+                lacks.append(f"no {name.removeprefix(_TYPE)}")
+            elif total < count * amount:
+                lacks.append(f"{total:g} {name} of the {count * amount:g} needed")
+        cause = f"It has {' and '.join(lacks)}." if lacks else "Its nodes are too small."
+        raise InputError(
+            f"The cluster can never run {describe(count, worker)}: there is room for {room:g}. {cause}"
+        )
+
+    def why_too_small(self, count: int, worker: Resources) -> str | None:
+        if (room := self.room_now(worker)) >= count:
+            return None
+        awaited = "the autoscaler" if self.room_at_most(worker) >= count else "nodes to return"
+        return f"Waiting for {awaited}: there is room for {room} of {describe(count, worker)}."
+
+    def why_waiting(self, count: int, worker: Resources) -> str | None:
+        """Why workers cannot start now, if so. Ask before any of our own hold resources."""
+        from ray._private.state import available_resources_per_node
+
+        if sum(_fits(free, worker) for free in available_resources_per_node().values()) >= count:
+            return None
+        busy = f"Waiting for other work on the cluster to make room for {describe(count, worker)}."
+        return self.why_too_small(count, worker) or busy
+
+
+def describe(count: int, worker: Resources) -> str:
+    parts = [
+        name.removeprefix(_TYPE) if name.startswith(_TYPE) else f"{amount:g} {name}"
+        for name, amount in worker.items()
+    ]
+    return f"{count} worker{'s' * (count > 1)} ({', '.join(parts)}{' each' * (count > 1)})"
+
+
+def _fits(node: Resources, worker: Resources) -> int:
+    def how_many(have: float, want: float) -> int:
+        # A fraction of a GPU lies within one device.
+        return int(have) * int(1 / want + 1e-9) if want < 1 <= have else int(have / want + 1e-9)
+
+    return min(how_many(node.get(name, 0), amount) for name, amount in worker.items())
+
+
+def _launcher_node_types() -> list[tuple[Resources, float]]:
+    """The worker nodes that the autoscaler may add. `ray up` leaves its file on the head node."""
+    path = Path.home() / "ray_bootstrap_config.yaml"
+    config: dict[str, Any] = yaml.safe_load(path.read_text()) if path.exists() else {}
+    limit = config.get("max_workers", math.inf)
+    return [
+        (node_type.get("resources", {}), min(node_type.get("max_workers", limit), limit))
+        for name, node_type in config.get("available_node_types", {}).items()
+        if name != config.get("head_node_type")
+    ]

@@ -1,0 +1,90 @@
+"""sweep.json: which sweep a folder holds, so that the same command goes on with it."""
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from unbroken.errors import InputError
+from unbroken.rundir import ownership
+from unbroken.rundir.directory import require_lasting, require_vacant
+from unbroken.settings.config import Change
+from unbroken.storage import open_folder
+from unbroken.storage.folder import Folder
+from unbroken.sweeps.design import Design
+from unbroken.sweeps.ledger import read_trials
+from unbroken.sweeps.tuning import unsettled_numbers
+
+RECORD = "sweep.json"
+FORMAT_VERSION = 1
+
+
+def identity(design: Design) -> dict[str, Any]:
+    """All that decides the trials and their ranking. More samples or other hardware do not."""
+    space, config = design.space, design.config(design.trainings[0])
+    swept = {axis.key for axis in design.axes}
+    settings = {
+        k: v for k, v in config.values().items() if not config.is_free(k) and k not in swept
+    }
+    return {
+        "recipe": design.recipe.class_name,
+        **space.model_dump(include={"metric", "mode", "search", "search_seed", "asha"}),
+        "axes": [axis.key for axis in design.all_axes],
+        **{f"space.{axis.key}": axis.describe() for axis in design.all_axes},
+        **{f"settings.{key}": value for key, value in settings.items()},
+    }
+
+
+def write_record(folder: Folder, design: Design) -> None:
+    record = {"format_version": FORMAT_VERSION, "identity": identity(design)}
+    folder.write(RECORD, json.dumps(record, indent=1).encode())
+
+
+def continued(folder: Folder, design: Design) -> Design | None:
+    """The design as it goes on in `folder`, or None if that is vacant. Refuses another sweep."""
+    require_lasting(folder)
+    data = folder.read_if_present(RECORD)
+    if data is None:
+        require_vacant(folder, "sweep")
+        return None
+    try:
+        record = json.loads(data)
+        is_newer, stored = record["format_version"] > FORMAT_VERSION, dict(record["identity"])
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{folder.show(RECORD)} is not the record of a sweep.") from None
+    if is_newer:
+        raise InputError(
+            f"{folder.show(RECORD)} has format version {record['format_version']}, and this "
+            f"release reads up to {FORMAT_VERSION}. Upgrade unbroken to open it."
+        )
+    if "settings.microbatches" in stored:  # it came from the worker count, which may change
+        fixed = {"microbatches": stored["settings.microbatches"]} | design.fixed
+        design = dataclasses.replace(design, fixed=fixed)
+    now = identity(design)
+    # A setting that is newer than the record is checked by each trial's own run.
+    if changes := [Change(k, old, now.get(k)) for k, old in stored.items() if now.get(k) != old]:
+        lines = [f"{folder} holds another sweep:", *map(str, changes)]
+        raise InputError("\n  ".join(lines) + "\nChoose another --run-dir.")
+    return design
+
+
+def find_unfinished(design: Design, name: str) -> Folder | None:
+    """The newest `runs/NNN-name` that holds this sweep with work left to do."""
+    for path in sorted(Path("runs").glob(f"[0-9]*-{name}/{RECORD}"), reverse=True):
+        folder = open_folder(path.parent)
+        with contextlib.suppress(InputError):
+            continued(folder, design)
+            trials = read_trials(folder, lambda _: None)
+            left = unsettled_numbers(design, trials)
+            if any(number not in trials or trials[number].status != "failed" for number in left):
+                return folder
+    return None
+
+
+def discard(folder: Folder) -> None:
+    """Undo a sweep that started no trial."""
+    folder.delete(RECORD)
+    folder.delete_folder(ownership.FOLDER)
+    if not folder.list():
+        folder.delete_folder("")

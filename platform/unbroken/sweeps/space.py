@@ -1,0 +1,143 @@
+"""A search space as it is written: a YAML file, a Python file or a mapping."""
+
+import importlib.util
+import runpy
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from unbroken.errors import InputError, did_you_mean
+from unbroken.launching.request import Hardware, parse_duration
+from unbroken.settings.text import read_mapping
+from unbroken.storage.uris import is_uri, local_path
+
+_SUFFIXES = (".yaml", ".yml", ".py")
+
+
+class Asha(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    grace_steps: PositiveInt | None = None  # the first rung
+    reduction_factor: int = Field(3, ge=2)
+
+
+def _true_means_defaults(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+class Space(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    recipe: Any
+    space: dict[str, Any]
+    settings: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = {}
+
+    metric: str = "val_loss_ema"
+    mode: Literal["min", "max"] = "min"
+    search: Literal["grid", "random", "optuna"] = "grid"
+    samples: PositiveInt | None = None
+    ema_samples: Annotated[int, Field(gt=0, le=64)] | None = None
+    search_seed: int = Field(0, ge=0, lt=2**31)
+    asha: Annotated[Asha | None, BeforeValidator(_true_means_defaults)] = None
+
+    workers: PositiveInt = 1
+    gpus_per_worker: float | None = None
+    cpus_per_worker: float | None = None
+    accelerator_type: str | None = None
+    concurrency: PositiveInt | None = None
+    time_budget: Annotated[float | None, BeforeValidator(parse_duration)] = None
+
+    # Where it came from; a file does not give these.
+    name: str = "sweep"
+    folder: str | None = None
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.gpus_per_worker, self.cpus_per_worker, self.accelerator_type)
+
+
+_KEYS = [key for key in Space.model_fields if key not in ("name", "folder")]
+
+
+def read_space(source: str | Path | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> Space:
+    """`flags` that are not None lie over what the source says."""
+    if isinstance(source, Mapping):
+        return _validate({**source}, flags, "The space", {})
+    location = _locate(str(source))
+    path = Path(location.partition("?")[0])
+    values = _run_python(path) if path.suffix == ".py" else read_mapping(location)
+    folder = None if is_uri(location) else path.parent
+    recipe = values.get("recipe")
+    if folder and isinstance(recipe, str) and (folder / recipe.partition(":")[0]).is_file():
+        values["recipe"] = str(folder / recipe)  # beside the space, else from the working directory
+    is_python_of_user = path.suffix == ".py" and folder != _built_in_folder()
+    origin = {"name": path.stem, "folder": str(folder) if is_python_of_user else None}
+    return _validate(values, flags, str(source), origin)
+
+
+def space_names() -> list[str]:
+    files = (file for file in _built_in_folder().iterdir() if file.suffix in _SUFFIXES)
+    return sorted(file.stem for file in files if not file.name.startswith("_"))
+
+
+def _built_in_folder() -> Path:
+    spec = importlib.util.find_spec("tune_spaces")
+    return Path(spec.origin).parent if spec and spec.origin else Path(__file__).parent / "none"
+
+
+def _locate(source: str) -> str:
+    if is_uri(source):
+        return source
+    path = Path(local_path(source))
+    if path.is_file():
+        return str(path)
+    if path.suffix:
+        raise InputError(f"There is no file {path}.")
+    for suffix in _SUFFIXES:
+        if (built_in := _built_in_folder() / f"{source}{suffix}").is_file():
+            return str(built_in)
+    raise InputError(
+        f"There is no space {source!r}.{did_you_mean(source, space_names())} "
+        f"Give one of {', '.join(space_names())}, or a .yaml or .py file."
+    )
+
+
+def _run_python(path: Path) -> dict[str, Any]:
+    """Its variables are the keys. Any other that is nearly a key is taken for a misspelt one."""
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    variables = runpy.run_path(str(path), run_name="_unbroken_space")
+    values = {key: variables[key] for key in _KEYS if key in variables}
+    for name, value in variables.items():
+        is_plain = isinstance(value, str | int | float | dict)
+        if is_plain and name.islower() and name not in _KEYS:
+            if hint := did_you_mean(name, set(_KEYS) - values.keys(), likeness=0.85):
+                raise InputError(f"{path} sets {name}, which is not a key of a space.{hint}")
+    recipe = values.get("recipe")
+    if getattr(recipe, "__module__", None) == "_unbroken_space":
+        values["recipe"] = f"{path}:{getattr(recipe, '__name__', '')}"
+    return values
+
+
+def _validate(
+    values: dict[str, Any], flags: Mapping[str, Any], source: str, origin: dict[str, Any]
+) -> Space:
+    for key in values:
+        if key not in _KEYS:
+            hint = did_you_mean(key, _KEYS, likeness=0.7) or " Settings go under `settings:`."
+            raise InputError(f"{source} has an unknown key {key!r}.{hint}")
+    given = {key: value for key, value in flags.items() if value is not None}
+    try:
+        return Space.model_validate(values | given | origin)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        raise InputError(f"{source} needs `{key}:`.")
+    if problem["type"] == "extra_forbidden":
+        hint = did_you_mean(str(problem["loc"][-1]), Asha.model_fields)
+        raise InputError(f"{source} has an unknown key {key!r}.{hint}")
+    raise InputError(f"{source}: {key} {problem['msg'].removeprefix('Input ').lower()}.")
