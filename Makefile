@@ -15,10 +15,10 @@ run: install
 	$(BIN)/unbroken train edm --workers 2
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-quick: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not ray and not slow'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not ray and not slow'
 
 lint: install
 	$(BIN)/ruff check .

@@ -40,7 +40,9 @@ def test_ramps_in_examples(case):
     assert [length for _, _, length in places] == case["batch_sizes"]
     rates = [case["lr"] * lr_factor(settings, step, examples, 0) for step, examples, _ in places]
     assert rates == matches(case["lr_per_update"])
-    assert [profile.beta(settings, *at) for at in places] == matches(case["ema_beta_per_update"])
+    assert [profile.beta(settings, *at[:2]) for at in places] == matches(
+        case["ema_beta_per_update"]
+    )
 
 
 @pytest.mark.parametrize("case", REFERENCE["step_warmup"])
@@ -56,7 +58,7 @@ def test_ramps_in_steps(case):
     assert [case["lr"] * lr_factor(settings, s, 0, 0) for s in steps] == matches(
         case["lr_per_update"]
     )
-    assert [profile.beta(settings, s, 0, 1) for s in steps] == matches(case["ema_decay_per_update"])
+    assert [profile.beta(settings, s, 0) for s in steps] == matches(case["ema_decay_per_update"])
 
 
 @given(st.integers(0, 40), st.integers(1, 40), st.floats(0, 1), st.booleans())

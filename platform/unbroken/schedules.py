@@ -48,10 +48,11 @@ class EmaProfile:
     setting: str
     value: float
 
-    def beta(self, settings: Settings, step: int, examples: int, batch: int) -> float:
-        """The β of `average = β·average + (1 - β)·weights` after an update on `batch` examples."""
+    def beta(self, settings: Settings, step: int, examples: int) -> float:
+        """The β of `average = β·average + (1 - β)·weights`, applied after the update."""
         if self.setting == "ema_sigma_rel":
-            return (examples / (examples + batch)) ** (power_exponent(self.value) + 1)
+            # In steps, not examples: like a half-life, it gives a short batch a full step's weight.
+            return (step / (step + 1)) ** (power_exponent(self.value) + 1)
         if self.setting == "ema_rate":
             limit = (step + 2) / (step + 11) if settings.ema_rate_warmup else 1.0
             return min(self.value, limit)

@@ -54,7 +54,7 @@ def test_no_flipped_bit_of_a_manifest_passes():
     assert Manifest.decode(data, "it") == manifest
     for position in range(8 * len(data)):
         flipped = (int.from_bytes(data) ^ 1 << position).to_bytes(len(data))
-        with pytest.raises((DamageError, unbroken.InputError)):
+        with pytest.raises(DamageError):
             Manifest.decode(flipped, "it")
 
 
@@ -157,3 +157,21 @@ def test_a_run_of_format_1_opens_whole_and_goes_on():
     assert (
         Path("run/train_log.csv").read_text().startswith((FORMAT_1 / "train_log.csv").read_text())
     )
+
+
+def test_an_unreadable_file_is_damage_and_does_not_block_an_earlier_stop(capsys):
+    train("run", stop_at=10)
+    Path("run", NEWEST, "opt.th").unlink()
+    Path("run", NEWEST, "opt.th").mkdir()
+    assert train("run", stop_at=7).step == 7
+    assert "opt.th is unreadable" in capsys.readouterr().err
+
+
+def test_a_damaged_record_is_written_again_by_train(unbroken_bits):
+    train("run", stop_at=10)
+    Path("run/run.json").write_text("")
+    with pytest.raises(unbroken.InputError, match="unbroken train RECIPE --config"):
+        unbroken.resume("run", local=True)
+    train("run", stop_at=12)
+    unbroken.resume("run", local=True)
+    assert bits("run") == unbroken_bits

@@ -9,6 +9,7 @@ import pytest
 
 import unbroken
 from tests.support.processes import Process, command, reached, start_job, wait_for, work
+from tests.support.recipes import Awkward
 from tests.support.runs import AWKWARD, all_files, bits, steps, train
 from unbroken.errors import SupersededError
 from unbroken.launching.plan import plan_train
@@ -78,3 +79,14 @@ def test_a_launch_on_another_machine_is_judged_by_its_heartbeat(s3, monkeypatch)
     folder.write(".owner/heartbeat", json.dumps(beat | {"time": time.time()}).encode())
     with own(folder) as launch:
         assert json.loads(folder.read(".owner/token"))["launch"] == launch
+
+
+def test_a_replaced_launch_that_fails_does_not_clear_the_new_owners_run():
+    class Replaced(Awkward):
+        def datasets(self):
+            Path("run/.owner/token").write_text('{"launch": "of another machine"}')
+            return super().datasets()
+
+    with pytest.raises(SupersededError):
+        train("run", Replaced)
+    assert Path("run/run.json").exists()

@@ -18,6 +18,7 @@ CLEAN = "lr: 1e-5\nmax_steps: 10_000\nbetas: [9e-1, .99]\ndata: été\n"
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\u00a0").encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         ("# a comment\n\n---\n" + CLEAN.replace("\n", "  # why\n")).encode(),
     ],

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 
-def stay_on_this_machine(home):
+def stay_on_this_machine(home, variables=os.environ):
     """Call before anything imports Ray or opens an object store."""
     # Without this file in its home, Ray's dashboard process probes cloud metadata addresses.
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    for name in list(os.environ):
+    for name in list(variables):
         if name == "RAY_ADDRESS" or name.startswith(("AWS_", "RAY_AUTH_")):
-            del os.environ[name]
-    os.environ.update(
+            del variables[name]
+    variables.update(
         HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",  # `ray start` posts once regardless
@@ -22,3 +22,4 @@ def stay_on_this_machine(home):
         AWS_SECRET_ACCESS_KEY="test",
         AWS_DEFAULT_REGION="us-east-1",
     )
+    return variables

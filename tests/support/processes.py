@@ -34,7 +34,9 @@ _FORKS.set_forkserver_preload(
 
 def _enter(output, environment, function, arguments):
     os.setsid()  # a group of its own, as in a terminal
+    os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from torch import nn
+from torch import nn, optim
 
 from unbroken.adapter.ddp import fix_reduction_order
 from unbroken.adapter.world import current_team
+from unbroken.checkpointing.optimizers import load_optimizer
 from unbroken.checkpointing.plain_names import load_plain_state_dict, plain_state_dict
 from unbroken.checkpointing.retention import Retention
 from unbroken.checkpointing.saver import Saver
@@ -131,6 +132,8 @@ class Checkpointer:
         for name, thing in self._objects.items():
             if isinstance(thing, nn.Module):
                 load_plain_state_dict(thing, parts[name])
+            elif isinstance(thing, optim.Optimizer):
+                load_optimizer(thing, parts[name])
             else:
                 thing.load_state_dict(parts[name])
         if len(generators) != self._team.size and self._team.rank == 0:

@@ -1,13 +1,18 @@
 """Fetching examples, in this process or in prefetching ones, with the same result either way."""
 
 import contextlib
+import copy
+import dataclasses
+import io
 import os
+import pickle
 import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
@@ -65,7 +70,7 @@ class Batches(Dataset[Any]):
             self,
             sampler=requests,
             batch_size=None,
-            collate_fn=_as_is,
+            collate_fn=_sendable,
             num_workers=processes,
             pin_memory=pin,
             worker_init_fn=_leave_signals_to_the_parent,
@@ -81,8 +86,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch.to(device, non_blocking=True)
     if hasattr(batch, "to"):
         return batch.to(device)
+    if dataclasses.is_dataclass(batch):
+        moved = copy.copy(batch)
+        for field in dataclasses.fields(batch):  # this way also for frozen ones
+            object.__setattr__(moved, field.name, to_device(getattr(batch, field.name), device))
+        return moved
     if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
+        values = copy.copy(batch) if isinstance(batch, dict) else {}
+        values.update((key, to_device(value, device)) for key, value in batch.items())
+        return values
     if isinstance(batch, list | tuple):
         rebuild = getattr(batch, "_make", type(batch))  # named tuples have _make
         return rebuild(to_device(value, device) for value in batch)
@@ -102,7 +114,20 @@ def _one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def _as_is(batch: Any) -> Any:
+class _StructureOnly(pickle.Pickler):
+    def persistent_id(self, value: Any) -> str | None:
+        return "array" if isinstance(value, torch.Tensor | np.ndarray) else None
+
+
+def _sendable(batch: Any) -> Any:
+    """A loader worker drops a batch that it cannot pickle, and training would wait for ever."""
+    try:
+        _StructureOnly(io.BytesIO()).dump(batch)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"A loader worker cannot send this batch: {error}. "
+            "Define its class at the top of an importable module, or set loader_workers=0."
+        ) from None
     return batch
 
 

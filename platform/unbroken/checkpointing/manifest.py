@@ -38,7 +38,11 @@ class Manifest(BaseModel):
         except (ValueError, TypeError, KeyError):
             raise DamageError(f"{origin} is {'not readable' if data else 'empty'}") from None
         # Before the checksum, which a later format may compute in another way.
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if (
+            isinstance(version, int)
+            and version > FORMAT_VERSION
+            and not _flipped(content, checksum)
+        ):
             raise InputError(
                 f"{origin} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade unbroken to open it."
@@ -49,6 +53,12 @@ class Manifest(BaseModel):
             return cls.model_validate(content)
         except ValidationError:
             raise DamageError(f"{origin} is not a checkpoint manifest") from None
+
+
+def _flipped(content: dict[str, Any], checksum: Any) -> bool:
+    """Whether this is a manifest of ours in whose version number one bit has turned."""
+    one_bit_off = (content["format_version"] ^ FORMAT_VERSION).bit_count() == 1
+    return one_bit_off and checksum == _checksum(content | {"format_version": FORMAT_VERSION})
 
 
 def _checksum(content: dict[str, Any]) -> str:

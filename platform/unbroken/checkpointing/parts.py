@@ -1,5 +1,6 @@
 """One part of a checkpoint as one `.th` file, checksummed on the way out and on the way in."""
 
+import errno
 import io
 import pickle
 from typing import Any
@@ -52,10 +53,20 @@ def write_part(folder: Folder, path: str, state: Any) -> FileRecord:
     return records[-1]
 
 
+def read_committed(folder: Folder, path: str) -> bytes:
+    """A file that is gone or lies on a bad sector is damage. A store that is down is not."""
+    try:
+        return folder.read(path)
+    except FileNotFoundError:
+        raise DamageError(f"{folder.show(path)} is missing") from None
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ELOOP):
+            raise UnbrokenError(f"Cannot read {folder.show(path)}: {error}") from None
+        raise DamageError(f"{folder.show(path)} is unreadable ({error.strerror})") from None
+
+
 def read_verified(folder: Folder, path: str, record: FileRecord) -> bytes:
-    data = folder.read_if_present(path)
-    if data is None:
-        raise DamageError(f"{folder.show(path)} is missing")
+    data = read_committed(folder, path)
     if len(data) != record.size:
         raise DamageError(f"{folder.show(path)} has {len(data)} bytes, not {record.size}")
     if xxhash.xxh3_128_hexdigest(data) != record.xxh3_128:

@@ -7,7 +7,7 @@ from typing import Any
 
 from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing.manifest import Manifest
-from unbroken.checkpointing.parts import SUFFIX, read_part, read_verified
+from unbroken.checkpointing.parts import SUFFIX, read_committed, read_part, read_verified
 from unbroken.errors import DamageError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder
@@ -53,10 +53,7 @@ class Shelf:
 
     def manifest(self, step: int) -> Manifest:
         path = f"{self.path(step)}/{manifests.NAME}"
-        data = self.folder.read_if_present(path)
-        if data is None:
-            raise DamageError(f"{self.folder.show(path)} is missing")
-        manifest = Manifest.decode(data, self.folder.show(path))
+        manifest = Manifest.decode(read_committed(self.folder, path), self.folder.show(path))
         if manifest.step != step:
             raise DamageError(f"{self.folder.show(path)} belongs to step {manifest.step}")
         return manifest
@@ -79,6 +76,13 @@ class Shelf:
     def verify(self, step: int) -> None:
         for file, record in self.manifest(step).files.items():
             read_verified(self.folder, f"{self.path(step)}/{file}", record)
+
+    def is_whole(self, step: int) -> bool:
+        try:
+            self.verify(step)
+        except DamageError:
+            return False
+        return True
 
     def load_newest(self, report: Report, only: Collection[str] | None = None) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if none was ever committed."""

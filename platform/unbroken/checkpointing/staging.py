@@ -34,7 +34,7 @@ class Staging:
     def _copy(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             return self._copy_tensor(value.detach(), path)
-        if isinstance(value, np.generic):
+        if isinstance(value, np.float64 | np.int64 | np.bool_):  # Python's own hold these exactly
             return self._copy(value.item(), path)
         if type(value) is str:
             # pickle shares strings by identity. Interned, equal states make equal files.

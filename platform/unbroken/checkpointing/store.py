@@ -16,7 +16,7 @@ from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX, write_part
 from unbroken.checkpointing.retention import Retention
 from unbroken.checkpointing.shelf import FOLDER, Checkpoint, Shelf
-from unbroken.errors import DamageError, SupersededError
+from unbroken.errors import SupersededError, UnbrokenError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder
 
@@ -72,7 +72,7 @@ class Store:
         """Call only after a commit. What cannot be read is neither counted nor deleted."""
         scores = {}
         for step in self._shelf.folders():
-            with contextlib.suppress(DamageError):
+            with contextlib.suppress(UnbrokenError):
                 if step not in self._known:
                     self._known[step] = self._shelf.manifest(step)
                 scores[step] = self._known[step].score

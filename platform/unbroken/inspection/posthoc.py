@@ -15,7 +15,7 @@ from unbroken.errors import DamageError, InputError
 from unbroken.events import Report, Said, Warned
 from unbroken.inspection.profiles import Fit, Snapshots, Weighting
 from unbroken.inspection.stored_run import StoredRun, write_output
-from unbroken.recipes.recipe import instantiate
+from unbroken.recipes.recipe import instantiate, restore
 from unbroken.reduction.team import Team
 from unbroken.rundir.directory import LOG, SNAPSHOTS
 from unbroken.schedules import EMA_SETTINGS, EmaProfile, ema_profiles
@@ -50,8 +50,7 @@ def rebuild_emas(
         recipe = instantiate(run.recipe_type, run.config, device)
         data, team = Data(recipe), Team(0, 1, device)
         state = State(recipe, team)
-        recipe.step = steps[-1]
-        recipe.load_state_dict(shelf.load(steps[-1], {"recipe"}).parts["recipe"])
+        restore(recipe, steps[-1], shelf.load(steps[-1], {"recipe"}).parts["recipe"])
         evaluator = Evaluator(state, data, team, Worker(0, 1, device, report, lambda: None))
         metric = "val_loss" if data.validation_size else "train_eval_loss"
 
@@ -111,7 +110,7 @@ def _fit(run: StoredRun, targets: Settings, data: Data, steps: list[int]) -> dic
     skips = (line for line in lines if line.startswith(b'{"event": "skip"') and line[-1:] == b"\n")
     skipped = {json.loads(line)["step"] - 1 for line in skips}
     order = data.order
-    places = [(s, order.examples_before(s), order.batch_length(s)) for s in range(steps[-1])]
+    places = [(s, order.examples_before(s)) for s in range(steps[-1])]
 
     def weighting(profile: EmaProfile, settings: Settings) -> Weighting:
         return Weighting(

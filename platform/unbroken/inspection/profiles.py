@@ -3,7 +3,7 @@ Training Dynamics of Diffusion Models").
 
 An EMA at step s is a weighting of the weights after each step k: (1 - βk)·∏(k<j≤s) βj, where the
 initial weights count as step 0 with β0 = 0. The paper integrates over continuous time. Summing
-over the real steps also covers half-lives, ramp-ups, short batches and skipped steps.
+over the real steps also covers half-lives, ramp-ups and skipped steps.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 
 
 class Weighting:
-    """In logarithms, step k has `gain[k] + decay[s]` in the EMA at step s. Products would vanish."""
+    """In logarithms, step k has `gain[k] + decay[s]` in the EMA at step s. Products underflow."""
 
     def __init__(self, betas: Sequence[float]) -> None:
         with_start = np.array([0.0, *betas])

@@ -9,7 +9,7 @@ from unbroken.errors import InputError
 from unbroken.events import Report, Said, Warned
 from unbroken.images import Samples
 from unbroken.inspection.stored_run import StoredRun, write_output
-from unbroken.recipes.recipe import instantiate, overrides
+from unbroken.recipes.recipe import instantiate, overrides, restore
 from unbroken.schedules import ema_name, ema_profiles
 from unbroken.settings.config import Config
 from unbroken.storage import Location, open_parent
@@ -48,8 +48,7 @@ def sample_to_file(
         Data(recipe)  # a recipe may size its model by its data
         model = build_model(recipe)
         load_plain_state_dict(model, checkpoint.parts[weights_part(weights)])
-        recipe.step = checkpoint.manifest.step
-        recipe.load_state_dict(checkpoint.parts["recipe"])
+        restore(recipe, checkpoint.manifest.step, checkpoint.parts["recipe"])
         samples = draw(recipe, model.eval(), count, seed)
     where = write_output(out, encode(samples))
     source = f"the {weights} weights of step {recipe.step}"

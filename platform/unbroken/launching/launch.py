@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from unbroken.checkpointing.shelf import Shelf
-from unbroken.errors import DamageError, DivergedError, InputError
+from unbroken.errors import DivergedError, InputError, UnbrokenError
 from unbroken.events import Event, Outcome, Report, Said, Stepped, Warned
 from unbroken.launching.on_ray.driver import run_on_ray
 from unbroken.launching.plan import Plan, newest_manifest, usable
@@ -18,7 +18,7 @@ from unbroken.launching.signals import StopSwitch
 from unbroken.randomness import CPU
 from unbroken.rundir import directory
 from unbroken.rundir.attempts import last_attempt
-from unbroken.rundir.ownership import own
+from unbroken.rundir.ownership import as_owner, own
 from unbroken.storage import open_folder
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
@@ -66,16 +66,14 @@ def _already_done(plan: Plan, folder: Folder, request: Request) -> Outcome | Non
     newest = newest_manifest(folder) if plan.record else None
     if newest is None:
         return None
+    is_past = request.stop_at is not None and request.stop_at < newest.step
     if newest.step == plan.config.settings.max_steps:
-        if plan.changes or last_attempt(folder).get("status") != "finished":
-            return None
-        try:
-            Shelf(folder).verify(newest.step)
-        except DamageError:
-            return None
-        metrics = {k: math.nan if v is None else v for k, v in newest.details["metrics"].items()}
-        return Outcome("finished", newest.step, metrics=metrics)
-    if request.stop_at is not None and request.stop_at < newest.step:
+        is_settled = not plan.changes and last_attempt(folder).get("status") == "finished"
+        if is_settled and Shelf(folder).is_whole(newest.step):
+            metrics = newest.details["metrics"].items()
+            finite_or_nan = {name: math.nan if value is None else value for name, value in metrics}
+            return Outcome("finished", newest.step, metrics=finite_or_nan)
+    elif is_past and Shelf(folder).is_whole(newest.step):
         raise InputError(f"The run is at step {newest.step}, past --stop-at {request.stop_at}.")
     return None
 
@@ -93,10 +91,10 @@ def _own_and_run(
     with contextlib.ExitStack() as stack:
         with usable(folder):
             token = stack.enter_context(own(folder))
-            if directory.RunRecord.read(folder) != plan.record:
+            if directory.RunRecord.read(folder, plan.recipe) != plan.record:
                 raise InputError(f"Another command has just changed {folder}. Try again.")
         try:
-            with usable(folder):
+            with usable(folder), as_owner(folder, token):
                 values = plan.config.values()
                 directory.write_record(folder, plan.recipe, values, new=plan.record is None)
             for warning in plan.warnings:
@@ -107,7 +105,7 @@ def _own_and_run(
             job = Job(folder.location, token, plan.recipe, values, request.stop_at, changes)
             return _run(job, plan, request, watch, switch)
         except Exception:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, token):
                 if plan.record is None and not has_stepped and not any(Shelf(folder).folders()):
                     directory.discard(folder)
             raise

@@ -51,7 +51,7 @@ def plan_train(
     with usable(folder):
         if folder:
             require_lasting(folder)
-        record = folder and RunRecord.read(folder)
+        record = folder and RunRecord.read(folder, recipe)
         if folder and not record:
             require_vacant(folder)
     if "microbatches" not in given and (record or "microbatches" not in recipe_type.defaults):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
+from unbroken.randomness import seed_generators
 from unbroken.settings import fields
 from unbroken.settings.config import Config
 from unbroken.settings.schema import Settings
@@ -92,8 +93,15 @@ def instantiate(recipe_type: type[Recipe], config: Config, device: torch.device)
     recipe = recipe_type.__new__(recipe_type)
     recipe.settings, recipe.options = config.settings, config.options
     recipe.device, recipe.step = device, 0
+    seed_generators(config.settings.seed, "init", device=device)
     recipe_type.__init__(recipe)
     return recipe
+
+
+def restore(recipe: Recipe, step: int, state: dict[str, Any]) -> None:
+    recipe.step = step
+    seed_generators(recipe.settings.seed, "restore", step, device=recipe.device)
+    recipe.load_state_dict(state)
 
 
 def overrides(recipe: Recipe, method: str) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, Literal, Self
 import xxhash
 
 from unbroken.errors import InputError, did_you_mean
+from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.recipe import Recipe
 from unbroken.settings.fields import Options
 from unbroken.settings.schema import Settings
@@ -62,6 +63,11 @@ class RecipeReference:
             sys.path.insert(0, folder)
         if self.loaded:
             return self.loaded
+        with generators_preserved():
+            seed_generators("import")  # for what a module draws as it is imported
+            return self._import()
+
+    def _import(self) -> type[Recipe]:
         if self.kind == "name":
             return _registered(self.target)
         if self.kind == "module":

@@ -18,8 +18,8 @@ class Buffers:
         self._places = [
             (module, name)
             for module in model.modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided
         ]
         self._at_start = [buffer.clone() for buffer in self._current()]
         self._after_first = [buffer.clone() for buffer in self._at_start]

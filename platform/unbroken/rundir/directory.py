@@ -41,7 +41,8 @@ class RunRecord:
     code: str | None = None  # the copy of a recipe that was given as a file
 
     @classmethod
-    def read(cls, folder: Folder) -> Self | None:
+    def read(cls, folder: Folder, recipe: RecipeReference | None = None) -> Self | None:
+        """Given the recipe, a damaged record is made up for by config.yaml."""
         data = folder.read_if_present(RECORD)
         if data is None:
             return None
@@ -55,7 +56,15 @@ class RunRecord:
                 )
             return cls(content["recipe"], content["settings"], content["code"])
         except (ValueError, TypeError, KeyError):
-            raise InputError(f"{folder.show(RECORD)} is not the record of a run.") from None
+            settings = read_config(folder)
+        if "microbatches" not in settings:
+            raise InputError(f"{folder.show(RECORD)} is not the record of a run.")
+        if recipe is None:
+            raise InputError(
+                f"{folder.show(RECORD)} is damaged. This writes it again: "
+                f"unbroken train RECIPE --config {folder.uri(CONFIG)} --run-dir {folder}"
+            )
+        return cls(recipe.stored(), settings)
 
     @classmethod
     def require(cls, folder: Folder) -> Self:

@@ -51,14 +51,20 @@ def own(folder: Folder) -> Iterator[str]:
         yield launch
 
 
+@contextlib.contextmanager
+def as_owner(folder: Folder, launch: str) -> Iterator[dict[str, Any]]:
+    """Wrap a launch's own changes in this. It raises if another launch has taken over."""
+    with folder.lock(_WRITE_LOCK, _WRITE_PATIENCE):
+        yield require_launch(folder, launch)
+
+
 class Fence:
     """Makes this process the launch's writer, in place of any earlier one."""
 
     def __init__(self, folder: Folder, launch: str) -> None:
         self._folder = folder
         self._writer = secrets.token_hex(8)
-        with folder.lock(_WRITE_LOCK, _WRITE_PATIENCE):
-            token = require_launch(folder, launch)
+        with as_owner(folder, launch) as token:
             _write_json(folder, _TOKEN, token | {"writer": self._writer})
 
     @contextlib.contextmanager

@@ -81,7 +81,9 @@ class Settings(Options):
         "fp32", "`fp32`, `tf32`, or autocast to `bf16` or to `fp16` with loss scaling."
     )
     compile: bool = _setting(False, "Train the model through `torch.compile`.")
-    threads: Count = _setting(1, "torch threads per worker. The count changes the bits.")
+    threads: Count = _setting(
+        1, "Threads per worker, for torch and NumPy. The count changes the bits."
+    )
     deterministic: bool = _setting(
         True, "Allow only deterministic kernels. Without it, GPU runs are not exact."
     )
@@ -122,7 +124,7 @@ class Settings(Options):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         for first, second in RIVALS:
-            if getattr(self, first) and getattr(self, second):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"give {first} or {second}, not both; set the other to null")
         if self.microbatches > self.batch_size:
             raise ValueError(

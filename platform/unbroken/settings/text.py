@@ -56,7 +56,8 @@ def _parse(document: bytes | str, origin: str) -> Any:
 
 
 def parse_mapping(document: bytes, origin: str) -> dict[str, Any]:
-    values = _parse(document, origin)
+    # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+    values = _parse(re.sub(rb"(?<=[:,])\xc2\xa0", b" ", document), origin)
     if values is None:
         return {}
     if not isinstance(values, dict):

@@ -147,6 +147,8 @@ class DiskFolder(Folder):
         try:
             yield _take_lock(descriptor, time.monotonic() + patience)
         finally:
+            with contextlib.suppress(OSError):  # closing is not enough if a fork got in between
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             _lock_descriptors.discard(descriptor)
             os.close(descriptor)
 

@@ -96,7 +96,7 @@ class Board:
         assert self._ledger
         match message:
             case Said(text) | Warned(text):
-                self(type(message)(f"Trial {number}: {text}"))  # type: ignore[arg-type, call-arg]
+                self(type(message)(f"Trial {number}: {text}"))
             case _ if self._ledger[number].status != "unfinished":
                 pass  # news that came after the trial's end
             case Started(step, max_steps):

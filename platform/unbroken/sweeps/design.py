@@ -147,8 +147,8 @@ def _sample(domains: dict[str, Any], count: int, seed: int) -> list[Values]:
     generator = np.random.RandomState(seed)
     with generators_preserved():  # `tune.sample_from` functions draw from the global ones
         seed_generators(seed, "search")
-        rounds = (generate_variants({"config": domains}, False, generator) for _ in range(count))
-        return [spec["config"] for variants in rounds for _, spec in variants]
+        rounds = (generate_variants(domains, False, generator) for _ in range(count))
+        return [values for variants in rounds for _, values in variants]
 
 
 def _ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:

@@ -83,6 +83,7 @@ def _trial_request(design: Design, resources: Resources) -> Request:
 def _tune_environment(at_once: int) -> dict[str, str]:
     return {
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each trial has logs of its own
+        "RAY_AIR_NEW_OUTPUT": "0",  # the new output ignores verbose=0
         "TUNE_GLOBAL_CHECKPOINT_S": "86400",
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
         "TUNE_WARN_THRESHOLD_S": "3600",

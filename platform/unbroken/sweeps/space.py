@@ -113,9 +113,9 @@ def _run_python(path: Path) -> dict[str, Any]:
     values = {key: variables[key] for key in _KEYS if key in variables}
     for name, value in variables.items():
         is_plain = isinstance(value, str | int | float | dict)
-        if is_plain and name.islower() and name not in _KEYS:
-            if hint := did_you_mean(name, set(_KEYS) - values.keys(), likeness=0.85):
-                raise InputError(f"{path} sets {name}, which is not a key of a space.{hint}")
+        hint = did_you_mean(name, set(_KEYS) - values.keys(), likeness=0.85)
+        if hint and is_plain and name.islower() and name not in _KEYS:
+            raise InputError(f"{path} sets {name}, which is not a key of a space.{hint}")
     recipe = values.get("recipe")
     if getattr(recipe, "__module__", None) == "_unbroken_space":
         values["recipe"] = f"{path}:{getattr(recipe, '__name__', '')}"

@@ -77,7 +77,8 @@ def run_sweep(design: Design, folder: Folder | None, address: str | None) -> Swe
                 run_trials(design, folder, launch, campaign, address, board, switch)
         except InputError:
             if not ledger.trials():  # the cluster refused, so no sweep was made
-                directory.discard(folder)
+                with ownership.as_owner(folder, launch):
+                    directory.discard(folder)
             raise
         board.close()
         entries = ranked_entries(design, ledger.trials())

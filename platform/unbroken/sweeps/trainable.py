@@ -49,7 +49,6 @@ class TrialActor(tune.Trainable):
     def setup(self, config: dict[str, Any], shared: Shared) -> None:  # type: ignore[override]
         self._shared = shared
         self._passed = 0
-        prepare_process(shared.working_directory)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._passed = 0
@@ -98,13 +97,13 @@ class TrialActor(tune.Trainable):
 @contextlib.contextmanager
 def _leaving_no_trace(shared: Shared) -> Iterator[None]:
     """The training function restores generators and torch's switches. This does the rest."""
-    variables, directory = dict(os.environ), os.getcwd()  # noqa: PTH109
+    variables = dict(os.environ)
+    prepare_process(shared.working_directory)  # each time, as Tune moves the actor for each trial
     try:
         yield
     finally:
         os.environ.clear()
         os.environ.update(variables)
-        os.chdir(directory)
         shared.recipe.forget()
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()

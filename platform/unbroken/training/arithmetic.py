@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 import torch.utils.deterministic
+from threadpoolctl import threadpool_limits
 
 from unbroken import __version__
 from unbroken.errors import InputError
@@ -40,6 +41,7 @@ def arithmetic(settings: Settings, device: torch.device) -> Iterator[None]:
             setattr(owner, name, value)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())  # a recipe may set it
         undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(threadpool_limits(settings.threads))  # NumPy's and SciPy's libraries
         torch.set_num_threads(settings.threads)
         undo.callback(
             torch.use_deterministic_algorithms,

@@ -16,7 +16,7 @@ from unbroken.checkpointing.plain_names import load_plain_state_dict
 from unbroken.events import Stop
 from unbroken.images import Samples
 from unbroken.randomness import generators_preserved, seed_generators
-from unbroken.recipes.recipe import overrides
+from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.reduction.team import Team
 from unbroken.training.arithmetic import autocast
 from unbroken.training.job import Worker
@@ -41,7 +41,6 @@ class Evaluator:
         self._team = team
         self._worker = worker
         self._settings = settings = state.recipe.settings
-        self._twin = _twin_of(state.model)
         self._pass_size = settings.val_batch_size or -(
             -settings.batch_size // settings.microbatches
         )
@@ -93,8 +92,10 @@ class Evaluator:
         return np.concatenate([order.batch(step) for step in range(count)])
 
     def _load(self, state: Mapping[str, Any]) -> nn.Module:
-        load_plain_state_dict(self._twin, state)
-        return self._twin.eval()
+        """A new twin each time: it has the model's present attributes, and no memory in between."""
+        twin = _twin_of(self._state.model, self._state.recipe)
+        load_plain_state_dict(twin, state)
+        return twin.eval()
 
     @torch.no_grad()
     def _mean_losses(
@@ -130,7 +131,7 @@ class Evaluator:
             return as_floats(recipe.metrics(model))
 
 
-def _twin_of(model: nn.Module) -> nn.Module:
+def _twin_of(model: nn.Module, recipe: Recipe) -> nn.Module:
     # deepcopy refuses computed tensors, such as the weight that `weight_norm` keeps on a layer.
     computed = {
         id(value): value.detach().clone()
@@ -138,4 +139,4 @@ def _twin_of(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed)
+    return copy.deepcopy(model, {**computed, id(recipe): recipe})  # a hook may be its method

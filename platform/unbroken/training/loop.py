@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unbroken.batches.order import DataOrder
-from unbroken.events import Outcome, Report, Stepped, Stop, Validated
+from unbroken.events import Outcome, Report, Stepped, Stop, Validated, Warned
 from unbroken.recipes.recipe import overrides
 from unbroken.training.cadence import Cadence
 from unbroken.training.evaluation import Evaluator, Interrupted
@@ -30,15 +30,15 @@ class Loop:
         """Train to `last_step`. `observed` says whether the current step's rows are logged."""
         progress, settings = self.state.progress, self.state.recipe.settings
         stop = None if observed else self._observe()
-        while not stop and not self._has_diverged() and progress.step < last_step:
+        while not stop and not self._divergence() and progress.step < last_step:
             stop = self._step() or self._observe()
 
         if stop:
             # Time may be short. Whatever is due at this step is left to the resume.
             self._save(observed=False)
             return Outcome("stopped", progress.step, stop.reason, stop.signal)
-        if self._has_diverged():
-            return self._diverge()
+        if reason := self._divergence():
+            return self._diverge(reason)
         self._save()
         if progress.step < settings.max_steps:
             return Outcome("stopped", progress.step, "--stop-at", metrics=self.metrics)
@@ -82,7 +82,7 @@ class Loop:
                 self._save(observed=False)
             raise
         due = self.recorder and (self.cadence.saves(step) or self.recorder.save_is_overdue())
-        if due and not self._has_diverged():
+        if due and not self._divergence():
             self._save()
         return None
 
@@ -91,6 +91,14 @@ class Loop:
         if progress.last and progress.last.skipped:
             facts = {"loss": progress.last.values["loss"], "grad_norm": progress.last.grad_norm}
             self._log("skip", facts | {"skipped_total": progress.skipped})
+            is_round = progress.skipped in (1, 10, 100, 1000)
+            if (
+                self.recorder and is_round and not self.state.scaler.is_enabled()
+            ):  # fp16 skips often
+                count = f"{progress.skipped} so far"
+                self.report(
+                    Warned(f"Step {progress.step} was not finite, and is skipped ({count}).")
+                )
         if self.cadence.logs(progress.step):
             summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
             if self.state.scaler.is_enabled():
@@ -124,19 +132,24 @@ class Loop:
     def _can_sample(self) -> bool:
         return overrides(self.state.recipe, "sample")
 
-    def _has_diverged(self) -> bool:
+    def _divergence(self) -> str | None:
         progress, settings = self.state.progress, self.state.recipe.settings
-        if settings.diverge_after_skips is None or not progress.skipped_in_a_row:
-            return False
+        if settings.diverge_after_skips is None:
+            return None
         # A run may end before its streak is long enough. It must not pass for a success.
-        ends_broken = progress.step == settings.max_steps and not math.isfinite(
-            self.metrics.get("train_eval_loss", 0.0)
-        )
-        return ends_broken or progress.skipped_in_a_row >= settings.diverge_after_skips
+        has_ended = progress.step == settings.max_steps
+        never_updated = has_ended and progress.skipped == progress.step
+        if never_updated or progress.skipped_in_a_row >= settings.diverge_after_skips:
+            first = progress.step - progress.skipped_in_a_row + 1
+            return f"the loss or the gradients were not finite from step {first} to {progress.step}"
+        if has_ended and not math.isfinite(self.metrics.get("train_eval_loss", 0.0)):
+            return "the final weights give a loss that is not finite"
+        return None
 
-    def _diverge(self) -> Outcome:
+    def _diverge(self, reason: str) -> Outcome:
         progress = self.state.progress
-        first = progress.step - progress.skipped_in_a_row + 1
+        if not progress.skipped_in_a_row:  # the fault may lie in the evaluation, not the weights
+            self._save(observed=False)
+        first = progress.step - max(progress.skipped_in_a_row - 1, 0)
         self._log("diverged", {"first_bad_step": first})
-        reason = f"the loss or the gradients were not finite from step {first} to {progress.step}"
         return Outcome("diverged", progress.step, reason)

@@ -8,11 +8,12 @@ from torch import nn
 
 from unbroken.batches.loading import Batches, dataset_size
 from unbroken.batches.order import DataOrder
+from unbroken.checkpointing.optimizers import load_optimizer
 from unbroken.checkpointing.plain_names import load_plain_state_dict, plain_state_dict
 from unbroken.ema import Ema
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.randomness import seed_generators
-from unbroken.recipes.recipe import Recipe, overrides
+from unbroken.recipes.recipe import Recipe, overrides, restore
 from unbroken.reduction.team import Team
 from unbroken.schedules import EmaProfile, ema_name, ema_profiles
 from unbroken.settings.schema import Settings
@@ -53,6 +54,11 @@ def build_model(recipe: Recipe) -> nn.Module:
         raise InputError("The model has lazy layers. Call it once in build_model() to size them.")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("The model from build_model() has no trainable parameter.")
+    for buffer in model.buffers():
+        if buffer.layout == torch.strided and 0 in buffer.stride():
+            buffer.data = buffer.contiguous()  # nothing can be loaded into an expanded tensor
+    if not model.training:  # as `from_pretrained` leaves it; parts in eval mode alone stay so
+        model.train()
     return model.to(recipe.device)
 
 
@@ -72,8 +78,15 @@ class State:
         self.recipe = recipe
         self.model = build_model(recipe)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            team.copy_from_first([tensor])  # in case the recipe used a generator of its own
+            if tensor.layout == torch.strided:  # in case the recipe used a generator of its own
+                team.copy_from_first([tensor])
         self.optimizer = recipe.build_optimizer(self.model)
+        optimized = {id(w) for group in self.optimizer.param_groups for w in group["params"]}
+        if not optimized <= set(map(id, self.model.parameters())):
+            raise InputError(
+                "The optimizer holds a tensor that is not a parameter of the model. Make it one, "
+                "so that its gradient is summed over workers and it is saved."
+            )
         self.peak_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.emas = {profile: Ema(self.model) for profile in ema_profiles(recipe.settings)}
         scales_loss = recipe.settings.precision == "fp16"
@@ -117,8 +130,7 @@ class State:
         load_part("model", lambda state: load_plain_state_dict(self.model, state))
         for index, ema in enumerate(self.emas.values()):
             load_part(weights_part(ema_name(index)), ema.load_state_dict)
-        load_part("opt", self.optimizer.load_state_dict)
+        load_part("opt", lambda state: load_optimizer(self.optimizer, state))
         load_part("scaler", self.scaler.load_state_dict)
         self.progress = Progress.from_state_dict(parts["progress"])
-        self.recipe.step = self.progress.step
-        self.recipe.load_state_dict(parts["recipe"])
+        restore(self.recipe, self.progress.step, parts["recipe"])

@@ -21,6 +21,7 @@ from unbroken.training.job import Worker
 from unbroken.training.losses import as_floats, mean_over_examples, named_losses
 from unbroken.training.progress import StepResult
 from unbroken.training.state import Data, State
+from unbroken.training.watchdog import Watchdog
 
 
 class Stepper:
@@ -35,6 +36,7 @@ class Stepper:
         trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
         self._gradients = GradientSum(trainable, team)
         self._buffers = Buffers(state.model, team)
+        self._watchdog = Watchdog(state.model, worker.report)
         self._forward = _compiled(state.model) if settings.compile else state.model
         self._batches = data.train.stream(
             self._requests(range(state.progress.step, last)),
@@ -58,14 +60,15 @@ class Stepper:
         self._gradients.begin()
         self._buffers.begin()
         mine = shares[self._team.rank]
-        losses = [self._backward(step, piece, len(pieces[piece]) / length) for piece in mine]
+        with self._watchdog.around_pieces():
+            losses = [self._backward(step, piece, len(pieces[piece]) / length) for piece in mine]
         self._gradients.exchange(shares)
 
         parts = [(len(pieces[i]), as_floats(loss)) for i, loss in zip(mine, losses, strict=True)]
         everyone = self._team.gather((parts, self._gradients.unused, self._worker.should_stop()))
         values = mean_over_examples([part for parts, _, _ in everyone for part in parts])
         self._gradients.assign(set.intersection(*(unused for _, unused, _ in everyone)))
-        return self._update(values, length), next((stop for *_, stop in everyone if stop), None)
+        return self._update(values), next((stop for *_, stop in everyone if stop), None)
 
     def _cut(self, length: int) -> tuple[list[range], list[range]]:
         """Each piece's positions in the batch, and each worker's pieces."""
@@ -93,7 +96,7 @@ class Stepper:
         self._buffers.after_piece(piece)
         return losses
 
-    def _update(self, values: dict[str, float], length: int) -> StepResult:
+    def _update(self, values: dict[str, float]) -> StepResult:
         state, settings = self._state, self._settings
         step, examples = state.progress.step, state.progress.examples
         factor = lr_factor(settings, step, examples, self._total_examples)
@@ -110,7 +113,7 @@ class Stepper:
             state.optimizer.step()
             self._buffers.commit()
             for profile, ema in state.emas.items():
-                ema.update(profile.beta(settings, step, examples, length))
+                ema.update(profile.beta(settings, step, examples))
         state.scaler.update()
         return StepResult(values, norm, state.peak_lrs[0] * factor, skipped=not finite)
 

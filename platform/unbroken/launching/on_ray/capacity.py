@@ -69,7 +69,8 @@ class Capacity:
                 lacks.append(f"{total:g} {name} of the {count * amount:g} needed")
         cause = f"It has {' and '.join(lacks)}." if lacks else "Its nodes are too small."
         raise InputError(
-            f"The cluster can never run {describe(count, worker)}: there is room for {room:g}. {cause}"
+            f"The cluster can never run {describe(count, worker)}: "
+            f"there is room for {room:g}. {cause}"
         )
 
     def why_too_small(self, count: int, worker: Resources) -> str | None:

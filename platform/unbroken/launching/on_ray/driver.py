@@ -23,10 +23,11 @@ from unbroken.launching.on_ray.relay import Failure, Message, Restarting, start_
 from unbroken.launching.plan import newest_manifest
 from unbroken.launching.request import Hardware, Request, Workers
 from unbroken.launching.signals import StopSwitch
-from unbroken.randomness import CPU, generators_preserved
+from unbroken.randomness import CPU
 from unbroken.recipes.recipe import instantiate
 from unbroken.settings.config import Config
 from unbroken.storage import open_folder
+from unbroken.training.arithmetic import arithmetic
 from unbroken.training.job import Job
 from unbroken.training.state import Data
 
@@ -45,7 +46,7 @@ def run_on_ray(
         report(Warned(f"{limit}. Starting {workers}, not {request.workers}."))
     if will_embed(request.address):
         check_this_machine(workers.least if workers else 1, request.hardware)
-        with generators_preserved():  # bad data is found before Ray starts
+        with arithmetic(settings, CPU):  # bad data is found before Ray starts
             Data(instantiate(job.recipe.load(), config, CPU))
     cpus = (workers.most if workers else 1) * (request.hardware.cpus or settings.threads)
     with connect(request.address, job.recipe.search_path, embedded_cpus(cpus), report):

@@ -10,9 +10,10 @@ from typing import Any
 import ray
 import torch
 import torch.distributed as dist
-from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train import UserCallback
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 
 from unbroken.errors import WorkerLostError
 from unbroken.launching.on_ray.capacity import Resources
@@ -37,6 +38,8 @@ TRAIN_ENVIRONMENT = {
 }
 _RESIZE_SECONDS = 15.0  # how often an elastic run looks for new nodes
 _POINTERS_KEPT = 20
+# The others wait this long for rank 0's previews and metrics. Ray notices dead workers by itself.
+_COLLECTIVE_SECONDS = 4 * 3600
 
 
 def build_trainer(
@@ -55,20 +58,20 @@ def build_trainer(
 
     return TorchTrainer(
         train_loop_per_worker,
-        torch_config=_Config(working_directory=str(Path.cwd())),
+        torch_config=_Config(timeout_s=_COLLECTIVE_SECONDS, working_directory=str(Path.cwd())),
         scaling_config=ScalingConfig(
             num_workers=workers.most if workers.least == workers.most else (*workers,),
             use_gpu="GPU" in resources,
             resources_per_worker=resources,
             elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]
             # Ray's index is new for each launch and holds nothing that a resume needs.
             name=f"unbroken-{job.recipe.name}-{job.launch}",
             storage_path=ray_storage,
             failure_config=FailureConfig(max_failures=max_failures),
             checkpoint_config=CheckpointConfig(num_to_keep=_POINTERS_KEPT),
-            callbacks=[_OnWorkerFailure(relay), WritePointers()],  # type: ignore[list-item]
+            callbacks=[_OnWorkerFailure(relay), WritePointers()],
         ),
     )
 

@@ -1,0 +1,92 @@
+"""The real `ray job submit`, against a real head with its jobs server."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import Cluster, clone
+from tests.support.processes import command, wait_for
+from tests.support.runs import AWKWARD, bits, steps, train
+
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("jobs")]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2) as started:
+        absent = subprocess.run([started.python, "-c", "import unbroken"], env=started.variables)
+        assert absent.returncode == 1
+        yield started
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copy(AWKWARD, clone(tmp_path / "clone") / "train_fns" / "mine.py")
+    return tmp_path / "clone"
+
+
+def test_a_job_is_stopped_and_resumed_and_equals_a_local_run(cluster, checkout, tmp_path):
+    run, endless = tmp_path / "run", ["max_steps=1e6", "lr_schedule=constant"]
+    quiet = ["val_every_updates=null", "log_loss_every_epochs=null", "sample_every_updates=500"]
+    arguments = ["train", "train_fns/mine.py", *endless, *quiet, "--run-dir", run]
+    with cluster.job(checkout, "first", *arguments, "--workers", 2) as job:
+        wait_for(lambda: "loss" in job.output and "/1000000" in job.output, unless_dead=job)
+        cluster.run("job", "stop", "--address", cluster.url, "first")
+        job.wait()
+    stopped_at = steps(run)[-1]
+    assert cluster.status("first") == "STOPPED"
+    assert stopped_at > 0
+    assert f"Stopped at step {stopped_at} (SIGTERM)" in cluster.get("/api/jobs/first/logs")["logs"]
+    assert list(cluster.home.rglob("left-behind")) == []
+
+    (checkout / "a new file moves the upload").touch()
+    end = ["--stop-at", stopped_at + 5]
+    log = cluster.job(checkout, "again", "resume", run, "--workers", 1, *end).succeeds()
+    assert f"Resuming at step {stopped_at} " in log
+    assert "Warning" not in log
+    assert cluster.status("again") == "SUCCEEDED"
+    command("train", AWKWARD, *endless, *quiet, "--local", "--run-dir", "local", *end).succeeds()
+    assert bits(run) == bits("local")
+
+
+def test_a_sweep_of_a_built_in_recipe_into_a_bucket(cluster, checkout, s3):
+    settings = ["max_steps=5", "lr=[1e-3,2e-3]", "warmup_steps=0", "preview_count=10"]
+    sweep = s3.uri("sweep", direct=True)
+    log = cluster.job(checkout, "sweep", "sweep", "quick", *settings, "--run-dir", sweep).succeeds()
+    assert "Trials: 2 finished" in log
+    alone = {"max_steps": 5, "lr": 2e-3, "warmup_steps": 0, "preview_count": 10}
+    train("alone", "edm", ema_halflife_kimg=[0.5, 2, 8, 32], ema_rampup_ratio=None, **alone)
+    assert bits(s3.uri("sweep/trials/0002")) == bits("alone")
+
+
+@pytest.mark.parametrize("flags", [[], ["--run-dir", "runs/mine"]])
+def test_a_job_whose_results_would_be_lost_fails(cluster, checkout, flags):
+    name = f"lost-{len(flags)}"
+    job = cluster.job(checkout, name, "train", "edm", *flags)
+    assert job.wait() == 1
+    assert "Ray's temporary folder" in job.output
+    assert cluster.status(name) == "FAILED"
+
+
+def test_from_a_laptop_a_recipe_file_and_its_neighbours_are_sent_along(
+    cluster, tmp_path, monkeypatch, unbroken_bits
+):
+    for name, value in (cluster.client | {"RAY_ADDRESS": cluster.url}).items():
+        monkeypatch.setenv(name, value)
+    Path("code/parts").mkdir(parents=True)
+    shutil.copy(AWKWARD, "code/parts/base.py")
+    Path("code/mine.py").write_text("from parts import base\nclass Awkward(base.Awkward): ...")
+    Path("mine.yaml").write_text("keep_last: 3")
+    arguments = ["train", "code/mine.py", "--config", "mine.yaml", "--workers", 1, "--run-dir"]
+
+    refused = command(*arguments, "relative")
+    assert refused.wait() == 2
+    assert "absolute path" in refused.output
+    assert "Finished at step 14" in command(*arguments, tmp_path / "run").succeeds()
+    assert bits("run") == unbroken_bits
+    assert "keep_last: 3" in Path("run/config.yaml").read_text()
+    too_many = command("train", "edm", "--workers", 3, "--run-dir", tmp_path / "other")
+    assert too_many.wait() == 2
+    assert "It has 2 CPU of the 3 needed" in too_many.output

@@ -1,0 +1,155 @@
+"""Clusters of several nodes: losing one, gaining one, fake GPUs and a real autoscaler."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.cluster import Cluster, end_node
+from tests.support.processes import command, wait_for
+from tests.support.runs import AWKWARD, bits, steps, train
+
+pytestmark = pytest.mark.ray
+
+ENDLESS = {
+    "max_steps": 10**6,
+    "lr_schedule": "constant",
+    "microbatches": 3,
+    "val_every_updates": 200,
+    "log_loss_every_epochs": None,
+    "sample_every_updates": 100,
+}
+# Notice a dead node in seconds, and give up on a placement that counted on it.
+BRISK = {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "0"}
+
+
+def start(cluster, monkeypatch, *arguments):
+    for name, value in cluster.client.items():
+        monkeypatch.setenv(name, value)
+    return command("train", *arguments, "--address", cluster.address, "--run-dir", "run")
+
+
+def drain(cluster, pid):
+    """What a cloud's spot notice leads to."""
+    raylet = next(p for p in psutil.Process(pid).children(recursive=True) if p.name() == "raylet")
+    node = re.search(r"--node_id=(\w+)", " ".join(raylet.cmdline()))[1]
+    reason = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "spot"]
+    flags = ["--address", cluster.address, "--node-id", node, "--deadline-remaining-seconds", 600]
+    cluster.run("drain-node", *flags, *reason)
+
+
+def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch):
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "45")
+    Path("temp").mkdir()  # where the driver keeps Ray Train's own folder
+    monkeypatch.setenv("TMPDIR", str(Path("temp").absolute()))
+    settings = [f"{key}={json.dumps(value)}" for key, value in ENDLESS.items()]
+    with Cluster(1, **BRISK) as cluster:
+        doomed = cluster.add_node(1)
+        with start(cluster, monkeypatch, AWKWARD, *settings, "--workers", "1:2") as driver:
+
+            def sees(pattern):
+                wait_for(lambda: re.search(pattern, driver.output, re.S), unless_dead=driver)
+
+            sees("on 2 workers.*step 200 ")
+            pointer = wait_for(lambda: list(Path("temp").glob("*/unbroken-*/step-*/pointer.json")))
+            assert "/run/checkpoints/step-" in json.loads(pointer[0].read_text())["uri"]
+            end_node(doomed)
+            sees("on 2 workers.*Resuming at step [1-9].* on 1 worker")
+            returned = cluster.add_node(1)
+            sees(r"changes size\. Step (\d+) is saved.*Resuming at step \1 .* on 2 workers")
+            drain(cluster, returned.pid)
+            sees("A node is being taken away")
+            os.kill(driver.pid, signal.SIGTERM)
+            assert driver.wait() == 143, driver.output
+    train("local", stop_at=steps("run")[-1] + 1, **ENDLESS)
+    train("run", stop_at=steps("run")[-1] + 1, **ENDLESS)
+    assert bits("run") == bits("local")
+
+
+GPU_PROBE = """
+import os, ray
+from examples_denoiser import Denoiser
+
+class Probe(Denoiser):
+    def build_model(self):
+        node = ray.get_runtime_context().get_node_id()
+        kinds = next(n for n in ray.nodes() if n["NodeID"] == node)["Resources"]
+        print("placed:", ray.get_gpu_ids(), [k for k in kinds if k.startswith("accelerator")])
+        return super().build_model()
+"""
+
+
+def test_fake_gpus_are_scheduled_by_type_and_a_preemption_stops_a_fixed_group(monkeypatch):
+    example = Path(__file__).parents[2] / "examples" / "denoiser.py"
+    Path("examples_denoiser.py").write_text(example.read_text())
+    Path("probe.py").write_text(GPU_PROBE)
+    with Cluster(2, "--num-gpus=2", '--resources={"accelerator_type:T4": 1}') as cluster:
+        node = cluster.add_node(2, "--num-gpus=2", '--resources={"accelerator_type:A10G": 1}')
+        refused = start(cluster, monkeypatch, "probe.py", "--workers=5", "--accelerator-type=H100")
+        assert refused.wait() == 2
+        assert "4 CPU of the 5 needed and 4 GPU of the 5 needed and no H100" in refused.output
+        assert not Path("run").exists()
+
+        flags = ["--workers=2", "--accelerator-type=A10G", "--cpus-per-worker=0.5"]
+        with start(cluster, monkeypatch, "probe.py", "max_steps=1e9", *flags) as driver:
+            wait_for(lambda: "/1000000000" in driver.output, unless_dead=driver)
+            drain(cluster, node.pid)
+            assert driver.wait() == 143, driver.output
+    placed = re.findall(r"placed: \['?(\d)'?\] \['accelerator_type:(\w+)'\]", driver.output)
+    assert sorted(placed) == [("0", "A10G"), ("1", "A10G")]
+    assert f"Stopped at step {steps('run')[-1]} (preemption)" in driver.output
+
+
+def test_a_directory_that_a_node_cannot_see_is_refused(monkeypatch, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"]).returncode:
+        pytest.skip("hiding a directory from one node needs root")
+    hide = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none "$0" && exec "$@"',
+        str(tmp_path),
+    ]
+    with Cluster(1) as cluster:
+        cluster.add_node(1, wrapper=hide)
+        driver = start(cluster, monkeypatch, AWKWARD, "--workers", 2)
+        assert driver.wait() == 2, driver.output
+    assert "cannot be seen from the worker" in driver.output
+    assert not Path("run").exists()
+
+
+def test_a_run_waits_for_the_autoscaler_and_says_so(monkeypatch, unbroken_bits):
+    head = "f" * 5 + "0" * 51
+
+    def autoscaler(cluster):
+        kinds = {"head": ({"CPU": 0}, 0), "gpu": ({"CPU": 1, "GPU": 1}, 2)}
+        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "launch_multiple": True}
+        provider |= {"disable_node_updaters": True, "disable_launch_config_check": True}
+        return {
+            "cluster_name": "fake",
+            "max_workers": 2,
+            "provider": provider | {"gcs_address": cluster.address, "head_node_id": head},
+            "auth": {},
+            "head_node_type": "head",
+            "available_node_types": {
+                name: {"resources": resources, "node_config": {}, "max_workers": most}
+                for name, (resources, most) in kinds.items()
+            },
+        }
+
+    variables = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    variables |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
+    with Cluster(0, autoscaler=autoscaler, **variables) as cluster:
+        monkeypatch.setenv("HOME", str(cluster.home))  # as on a head node
+        refused = start(cluster, monkeypatch, AWKWARD, "--workers", 3)
+        assert refused.wait() == 2
+        assert "2 GPU of the 3 needed" in refused.output
+        output = start(cluster, monkeypatch, AWKWARD, "--workers", 1).succeeds()
+    assert "Waiting for the autoscaler: there is room for 0 of 1 worker (1 CPU, 1 GPU)" in output
+    assert bits("run") == unbroken_bits

@@ -1,0 +1,137 @@
+"""A real Ray cluster on loopback, made with `ray start`, that has nothing of ours installed."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+import urllib.request
+import venv
+from pathlib import Path
+
+import psutil
+
+from tests.support.offline import stay_on_this_machine
+from tests.support.processes import Process, wait_for
+from tests.support.s3 import free_port, is_listening
+
+ROOT = Path(__file__).parents[2]
+
+
+def _hold_node(command, variables):
+    """Ray's agents outlive their parents. As their subreaper, this process can still find them."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+    subprocess.run(command, env=variables, cwd="/", check=True)
+    psutil.wait_procs(psutil.Process().children())
+
+
+def end_node(node):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while family := [p for p in psutil.Process(node.pid).children(recursive=True) if _runs(p)]:
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(family, timeout=0.2)
+    node.kill()
+
+
+def _runs(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Cluster:
+    def __init__(self, cpus, *flags, autoscaler=None, **variables):
+        self._head = (cpus, flags, autoscaler, variables)
+        self._nodes = []
+
+    def __enter__(self):
+        cpus, flags, autoscaler, variables = self._head
+        self.home = Path(tempfile.mkdtemp(prefix="c", dir="/tmp"))  # short, for Ray's sockets
+        self.port, self.dashboard_port = free_port(), free_port()
+        self.address, self.url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.dashboard_port}"
+        # Our dependencies, without the .pth file through which they see this checkout.
+        venv.create(self.home / "env", symlinks=True)
+        (packages,) = (self.home / "env").glob("lib/*/site-packages")
+        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        self.python = str(self.home / "env" / "bin" / "python")
+        self.client = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        self.variables = stay_on_this_machine(self.home, dict(os.environ)) | self.client | variables
+        self.variables["PATH"] = f"{self.home}/env/bin:{os.environ['PATH']}"
+        self.variables.pop("PYTHONPATH", None)
+        if autoscaler:
+            config = self.home / "ray_bootstrap_config.yaml"
+            config.write_text(json.dumps(autoscaler(self)))
+            flags = (*flags, f"--autoscaling-config={config}")
+        ports = [f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"]
+        self._start(cpus, "--head", f"--temp-dir={self.home}/r", *ports, *flags)
+        wait_for(lambda: is_listening(self.dashboard_port))
+        return self
+
+    def __exit__(self, *_):
+        for node in reversed(self._nodes):
+            end_node(node)
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def add_node(self, cpus, *flags, wrapper=()):
+        return self._start(cpus, f"--address={self.address}", *flags, wrapper=wrapper)
+
+    def _start(self, cpus, *flags, wrapper=()):
+        command = [*wrapper, *self.ray("start", f"--num-cpus={cpus}", *flags)]
+        command += [
+            "--object-store-memory=100000000",
+            f"--dashboard-agent-listen-port={free_port()}",
+        ]
+        command += ["--min-worker-port=0", "--max-worker-port=0"]
+        node = Process(_hold_node, command, self.variables)
+        self._nodes.append(node)
+        try:
+            wait_for(lambda: "Ray runtime started" in node.output, unless_dead=node)
+        except BaseException:
+            self.__exit__()
+            raise
+        return node
+
+    def ray(self, *arguments):
+        return [self.python, "-m", "ray.scripts.scripts", *map(str, arguments)]
+
+    def job(self, clone, name, *arguments):
+        """The documented `ray job submit`, started from `clone` and not waited for."""
+        flags = ["--runtime-env", "runtime_env.yaml", "--working-dir", ".", "--submission-id", name]
+        command = self.ray("job", "submit", "--address", self.url, *flags, "--")
+        command += ["python", "-m", "unbroken", *map(str, arguments)]
+        return Process(_replace_process, command, self.variables, clone)
+
+    def run(self, *arguments):
+        subprocess.run(self.ray(*arguments), env=self.variables, check=True, capture_output=True)
+
+    def get(self, path):
+        token = {"Authorization": f"Bearer {self.client['RAY_AUTH_TOKEN']}"}
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(urllib.request.Request(self.url + path, headers=token)) as response:
+            return json.load(response)
+
+    def status(self, job):
+        return self.get(f"/api/jobs/{job}")["status"]
+
+
+def _replace_process(command, variables, directory):
+    os.chdir(directory)
+    os.execve(command[0], command, variables)
+
+
+def clone(target):
+    """What a job needs of a checkout, beside what it must leave behind."""
+    for name in ("platform", "train_fns", "tune_spaces"):
+        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "runtime_env.yaml", target)
+    for name in (".venv", "runs"):
+        (target / name).mkdir()
+        (target / name / "left-behind").touch()
+    return target

@@ -1,0 +1,144 @@
+"""Sweeps on a real Ray Tune."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+import torch
+from PIL import Image
+
+import unbroken
+from tests.support.processes import command, reached, wait_for
+from tests.support.runs import AWKWARD, bits, part, steps, train
+
+pytestmark = pytest.mark.ray
+
+MOODY = """
+import os, torch
+from pathlib import Path
+import neighbour
+from neighbour import Awkward
+
+class Moody(Awkward):
+    class Options(Awkward.Options):
+        mood: str = "fine"
+
+    def before_step(self, model):
+        super().before_step(model)
+        mood = self.options.mood
+        if self.step == 0:
+            assert not hasattr(neighbour, "used") and "USED" not in os.environ
+            neighbour.used = os.environ["USED"] = "yes"
+            Path(f"pid-{os.getpid()}").touch()
+        if self.step == 6 and mood == "[raises]":
+            torch.set_default_dtype(torch.float64)
+            raise ValueError("a moody trial")
+        if self.step == 6 and mood == "dies" and not Path("died").exists():
+            Path("died").touch()
+            os._exit(1)
+        if self.step == 6 and mood == "nan":
+            self.drift += torch.nan
+"""
+
+
+def write_space(**keys):
+    Path("space.yaml").write_text(json.dumps({"recipe": AWKWARD} | keys))
+
+
+def results(sweep):
+    return pyarrow.parquet.read_table(f"{sweep}/results.parquet").to_pylist()
+
+
+def attempts(sweep, trial):
+    files = sorted(Path(f"{sweep}/trials/{trial:04d}/attempts").iterdir())
+    return [json.loads(file.read_text()) for file in files]
+
+
+def test_each_result_equals_its_own_run_whatever_the_other_trials_do():
+    Path("neighbour.py").write_text(Path(AWKWARD).read_text())
+    Path("moody.py").write_text(MOODY)
+    space = {"mood": ["[raises]", "nan", "fine", "dies"], "ema_halflife_kimg": [0.01, 0.05, 0.1]}
+    write_space(recipe="moody.py", space=space, settings={"diverge_after_skips": 3}, concurrency=1)
+    output = command("sweep", "space.yaml", "--run-dir", "sweep").succeeds()
+
+    rows = results("sweep")
+    statuses = {"[raises]": "failed", "nan": "diverged", "fine": "finished", "dies": "finished"}
+    assert {row["mood"]: row["status"] for row in rows} == statuses
+    assert len(rows) == 12
+    assert len(list(Path().glob("pid-*"))) <= 2  # one actor, and one more after it died
+    assert 'raise ValueError("a moody trial")' in output
+    assert "The best ema_halflife_kimg, 0.01, lies on the lower edge" in output
+    assert [row["val_loss_ema"] for row in rows[:6]] == sorted(
+        row["val_loss_ema"] for row in rows[:6]
+    )
+    for row in rows[:6]:
+        alone = train(f"alone{row['weights']}", ema_halflife_kimg=row["ema_halflife_kimg"])
+        assert {name: row[name] for name in alone.metrics} == alone.metrics
+        theirs = part(row["run_dir"], f"model-{row['weights']}")
+        torch.testing.assert_close(theirs, part(alone.run_dir, "model-ema"), rtol=0, atol=0)
+    assert Image.open("sweep/results.png").width > 1000
+
+    command(
+        "train", "moody.py", "--config", "sweep/best.yaml", "--local", "--run-dir", "b"
+    ).succeeds()
+    assert bits("b")["checkpoint"] == bits(f"alone{rows[0]['weights']}")["checkpoint"]
+    command("sample", rows[0]["run_dir"], "--weights", "ema3", "--out", "a.png").succeeds()
+    assert "finished already" in command("resume", rows[0]["run_dir"], "--local").succeeds()
+    with pytest.raises(unbroken.InputError, match="seed: 0 -> 1"):
+        unbroken.sweep("space.yaml", {"seed": 1}, run_dir="sweep")
+
+
+def test_a_killed_sweep_goes_on_and_asha_remembers(unbroken_bits):
+    # Trial 1 sets the bar at the rung. Trial 2 is above it, and waits at step 12 to be killed.
+    Path("recipe.py").write_text(
+        Path(AWKWARD)
+        .read_text()
+        .replace("if not options.trouble or", "if self.settings.lr != 0.02 or")
+    )
+    asha = {"grace_steps": 5, "reduction_factor": 3}
+    space = {"lr": [0.01, 0.02, 0.001]}
+    write_space(recipe="recipe.py", space=space, settings={"trouble": "wait@12"}, asha=asha)
+    sweep = "runs/001-sweep-space"
+    with command("sweep", "space.yaml", "--concurrency", 1) as driver:
+        reached("wait@12", driver)
+        wait_for(lambda: 10 in steps(f"{sweep}/trials/0002"))
+        driver.kill()
+    before = attempts(sweep, 1)
+    Path(sweep, "ledger/0002.json").write_text('{"numb')
+
+    output = command("sweep", "space.yaml", "--concurrency", 1).succeeds()
+    assert "Trainings left: 2" in output
+    assert attempts(sweep, 1) == before
+    assert attempts(sweep, 2)[-1]["from_step"] == 10
+    assert bits(f"{sweep}/trials/0002") == unbroken_bits
+    outcomes = [(row["lr"], row["status"], row["step"]) for row in results(sweep)]
+    assert outcomes == [(0.02, "finished", 14), (0.01, "finished", 14), (0.001, "pruned", 5)]
+    assert "Starting Ray" not in command("sweep", "space.yaml", "--run-dir", sweep).succeeds()
+
+
+def test_a_signal_saves_every_trial_and_optuna_goes_on():
+    space = {"lr": {"loguniform": [1e-3, 1e-1]}, "ema_rate": {"uniform": [0.1, 0.9]}}
+    write_space(space=space, search="optuna", samples=5, ema_samples=2)
+    with command("sweep", "space.yaml", "trouble=wait@7", "--run-dir", "sweep") as driver:
+        reached("wait@7", driver)
+        os.killpg(driver.pid, signal.SIGINT)
+        wait_for(lambda: "Stopping" in driver.output)
+        Path("go").touch()
+        assert driver.wait() == 130, driver.output
+    started = {row["trial"]: row["lr"] for row in results("sweep")}
+    command("sweep", "space.yaml", "--run-dir", "sweep").succeeds()
+    rows = results("sweep")
+    assert [row["status"] for row in rows] == ["finished"] * 10
+    assert started.items() <= {row["trial"]: row["lr"] for row in rows}.items()
+    assert len({row["lr"] for row in rows}) == 5
+
+
+def test_trials_of_several_workers_take_turns_on_a_cluster_with_room_for_one(unbroken_bits):
+    write_space(space={"lr": [0.02, 0.001]}, asha={"grace_steps": 10}, workers=2, cpus_per_worker=1)
+    command("sweep", "space.yaml", "--run-dir", "sweep", "--concurrency", 1).succeeds()
+    assert [row["status"] for row in results("sweep")] == ["finished", "pruned"]
+    assert {attempt["workers"] for attempt in attempts("sweep", 1)} == {2}
+    assert bits("sweep/trials/0001") == unbroken_bits
