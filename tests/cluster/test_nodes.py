@@ -89,7 +89,7 @@ def test_fake_gpus_are_scheduled_by_type_and_a_preemption_stops_a_fixed_group(mo
     Path("examples_denoiser.py").write_text(example.read_text())
     Path("probe.py").write_text(GPU_PROBE)
     with Cluster(2, "--num-gpus=2", '--resources={"accelerator_type:T4": 1}') as cluster:
-        node = cluster.add_node(2, "--num-gpus=2", '--resources={"accelerator_type:A10G": 1}')
+        node = cluster.add_node(2, gpus=2, resources={"accelerator_type:A10G": 1})
         refused = start(cluster, monkeypatch, "probe.py", "--workers=5", "--accelerator-type=H100")
         assert refused.wait() == 2
         assert "4 CPU of the 5 needed and 4 GPU of the 5 needed and no H100" in refused.output
@@ -129,13 +129,17 @@ def test_a_run_waits_for_the_autoscaler_and_says_so(monkeypatch, unbroken_bits):
 
     def autoscaler(cluster):
         kinds = {"head": ({"CPU": 0}, 0), "gpu": ({"CPU": 1, "GPU": 1}, 2)}
+        commands = ("initialization", "head_setup", "worker_setup", "worker_start_ray")
         provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "launch_multiple": True}
         provider |= {"disable_node_updaters": True, "disable_launch_config_check": True}
         return {
             "cluster_name": "fake",
             "max_workers": 2,
             "provider": provider | {"gcs_address": cluster.address, "head_node_id": head},
-            "auth": {},
+            **{key: {} for key in ("auth", "file_mounts", "docker")},
+            **{f"{kind}_commands": [] for kind in commands},
+            "cluster_synced_files": [],
+            "idle_timeout_minutes": 5,
             "head_node_type": "head",
             "available_node_types": {
                 name: {"resources": resources, "node_config": {}, "max_workers": most}

@@ -1,6 +1,7 @@
 """A real Ray cluster on loopback, made with `ray start`, that has nothing of ours installed."""
 
 import contextlib
+import ctypes
 import json
 import os
 import secrets
@@ -19,15 +20,26 @@ from tests.support.processes import Process, wait_for
 from tests.support.s3 import free_port, is_listening
 
 ROOT = Path(__file__).parents[2]
+_STORE_BYTES = 100_000_000
+# As ray.cluster_utils does it. `ray start --address` would have to leave loopback.
+_JOIN = """
+import json, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+parameters = RayParams(node_ip_address="127.0.0.1", **ports, **json.loads(sys.argv[1]))
+Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
+print("Ray runtime started")
+"""
 
 
 def _hold_node(command, variables):
     """Ray's agents outlive their parents. As their subreaper, this process can still find them."""
-    import ctypes
-
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
     subprocess.run(command, env=variables, cwd="/", check=True)
-    psutil.wait_procs(psutil.Process().children())
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
 
 
 def end_node(node):
@@ -70,7 +82,12 @@ class Cluster:
             config.write_text(json.dumps(autoscaler(self)))
             flags = (*flags, f"--autoscaling-config={config}")
         ports = [f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"]
-        self._start(cpus, "--head", f"--temp-dir={self.home}/r", *ports, *flags)
+        ports += [f"--dashboard-agent-listen-port={free_port()}"]
+        ports += ["--min-worker-port=0", "--max-worker-port=0"]
+        sizes = [f"--num-cpus={cpus}", f"--object-store-memory={_STORE_BYTES}"]
+        self._start(
+            self.ray("start", "--head", f"--temp-dir={self.home}/r", *sizes, *ports, *flags)
+        )
         wait_for(lambda: is_listening(self.dashboard_port))
         return self
 
@@ -79,16 +96,13 @@ class Cluster:
             end_node(node)
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def add_node(self, cpus, *flags, wrapper=()):
-        return self._start(cpus, f"--address={self.address}", *flags, wrapper=wrapper)
+    def add_node(self, cpus, gpus=0, resources=None, wrapper=()):
+        node = {"gcs_address": self.address, "num_cpus": cpus, "num_gpus": gpus}
+        node["temp_dir"] = f"{self.home}/{len(self._nodes)}"
+        node |= {"resources": resources, "object_store_memory": _STORE_BYTES}
+        return self._start([*wrapper, self.python, "-c", _JOIN, json.dumps(node)])
 
-    def _start(self, cpus, *flags, wrapper=()):
-        command = [*wrapper, *self.ray("start", f"--num-cpus={cpus}", *flags)]
-        command += [
-            "--object-store-memory=100000000",
-            f"--dashboard-agent-listen-port={free_port()}",
-        ]
-        command += ["--min-worker-port=0", "--max-worker-port=0"]
+    def _start(self, command):
         node = Process(_hold_node, command, self.variables)
         self._nodes.append(node)
         try:

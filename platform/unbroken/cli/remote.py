@@ -1,5 +1,6 @@
 """With `--address http://...`, a command is sent to that cluster as a job."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import typer
 from unbroken.errors import InputError
 from unbroken.launching.on_ray.connection import cluster_address
 from unbroken.launching.on_ray.shipping import users_modules
-from unbroken.launching.on_ray.submission import Relocate, submit
+from unbroken.launching.on_ray.submission import submit
 from unbroken.storage.uris import is_uri, local_path, without_credentials
 
 
@@ -28,19 +29,21 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
 
     named = [] if command == "resume" else [subject, flags.get("config")]
     shipped = {text: file for text in named if text and (file := _local_file(text))}
-    files = [*shipped.values(), *_code_of(command, subject, assignments, flags.get("config"))]
+    found = _code_folders(command, subject, assignments, flags.get("config"))
+    folders = [Path(local_path(folder)) for folder in found if folder]
+    files = {*shipped.values(), *(file for folder in folders for file in users_modules(folder))}
+    root = Path(os.path.commonpath([*folders, *(file.parent for file in files)] or ["/"]))
 
-    def arguments(relocate: Relocate) -> list[str]:
-        def translate(value: Any) -> str:
-            if value not in shipped:
-                return str(value)
-            return relocate(shipped[value]) + value.removeprefix(_without_class(value))
+    def translate(value: Any) -> str:
+        if value not in shipped:
+            return str(value)
+        return str(shipped[value].relative_to(root)) + value.removeprefix(_without_class(value))
 
-        given = {name: v for name, v in flags.items() if v is not None and v is not False}
-        options = [f"--{name.replace('_', '-')}={translate(v)}" for name, v in given.items()]
-        return [command, translate(subject), *assignments, *options]
-
-    raise typer.Exit(submit(address, files, arguments))
+    given = {name: v for name, v in flags.items() if v is not None and v is not False}
+    options = [f"--{name.replace('_', '-')}={translate(v)}" for name, v in given.items()]
+    raise typer.Exit(
+        submit(address, [command, translate(subject), *assignments, *options], files, root)
+    )
 
 
 def _check_location(location: str | None) -> None:
@@ -62,8 +65,10 @@ def _local_file(text: str) -> Path | None:
     return file if file.is_file() else None
 
 
-def _code_of(command: str, subject: str, assignments: list[str], config: str | None) -> list[Path]:
-    """The user's modules. Loading them here also finds bad input before anything is sent."""
+def _code_folders(
+    command: str, subject: str, assignments: list[str], config: str | None
+) -> list[str | None]:
+    """Where the user's code is. Loading it here also finds bad input before anything is sent."""
     from unbroken.launching.plan import plan_train
     from unbroken.recipes.reference import find_recipe
     from unbroken.settings.text import parse_assignments, read_mapping
@@ -74,11 +79,9 @@ def _code_of(command: str, subject: str, assignments: list[str], config: str | N
     if command == "train":
         recipe = find_recipe(subject)
         plan_train(recipe, (read_mapping(config) if config else {}) | given, None, None)
-        return users_modules(recipe.search_path)
+        return [recipe.search_path]
     from unbroken.sweeps.design import design_sweep
     from unbroken.sweeps.space import read_space
 
     space = read_space(subject)
-    return users_modules(design_sweep(space, given).recipe.search_path) + users_modules(
-        space.folder
-    )
+    return [design_sweep(space, given).recipe.search_path, space.folder]

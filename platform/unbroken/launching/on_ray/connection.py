@@ -16,7 +16,7 @@ from typing import Any
 from unbroken.errors import InputError
 from unbroken.events import Report, Said
 from unbroken.launching.on_ray.embedded import PRIVATE, embedded_ray, environment
-from unbroken.launching.on_ray.shipping import runtime_env, users_modules
+from unbroken.launching.on_ray.shipping import py_modules
 
 
 def cluster_address(given: str | None) -> str | None:
@@ -60,7 +60,7 @@ def connect(
             stack.enter_context(_session(address, None))
         else:
             staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            code, _ = runtime_env(users_modules(search_path), staging)
+            code = {"py_modules": py_modules(search_path, staging)}
             stack.enter_context(_session(address, code))
         yield
 
@@ -71,12 +71,11 @@ def _as_private_client() -> Iterator[None]:
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     AuthenticationTokenLoader.instance().reset_cache()
     try:
-        yield
+        with _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
         AuthenticationTokenLoader.instance().reset_cache()
 
 
@@ -94,10 +93,22 @@ def _session(address: str, code: dict[str, Any] | None) -> Iterator[None]:
         sys.excepthook = excepthook
         if threading.current_thread() is threading.main_thread() and on_sigterm is not None:
             signal.signal(signal.SIGTERM, on_sigterm)
+    # Ray prints a paragraph for each process that dies, whatever log_to_driver says.
+    try:
+        with _replaced(ray._private.worker, "print_to_stdstream", lambda *_, **__: None):
+            yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        ray.shutdown()
+        setattr(module, name, before)
 
 
 def _require_listener(address: str) -> None:

@@ -14,6 +14,7 @@ import ray
 from unbroken.events import Said, Stepped, Stop
 from unbroken.launching.on_ray.embedded import restore_user_home
 from unbroken.launching.on_ray.relay import Message
+from unbroken.launching.on_ray.shipping import find_users_modules
 from unbroken.launching.signals import STOP_SIGNALS, StopSwitch
 
 _POST_SECONDS = 0.2
@@ -24,6 +25,7 @@ switch = StopSwitch()  # this process's own
 def prepare_process(working_directory: str) -> None:
     """Call on an actor's main thread, the only one that can take over signals."""
     restore_user_home()
+    find_users_modules()
     with contextlib.suppress(OSError):  # another node need not have it
         os.chdir(working_directory)
     for number in STOP_SIGNALS:

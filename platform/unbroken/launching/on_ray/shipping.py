@@ -1,41 +1,53 @@
 """Sending code to a cluster that has our dependencies and nothing else of ours."""
 
 import importlib.util
-import os
 import shutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from unbroken.recipes.reference import imported_from
 
 _PACKAGES = ("unbroken", "train_fns", "tune_spaces")
+_USERS_CODE = "_unbroken_users_code"
 
 
-def runtime_env(files: Iterable[Path], staging: Path) -> tuple[dict[str, Any], Path]:
-    """A Ray runtime environment with our packages and the user's `files`, copied to `staging`.
+def our_packages() -> list[str]:
+    """For a runtime environment's `py_modules`."""
+    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    return [str(Path(spec.origin).parent) for spec in specs if spec.origin]
 
-    Also returns the folder that `staging` mirrors.
-    """
-    files = set(files)
-    root = Path(os.path.commonpath([file.parent for file in files])) if files else Path.cwd()
+
+def users_modules(folder: Path) -> set[Path]:
+    """The Python files in a recipe's folder, and the packages there that were imported so far."""
+    packages = {folder / name.partition(".")[0] for name in imported_from(folder)}
+    return {*folder.glob("*.py"), *(file for path in packages for file in path.rglob("*.py"))}
+
+
+def mirror(files: Iterable[Path], root: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    (target / "__main__.py").touch()  # Ray refuses an empty folder
     for file in files:
-        copy = staging / file.relative_to(root)
+        copy = target / file.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-    (staging / "__main__.py").touch()  # Ray refuses an empty folder
-    return {"py_modules": list(map(str, _our_packages())), "working_dir": str(staging)}, root
 
 
-def users_modules(search_path: str | None) -> list[Path]:
-    """The Python files in a recipe's folder, and the packages there that were imported so far."""
+def py_modules(search_path: str | None, staging: Path) -> list[str]:
+    """Our packages, and the user's modules inside one more, where they cannot shadow Ray's own.
+
+    Not a `working_dir`: nodes that share a machine delete that under each other's feet.
+    """
     if search_path is None:
-        return []
+        return our_packages()
     folder = Path(search_path).absolute()
-    packages = {folder / name.partition(".")[0] for name in imported_from(folder)}
-    return sorted({*folder.glob("*.py"), *(f for p in packages for f in p.rglob("*.py"))})
+    mirror(users_modules(folder), folder, staging / _USERS_CODE)
+    return [*our_packages(), str(staging / _USERS_CODE)]
 
 
-def _our_packages() -> list[Path]:
-    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
-    return [Path(spec.origin).parent for spec in specs if spec.origin]
+def find_users_modules() -> None:
+    """On a worker: make what `py_modules` sent importable."""
+    spec = importlib.util.find_spec(_USERS_CODE)
+    for folder in spec.submodule_search_locations or () if spec else ():
+        if folder not in sys.path:
+            sys.path.append(folder)

@@ -5,34 +5,32 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.launching.on_ray.embedded import environment
-from unbroken.launching.on_ray.shipping import runtime_env
+from unbroken.launching.on_ray.shipping import mirror, our_packages
 from unbroken.launching.signals import StopSwitch
 
 STOP_GRACE_SECONDS = 120  # between SIGTERM and SIGKILL; Ray's own 3 are too few for a large save
 _POLL_SECONDS = 1.0
 
-Relocate = Callable[[Path], str]  # a shipped file's path as the job sees it
 
-
-def submit(address: str, files: list[Path], arguments: Callable[[Relocate], list[str]]) -> int:
-    """Run `unbroken ARGUMENTS...` beside copies of `files`, and return its exit status."""
+def submit(address: str, arguments: list[str], files: Iterable[Path], root: Path) -> int:
+    """Run `unbroken ARGUMENTS...` beside copies of `files` under `root`. Returns its status."""
     from ray.job_submission import JobStatus, JobSubmissionClient
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     # The client would let RAY_ADDRESS win over the address that it is given.
     with tempfile.TemporaryDirectory() as staging, environment({"RAY_ADDRESS": address}):
-        code, root = runtime_env(files, Path(staging))
-        code["env_vars"] = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)}
-        words = arguments(lambda file: str(file.relative_to(root)))
+        mirror(files, root, Path(staging))
+        grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)}
+        code = {"py_modules": our_packages(), "working_dir": staging, "env_vars": grace}
         try:
             client = JobSubmissionClient(address)
-            entrypoint = shlex.join(["exec", "python", "-m", "unbroken", *words])
+            entrypoint = shlex.join(["exec", "python", "-m", "unbroken", *arguments])
             job = client.submit_job(entrypoint=entrypoint, runtime_env=code)
         except (OSError, RuntimeError) as error:
             raise InputError(f"Cannot submit a job to {address}: {error}") from None
