@@ -10,10 +10,11 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
-from unbroken.storage.folder import UNFINISHED, Content, Entry, Folder, Log
+from unbroken.storage.folder import UNFINISHED, Content, Entry, Folder, Log, Stamp
 
 _NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 _lock_descriptors: set[int] = set()
@@ -50,6 +51,25 @@ def _make_folder(path: Path) -> None:
         _make_folder(path.parent)
         path.mkdir(exist_ok=True)
         _sync(path.parent)
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # `cp -p` keeps the first two
+
+
+def _walk(
+    path: Path, prefix: str, skip: Callable[[str], bool], above: tuple[Path, ...]
+) -> Iterator[tuple[str, Stamp]]:
+    if (real := path.resolve()) in above:
+        raise OSError(errno.ELOOP, "it links to a folder above it", str(path))
+    with os.scandir(path) as found:
+        for entry in found:
+            if skip(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip, (*above, real))
+            else:
+                yield prefix + entry.name, _stamp(entry.stat())
 
 
 class DiskLog(Log):
@@ -105,6 +125,16 @@ class DiskFolder(Folder):
 
     def read(self, name: str, start: int = 0) -> bytes:
         return _read(self.path / name, start)
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    def stamp(self, name: str) -> Stamp | None:
+        path = self.path / name
+        return _stamp(path.stat()) if path.is_file() else None
+
+    def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
+        return dict(_walk(self.path, "", skip, ())) if self.path.is_dir() else {}
 
     def write(self, name: str, content: Content) -> None:
         target = self.path / name

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol
 
 # Starts the name of anything half written or half deleted. Readers ignore such names, and the
 # next writer removes them.
@@ -21,6 +21,10 @@ Content = bytes | Callable[[Sink], None]
 class Entry(NamedTuple):
     size: int
     is_folder: bool
+
+
+# A file's size and times. Writing the file changes them.
+Stamp = tuple[int, ...]
 
 
 class Log(ABC):
@@ -72,6 +76,18 @@ class Folder(ABC):
 
     @abstractmethod
     def read(self, name: str, start: int = 0) -> bytes: ...
+
+    @abstractmethod
+    def open(self, name: str) -> IO[bytes]:
+        """A file to seek in and to read piece by piece."""
+
+    @abstractmethod
+    def stamp(self, name: str) -> Stamp | None:
+        """None if there is no such file, as for a folder."""
+
+    @abstractmethod
+    def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
+        """Every file at any depth, unless `skip` is true of its name or of a folder's above it."""
 
     @abstractmethod
     def write(self, name: str, content: Content) -> None:

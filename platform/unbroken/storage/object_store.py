@@ -1,16 +1,17 @@
 """A folder in an object store, through pyarrow.fs."""
 
 import contextlib
+import io
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import IO, Any, TypeVar
 
 import pyarrow
 import pyarrow.fs
 
 from unbroken.errors import InputError
-from unbroken.storage.folder import Content, Entry, Folder, Log
+from unbroken.storage.folder import Content, Entry, Folder, Log, Stamp
 from unbroken.storage.segmented_log import SegmentedLog
 from unbroken.storage.uris import without_credentials
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 SCHEMES = ("s3", "gs", "gcs")
 RETRY_WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
+_READ_AHEAD = 2**20  # bytes; each read is a request
 _PERMANENT = re.compile(
     "ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED"
 )
@@ -54,6 +56,38 @@ def _connect(uri: str) -> tuple[pyarrow.fs.FileSystem, str]:
     return filesystem, (bucket + key).rstrip("/")
 
 
+def _stamp(info: pyarrow.fs.FileInfo) -> Stamp:
+    return info.size, info.mtime_ns or 0
+
+
+class _RetriedReader(io.RawIOBase):
+    def __init__(self, file: pyarrow.NativeFile) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readall(self) -> bytes:
+        return self.read(self._file.size() - self.tell()) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._file.tell()
+        data = _retried(lambda: self._file.read_at(len(buffer), start))
+        buffer[: len(data)] = data
+        self._file.seek(start + len(data))
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
 class ObjectFolder(Folder):
     moves_atomically = False
 
@@ -88,6 +122,20 @@ class ObjectFolder(Folder):
                 return file.read_at(max(file.size() - start, 0), min(start, file.size()))
 
         return _retried(download)
+
+    def open(self, name: str) -> IO[bytes]:
+        file = _retried(lambda: self._filesystem.open_input_file(self._path(name)))
+        return io.BufferedReader(_RetriedReader(file), _READ_AHEAD)
+
+    def stamp(self, name: str) -> Stamp | None:
+        info = _retried(lambda: self._filesystem.get_file_info(self._path(name)))
+        return _stamp(info) if info.is_file else None
+
+    def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
+        selector = pyarrow.fs.FileSelector(self._root, allow_not_found=True, recursive=True)
+        found = _retried(lambda: self._filesystem.get_file_info(selector))
+        files = {info.path[len(self._root) + 1 :]: _stamp(info) for info in found if info.is_file}
+        return {name: stamp for name, stamp in files.items() if not any(map(skip, name.split("/")))}
 
     def write(self, name: str, content: Content) -> None:
         def upload() -> None:
