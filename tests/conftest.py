@@ -9,6 +9,7 @@ from tests.support.offline import stay_on_this_machine
 
 _HOME = tempfile.mkdtemp(prefix="home-")
 stay_on_this_machine(_HOME)
+os.environ["UNBROKEN_CACHE_DIR"] = f"{_HOME}/cache"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
