@@ -1,0 +1,145 @@
+"""A folder, a zip, a tar or one file, all seen as files with names in one fixed order."""
+
+import contextlib
+import functools
+import gzip
+import io
+import re
+import shutil
+import tarfile
+import tempfile
+import threading
+import unicodedata
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Self
+
+from unbroken.errors import InputError
+from unbroken.image_sets.source import Opener, reading
+from unbroken.storage import Location, open_folder, open_parent
+from unbroken.storage.folder import Folder, Stamp
+
+_ZIPS, _TARS = (".zip", ".npz"), (".tar", ".tar.gz", ".tgz")
+ARCHIVES = (*_ZIPS, *_TARS)
+
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+_NAME_IS_UTF8 = 0x800
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The stored files that a location stands for. Making one reads none of them."""
+
+    folder: Folder
+    file: str  # the one that was named; empty if the folder was
+    stamps: dict[str, Stamp]
+
+    @classmethod
+    def of(cls, location: Location) -> Self:
+        folder = open_folder(location)
+        with reading(folder.show()):
+            is_bucket = re.fullmatch(r"\w+://[^/]*/?", folder.location.partition("?")[0])
+            parent, name = (folder, "") if is_bucket else open_parent(location)
+            if name and parent.stamp(name):
+                names = {name, name.replace("images-idx3", "labels-idx1")}  # IDX comes in pairs
+                return cls(parent, name, {n: stamp for n in names if (stamp := parent.stamp(n))})
+            if stamps := folder.walk(is_clutter):
+                return cls(folder, "", stamps)
+        raise InputError(
+            f"There is no data at {folder.show().partition('?')[0]}: it is missing or empty. "
+            "Give a file or a folder that every node can read."
+        )
+
+    def __str__(self) -> str:
+        return self.folder.show(self.file).partition("?")[0]
+
+
+class Files:
+    def __init__(self, root: str, found: Iterable[tuple[str, Opener]], scratch: Path) -> None:
+        self.scratch = scratch  # for what must be unpacked; /tmp is often memory
+        self.notes: list[str] = []  # what readers left out or assumed
+        openers: dict[str, Opener] = {}
+        for raw_name, opener in found:
+            name = plain_name(raw_name)
+            if name in openers:
+                raise InputError(f"{root} holds {name} twice. Remove or rename one.")
+            if not any(map(is_clutter, name.split("/"))):
+                openers[name] = opener
+        wrapper = common_folders(openers)  # archives often wrap everything in one folder
+        self.root = f"{root}/{wrapper}".rstrip("/")
+        self._openers = {name.removeprefix(wrapper): openers[name] for name in sorted(openers)}
+        self.names = list(self._openers)
+
+    def show(self, name: str) -> str:
+        return f"{self.root}/{name}".rstrip("/")
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._openers[name]()
+
+
+def plain_name(name: str) -> str:
+    """The same on every system: macOS stores é as two characters, and Windows writes \\."""
+    parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+    return "/".join(part for part in parts if part not in ("", ".", ".."))
+
+
+def common_folders(names: Iterable[str]) -> str:
+    first, last = min(names, default=""), max(names, default="")
+    folders = (first[: slash.end()] for slash in re.finditer("/", first))
+    return max(filter(last.startswith, folders), default="")
+
+
+@contextlib.contextmanager
+def open_files(listing: Listing, scratch: Path) -> Iterator[Files]:
+    folder, name, root = listing.folder, listing.file.lower(), str(listing)
+    with contextlib.ExitStack() as stack:
+        with reading(root):
+            if name.endswith(_ZIPS):
+                found = list(_in_zip(stack.enter_context(folder.open(listing.file))))
+            elif name.endswith(_TARS):
+                file = stack.enter_context(folder.open(listing.file))
+                if name.endswith("gz"):  # to seek back in gzip is to start again
+                    packed, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+                    shutil.copyfileobj(gzip.GzipFile(fileobj=packed), file)
+                    file.seek(0)
+                found = list(_in_tar(stack.enter_context(tarfile.TarFile(fileobj=file))))
+            else:
+                root = folder.show().partition("?")[0]
+                found = [(each, functools.partial(folder.open, each)) for each in listing.stamps]
+        yield Files(root, found, scratch)
+
+
+def _in_zip(file: IO[bytes]) -> Iterator[tuple[str, Opener]]:
+    archive, lock = zipfile.ZipFile(file), threading.Lock()
+
+    def open_member(member: zipfile.ZipInfo) -> IO[bytes]:
+        with lock:
+            return archive.open(member)
+
+    for member in archive.infolist():
+        name = member.filename
+        if not member.flag_bits & _NAME_IS_UTF8:  # macOS and Linux write UTF-8 without saying so
+            with contextlib.suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        if not member.is_dir():
+            yield name, functools.partial(open_member, member)
+
+
+def _in_tar(archive: tarfile.TarFile) -> Iterator[tuple[str, Opener]]:
+    lock = threading.Lock()  # members share the archive's position
+
+    def open_member(member: tarfile.TarInfo) -> IO[bytes]:
+        with lock:
+            if (file := archive.extractfile(member)) is None:
+                raise OSError("it is not a regular file")
+            return io.BytesIO(file.read())
+
+    for member in archive:
+        if not member.isdir():
+            yield member.name, functools.partial(open_member, member)
