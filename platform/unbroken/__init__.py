@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from unbroken.adapter.loader import SeekableLoader
     from unbroken.api import resume, sweep, train
     from unbroken.errors import DivergedError, InputError, UnbrokenError
+    from unbroken.image_sets.image_set import ImageSet
+    from unbroken.image_sets.loading import load_images
     from unbroken.launching.launch import Result
     from unbroken.recipes.recipe import Recipe
     from unbroken.settings.fields import Free, Options
@@ -22,6 +24,7 @@ __all__ = [
     "Checkpointer",
     "DivergedError",
     "Free",
+    "ImageSet",
     "InputError",
     "Options",
     "Recipe",
@@ -29,6 +32,7 @@ __all__ = [
     "SeekableLoader",
     "SweepResult",
     "UnbrokenError",
+    "load_images",
     "resume",
     "sweep",
     "train",
@@ -39,6 +43,7 @@ _HOMES = {
     "Checkpointer": "adapter.checkpointer",
     "DivergedError": "errors",
     "Free": "settings.fields",
+    "ImageSet": "image_sets.image_set",
     "InputError": "errors",
     "Options": "settings.fields",
     "Recipe": "recipes.recipe",
@@ -46,6 +51,7 @@ _HOMES = {
     "SeekableLoader": "adapter.loader",
     "SweepResult": "sweeps.results",
     "UnbrokenError": "errors",
+    "load_images": "image_sets.loading",
     "resume": "api",
     "sweep": "api",
     "train": "api",
