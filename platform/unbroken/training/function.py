@@ -66,6 +66,7 @@ def _restore(
     """Rank 0 picks the checkpoint, tells the rest, and becomes the run's writer."""
     here = environment(worker.device)
     everyone = team.gather((here, data.order.size))
+    fingerprints = team.gather(data.fingerprints)
     if worker.rank:
         step = team.gather(None)[0]
         checkpoint = None if step is None else Shelf(folder).load(step)
@@ -74,7 +75,9 @@ def _restore(
         return None, is_observed(checkpoint)
 
     facts = {"settings": config.values(), "environment": here, "train_size": data.order.size}
+    facts["fingerprints"] = data.fingerprints
     _check_workers(everyone, worker)
+    _check_same_data(fingerprints)
     fence = Fence(folder, job.launch)
     store = Store(folder, fence.guard)
     checkpoint = store.recover(worker.report)
@@ -105,6 +108,15 @@ def _check_workers(workers: list[tuple[dict[str, str], int]], worker: Worker) ->
             worker.report(Warned(f"Worker {rank} is unlike worker 0 ({difference}). {_NO_PROMISE}"))
 
 
+def _check_same_data(fingerprints: list[dict[str, str]]) -> None:
+    for rank, its_own in enumerate(fingerprints):
+        if difference := _difference(fingerprints[0], its_own):
+            raise InputError(
+                f"Worker {rank} has other data than worker 0 (fingerprint of {difference}). "
+                "Give every node the same copy."
+            )
+
+
 def _check_checkpoint(
     checkpoint: Checkpoint, config: Config, facts: dict[str, Any], worker: Worker
 ) -> None:
@@ -117,6 +129,12 @@ def _check_checkpoint(
             f"The run was trained on {stored['train_size']} examples, and the data now has "
             f"{facts['train_size']}. Restore the data, or start a new run."
         )
+    for role, old in stored.get("fingerprints", {}).items():
+        if (new := facts["fingerprints"].get(role, old)) != old:
+            raise InputError(
+                f"The {role} data has changed since step {step} was saved (fingerprint {old} -> "
+                f"{new}). Restore the data, or start a new run."
+            )
     if difference := _difference(stored["environment"], facts["environment"]):
         worker.report(Warned(f"Step {step} was saved elsewhere ({difference}). {_NO_PROMISE}"))
 

@@ -34,6 +34,11 @@ class Data:
         self.validation = Batches(validation, collate)
         self.validation_size = 0 if validation is None else dataset_size(validation, "validation")
         size = dataset_size(train, "training")
+        self.fingerprints = {
+            role: fingerprint
+            for role, dataset in (("training", train), ("validation", validation))
+            if isinstance(fingerprint := getattr(dataset, "fingerprint", None), str)
+        }
         if settings.drop_last and size < settings.batch_size:
             raise InputError(
                 f"drop_last=true leaves no batch: batch_size={settings.batch_size}, "
