@@ -24,7 +24,7 @@ ENDLESS = {
     "log_loss_every_epochs": None,
     "sample_every_updates": 100,
 }
-# Notice a dead node in seconds, and give up on a placement that counted on it.
+# Notice a dead node in seconds.
 BRISK = {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "0"}
 
 
@@ -44,7 +44,6 @@ def drain(cluster, pid):
 
 
 def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch):
-    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "45")
     Path("temp").mkdir()  # where the driver keeps Ray Train's own folder
     monkeypatch.setenv("TMPDIR", str(Path("temp").absolute()))
     settings = [f"{key}={json.dumps(value)}" for key, value in ENDLESS.items()]
@@ -63,9 +62,10 @@ def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch)
             returned = cluster.add_node(1)
             sees(r"changes size\. Step (\d+) is saved.*Resuming at step \1 .* on 2 workers")
             drain(cluster, returned.pid)
-            sees("A node is being taken away")
+            sees(r"taken away\. Step (\d+) is saved.*Resuming at step \1 .* on 1 worker")
             os.kill(driver.pid, signal.SIGTERM)
             assert driver.wait() == 143, driver.output
+    assert "Reporting training result" not in driver.output
     train("local", stop_at=steps("run")[-1] + 1, **ENDLESS)
     train("run", stop_at=steps("run")[-1] + 1, **ENDLESS)
     assert bits("run") == bits("local")

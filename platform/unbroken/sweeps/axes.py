@@ -81,7 +81,7 @@ class Axis:
     def edge(self, value: Any) -> str | None:
         """Which end of the range `value` lies at, if any: "lower" or "upper"."""
         if self.values is not None:
-            numbers = [v for v in self.values if is_numeric([v])]
+            numbers = {v for v in self.values if is_numeric([v])}
             ends = {min(numbers): "lower", max(numbers): "upper"} if len(numbers) > 1 else {}
             return ends.get(value) if is_numeric([value]) else None
         if self.bounds is None or not all(map(math.isfinite, self.bounds)):

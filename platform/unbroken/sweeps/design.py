@@ -24,6 +24,7 @@ Values = dict[str, Any]  # the swept keys of one training
 MOST_TRAININGS = 10_000
 _DEFAULT_SAMPLES = 10
 _DEFAULT_EMA_SAMPLES = 8
+_DRAWS_PER_EMA = 51
 
 
 @dataclass(frozen=True)
@@ -161,5 +162,8 @@ def _ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:
         return axis.values
     only_sampled_axis = not any(other.sampler for other in axes) and space.search == "grid"
     count = space.ema_samples or (only_sampled_axis and space.samples) or _DEFAULT_EMA_SAMPLES
-    drawn = _sample({axis.key: axis.sampler}, min(count, 64), space.search_seed + 1)
-    return sorted({float(values[axis.key]) for values in drawn})
+    # Evenly spaced quantiles of many draws: so few plain draws would leave wide gaps.
+    count = min(count, 64)
+    drawn = _sample({axis.key: axis.sampler}, _DRAWS_PER_EMA * count, space.search_seed)
+    ordered = sorted(float(values[axis.key]) for values in drawn)
+    return list(dict.fromkeys(ordered[_DRAWS_PER_EMA // 2 :: _DRAWS_PER_EMA]))

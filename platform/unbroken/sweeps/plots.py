@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from unbroken.schedules import EMA_SETTINGS
 from unbroken.sweeps.axes import Axis, is_numeric
 from unbroken.sweeps.board import show
 from unbroken.sweeps.design import Design
@@ -44,6 +45,10 @@ def plot(design: Design, entries: list[Entry]) -> bytes:
     return picture.getvalue()
 
 
+def _label(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else show(value)
+
+
 def _levels(key: str, entries: list[Entry]) -> list[Any]:
     distinct = list({repr(entry.values[key]): entry.values[key] for entry in entries}.values())
     return sorted(distinct) if is_numeric(distinct) else sorted(distinct, key=show)
@@ -71,8 +76,8 @@ def _against(panel: Axes, axis: Axis, finished: list[Entry], stopped: list[Entry
         panel.set_xscale("log")
         panel.xaxis.set_major_formatter("{x:g}")
         panel.xaxis.set_minor_formatter("")
-    if not numeric or (axis.values and len(levels) <= 8):
-        panel.set_xticks(levels if numeric else range(len(levels)), list(map(show, levels)))
+    if not numeric or (len(levels) <= 8 and (axis.values or axis.key in EMA_SETTINGS)):
+        panel.set_xticks(levels if numeric else range(len(levels)), list(map(_label, levels)))
         panel.xaxis.set_minor_locator(NullLocator())
     panel.set_xlabel(axis.key)
 
@@ -96,7 +101,5 @@ def _heat_map(panel: Axes, across: Axis, down: Axis, entries: list[Entry], desig
             panel.text(x, y, f"{cells[y, x]:.4g}", ha="center", va="center", color=colour, size=8)
     for levels, set_ticks in ((xs, panel.set_xticks), (ys, panel.set_yticks)):
         kept = range(0, len(levels), math.ceil(len(levels) / 8))
-        set_ticks(
-            kept, [f"{levels[i]:.3g}" if is_numeric(levels) else show(levels[i]) for i in kept]
-        )
+        set_ticks(kept, [_label(levels[i]) for i in kept])
     panel.set(xlabel=across.key, ylabel=down.key)

@@ -15,6 +15,7 @@ from unbroken.rundir import ownership
 from unbroken.rundir.directory import next_numbered
 from unbroken.storage.folder import Folder
 from unbroken.sweeps import directory
+from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.board import Board, print_table, show
 from unbroken.sweeps.checks import check_design, rampup_warning
 from unbroken.sweeps.design import Design
@@ -145,7 +146,8 @@ def _show_leaders(design: Design, folder: Folder, entries: list[Entry], board: B
         print()
         print_table([design.space.metric, *keys, "trial", "weights"], rows)
         print()
-    for axis in design.all_axes:
+    kept_emas = [Axis(key, [e.values[key] for e in entries]) for key in keys[len(design.axes) :]]
+    for axis in (*design.axes, *kept_emas):
         if edge := axis.edge(value := best.values[axis.key]):
             board(
                 Said(f"The best {axis.key}, {show(value)}, lies on the {edge} edge of its range.")

@@ -1,5 +1,6 @@
 """A TorchTrainer worker: the training function, joined to Ray."""
 
+import logging
 import signal
 import threading
 from typing import Any
@@ -33,6 +34,7 @@ class PermanentFailure(Exception):
 def train_on_worker(job: Job, relay: Any) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
+    _keep_rays_log_off_the_console()
     link = Link(relay, rank, also_watch=_preemption)
     dashboard = Dashboard(open_folder(job.location))
 
@@ -62,6 +64,12 @@ def wind_down() -> None:
     switch.request(REGROUPING)
     if _training.acquire(timeout=WIND_DOWN_SECONDS):
         _training.release()
+
+
+def _keep_rays_log_off_the_console() -> None:
+    """The console is echoed to the driver. Ray Train's log files still get everything."""
+    logger = logging.getLogger("ray.train")
+    logger.handlers = [handler for handler in logger.handlers if handler.name != "console"]
 
 
 def _preemption() -> Stop | None:
