@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from signal import SIGTERM
 from typing import Literal
 
 
@@ -52,6 +53,11 @@ class Stop:
 
     reason: str
     signal: int | None = None
+
+
+AT_STEP = Stop("--stop-at")
+PREEMPTED = Stop("preemption", int(SIGTERM))
+REGROUPING = Stop("the group changes size")
 
 
 @dataclass(frozen=True)

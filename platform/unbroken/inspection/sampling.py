@@ -1,5 +1,7 @@
 """`unbroken sample`: images from a run's weights. It only reads the run, so that may be live."""
 
+from functools import partial
+
 import torch
 
 from unbroken.checkpointing.plain_names import load_plain_state_dict
@@ -15,7 +17,7 @@ from unbroken.settings.config import Config
 from unbroken.storage import Location, open_parent
 from unbroken.training.arithmetic import arithmetic, local_device
 from unbroken.training.previews import draw
-from unbroken.training.state import Data, build_model, weights_part
+from unbroken.training.state import Data, build_model, load_part, weights_part
 
 _FORMATS = {"png": Samples.png, "npz": Samples.npz}
 
@@ -47,7 +49,7 @@ def sample_to_file(
             raise InputError(f"The recipe {recipe_type.__name__} has no sample() method.")
         Data(recipe)  # a recipe may size its model by its data
         model = build_model(recipe)
-        load_plain_state_dict(model, checkpoint.parts[weights_part(weights)])
+        load_part(checkpoint.parts, weights_part(weights), partial(load_plain_state_dict, model))
         restore(recipe, checkpoint.manifest.step, checkpoint.parts["recipe"])
         samples = draw(recipe, model.eval(), count, seed)
     where = write_output(out, encode(samples))

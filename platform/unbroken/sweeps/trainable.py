@@ -18,6 +18,7 @@ import torch
 from ray import tune
 
 from unbroken.errors import explain
+from unbroken.events import AT_STEP
 from unbroken.launching.launch import execute
 from unbroken.launching.on_ray.link import Link, prepare_process, switch
 from unbroken.launching.plan import newest_manifest, plan_train
@@ -85,7 +86,7 @@ class TrialActor(tune.Trainable):
 
         if outcome.status == "diverged":
             return {"status": "diverged", "step": outcome.step, "error": outcome.reason}
-        if outcome.status == "stopped" and outcome.reason != "--stop-at":
+        if outcome.status == "stopped" and outcome.reason != AT_STEP.reason:
             return {"status": "interrupted"}
         self._passed = outcome.step
         manifest = newest_manifest(folder)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unbroken.batches.order import DataOrder
-from unbroken.events import Outcome, Report, Stepped, Stop, Validated, Warned
+from unbroken.events import AT_STEP, Outcome, Report, Stepped, Stop, Validated, Warned
 from unbroken.recipes.recipe import overrides
 from unbroken.training.cadence import Cadence
 from unbroken.training.evaluation import Evaluator, Interrupted
@@ -41,7 +41,7 @@ class Loop:
             return self._diverge(reason)
         self._save()
         if progress.step < settings.max_steps:
-            return Outcome("stopped", progress.step, "--stop-at", metrics=self.metrics)
+            return Outcome("stopped", progress.step, AT_STEP.reason, metrics=self.metrics)
         return Outcome("finished", progress.step, metrics=self.metrics)
 
     def _step(self) -> Stop | None:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from unbroken.checkpointing.retention import Retention
 from unbroken.checkpointing.saver import Saver
@@ -112,8 +112,13 @@ class Recorder:
             status=outcome.status, step=outcome.step, reason=outcome.reason, checkpoint=checkpoint
         )
 
-    def close_after_failure(self, error: BaseException) -> None:
-        """Keep what can be kept. The first failure is the one to tell, so later ones are not."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """After a failure, keep what can be kept. That failure is the one to tell, not a later."""
+        if error is None:
+            return
         step, reason = self._state.progress.step, type(error).__name__
         for action in (
             self._saver.wait,

@@ -78,6 +78,17 @@ def snapshot_parts(settings: Settings) -> dict[str, EmaProfile]:
     return {part: profile for part, profile in named.items() if profile.setting == "ema_sigma_rel"}
 
 
+def load_part(parts: Mapping[str, Any], name: str, load: Callable[[Any], object]) -> None:
+    """A part that does not fit is an error, never a quiet fresh start."""
+    try:
+        load(parts[name])
+    except (KeyError, ValueError, RuntimeError) as error:
+        cause = error if name in parts else "the checkpoint does not have it"
+        raise UnbrokenError(
+            f"Cannot load {name}.th. Has the recipe or its data changed since?\n{cause}"
+        ) from error
+
+
 class State:
     def __init__(self, recipe: Recipe, team: Team) -> None:
         self.recipe = recipe
@@ -121,21 +132,10 @@ class State:
         }
 
     def load(self, parts: Mapping[str, Any]) -> None:
-        """A part that does not fit is an error, never a quiet fresh start."""
-
-        def load_part(name: str, load: Callable[[Any], object]) -> None:
-            try:
-                load(parts[name])
-            except (KeyError, ValueError, RuntimeError) as error:
-                cause = error if name in parts else "the checkpoint does not have it"
-                raise UnbrokenError(
-                    f"Cannot load {name}.th. Has the recipe changed since it was saved?\n{cause}"
-                ) from error
-
-        load_part("model", lambda state: load_plain_state_dict(self.model, state))
+        load_part(parts, "model", lambda state: load_plain_state_dict(self.model, state))
         for index, ema in enumerate(self.emas.values()):
-            load_part(weights_part(ema_name(index)), ema.load_state_dict)
-        load_part("opt", lambda state: load_optimizer(self.optimizer, state))
-        load_part("scaler", self.scaler.load_state_dict)
+            load_part(parts, weights_part(ema_name(index)), ema.load_state_dict)
+        load_part(parts, "opt", lambda state: load_optimizer(self.optimizer, state))
+        load_part(parts, "scaler", self.scaler.load_state_dict)
         self.progress = Progress.from_state_dict(parts["progress"])
         restore(self.recipe, self.progress.step, parts["recipe"])

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import Outcome, Report, Said, Started, Warned
+from unbroken.events import PREEMPTED, REGROUPING, Outcome, Report, Said, Started, Warned
 from unbroken.launching.on_ray.capacity import Capacity, Resources
 from unbroken.launching.on_ray.connection import connect, will_embed
 from unbroken.launching.on_ray.embedded import environment
@@ -60,7 +60,7 @@ def run_on_ray(
         capacity.require(workers.least, resources)
         while True:
             outcome = _Fit(job, workers, resources, report, switch).run(request.max_failures)
-            if outcome.reason != "preemption" or workers.least == workers.most or switch():
+            if outcome.reason != PREEMPTED.reason or workers.least == workers.most or switch():
                 return outcome
             report(Said(f"A node is being taken away. Step {outcome.step} is saved."))
 
@@ -158,8 +158,6 @@ class _Fit:
 
     def _handle(self, message: Message) -> Outcome | Failure | None:
         """Returns the message if it is the last."""
-        from unbroken.launching.on_ray.worker import REGROUPING
-
         match message:
             case Outcome(reason=REGROUPING.reason):
                 self.training = False

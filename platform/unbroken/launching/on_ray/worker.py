@@ -1,7 +1,6 @@
 """A TorchTrainer worker: the training function, joined to Ray."""
 
 import logging
-import signal
 import threading
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from ray.train.v2._internal.execution.context import get_train_context
 
 from unbroken.errors import InputError, WorkerLostError, explain
-from unbroken.events import Event, Stop, Warned
+from unbroken.events import PREEMPTED, REGROUPING, Event, Stop, Warned
 from unbroken.launching.on_ray.dashboard import Dashboard
 from unbroken.launching.on_ray.link import Link, switch
 from unbroken.launching.on_ray.relay import Failure
@@ -20,8 +19,6 @@ from unbroken.storage import open_folder
 from unbroken.training.function import run_job
 from unbroken.training.job import Job, Worker
 
-PREEMPTED = Stop("preemption", int(signal.SIGTERM))
-REGROUPING = Stop("the group changes size")
 WIND_DOWN_SECONDS = 120.0
 
 _training = threading.Lock()  # held while the training function runs
