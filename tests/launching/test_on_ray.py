@@ -62,6 +62,7 @@ def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatc
     assert_all_end(processes)
     assert "unbroken resume run --workers 4" in driver.output
     assert "ray" not in driver.output
+    assert "Reporting training result" not in driver.output
     train("run")
     assert bits("run") == unbroken_bits
 

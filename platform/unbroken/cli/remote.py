@@ -32,7 +32,7 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     found = _code_folders(command, subject, assignments, flags.get("config"))
     folders = [Path(local_path(folder)) for folder in found if folder]
     files = {*shipped.values(), *(file for folder in folders for file in users_modules(folder))}
-    root = Path(os.path.commonpath([*folders, *(file.parent for file in files)] or ["/"]))
+    root = Path(os.path.commonpath([*folders, *(file.parent for file in files)] or [Path("/")]))
 
     def translate(value: Any) -> str:
         if value not in shipped:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -65,8 +66,10 @@ def wind_down() -> None:
 
 def _keep_rays_log_off_the_console() -> None:
     """The console is echoed to the driver. Ray Train's log files still get everything."""
-    logger = logging.getLogger("ray.train")
-    logger.handlers = [handler for handler in logger.handlers if handler.name != "console"]
+    rays_own = str(Path(ray.__file__).parent)  # by file, as not all its loggers have "ray" names
+    for handler in (*logging.getLogger().handlers, *logging.getLogger("ray.train").handlers):
+        if handler.name == "console":
+            handler.addFilter(lambda record: not record.pathname.startswith(rays_own + "/"))
 
 
 def _preemption() -> Stop | None:
