@@ -75,6 +75,11 @@ def test_half_lives_that_the_ramp_up_makes_alike():
     assert rampup_warning(design(space, {"ema_rampup_ratio": None})) is None
 
 
+def test_trials_of_different_batch_sizes_validate_alike():
+    found = design({"batch_size": [14, 28]})
+    assert [found.config(values).settings.val_batch_size for values in found.trainings] == [2, 2]
+
+
 def test_rungs_are_validated_steps():
     found = design({"lr": [1, 2]}, asha={"grace_steps": 2, "reduction_factor": 2})
     assert found.rungs() == [2, 4, 8]

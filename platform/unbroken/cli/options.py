@@ -10,7 +10,7 @@ def option(metavar: str, meaning: str, *names: str, **limits: Any) -> Any:
 
 
 def assignments(meaning: str) -> Any:
-    return typer.Argument(metavar="[KEY=VALUE]...", help=meaning, show_default=False)
+    return typer.Argument(metavar="KEY=VALUE", help=meaning, show_default=False)
 
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's directory or URI.")]

@@ -96,7 +96,7 @@ class Settings(Options):
     )
     val_seed: Free[NonNegativeInt] = _setting(0, "Keys the noise of validation and previews.")
     val_batch_size: Free[Count | None] = _setting(
-        None, "Examples per validation pass on one worker. One microbatch if null."
+        None, "Examples per validation pass; it also keys their noise. A microbatch if null."
     )
     log_loss_every_epochs: Free[Count | None] = _setting(
         None, "Write a loss-only row after every so many epochs."

@@ -123,7 +123,18 @@ def design_sweep(space: Space, overrides: Mapping[str, Any]) -> Design:
     design = dataclasses.replace(design, trainings=list(distinct.values()))
     if space.asha and not design.rungs():
         raise InputError(f"asha: grace_steps must be below max_steps, which is {design.longest}.")
-    return design
+    return _with_common_validation(design)
+
+
+def _with_common_validation(design: Design) -> Design:
+    """Validation noise is keyed by pass, so trials compare only if their passes are alike."""
+    if not any(axis.key in ("batch_size", "microbatches") for axis in design.axes):
+        return design
+    every = [design.config(values).settings for values in design.trainings]
+    if every[0].val_batch_size:
+        return design
+    smallest = min(settings.batch_size // settings.microbatches for settings in every)
+    return dataclasses.replace(design, fixed=design.fixed | {"val_batch_size": smallest})
 
 
 def sample_count(space: Space, axes: list[Axis]) -> int:
