@@ -89,6 +89,7 @@ def sweep(
     space: str | Path | Mapping[str, Any],
     settings: Mapping[str, Any] | None = None,
     *,
+    recipe: str | Path | type[Recipe] | None = None,
     run_dir: Location | None = None,
     workers: int | None = None,
     concurrency: int | None = None,
@@ -101,7 +102,7 @@ def sweep(
 ) -> "SweepResult":
     """Run a sweep, or go on with it. `space` is a name, a file, or what such a file holds.
 
-    Raises UnbrokenError if no trial has finished, and SystemExit after a stop signal.
+    Raises UnbrokenError if every trial failed or diverged, and SystemExit after a stop signal.
     """
     from unbroken.sweeps.design import design_sweep
     from unbroken.sweeps.space import read_space
@@ -109,6 +110,7 @@ def sweep(
 
     refuse_while_importing_a_recipe()
     flags = {
+        "recipe": recipe,
         "workers": workers,
         "concurrency": concurrency,
         "time_budget": parse_duration(stop_after),

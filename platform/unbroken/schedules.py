@@ -76,3 +76,18 @@ def ema_profiles(settings: Settings) -> list[EmaProfile]:
 def ema_name(index: int) -> str:
     """`ema`, `ema2`, `ema3`, ...: as in `model-ema2.th`, `val_loss_ema2` and `--weights ema2`."""
     return f"ema{index + 1}" if index else "ema"
+
+
+def alike_halflives(settings: Settings, steps: int) -> str | None:
+    """A warning, if the ramp-up holds several half-lives down for all of `steps` steps."""
+    if settings.ema_rampup_ratio is None:
+        return None
+    limit = settings.ema_rampup_ratio * (steps - 1) * settings.batch_size / 1000
+    halflives = [p.value for p in ema_profiles(settings) if p.setting == "ema_halflife_kimg"]
+    if len(alike := [f"{value:g}" for value in halflives if value >= limit]) < 2:
+        return None
+    return (
+        f"ema_rampup_ratio={settings.ema_rampup_ratio:g} holds every half-life below "
+        f"{limit:.3g} kimg in a run this short, so {', '.join(alike)} give the same weights. "
+        "Set ema_rampup_ratio=null, or use shorter half-lives."
+    )

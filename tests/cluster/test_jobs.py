@@ -70,7 +70,7 @@ def test_a_job_whose_results_would_be_lost_fails(cluster, checkout, flags):
     assert cluster.status(name) == "FAILED"
 
 
-def test_from_a_laptop_a_recipe_file_and_its_neighbours_are_sent_along(
+def test_from_a_laptop_a_recipe_and_its_neighbours_are_sent_along(
     cluster, tmp_path, monkeypatch, unbroken_bits
 ):
     for name, value in (cluster.client | {"RAY_ADDRESS": cluster.url}).items():
@@ -79,14 +79,15 @@ def test_from_a_laptop_a_recipe_file_and_its_neighbours_are_sent_along(
     shutil.copy(AWKWARD, "code/parts/base.py")
     Path("code/mine.py").write_text("from parts import base\nclass Awkward(base.Awkward): ...")
     Path("mine.yaml").write_text("keep_last: 3")
-    arguments = ["train", "code/mine.py", "--config", "mine.yaml", "--workers", 1, "--run-dir"]
+    monkeypatch.chdir("code")
+    arguments = ["train", "mine:Awkward", "--config", "../mine.yaml", "--workers", 1, "--run-dir"]
 
     refused = command(*arguments, "relative")
     assert refused.wait() == 2
     assert "absolute path" in refused.output
     assert "Finished at step 14" in command(*arguments, tmp_path / "run").succeeds()
-    assert bits("run") == unbroken_bits
-    assert "keep_last: 3" in Path("run/config.yaml").read_text()
+    assert bits(tmp_path / "run") == unbroken_bits
+    assert "keep_last: 3" in (tmp_path / "run/config.yaml").read_text()
     too_many = command("train", "edm", "--workers", 3, "--run-dir", tmp_path / "other")
     assert too_many.wait() == 2
     assert "It has 2 CPU of the 3 needed" in too_many.output

@@ -57,6 +57,8 @@ def test_the_best_is_saved_and_a_poor_fit_is_refused(run):
     assert len(scores) == 2
     assert Path(f"run/posthoc/step-00000300-ema_halflife_kimg-{scores[min(scores)]}.th").exists()
     assert command("ema", run, "ema_halflife_kimg=0.01").wait() == 2
+    inside = "run/checkpoints/step-00000300/model-ema.th"
+    assert command("ema", run, "ema_sigma_rel=0.1", "--out", inside).wait() == 2
 
 
 def test_a_run_without_snapshots_says_how_to_get_them():

@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 
 import unbroken
+from tests.support.recipes import Awkward
 from tests.support.runs import AWKWARD
-from unbroken.sweeps.checks import rampup_warning
+from unbroken.storage import open_folder
+from unbroken.sweeps.checks import ema_warning
 from unbroken.sweeps.design import design_sweep
+from unbroken.sweeps.directory import find_unfinished, write_record
 from unbroken.sweeps.ledger import Trial
 from unbroken.sweeps.optuna_search import suggest
 from unbroken.sweeps.space import read_space
@@ -71,8 +74,48 @@ def test_a_python_file_with_tunes_samplers_and_a_recipe_of_its_own():
 
 def test_half_lives_that_the_ramp_up_makes_alike():
     space = {"ema_halflife_kimg": [0.1, 0.2, 8]}
-    assert "so 0.2, 8 give the same weights" in rampup_warning(design(space))
-    assert rampup_warning(design(space, {"ema_rampup_ratio": None})) is None
+    assert "so 0.2, 8 give the same weights" in ema_warning(design(space))
+    assert ema_warning(design(space, {"ema_rampup_ratio": None})) is None
+
+
+def test_an_ema_axis_that_the_metric_cannot_see():
+    assert "Did you mean val_loss_ema?" in ema_warning(
+        design({"ema_rate": [0.5]}, metric="val_loss")
+    )
+
+
+def test_a_flat_list_pins_an_axis_of_lists_and_random_draws_do_not_repeat():
+    space = {"betas": [[0, 0], [0.5, 0]], "seed": [1, 2, 3, 4]}
+    found = design(space, {"betas": [0.9, 0.95]}, search="random", samples=4)
+    assert sorted(values["seed"] for values in found.trainings) == [1, 2, 3, 4]
+
+
+def test_a_first_training_that_crashes_does_not_end_the_sweep():
+    class Picky(Awkward):
+        def build_model(self):
+            assert self.settings.seed != 1
+            return super().build_model()
+
+    space = {"recipe": "edm", "space": {"seed": [1, 2]}, "metric": "val_l1"}
+    assert len(unbroken.sweep(space, recipe=Picky, dry_run=True).rows) == 2
+
+
+def test_which_sweep_the_same_command_goes_on_with():
+    def sweep(**settings):
+        return design({"lr": [1]}, settings, recipe="recipe.py")
+
+    Path("recipe.py").write_text(Path(AWKWARD).read_text())
+    folder = open_folder("runs/001-sweep")
+    write_record(folder, sweep())
+    folder.write("results.parquet", b"")
+    for status, is_left in [("finished", False), ("failed", True), ("unfinished", True)]:
+        trial = Trial(number=1, values={"lr": 1}, status=status)
+        folder.write("ledger/0001.json", trial.model_dump_json().encode())
+        assert bool(find_unfinished(sweep(), "sweep")) == is_left
+    assert find_unfinished(sweep(keep_last=9), "sweep")
+    assert not find_unfinished(sweep(val_seed=9), "sweep")
+    Path("recipe.py").write_text(Path(AWKWARD).read_text() + "# an edit")
+    assert not find_unfinished(sweep(), "sweep")
 
 
 def test_trials_of_different_batch_sizes_validate_alike():
@@ -97,6 +140,9 @@ def test_rungs_are_validated_steps():
         ("space: {lr: [1, 1]}", "twice"),
         ("space: {lr: 1}", "must be a list"),
         ("space: {lr: [1, -1]}", "lr=-1"),
+        ("space: {lr_final_ratio: {uniform: [0, 1.001]}}", "less than or equal to 1"),
+        ("space: {lr: {uniform: [0, 1e999]}}", "two numbers"),
+        ("space: {lr: [1]}\nsettings: {ema_halflife_kimg: null}", "keep no EMA"),
         ("space: {}", "nothing to sweep"),
         ("", "needs `space:`"),
         ("space: {lr: {loguniform: [1e-2, 1e-4]}}", "lower bound first"),

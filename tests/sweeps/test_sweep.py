@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -11,7 +13,7 @@ import torch
 from PIL import Image
 
 import unbroken
-from tests.support.processes import command, reached, wait_for
+from tests.support.processes import Process, command, reached, wait_for
 from tests.support.runs import AWKWARD, bits, part, steps, train
 
 pytestmark = pytest.mark.ray
@@ -142,3 +144,33 @@ def test_trials_of_several_workers_take_turns_on_a_cluster_with_room_for_one(unb
     assert [row["status"] for row in results("sweep")] == ["finished", "pruned"]
     assert {attempt["workers"] for attempt in attempts("sweep", 1)} == {2}
     assert bits("sweep/trials/0001") == unbroken_bits
+
+
+SCRIPT = """
+import json, torch, unbroken
+from torch.utils.data import TensorDataset
+
+CACHE = {}
+
+class Cached(unbroken.Recipe):
+    def datasets(self):
+        values = CACHE.setdefault("values", torch.full((4, 1), float(self.settings.seed)))
+        return TensorDataset(values), TensorDataset(values)
+
+    def build_model(self):
+        return torch.nn.Linear(1, 1)
+
+    def loss(self, model, batch):
+        return model(batch[0]).sum() * 0 + batch[0].mean()
+
+if __name__ == "__main__":
+    space = {"recipe": Cached, "space": {"seed": [1, 3, 2]}, "mode": "max", "concurrency": 1}
+    result = unbroken.sweep(space, {"max_steps": 2})
+    print(json.dumps([result.best["seed"], [row["val_loss_ema"] for row in result.rows]]))
+"""
+
+
+def test_a_recipe_in_a_script_starts_each_trial_with_fresh_globals():
+    Path("script.py").write_text(SCRIPT)
+    with Process(subprocess.check_call, [sys.executable, "script.py"]) as script:
+        assert json.loads(script.succeeds().splitlines()[-1]) == [3, [3, 2, 1]]

@@ -106,6 +106,7 @@ def sweep(
         list[str] | None,
         options.assignments("Settings for every trial. For a swept key, a list replaces its axis."),
     ] = None,
+    recipe: Annotated[str | None, option("RECIPE", "In place of the space's.", "--recipe")] = None,
     run_dir: options.RunDir = None,
     workers: Annotated[int | None, option("N", "Workers per trial.", min=1)] = None,
     concurrency: Annotated[int | None, option("N", "Most trials at a time.", min=1)] = None,

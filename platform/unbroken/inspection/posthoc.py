@@ -18,7 +18,7 @@ from unbroken.inspection.stored_run import StoredRun, write_output
 from unbroken.recipes.recipe import instantiate, restore
 from unbroken.reduction.team import Team
 from unbroken.rundir.directory import LOG, SNAPSHOTS
-from unbroken.schedules import EMA_SETTINGS, EmaProfile, ema_profiles
+from unbroken.schedules import EMA_SETTINGS, EmaProfile, alike_halflives, ema_profiles
 from unbroken.settings.config import resolve
 from unbroken.settings.schema import Settings
 from unbroken.storage import Location
@@ -44,6 +44,8 @@ def rebuild_emas(
     shelf = Shelf(run.folder, SNAPSHOTS)
     steps = _sound_snapshots(shelf, report)
     settings = _target_settings(run, wanted)
+    if warning := alike_halflives(settings, steps[-1]):
+        report(Warned(warning))
 
     device = local_device()
     with arithmetic(run.config.settings, device):

@@ -94,7 +94,7 @@ def parse_duration(duration: str | float | timedelta | None) -> float | None:
     if isinstance(duration, timedelta):
         seconds = duration.total_seconds()
     elif not isinstance(duration, str):
-        seconds = duration
+        seconds = duration if isinstance(duration, int | float) else 0
     elif match := _DURATION.fullmatch(duration.replace(" ", "").lower()):
         amounts = zip(match.groups("0"), _UNITS.values(), strict=True)
         seconds = sum(float(amount) * unit for amount, unit in amounts)

@@ -51,13 +51,6 @@ class RecipeReference:
         by_value = self.loaded and (self.kind == "object" or self.loaded.__module__ == "__main__")
         return self if by_value else dataclasses.replace(self, loaded=None)
 
-    def forget(self) -> None:
-        """Make the next `load` run the user's modules afresh, without the state that they kept."""
-        folder = Path(local_path(self.search_path)) if self.search_path else None
-        for name in imported_from(folder) if folder else ():
-            if name != "__main__":
-                del sys.modules[name]
-
     def load(self) -> type[Recipe]:
         if self.search_path and (folder := local_path(self.search_path)) not in sys.path:
             sys.path.insert(0, folder)

@@ -68,6 +68,17 @@ class Axis:
             else tune.choice(self.values)
         )
 
+    def extremes(self) -> list[Any]:
+        """Values that a sampler can give: every choice, or those just inside its bounds."""
+        if self.sampler and self.values:
+            return self.values
+        if self.bounds is None or not all(map(math.isfinite, self.bounds)):
+            return []
+        low, high = self.bounds
+        if isinstance(self.sampler, sample.Integer):
+            return [low, high - 1]
+        return [math.nextafter(low, high), math.nextafter(high, low)]
+
     def describe(self) -> str:
         if self.values is not None:
             return ("choice " if self.sampler else "") + show_value(self.values)
@@ -114,7 +125,7 @@ def _sampler(key: str, form: str, arguments: Any) -> Any:
         raise InputError(f"space: {key} needs a list after {form}.")
     if form == "choice":
         return tune.choice(list(arguments))
-    if len(arguments) != 2 or not is_numeric(list(arguments)):
+    if len(arguments) != 2 or not is_numeric(list(arguments)) or math.inf in map(abs, arguments):
         raise InputError(f"space: {key} needs two numbers after {form}: [lower, upper].")
     if form == "loguniform" and min(arguments) <= 0:
         raise InputError(f"space: {key} needs bounds above 0 for loguniform.")

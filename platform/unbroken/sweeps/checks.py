@@ -6,6 +6,8 @@ from unbroken.errors import InputError, did_you_mean
 from unbroken.randomness import CPU
 from unbroken.recipes.recipe import instantiate
 from unbroken.reduction.team import Team
+from unbroken.schedules import alike_halflives, ema_profiles
+from unbroken.settings.config import Config
 from unbroken.sweeps.design import Design
 from unbroken.training.arithmetic import arithmetic
 from unbroken.training.evaluation import Evaluator
@@ -19,6 +21,7 @@ _USUAL_METRICS = (
     "train_eval_loss",
     "train_eval_loss_ema",
 )
+_PROBES = 3
 
 
 def check_design(design: Design, can_load_data: bool) -> None:
@@ -32,18 +35,35 @@ def check_design(design: Design, can_load_data: bool) -> None:
         from unbroken.sweeps.optuna_search import distributions
 
         distributions(design)
+    if design.ranks_emas and not ema_profiles(design.config(design.trainings[0]).settings):
+        raise InputError(f"The trials keep no EMA, so they have no {space.metric}. Set `metric:`.")
     if can_load_data or space.metric not in _USUAL_METRICS:
-        names = _metric_names(design)
-        if space.metric not in names:
+        names = _probe(design)
+        if names and space.metric not in names:
             raise InputError(
                 f"The recipe has no metric {space.metric!r}.{did_you_mean(space.metric, names)} "
                 f"It has {', '.join(names)}."
             )
 
 
-def _metric_names(design: Design) -> list[str]:
+def _probe(design: Design) -> list[str] | None:
+    """The recipe's metrics, if any of a few trainings runs here. A crash is one trial's affair."""
+    refusals = []
+    probes = design.trainings[:: -(-len(design.trainings) // _PROBES)]
+    for values in probes:
+        try:
+            return _metric_names(design, design.config(values))
+        except InputError as refusal:
+            refusals.append(refusal)
+        except Exception:  # noqa: BLE001 (the trial will show it, or it needs a GPU)
+            continue
+    if len(refusals) == len(probes):
+        raise refusals[0]
+    return None
+
+
+def _metric_names(design: Design, config: Config) -> list[str]:
     """Only running a recipe tells. This validates the untrained model on one batch."""
-    config = design.config(design.trainings[0])
     with arithmetic(config.settings, CPU):
         recipe = instantiate(design.recipe.load(), config, CPU)
         data, team = Data(recipe), Team(0, 1, CPU)
@@ -55,20 +75,12 @@ def _metric_names(design: Design) -> list[str]:
     return trained + scored + [f"{name}_ema" for name in scored if state.emas]
 
 
-def rampup_warning(design: Design) -> str | None:
-    """A ramp-up ratio r keeps a half-life below r times the run, so longer ones are all alike."""
-    if design.ema_axis is None or design.ema_axis.key != "ema_halflife_kimg":
+def ema_warning(design: Design) -> str | None:
+    """Why the values of the EMA axis may not be told apart."""
+    if design.ema_axis is None:
         return None
-    halflives = [values["ema_halflife_kimg"] for values in design.variants().values()]
-    for values in design.trainings:
-        settings = design.config(values).settings
-        if settings.ema_rampup_ratio is None:
-            continue
-        limit = settings.ema_rampup_ratio * (settings.max_steps - 1) * settings.batch_size / 1000
-        if len(alike := [f"{value:g}" for value in halflives if value >= limit]) > 1:
-            return (
-                f"ema_rampup_ratio={settings.ema_rampup_ratio:g} holds every half-life below "
-                f"{limit:.3g} kimg in a run this short, so {', '.join(alike)} give the same "
-                "weights. Set ema_rampup_ratio=null, or use shorter half-lives."
-            )
-    return None
+    if not design.ranks_emas:
+        metric = design.space.metric
+        return f"{metric} is the same for every {design.ema_axis.key}. Did you mean {metric}_ema?"
+    every = (design.config(values).settings for values in design.trainings)
+    return next(filter(None, (alike_halflives(each, each.max_steps) for each in every)), None)

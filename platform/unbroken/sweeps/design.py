@@ -1,13 +1,16 @@
 """A space, checked and turned into trainings. Nothing here needs a cluster or writes a file."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
 from ray.tune.search.variant_generator import generate_variants
 
 from unbroken.errors import InputError
@@ -25,12 +28,14 @@ MOST_TRAININGS = 10_000
 _DEFAULT_SAMPLES = 10
 _DEFAULT_EMA_SAMPLES = 8
 _DRAWS_PER_EMA = 51
+_SPARE_DRAWS = 200
 
 
 @dataclass(frozen=True)
 class Design:
     space: Space
     recipe: RecipeReference
+    pickled_recipe: bytes  # from before any check has run it, and left state in its class
     fixed: dict[str, Any]  # given to every trial; it holds the EMA axis as a list
     axes: list[Axis]  # those that need a training for each value
     ema_axis: Axis | None
@@ -88,6 +93,10 @@ class Design:
         return {name: {key: profile.value} for name, profile in named if profile.setting == key}
 
     @property
+    def ranks_emas(self) -> bool:
+        return self.space.metric.endswith("_ema")
+
+    @property
     def all_axes(self) -> list[Axis]:
         return [*self.axes, self.ema_axis] if self.ema_axis else self.axes
 
@@ -97,7 +106,7 @@ def design_sweep(space: Space, overrides: Mapping[str, Any]) -> Design:
         raise InputError(f"{key} is under both `settings:` and `space:`. Keep one.")
     written, fixed = dict(space.space), dict(space.settings)
     for key, value in overrides.items():
-        if key in written and isinstance(value, list | tuple | dict):
+        if key in written and _is_axis(value, written[key]):
             written[key] = value
         else:
             written.pop(key, None)
@@ -118,12 +127,25 @@ def design_sweep(space: Space, overrides: Mapping[str, Any]) -> Design:
     if ema_axis:
         fixed[ema_axis.key] = _ema_values(ema_axis, space, axes)
 
-    design = Design(space, find_recipe(space.recipe), fixed, axes, ema_axis, [])
-    distinct = {repr(values): values for values in map(design.canonical, _draw(space, axes))}
-    design = dataclasses.replace(design, trainings=list(distinct.values()))
+    recipe = find_recipe(space.recipe)
+    design = Design(space, recipe, cloudpickle.dumps(recipe.portable()), fixed, axes, ema_axis, [])
+    design = dataclasses.replace(design, trainings=_draw(design))
+    for axis in axes:  # a sampler may reach a bad value only late in the sweep
+        for value in axis.extremes():
+            design.canonical(design.trainings[0] | {axis.key: value})
     if space.asha and not design.rungs():
         raise InputError(f"asha: grace_steps must be below max_steps, which is {design.longest}.")
     return _with_common_validation(design)
+
+
+def _is_axis(override: Any, written: Any) -> bool:
+    """Against an axis of lists, such as `betas`, one flat list is one value."""
+
+    def is_nested(value: Any) -> bool:
+        return isinstance(value, list | tuple) and any(isinstance(v, list | tuple) for v in value)
+
+    is_flat = isinstance(override, list | tuple) and not is_nested(override)
+    return isinstance(override, dict) or is_nested(override) or (is_flat and not is_nested(written))
 
 
 def _with_common_validation(design: Design) -> Design:
@@ -142,8 +164,9 @@ def sample_count(space: Space, axes: list[Axis]) -> int:
     return (space.samples or _DEFAULT_SAMPLES) if is_random and axes else 1
 
 
-def _draw(space: Space, axes: list[Axis]) -> list[Values]:
+def _draw(design: Design) -> list[Values]:
     """Each point of the grid, `samples` times over. More samples only add to the end."""
+    space, axes = design.space, design.axes
     as_grid = space.search == "grid"
     grid = [len(axis.values or ()) for axis in axes if as_grid and not axis.sampler]
     count = sample_count(space, axes)
@@ -152,15 +175,28 @@ def _draw(space: Space, axes: list[Axis]) -> list[Values]:
             f"That is {count * math.prod(grid):,} trainings, and the limit is {MOST_TRAININGS:,}. "
             "Shorten the lists, or use `search: random` with `samples:`."
         )
-    return _sample({axis.key: axis.for_tune(as_grid) for axis in axes}, count, space.search_seed)
+    domains = {axis.key: axis.for_tune(as_grid) for axis in axes}
+    wanted = count * math.prod(grid)
+    distinct: dict[str, Values] = {}
+    # A draw that repeats an earlier one is made up for, as far as the space has more to give.
+    with contextlib.closing(_sample(domains, space.search_seed)) as draws:
+        for values in map(design.canonical, itertools.islice(draws, 2 * wanted + _SPARE_DRAWS)):
+            distinct[repr(values)] = values
+            if len(distinct) == wanted:
+                break
+    return list(distinct.values())
 
 
-def _sample(domains: dict[str, Any], count: int, seed: int) -> list[Values]:
+def _sample(domains: dict[str, Any], seed: int) -> Generator[Values, None, None]:
     generator = np.random.RandomState(seed)
     with generators_preserved():  # `tune.sample_from` functions draw from the global ones
         seed_generators(seed, "search")
-        rounds = (generate_variants(domains, False, generator) for _ in range(count))
-        return [values for variants in rounds for _, values in variants]
+        while True:
+            try:
+                variants = list(generate_variants(domains, False, generator))
+            except ValueError as error:
+                raise InputError(f"A sampler failed: {error.__context__ or error!r}.") from None
+            yield from (values for _, values in variants)
 
 
 def _ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:
@@ -175,6 +211,7 @@ def _ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:
     count = space.ema_samples or (only_sampled_axis and space.samples) or _DEFAULT_EMA_SAMPLES
     # Evenly spaced quantiles of many draws: so few plain draws would leave wide gaps.
     count = min(count, 64)
-    drawn = _sample({axis.key: axis.sampler}, _DRAWS_PER_EMA * count, space.search_seed)
-    ordered = sorted(float(values[axis.key]) for values in drawn)
+    with contextlib.closing(_sample({axis.key: axis.sampler}, space.search_seed)) as draws:
+        drawn = itertools.islice(draws, _DRAWS_PER_EMA * count)
+        ordered = sorted(float(values[axis.key]) for values in drawn)
     return list(dict.fromkeys(ordered[_DRAWS_PER_EMA // 2 :: _DRAWS_PER_EMA]))

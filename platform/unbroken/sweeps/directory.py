@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import inspect
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from unbroken.errors import InputError
+from unbroken.recipes.reference import source_digest
 from unbroken.rundir import ownership
 from unbroken.rundir.directory import require_lasting, require_vacant
 from unbroken.settings.config import Change
@@ -17,7 +20,10 @@ from unbroken.sweeps.ledger import read_trials
 from unbroken.sweeps.tuning import unsettled_numbers
 
 RECORD = "sweep.json"
+RESULTS = "results.parquet"
 FORMAT_VERSION = 1
+
+_SHAPE_THE_METRIC = ("val_seed", "val_batch_size")
 
 
 def identity(design: Design) -> dict[str, Any]:
@@ -25,7 +31,9 @@ def identity(design: Design) -> dict[str, Any]:
     space, config = design.space, design.config(design.trainings[0])
     swept = {axis.key for axis in design.axes}
     settings = {
-        k: v for k, v in config.values().items() if not config.is_free(k) and k not in swept
+        k: v
+        for k, v in config.values().items()
+        if (k in _SHAPE_THE_METRIC or not config.is_free(k)) and k not in swept
     }
     return {
         "recipe": design.recipe.class_name,
@@ -36,8 +44,24 @@ def identity(design: Design) -> dict[str, Any]:
     }
 
 
+def _code(design: Design) -> str | None:
+    """A digest of the file that defines the recipe."""
+    try:
+        source = design.recipe.source or inspect.getsource(
+            sys.modules[design.recipe.load().__module__]
+        )
+    except (OSError, TypeError, KeyError):
+        return None
+    return source_digest(source)
+
+
+def has_other_code(folder: Folder, design: Design) -> bool:
+    data = folder.read_if_present(RECORD)
+    return data is not None and json.loads(data).get("code") != _code(design)
+
+
 def write_record(folder: Folder, design: Design) -> None:
-    record = {"format_version": FORMAT_VERSION, "identity": identity(design)}
+    record = {"format_version": FORMAT_VERSION, "identity": identity(design), "code": _code(design)}
     folder.write(RECORD, json.dumps(record, indent=1).encode())
 
 
@@ -70,14 +94,13 @@ def continued(folder: Folder, design: Design) -> Design | None:
 
 
 def find_unfinished(design: Design, name: str) -> Folder | None:
-    """The newest `runs/NNN-name` that holds this sweep with work left to do."""
+    """The newest `runs/NNN-name` that holds this sweep, of this code, with work left to do."""
     for path in sorted(Path("runs").glob(f"[0-9]*-{name}/{RECORD}"), reverse=True):
         folder = open_folder(path.parent)
         with contextlib.suppress(InputError):
             continued(folder, design)
-            trials = read_trials(folder, lambda _: None)
-            left = unsettled_numbers(design, trials)
-            if any(number not in trials or trials[number].status != "failed" for number in left):
+            left = unsettled_numbers(design, read_trials(folder, lambda _: None))
+            if (left or RESULTS not in folder.list()) and not has_other_code(folder, design):
                 return folder
     return None
 

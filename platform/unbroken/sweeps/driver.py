@@ -57,8 +57,8 @@ def run_trials(
         relay = start_relay()
         stack.callback(ray.kill, relay)
         request = _trial_request(design, resources)
-        recipe, here = design.recipe.portable(), str(Path.cwd())
-        shared = Shared(folder.location, launch, recipe, request, design.rungs(), relay, here)
+        code, here = (design.pickled_recipe, design.recipe.search_path), str(Path.cwd())
+        shared = Shared(folder.location, launch, *code, request, design.rungs(), relay, here)
         stack.enter_context(environment(_tune_environment(at_once)))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         bundle = resources if space.workers == 1 else _DRIVER_ONLY

@@ -1,5 +1,6 @@
 """Optuna's next training, as a function of the trials so far. So it has no state to lose."""
 
+import contextlib
 import math
 from collections.abc import Collection
 from typing import Any
@@ -53,9 +54,12 @@ def suggest(design: Design, trials: Collection[Trial], number: int) -> Values | 
         if attempt == 2:  # TPE keeps coming back to its favourite
             study.sampler = optuna.samplers.RandomSampler(seed)
         drawn = study.ask(space).params
-        values = design.canonical({k: lists[k][v] if k in lists else v for k, v in drawn.items()})
-        if all(values != trial.values for trial in trials):
-            return values
+        with contextlib.suppress(InputError):  # values that are each valid, but not together
+            values = design.canonical(
+                {k: lists[k][v] if k in lists else v for k, v in drawn.items()}
+            )
+            if all(values != trial.values for trial in trials):
+                return values
     return None
 
 

@@ -17,7 +17,7 @@ from unbroken.storage.folder import Folder
 from unbroken.sweeps import directory
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.board import Board, print_table, show
-from unbroken.sweeps.checks import check_design, rampup_warning
+from unbroken.sweeps.checks import check_design, ema_warning
 from unbroken.sweeps.design import Design
 from unbroken.sweeps.driver import run_trials
 from unbroken.sweeps.ledger import Ledger, trial_path
@@ -29,7 +29,7 @@ from unbroken.sweeps.results import (
     parquet,
     ranked_entries,
 )
-from unbroken.sweeps.tuning import Campaign
+from unbroken.sweeps.tuning import NO_METRIC, Campaign
 
 _LEADERBOARD_ROWS = 10
 
@@ -63,8 +63,10 @@ def run_sweep(design: Design, folder: Folder | None, address: str | None) -> Swe
             design = directory.continued(folder, design) or design
             launch = stack.enter_context(ownership.own(folder))
             directory.continued(folder, design)  # another command may have come in between
-            directory.write_record(folder, design)
             board = stack.enter_context(contextlib.closing(Board(design)))
+            if directory.has_other_code(folder, design):
+                board(Warned("The recipe's file has changed. Earlier trials keep their scores."))
+            directory.write_record(folder, design)
             ledger = Ledger(folder, ownership.Fence(folder, launch).guard, board)
         stack.enter_context(switch.listening())
         board.follow(ledger)
@@ -75,10 +77,13 @@ def run_sweep(design: Design, folder: Folder | None, address: str | None) -> Swe
             board(Said(f"Going on with it. Trainings left: {len(campaign.to_do)}."))
         try:
             if campaign.to_do:
+                folder.delete(directory.RESULTS)  # it is stale now, and its absence marks a kill
                 run_trials(design, folder, launch, campaign, address, board, switch)
-        except InputError:
-            if not ledger.trials():  # the cluster refused, so no sweep was made
-                with ownership.as_owner(folder, launch):
+        except UnbrokenError:
+            with ownership.as_owner(folder, launch):
+                if ledger.trials():
+                    _write_results(design, folder, ranked_entries(design, ledger.trials()))
+                else:  # the cluster refused, so no sweep was made
                     directory.discard(folder)
             raise
         board.close()
@@ -96,7 +101,7 @@ def _introduce(design: Design, board: Board) -> None:
         board(Said(f"Each training keeps {design.ema_axis.key} = {values}."))
     if design.rungs():
         board(Said(f"ASHA judges at steps {', '.join(map(str, design.rungs()))}."))
-    if warning := rampup_warning(design):
+    if warning := ema_warning(design):
         board(Warned(warning))
 
 
@@ -104,13 +109,13 @@ def _write_results(design: Design, folder: Folder, entries: list[Entry]) -> Swee
     from unbroken.sweeps.plots import plot  # matplotlib is slow to import
 
     rows = [entry.row(folder) for entry in entries]
+    best = entries[0] if entries and entries[0].counts else None
+    if best:
+        folder.write("best.yaml", best_yaml(design, best))
+        folder.write("results.png", plot(design, entries))
     if rows:
-        folder.write("results.parquet", parquet(rows, design.space.metric))
-    if not (entries and entries[0].counts):
-        return SweepResult(str(folder), rows, None)
-    folder.write("best.yaml", best_yaml(design, entries[0]))
-    folder.write("results.png", plot(design, entries))
-    return SweepResult(str(folder), rows, best_settings(design, entries[0]))
+        folder.write(directory.RESULTS, parquet(rows, design.space.metric))
+    return SweepResult(str(folder), rows, best_settings(design, best) if best else None)
 
 
 def _conclude(
@@ -122,11 +127,14 @@ def _conclude(
     if has_best:
         _show_leaders(design, folder, entries, board)
     board(Said(f"Trials: {tally or 'none'}. Results are in {shown(folder)}"))
-    if stop := switch():
+    stop = switch()
+    if stop == NO_METRIC:
+        raise InputError(f"The recipe has no metric {design.space.metric!r}. Set `metric:`.")
+    if stop:
         board(Said(f"Stopped ({stop.reason}). The same command goes on from here."))
         if stop.signal:
             raise SystemExit(128 + stop.signal)
-    if not has_best:
+    elif not has_best:
         raise UnbrokenError("No trial has finished.")
 
 
@@ -147,7 +155,7 @@ def _show_leaders(design: Design, folder: Folder, entries: list[Entry], board: B
         print_table([design.space.metric, *keys, "trial", "weights"], rows)
         print()
     kept_emas = [Axis(key, [e.values[key] for e in entries]) for key in keys[len(design.axes) :]]
-    for axis in (*design.axes, *kept_emas):
+    for axis in (*design.axes, *(kept_emas if design.ranks_emas else ())):
         if edge := axis.edge(value := best.values[axis.key]):
             board(
                 Said(f"The best {axis.key}, {show(value)}, lies on the {edge} edge of its range.")

@@ -6,27 +6,36 @@ bit, and whenever Tune stops a trial there is nothing running to kill and nothin
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import os
+import pickle
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import ray
 import torch
 from ray import tune
 
 from unbroken.errors import explain
-from unbroken.events import AT_STEP
+from unbroken.events import AT_STEP, PREEMPTED, Stop
 from unbroken.launching.launch import execute
 from unbroken.launching.on_ray.link import Link, prepare_process, switch
+from unbroken.launching.on_ray.shipping import find_users_modules
 from unbroken.launching.plan import newest_manifest, plan_train
 from unbroken.launching.request import Request
-from unbroken.recipes.reference import RecipeReference
+from unbroken.recipes.reference import RecipeReference, imported_from
 from unbroken.rundir.ownership import require_launch
 from unbroken.storage import open_folder
+from unbroken.storage.uris import local_path
 from unbroken.sweeps.ledger import trial_path
+
+_DRAIN_POLL_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,8 @@ class Shared:
 
     location: str
     launch: str
-    recipe: RecipeReference
+    recipe: bytes  # a pickled RecipeReference, so that each trial gets a class of its own
+    search_path: str | None
     request: Request
     rungs: list[int]
     relay: Any
@@ -56,10 +66,12 @@ class TrialActor(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        link = Link(self._shared.relay, self.config["number"])
-        with link.open(), _leaving_no_trace(self._shared):
+        prepare_process(self._shared.working_directory)  # Tune moves the actor for each trial
+        link = Link(self._shared.relay, self.config["number"], also_watch=_node_is_draining)
+        with link.open():
             try:
-                news = self._train(link)
+                with _leaving_no_trace(self._shared.search_path):
+                    news = self._train(pickle.loads(self._shared.recipe), link)
             except torch.AcceleratorError:
                 raise  # this process cannot use its GPU again
             except (Exception, SystemExit) as error:  # noqa: BLE001
@@ -68,14 +80,14 @@ class TrialActor(tune.Trainable):
             raise Interrupted
         return {"news": json.dumps(news)}  # the scheduler ends the trial, once it has recorded this
 
-    def _train(self, link: Link) -> dict[str, Any]:
+    def _train(self, recipe: RecipeReference, link: Link) -> dict[str, Any]:
         if switch():
             return {"status": "interrupted"}
         shared = self._shared
         sweep = open_folder(shared.location)
         require_launch(sweep, shared.launch)
         folder = sweep.child(trial_path(self.config["number"]))
-        recipe = dataclasses.replace(shared.recipe, loaded=shared.recipe.load())
+        recipe = dataclasses.replace(recipe, loaded=recipe.load())
         plan = plan_train(recipe, json.loads(self.config["given"]), folder, None)
 
         saved = newest_manifest(folder)
@@ -96,18 +108,41 @@ class TrialActor(tune.Trainable):
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(shared: Shared) -> Iterator[None]:
+def _leaving_no_trace(search_path: str | None) -> Iterator[None]:
     """The training function restores generators and torch's switches. This does the rest."""
     variables = dict(os.environ)
-    prepare_process(shared.working_directory)  # each time, as Tune moves the actor for each trial
     try:
         yield
     finally:
         os.environ.clear()
         os.environ.update(variables)
-        shared.recipe.forget()
+        _forget_users_modules(search_path)
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+
+
+def _forget_users_modules(search_path: str | None) -> None:
+    """So that the next trial imports them afresh, without whatever they cached."""
+    folders = [
+        Path(local_path(folder)) for folder in (search_path, *find_users_modules()) if folder
+    ]
+    names = {name for folder in folders for name in imported_from(folder)}
+    names |= {name for name in sys.modules if name.partition(".")[0] == "train_fns"}
+    for name in names - {"__main__"}:
+        del sys.modules[name]
+
+
+def _node_is_draining() -> Stop | None:
+    return PREEMPTED if _draining_at(int(time.monotonic() / _DRAIN_POLL_SECONDS)) else None
+
+
+@functools.lru_cache(maxsize=1)
+def _draining_at(_period: int) -> bool:
+    try:
+        draining = ray._private.state.state.get_draining_nodes()
+    except ray.exceptions.RayError:
+        return False
+    return ray.get_runtime_context().get_node_id() in draining

@@ -9,6 +9,8 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
+from unbroken.events import Stop
+from unbroken.launching.plan import newest_manifest
 from unbroken.launching.signals import StopSwitch
 from unbroken.rundir.directory import RunRecord
 from unbroken.storage.folder import Folder
@@ -16,7 +18,8 @@ from unbroken.sweeps.design import Design, Values, sample_count
 from unbroken.sweeps.ledger import Ledger, Trial, trial_path
 from unbroken.sweeps.scoring import best_score
 
-CRASHES_ALLOWED = 2  # a trial's process may die this often, as it does when its node is lost
+CRASHES_ALLOWED = 2  # deaths of a trial's process that no new checkpoint came before
+NO_METRIC = Stop("the metric is missing")
 
 
 class Campaign:
@@ -38,6 +41,7 @@ class Campaign:
         self._weights = list(design.variants())
         self.to_do = unsettled_numbers(design, ledger.trials())
         self.running: set[int] = set()
+        self._saved: dict[int, int] = {}
         self._asha = _Asha(design)
         for trial in ledger.trials().values():
             for rung, score in trial.rungs.items():
@@ -75,12 +79,20 @@ class Campaign:
             news["metrics"] = {}
         elif self._design.space.metric not in news["metrics"]:
             status, news["error"] = "failed", f"It has no metric {self._design.space.metric!r}."
+            if not any(other.status == "finished" for other in self._ledger.trials().values()):
+                self._switch.request(NO_METRIC)  # no other will have it either
         elif best_score(news["metrics"], self._weights, self._design.space) is None:
             status, news["error"] = "diverged", f"{self._design.space.metric} is not finite"
         trial = self._ledger.record(trial, status=status, **news)
         if status != "unfinished":
             self._on_end(trial)
         return status == "unfinished"
+
+    def has_advanced(self, number: int) -> bool:
+        """Whether the trial has saved a later step since this was last asked."""
+        saved = newest_manifest(self._folder.child(trial_path(number)))
+        before, self._saved[number] = self._saved.get(number, 0), saved.step if saved else 0
+        return self._saved[number] > before
 
     def has_stopped(self) -> bool:
         return bool(self._switch()) and not self.running
@@ -166,11 +178,14 @@ class LedgerCallback(_NeverSaved, tune.Callback):
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self.campaign.running.discard(trial.config["number"])
 
-    on_trial_recover = on_trial_complete
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        self.campaign.running.discard(trial.config["number"])
+        # A long trial may lose any number of spot nodes, as long as it gets somewhere.
+        trial.max_failures += self.campaign.has_advanced(trial.config["number"])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self.campaign.running.discard(trial.config["number"])
-        error = f"Its process died {CRASHES_ALLOWED + 1} times: {trial.get_error()}"
+        error = f"Its process keeps dying: {trial.get_error()}"
         self.campaign.goes_on(trial.config["number"], {"status": "failed", "error": error})
 
 

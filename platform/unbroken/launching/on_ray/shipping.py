@@ -3,7 +3,7 @@
 import importlib.util
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from unbroken.recipes.reference import imported_from
@@ -24,13 +24,13 @@ def users_modules(folder: Path) -> set[Path]:
     return {*folder.glob("*.py"), *(file for path in packages for file in path.rglob("*.py"))}
 
 
-def mirror(files: Iterable[Path], root: Path, target: Path) -> None:
+def stage(files: Mapping[Path, Path], target: Path) -> None:
+    """Copy each file to its place under `target`."""
     target.mkdir(exist_ok=True)
     (target / "__main__.py").touch()  # Ray refuses an empty folder
-    for file in files:
-        copy = target / file.relative_to(root)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+    for file, place in files.items():
+        (target / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target / place)
 
 
 def py_modules(search_path: str | None, staging: Path) -> list[str]:
@@ -41,13 +41,13 @@ def py_modules(search_path: str | None, staging: Path) -> list[str]:
     if search_path is None:
         return our_packages()
     folder = Path(search_path).absolute()
-    mirror(users_modules(folder), folder, staging / _USERS_CODE)
+    stage({file: file.relative_to(folder) for file in users_modules(folder)}, staging / _USERS_CODE)
     return [*our_packages(), str(staging / _USERS_CODE)]
 
 
-def find_users_modules() -> None:
-    """On a worker: make what `py_modules` sent importable."""
+def find_users_modules() -> list[str]:
+    """On a worker: make what `py_modules` sent importable, and return where it lies."""
     spec = importlib.util.find_spec(_USERS_CODE)
-    for folder in spec.submodule_search_locations or () if spec else ():
-        if folder not in sys.path:
-            sys.path.append(folder)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    return folders

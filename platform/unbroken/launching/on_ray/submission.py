@@ -5,27 +5,27 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.launching.on_ray.embedded import environment
-from unbroken.launching.on_ray.shipping import mirror, our_packages
+from unbroken.launching.on_ray.shipping import our_packages, stage
 from unbroken.launching.signals import StopSwitch
 
 STOP_GRACE_SECONDS = 120  # between SIGTERM and SIGKILL; Ray's own 3 are too few for a large save
 _POLL_SECONDS = 1.0
 
 
-def submit(address: str, arguments: list[str], files: Iterable[Path], root: Path) -> int:
-    """Run `unbroken ARGUMENTS...` beside copies of `files` under `root`. Returns its status."""
+def submit(address: str, arguments: list[str], files: Mapping[Path, Path]) -> int:
+    """Run `unbroken ARGUMENTS...` beside copies of `files`, and return its exit status."""
     from ray.job_submission import JobStatus, JobSubmissionClient
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     # The client would let RAY_ADDRESS win over the address that it is given.
     with tempfile.TemporaryDirectory() as staging, environment({"RAY_ADDRESS": address}):
-        mirror(files, root, Path(staging))
+        stage(files, Path(staging))
         grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)}
         code = {"py_modules": our_packages(), "working_dir": staging, "env_vars": grace}
         try:

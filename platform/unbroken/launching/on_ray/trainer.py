@@ -1,5 +1,6 @@
 """The TorchTrainer that runs a job."""
 
+import contextlib
 import dataclasses
 import secrets
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ TRAIN_ENVIRONMENT = {
 }
 _RESIZE_SECONDS = 15.0  # how often an elastic run looks for new nodes
 _POINTERS_KEPT = 20
+_AFTER_A_DEATH_SECONDS = 15.0
 # The others wait this long for rank 0's previews and metrics. Ray notices dead workers by itself.
 _COLLECTIVE_SECONDS = 4 * 3600
 
@@ -135,7 +137,11 @@ class _Backend(Backend):
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         # Ray would end the workers at once, and a resize would lose the steps since the last save.
         calls = worker_group.execute_async(wind_down)
-        ray.wait(calls, num_returns=len(calls), timeout=WIND_DOWN_SECONDS)
+        done, _ = ray.wait(calls, num_returns=len(calls), timeout=_AFTER_A_DEATH_SECONDS)
+        # If one is dead, the rest may be stuck in a collective, and are not worth the long wait.
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(done)
+            ray.wait(calls, num_returns=len(calls), timeout=WIND_DOWN_SECONDS)
 
 
 def _has_cuda() -> bool:
