@@ -10,12 +10,12 @@ from tests.support.cluster import Cluster, clone
 from tests.support.processes import command, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
 
-pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("jobs")]
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster(2) as started:
+    with Cluster(2, jobs=True) as started:
         absent = subprocess.run([started.python, "-c", "import unbroken"], env=started.variables)
         assert absent.returncode == 1
         yield started

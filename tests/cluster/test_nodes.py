@@ -14,7 +14,7 @@ from tests.support.cluster import Cluster, end_node
 from tests.support.processes import command, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
 
 ENDLESS = {
     "max_steps": 10**6,
@@ -24,8 +24,6 @@ ENDLESS = {
     "log_loss_every_epochs": None,
     "sample_every_updates": 100,
 }
-# Notice a dead node in seconds.
-BRISK = {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "0"}
 
 
 def start(cluster, monkeypatch, *arguments):
@@ -47,7 +45,7 @@ def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch)
     Path("temp").mkdir()  # where the driver keeps Ray Train's own folder
     monkeypatch.setenv("TMPDIR", str(Path("temp").absolute()))
     settings = [f"{key}={json.dumps(value)}" for key, value in ENDLESS.items()]
-    with Cluster(1, **BRISK) as cluster:
+    with Cluster(1) as cluster:
         doomed = cluster.add_node(1)
         with start(cluster, monkeypatch, AWKWARD, *settings, "--workers", "1:2") as driver:
 

@@ -17,7 +17,7 @@ import psutil
 
 from tests.support.offline import stay_on_this_machine
 from tests.support.processes import Process, wait_for
-from tests.support.s3 import free_port, is_listening
+from tests.support.s3 import free_port
 
 ROOT = Path(__file__).parents[2]
 _STORE_BYTES = 100_000_000
@@ -59,7 +59,10 @@ def _runs(process):
 
 
 class Cluster:
-    def __init__(self, cpus, *flags, autoscaler=None, **variables):
+    """One at a time: `ray start` has some ports that are fixed. Its tests share an xdist group."""
+
+    def __init__(self, cpus, *flags, jobs=False, autoscaler=None, **variables):
+        flags = (*flags, f"--include-dashboard={jobs}")
         self._head = (cpus, flags, autoscaler, variables)
         self._nodes = []
 
@@ -88,7 +91,6 @@ class Cluster:
         self._start(
             self.ray("start", "--head", f"--temp-dir={self.home}/r", *sizes, *ports, *flags)
         )
-        wait_for(lambda: is_listening(self.dashboard_port))
         return self
 
     def __exit__(self, *_):
