@@ -1,5 +1,6 @@
 """What can be known to go wrong with a sweep before any trial starts."""
 
+import dataclasses
 import importlib.util
 
 from unbroken.errors import InputError, did_you_mean
@@ -63,10 +64,14 @@ def _probe(design: Design) -> list[str] | None:
 
 
 def _metric_names(design: Design, config: Config) -> list[str]:
-    """Only running a recipe tells. This validates the untrained model on one batch."""
+    """Only running a recipe tells its own. This validates the untrained model on two examples."""
+    tiny = {"batch_size": 2, "microbatches": 1, "val_batch_size": None}
+    config = dataclasses.replace(config, settings=config.settings.model_copy(update=tiny))
     with arithmetic(config.settings, CPU):
         recipe = instantiate(design.recipe.load(), config, CPU)
         data, team = Data(recipe), Team(0, 1, CPU)
+        if data.validation_size and design.space.metric in _USUAL_METRICS:
+            return list(_USUAL_METRICS)
         data.validation_size = min(data.validation_size, 2)
         state = State(recipe, team)
         evaluator = Evaluator(state, data, team, Worker(0, 1, CPU, lambda _: None, lambda: None))

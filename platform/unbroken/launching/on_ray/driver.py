@@ -77,10 +77,8 @@ def check_this_machine(workers: int, hardware: Hardware) -> None:
         (1 if gpus or hardware.accelerator_type else 0) if hardware.gpus is None else hardware.gpus
     )
     if workers * wanted > gpus:
-        raise InputError(
-            f"That takes {workers * wanted:g} GPU, and this machine has {gpus}. "
-            "Fewer workers give the same bits, as long as `microbatches` is the same."
-        )
+        mend = "Fewer workers give the same bits" if gpus else "--gpus-per-worker 0 uses the CPU"
+        raise InputError(f"That takes {workers * wanted:g} GPU, and there are {gpus} here. {mend}.")
 
 
 def in_background(work: Callable[[], Any]) -> Future[Any]:
