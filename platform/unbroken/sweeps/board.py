@@ -70,11 +70,11 @@ class Board:
                 self._live.stop()
 
     def trial_ended(self, trial: Trial) -> None:
-        swept = " ".join(f"{key}={show(value)}" for key, value in trial.values.items())
+        swept = "".join(f", {key}={show(value)}" for key, value in trial.values.items())
         score = best_score(trial.metrics, self._weights, self._design.space)
         result = trial.error if score is None else f"{self._design.space.metric} {show(score)}"
         at = f" at step {trial.step}" if trial.status != "failed" else ""
-        line = f"Trial {trial.number} ({swept}) {trial.status}{at}: {result}"
+        line = f"Trial {trial.number}{swept}, {trial.status}{at}: {result}"
         with self._lock:
             self._active.pop(trial.number, None)
             if trial.status == "failed":
