@@ -34,6 +34,13 @@ class WorkerLostError(UnbrokenError):
     """Another worker died or could not be reached. A restart may well succeed."""
 
 
+def newer_format(file: str, version: int, known: int) -> InputError:
+    return InputError(
+        f"{file} has format version {version}, and this release reads up to {known}. "
+        "Upgrade unbroken to open it."
+    )
+
+
 def did_you_mean(word: str, known: Iterable[str], likeness: float = 0.5) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=likeness)

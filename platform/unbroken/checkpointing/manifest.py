@@ -6,7 +6,7 @@ from typing import Any, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from unbroken.errors import DamageError, InputError
+from unbroken.errors import DamageError, newer_format
 
 NAME = "manifest.json"
 FORMAT_VERSION = 1
@@ -43,10 +43,7 @@ class Manifest(BaseModel):
             and version > FORMAT_VERSION
             and not _flipped(content, checksum)
         ):
-            raise InputError(
-                f"{origin} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade unbroken to open it."
-            )
+            raise newer_format(origin, version, FORMAT_VERSION)
         if checksum != _checksum(content):
             raise DamageError(f"{origin} does not match its own checksum")
         try:

@@ -24,6 +24,7 @@ from unbroken.settings.schema import Settings
 from unbroken.storage.uris import lasting_path, local_path
 
 ENTRY_POINTS = "unbroken.recipes"
+OUR_PACKAGES = ("unbroken", "train_fns", "tune_spaces")
 _INSTALLED = ("site-packages", "dist-packages")
 _FILE_MODULE = "_unbroken_recipe_"
 
@@ -98,7 +99,7 @@ def imported_from(folder: Path) -> list[str]:
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
         is_there = file and Path(file).with_suffix("").is_relative_to(folder / top)
-        if is_there and top not in ("unbroken", "train_fns", "tune_spaces"):
+        if is_there and top not in OUR_PACKAGES:
             names.append(name)
     return [] if folder.name in _INSTALLED else names
 

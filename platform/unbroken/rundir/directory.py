@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from unbroken.checkpointing import shelf
-from unbroken.errors import InputError
+from unbroken.errors import InputError, newer_format
 from unbroken.recipes.reference import RecipeReference, read_source, source_digest
 from unbroken.rundir import ownership
 from unbroken.settings.text import dump_mapping, parse_mapping
@@ -50,10 +50,7 @@ class RunRecord:
             content = json.loads(data)
             version = content["format_version"]
             if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder.show(RECORD)} has format version {version}, and this release reads "
-                    f"up to {FORMAT_VERSION}. Upgrade unbroken to open it."
-                )
+                raise newer_format(folder.show(RECORD), version, FORMAT_VERSION)
             return cls(content["recipe"], content["settings"], content["code"])
         except (ValueError, TypeError, KeyError):
             settings = read_config(folder)

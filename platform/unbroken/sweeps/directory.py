@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from unbroken.errors import InputError
+from unbroken.errors import InputError, newer_format
 from unbroken.recipes.reference import source_digest
 from unbroken.rundir import ownership
 from unbroken.rundir.directory import require_lasting, require_vacant
@@ -78,10 +78,7 @@ def continued(folder: Folder, design: Design) -> Design | None:
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{folder.show(RECORD)} is not the record of a sweep.") from None
     if is_newer:
-        raise InputError(
-            f"{folder.show(RECORD)} has format version {record['format_version']}, and this "
-            f"release reads up to {FORMAT_VERSION}. Upgrade unbroken to open it."
-        )
+        raise newer_format(folder.show(RECORD), record["format_version"], FORMAT_VERSION)
     if "settings.microbatches" in stored:  # it came from the worker count, which may change
         fixed = {"microbatches": stored["settings.microbatches"]} | design.fixed
         design = dataclasses.replace(design, fixed=fixed)

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from unbroken.recipes.reference import imported_from
+from unbroken.recipes.reference import OUR_PACKAGES, imported_from
 
-_PACKAGES = ("unbroken", "train_fns", "tune_spaces")
 _USERS_CODE = "_unbroken_users_code"
 
 
 def our_packages() -> list[str]:
     """For a runtime environment's `py_modules`."""
-    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    specs = filter(None, map(importlib.util.find_spec, OUR_PACKAGES))
     return [str(Path(spec.origin).parent) for spec in specs if spec.origin]
 
 
