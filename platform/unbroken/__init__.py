@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from unbroken.errors import DivergedError, InputError, UnbrokenError
     from unbroken.image_sets.image_set import ImageSet
     from unbroken.image_sets.loading import load_images
+    from unbroken.inspection.trained import TrainedModel, load_model
     from unbroken.launching.launch import Result
     from unbroken.recipes.recipe import Recipe
     from unbroken.settings.fields import Free, Options
@@ -31,8 +32,10 @@ __all__ = [
     "Result",
     "SeekableLoader",
     "SweepResult",
+    "TrainedModel",
     "UnbrokenError",
     "load_images",
+    "load_model",
     "resume",
     "sweep",
     "train",
@@ -50,8 +53,10 @@ _HOMES = {
     "Result": "launching.launch",
     "SeekableLoader": "adapter.loader",
     "SweepResult": "sweeps.results",
+    "TrainedModel": "inspection.trained",
     "UnbrokenError": "errors",
     "load_images": "image_sets.loading",
+    "load_model": "inspection.trained",
     "resume": "api",
     "sweep": "api",
     "train": "api",

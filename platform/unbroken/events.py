@@ -69,3 +69,4 @@ class Outcome:
     reason: str = ""
     signal: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    first_bad_step: int | None = None  # of a run that diverged

@@ -1,5 +1,6 @@
 """Reading a `checkpoints/` folder. Nothing here changes it, so it is safe beside a live run."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX, read_committed, read_part, read_verified
-from unbroken.errors import DamageError
+from unbroken.checkpointing.retention import ranked
+from unbroken.errors import DamageError, InputError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder
 
@@ -101,3 +103,29 @@ class Shelf:
             heading = f"Every checkpoint in {self.folder} is damaged. Nothing was deleted."
             raise DamageError("\n  ".join([heading, *problems]))
         return None
+
+    def best_step(self) -> int | None:
+        """Of the checkpoints that were validated and whose manifest is sound."""
+        scores = {}
+        for step in self.steps():
+            with contextlib.suppress(DamageError):
+                scores[step] = self.manifest(step).score
+        return next(iter(ranked(scores)), None)
+
+    def choose(
+        self, which: str | int, report: Report, only: Collection[str] | None = None
+    ) -> Checkpoint:
+        """The checkpoint that a user calls `last`, `best`, or by its step."""
+        if which not in ("last", "best"):
+            steps = self.steps()
+            if not (str(which).isdecimal() and int(which) in steps):
+                choices = ", ".join(["last", "best", *map(str, steps)])
+                raise InputError(f"There is no checkpoint {which!r}. Choose from {choices}.")
+            return self.load(int(which), only)
+        if which == "best" and (best := self.best_step()) is not None:
+            return self.load(best, only)
+        if not (checkpoint := self.load_newest(report, only)):
+            raise InputError(f"{self.folder} has no checkpoint yet.")
+        if which == "best":
+            report(Warned(f"{self.folder} has no validated checkpoint, so its last is used."))
+        return checkpoint

@@ -14,6 +14,8 @@ def assignments(meaning: str) -> Any:
 
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's directory or URI.")]
+Step = Annotated[str, option("STEP", "The checkpoint: last, best or a step.", "--step")]
+Weights = Annotated[str | None, option("NAME", "raw, ema (the default), ema2, ...")]
 Settings = Annotated[
     list[str] | None,
     assignments("Settings, such as lr=3e-4, betas=[0.9,0.99] or max_grad_norm=null."),

@@ -5,8 +5,7 @@ from functools import partial
 import torch
 
 from unbroken.checkpointing.plain_names import load_plain_state_dict
-from unbroken.checkpointing.retention import ranked
-from unbroken.checkpointing.shelf import Checkpoint, Shelf
+from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import InputError
 from unbroken.events import Report, Said, Warned
 from unbroken.images import Samples
@@ -40,7 +39,7 @@ def sample_to_file(
     stored = StoredRun.open(run, changes)
     folder, recipe_type, config = stored.folder, stored.recipe_type, stored.config
     weights = _choose_weights(config, weights, report)
-    checkpoint = _choose_checkpoint(Shelf(folder), step, {weights_part(weights), "recipe"}, report)
+    checkpoint = Shelf(folder).choose(step, report, {weights_part(weights), "recipe"})
 
     device = local_device()
     with arithmetic(config.settings, device), torch.no_grad():
@@ -64,19 +63,3 @@ def _choose_weights(config: Config, wanted: str | None, report: Report) -> str:
     if wanted is not None and wanted not in names:
         raise InputError(f"The run has no {wanted!r} weights. It has {', '.join(names)}.")
     return wanted or names[0]
-
-
-def _choose_checkpoint(shelf: Shelf, which: str, parts: set[str], report: Report) -> Checkpoint:
-    if which == "last":
-        if checkpoint := shelf.load_newest(report, parts):
-            return checkpoint
-        raise InputError(f"{shelf.folder} has no checkpoint yet.")
-    steps = shelf.steps()
-    if which == "best":
-        if best := ranked({step: shelf.manifest(step).score for step in steps}):
-            return shelf.load(best[0], parts)
-        raise InputError(f"{shelf.folder} has no validated checkpoint yet.")
-    if not (which.isdecimal() and int(which) in steps):
-        choices = ", ".join(["last", "best", *map(str, steps)])
-        raise InputError(f"There is no checkpoint {which!r}. Choose from {choices}.")
-    return shelf.load(int(which), parts)

@@ -122,7 +122,8 @@ def _conclude(outcome: Outcome, folder: Folder, request: Request, report: Report
     place = shown(folder)
     if outcome.status == "diverged":
         raise DivergedError(
-            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {place}."
+            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {place}. "
+            f"To see why:\nunbroken replay {shlex.quote(place)} --step {outcome.first_bad_step}"
         )
     if outcome.status == "finished":
         report(Said(f"Finished at step {outcome.step}. Results are in {place}"))

@@ -1,17 +1,20 @@
 """The class that users subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
+from unbroken.errors import InputError
 from unbroken.randomness import seed_generators
 from unbroken.settings import fields
 from unbroken.settings.config import Config
 from unbroken.settings.schema import Settings
+
+T = TypeVar("T")
 
 
 class Recipe(ABC):
@@ -35,6 +38,7 @@ class Recipe(ABC):
     options: Any
     device: torch.device
     step: int  # the number of finished steps
+    _share: Callable[[Callable[[int], Any], int], list[Any]] | None = None  # in `before_step`
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -70,6 +74,20 @@ class Recipe(ABC):
     def before_step(self, model: nn.Module) -> None:  # noqa: B027
         """Runs before each step, on every worker alike: the place to change the recipe's state."""
 
+    def share_work(self, task: Callable[[int], T], count: int) -> list[T]:
+        """`[task(0), ..., task(count - 1)]` on every worker, each computed by one of them.
+
+        Call it from `before_step`. Each task gets random streams of its own, and returns its
+        tensors on the CPU. Keep `count` the same for any number of workers.
+        """
+        if self._share is None:
+            raise InputError("share_work() is for before_step(), where all workers call it alike.")
+        return self._share(task, count)
+
+    def lr_factor(self) -> float:
+        """A further multiple of the learning rate in the coming step. The schedule is unchanged."""
+        return 1.0
+
     def state_dict(self) -> dict[str, Any]:
         """The recipe's state, saved with each checkpoint: tensors, numbers, text, lists, dicts."""
         return {}
@@ -82,6 +100,21 @@ class Recipe(ABC):
     def sample(self, model: nn.Module, count: int, labels: Tensor | None) -> Tensor:
         """`count` images, N×C×H×W, as floats in [0, 1] or as uint8."""
         raise NotImplementedError
+
+    def images(self, batch: Any) -> Tensor:
+        """The real images in `batch`, in the form of `sample`'s, to compare samples with.
+
+        By default the batch's first tensor, if that is uint8 and N×C×H×W.
+        """
+        entries = batch.values() if isinstance(batch, Mapping) else batch
+        entries = entries if isinstance(batch, Mapping | list | tuple) else [batch]
+        first = next((entry for entry in entries if isinstance(entry, Tensor)), None)
+        if first is None or first.dtype != torch.uint8 or first.ndim != 4:
+            raise InputError(
+                f"To compare samples with real images, {type(self).__name__} needs a method "
+                "images(batch) that returns them, N×C×H×W, as floats in [0, 1] or as uint8."
+            )
+        return first
 
     def metrics(self, model: nn.Module) -> Mapping[str, float]:
         """Further scores of `model`, computed at each validation for raw and EMA weights."""

@@ -152,4 +152,4 @@ class Loop:
             self._save(observed=False)
         first = progress.step - max(progress.skipped_in_a_row - 1, 0)
         self._log("diverged", {"first_bad_step": first})
-        return Outcome("diverged", progress.step, reason)
+        return Outcome("diverged", progress.step, reason, first_bad_step=first)

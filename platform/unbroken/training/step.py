@@ -17,6 +17,7 @@ from unbroken.reduction.gradients import GradientSum
 from unbroken.reduction.team import Team
 from unbroken.schedules import lr_factor
 from unbroken.training.arithmetic import autocast
+from unbroken.training.before_step import run_before_step
 from unbroken.training.job import Worker
 from unbroken.training.losses import as_floats, mean_over_examples, named_losses
 from unbroken.training.progress import StepResult
@@ -52,8 +53,7 @@ class Stepper:
         """Update the state, all but its counters. Also returns a stop that any worker asked for."""
         recipe, step = self._state.recipe, self._state.progress.step
         if overrides(recipe, "before_step"):
-            seed_generators(self._settings.seed, "before_step", step, device=recipe.device)
-            recipe.before_step(self._state.model)
+            run_before_step(recipe, self._state.model, self._team)
         length = self._order.batch_length(step)
         pieces, shares = self._cut(length)
 
@@ -100,6 +100,7 @@ class Stepper:
         state, settings = self._state, self._settings
         step, examples = state.progress.step, state.progress.examples
         factor = lr_factor(settings, step, examples, self._total_examples)
+        factor *= state.recipe.lr_factor()
         for group, peak in zip(state.optimizer.param_groups, state.peak_lrs, strict=True):
             group["lr"] = peak * factor
         state.scaler.unscale_(state.optimizer)

@@ -1,0 +1,5 @@
+"""The commands that look for what went wrong."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,1 @@
+"""Other trainers' checkpoints: reading them, and writing ours in their layouts."""

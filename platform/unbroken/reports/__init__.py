@@ -1,0 +1,1 @@
+"""What runs and sweeps did, for people and for scripts."""

@@ -1,0 +1,33 @@
+"""A recipe's `before_step`, and the work that it may share among the workers."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from unbroken.batches.pieces import share
+from unbroken.randomness import generators_preserved, seed_generators
+from unbroken.recipes.recipe import Recipe
+from unbroken.reduction.team import Team
+
+
+def run_before_step(recipe: Recipe, model: nn.Module, team: Team) -> None:
+    key, calls = (recipe.settings.seed, "before_step", recipe.step), itertools.count()
+
+    def share_work(task: Callable[[int], Any], count: int) -> list[Any]:
+        call, results = next(calls), []
+        recipe._share = None  # a task runs on one worker, so it has nobody to share with
+        with generators_preserved():  # or what follows would depend on which tasks ran here
+            for index in share(count, team.rank, team.size):
+                seed_generators(*key, call, index, device=recipe.device)
+                results.append(task(index))
+        recipe._share = share_work
+        return [result for results in team.gather(results) for result in results]
+
+    seed_generators(*key, device=recipe.device)
+    recipe._share = share_work
+    try:
+        recipe.before_step(model)
+    finally:
+        recipe._share = None
