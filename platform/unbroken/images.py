@@ -2,7 +2,9 @@
 
 import io
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +13,25 @@ _LEGIBLE_HEIGHT = 32  # smaller images are enlarged in grids
 _GAP = 2
 
 
+def as_png(image: NDArray[np.uint8]) -> bytes:
+    from PIL import Image
+
+    picture = io.BytesIO()
+    Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(picture, "PNG")
+    return picture.getvalue()
+
+
 @dataclass(frozen=True)
 class Samples:
     images: NDArray[np.uint8]  # N×H×W×C
     labels: NDArray[np.int64] | None = None
+
+    @classmethod
+    def join(cls, batches: Iterable[Self]) -> Self:
+        parts = list(batches)
+        labels = [part.labels for part in parts if part.labels is not None]
+        images = np.concatenate([part.images for part in parts])
+        return cls(images, np.concatenate(labels) if labels else None)
 
     def npz(self) -> bytes:
         archive = io.BytesIO()
@@ -25,12 +42,7 @@ class Samples:
         return archive.getvalue()
 
     def png(self) -> bytes:
-        from PIL import Image
-
-        grid = self._grid()
-        picture = io.BytesIO()
-        Image.fromarray(grid[..., 0] if grid.shape[-1] == 1 else grid).save(picture, "PNG")
-        return picture.getvalue()
+        return as_png(self._grid())
 
     def _grid(self) -> NDArray[np.uint8]:
         zoom = math.ceil(_LEGIBLE_HEIGHT / self.images.shape[1])

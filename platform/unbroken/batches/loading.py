@@ -44,11 +44,11 @@ class Batches(Dataset[Any]):
     """A data set seen as collated batches, each a function of its request alone."""
 
     def __init__(self, dataset: Any, collate: Collate | None = None) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._collate = collate
 
     def __getitem__(self, request: Request) -> Any:
-        dataset = self._dataset
+        dataset = self.dataset
         if type(dataset) is TensorDataset and self._collate is None:
             rows = torch.from_numpy(request.indices)
             return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]

@@ -1,28 +1,23 @@
 """One pass over all examples: on several threads, in order, with its progress shown."""
 
 import collections
-import contextlib
 import itertools
-import sys
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from unbroken.errors import InputError
 from unbroken.image_sets.pixels import TooLargeError
 from unbroken.image_sets.source import Example, Part
+from unbroken.progress_bar import progress_bar
 
 T = TypeVar("T")
 
 _THREADS = 8  # Pillow and the object stores' clients release the interpreter's lock
 _CHUNK = 16
 _MOST_FAULTS = 10
-_LINE_SECONDS = 10.0
 
 
 def each_example(part: Part, work: Callable[[Example], T], title: str) -> Iterator[T]:
@@ -40,7 +35,7 @@ def each_example(part: Part, work: Callable[[Example], T], title: str) -> Iterat
         return results
 
     faults: list[str] = []
-    with _progress(title, part.size) as advance, ThreadPoolExecutor(_THREADS) as pool:
+    with progress_bar(title, part.size) as advance, ThreadPoolExecutor(_THREADS) as pool:
         for results in _in_order(pool, attempt, part.examples()):
             advance(len(results))
             faults += [str(result) for result in results if isinstance(result, InputError)]
@@ -66,24 +61,3 @@ def _in_order(
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
-
-
-@contextlib.contextmanager
-def _progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    if sys.stderr.isatty() and not console.is_dumb_terminal:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=total)
-            yield lambda count: bar.advance(task, count)
-        return
-    done, next_line = 0, time.monotonic() + _LINE_SECONDS
-
-    def advance(count: int) -> None:
-        nonlocal done, next_line
-        done += count
-        if done == total or time.monotonic() >= next_line:
-            print(f"{title} {done:,}/{total:,}", file=sys.stderr, flush=True)
-            next_line = time.monotonic() + _LINE_SECONDS
-
-    yield advance

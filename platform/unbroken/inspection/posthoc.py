@@ -2,7 +2,7 @@
 
 import io
 import json
-import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,15 +16,15 @@ from unbroken.events import Report, Said, Warned
 from unbroken.inspection.profiles import Fit, Snapshots, Weighting
 from unbroken.inspection.stored_run import StoredRun, write_output
 from unbroken.recipes.recipe import instantiate, restore
-from unbroken.reduction.team import Team
 from unbroken.rundir.directory import LOG, SNAPSHOTS
+from unbroken.rundir.rows import finite_or_none
 from unbroken.schedules import EMA_SETTINGS, EmaProfile, alike_halflives, ema_profiles
 from unbroken.settings.config import resolve
 from unbroken.settings.schema import Settings
 from unbroken.storage import Location
 from unbroken.training.arithmetic import arithmetic, local_device
 from unbroken.training.evaluation import Evaluator
-from unbroken.training.job import Worker
+from unbroken.training.ranking import require_ranking_metric, score_of
 from unbroken.training.state import Data, State, snapshot_parts
 
 _SHAPE_KEYS = ("ema_rampup_ratio", "ema_rate_warmup")
@@ -50,11 +50,12 @@ def rebuild_emas(
     device = local_device()
     with arithmetic(run.config.settings, device):
         recipe = instantiate(run.recipe_type, run.config, device)
-        data, team = Data(recipe), Team(0, 1, device)
-        state = State(recipe, team)
+        evaluator = Evaluator.alone(recipe)
+        data, state = evaluator.data, evaluator.state
         restore(recipe, steps[-1], shelf.load(steps[-1], {"recipe"}).parts["recipe"])
-        evaluator = Evaluator(state, data, team, Worker(0, 1, device, report, lambda: None))
-        metric = "val_loss" if data.validation_size else "train_eval_loss"
+        by_loss = "val_loss" if data.validation_size else "train_eval_loss"
+        metric = re.sub(r"_ema\d*$", "", settings.keep_best_metric or by_loss)
+        ranking = settings.model_copy(update={"keep_best_metric": metric})
 
         fits = _fit(run, settings, data, steps)
         good = {profile: fit for profile, fit in fits.items() if fit.residual <= max_residual}
@@ -63,9 +64,11 @@ def rebuild_emas(
             report(Said(f"{_line(profile, fits[profile])}  refused: above {max_residual:.2%}"))
         best: tuple[float, EmaProfile, dict[str, Any]] | None = None
         for profile, weights in _rebuilt(shelf, steps, good, state):
-            score = evaluator.score(weights, full=not data.validation_size)[metric]
-            report(Said(f"{_line(profile, good[profile])}  {metric} {score:.6g}"))
-            if math.isfinite(score) and (best is None or score < best[0]):
+            metrics = evaluator.score(weights, full=metric != "val_loss")
+            require_ranking_metric(ranking, metrics)
+            report(Said(f"{_line(profile, good[profile])}  {metric} {metrics[metric]:.6g}"))
+            score = score_of(ranking, finite_or_none(metrics))
+            if score is not None and (best is None or score < best[0]):
                 best = score, profile, weights
     if best is None:
         raise InputError(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from unbroken.checkpointing.shelf import FOLDER
@@ -25,11 +25,15 @@ class StoredRun:
         folder = open_folder(location)
         record = RunRecord.require(folder)
         recipe_type = record.find_recipe(folder)[0].load()
-        config = resolve(recipe_type.Options, record.settings, free_changes)
-        for change in config.changes_from(record.settings):
+        config = resolve(recipe_type.Options, {}, record.settings)
+        return cls(folder, recipe_type, config).changed(free_changes)
+
+    def changed(self, free_changes: Mapping[str, Any]) -> Self:
+        config = resolve(self.recipe_type.Options, self.config.values(), free_changes)
+        for change in config.changes_from(self.config.values()):
             if not config.is_free(change.key):
                 raise InputError(f"{change.key} shaped the training, so it cannot change now.")
-        return cls(folder, recipe_type, config)
+        return replace(self, config=config)
 
 
 def write_output(location: Location, content: Content) -> str:

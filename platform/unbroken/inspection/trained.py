@@ -47,26 +47,33 @@ def load_model(
     run = StoredRun.open(run_dir, {})
     place = local_device() if device is None else torch.empty(0, device=device).device
     with arithmetic(run.config.settings, place):
-        return rebuild(run, step, weights or weight_names(run.config.settings)[0], place, _warn)
+        return rebuild(run, step, weights or weight_names(run.config.settings)[0], place, _warn)[0]
 
 
 def rebuild(
     run: StoredRun, step: int | str, weights: str, device: torch.device, report: Report
-) -> TrainedModel:
+) -> tuple[TrainedModel, Data]:
     """Call under the run's `arithmetic`."""
     checkpoint = load_weights(run, step, [weights], report)
     recipe = instantiate(run.recipe_type, run.config, device)
-    Data(recipe)  # a recipe may size its model by its data
+    data = Data(recipe)  # a recipe may size its model by its data
     model, part = build_model(recipe), weights_part(weights)
     load_part(checkpoint.parts, part, functools.partial(load_plain_state_dict, model))
     restore(recipe, checkpoint.manifest.step, checkpoint.parts["recipe"])
     checksum = checkpoint.manifest.files[part + SUFFIX].xxh3_128
-    return TrainedModel(model.eval(), recipe, recipe.step, weights, checksum)
+    return TrainedModel(model.eval(), recipe, recipe.step, weights, checksum), data
 
 
 def weight_names(settings: Settings) -> list[str]:
     """The run's EMAs, then `raw`."""
     return [*map(ema_name, range(len(ema_profiles(settings)))), "raw"]
+
+
+def default_weights(settings: Settings, report: Report) -> str:
+    name = weight_names(settings)[0]
+    if name == "raw":
+        report(Warned("The run keeps no EMA, so the raw weights are used."))
+    return name
 
 
 def load_weights(run: StoredRun, step: int | str, names: list[str], report: Report) -> Checkpoint:

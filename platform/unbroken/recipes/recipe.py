@@ -139,3 +139,8 @@ def restore(recipe: Recipe, step: int, state: dict[str, Any]) -> None:
 
 def overrides(recipe: Recipe, method: str) -> bool:
     return getattr(type(recipe), method) is not getattr(Recipe, method)
+
+
+def require_sample(recipe: Recipe) -> None:
+    if not overrides(recipe, "sample"):
+        raise InputError(f"The recipe {type(recipe).__name__} has no sample() method.")

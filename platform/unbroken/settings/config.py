@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from unbroken.errors import InputError, did_you_mean
 from unbroken.settings.fields import Options, is_free
-from unbroken.settings.schema import RIVALS, Settings
+from unbroken.settings.schema import NAMED_FEATURES, RIVALS, Settings
 from unbroken.settings.text import show_value
 from unbroken.storage.uris import lasting_path, without_credentials
 
@@ -66,7 +66,8 @@ def _tidy(key: str, value: Any) -> Any:
         value = value.tolist()
     if key == "val_extra_steps" and isinstance(value, int | float):
         return [value]
-    if key == "data" and isinstance(value, str | os.PathLike):
+    is_path = key == "data" or (key == "eval_features" and value not in NAMED_FEATURES)
+    if is_path and isinstance(value, str | os.PathLike):
         # A resume may start in another working directory. What does not exist may be a name.
         value = os.fspath(value)
         if value.startswith("~") or os.path.exists(value):  # noqa: PTH110 (never raises)

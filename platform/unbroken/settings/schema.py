@@ -8,6 +8,8 @@ from pydantic import PositiveInt as Count
 
 from unbroken.settings.fields import Free, Options
 
+NAMED_FEATURES = ("pixels", "dinov2")
+
 
 def _one_or_distinct(values: Any) -> Any:
     if not isinstance(values, tuple):
@@ -94,7 +96,7 @@ class Settings(Options):
     val_extra_steps: Free[tuple[NonNegativeInt, ...] | None] = _setting(
         None, "More steps to validate and save at. 0 is the untrained model."
     )
-    val_seed: Free[NonNegativeInt] = _setting(0, "Keys the noise of validation and previews.")
+    val_seed: Free[NonNegativeInt] = _setting(0, "Keys the noise of validation and samples.")
     val_batch_size: Free[Count | None] = _setting(
         None, "Examples per validation pass; it also keys their noise. A microbatch if null."
     )
@@ -102,11 +104,22 @@ class Settings(Options):
         None, "Write a loss-only row after every so many epochs."
     )
 
+    eval_features: Free[str | None] = _setting(
+        None, "Also score samples at each validation, in `pixels`, `dinov2` or a model file."
+    )
+    eval_samples: Free[int] = _setting(2000, "Samples to draw for those scores.", ge=4)
+    eval_real_images: Free[Annotated[int, Field(ge=4)] | None] = _setting(
+        None, "Training images to compare them with, at most. As many as samples if null."
+    )
+
     log_every_updates: Free[Count | None] = _setting(50, "Log training statistics this often.")
     sample_every_updates: Free[Count | None] = _setting(
         5000, "Draw a preview this often and at the end, if the recipe can sample."
     )
     preview_count: Free[Count] = _setting(64, "Images in a preview.")
+    sample_batch_size: Free[Count] = _setting(
+        128, "Images drawn at a time; it also keys their noise."
+    )
     checkpoint_every_updates: Free[Count | None] = _setting(None, "Save at multiples of this.")
     checkpoint_every_seconds: Free[Positive | None] = _setting(
         600.0, "Save when the last checkpoint is this old."
@@ -115,7 +128,13 @@ class Settings(Options):
         2, "Keep this many of the newest checkpoints. All are kept if null."
     )
     keep_best: Free[NonNegativeInt | None] = _setting(
-        1, "Also keep this many with the lowest validation loss."
+        1, "Also keep this many with the best `keep_best_metric`."
+    )
+    keep_best_metric: Free[str | None] = _setting(
+        None, "Any value of a validation row. If null, the validation loss of the first EMA."
+    )
+    keep_best_mode: Free[Literal["min", "max"]] = _setting(
+        "min", "Whether the best value is the lowest (`min`) or the highest (`max`)."
     )
     keep_every_updates: Free[Count | None] = _setting(
         None, "Also save at multiples of this, and keep those checkpoints for good."

@@ -8,8 +8,10 @@ from unbroken.batches.order import DataOrder
 from unbroken.events import AT_STEP, Outcome, Report, Stepped, Stop, Validated, Warned
 from unbroken.recipes.recipe import overrides
 from unbroken.training.cadence import Cadence
-from unbroken.training.evaluation import Evaluator, Interrupted
+from unbroken.training.evaluation import Evaluator
+from unbroken.training.passes import Interrupted
 from unbroken.training.progress import Window
+from unbroken.training.ranking import check_ranking_by_samples, require_ranking_metric
 from unbroken.training.recorder import Recorder
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
@@ -29,6 +31,8 @@ class Loop:
     def run(self, last_step: int, observed: bool) -> Outcome:
         """Train to `last_step`. `observed` says whether the current step's rows are logged."""
         progress, settings = self.state.progress, self.state.recipe.settings
+        scorer = self.evaluator.scorer
+        check_ranking_by_samples(settings, scorer.features.name if scorer else None)
         stop = None if observed else self._observe()
         while not stop and not self._divergence() and progress.step < last_step:
             stop = self._step() or self._observe()
@@ -110,8 +114,9 @@ class Loop:
         trained = progress.since_validation.means()
         untrained = {} if trained else {"train_loss": self.evaluator.first_batch_loss()}
         self.metrics = trained | untrained | self.evaluator.evaluate(full=True)
-        self._log("validation", self.metrics)
         if self.recorder:
+            require_ranking_metric(self.state.recipe.settings, self.metrics)
+            self._log("validation", self.metrics)
             self.report(Validated(progress.step, self.metrics))
 
     def _log(self, event: str, values: dict[str, Any]) -> None:

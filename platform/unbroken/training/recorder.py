@@ -18,10 +18,8 @@ from unbroken.rundir.ownership import Fence
 from unbroken.rundir.rows import finite_or_none
 from unbroken.storage.folder import Folder
 from unbroken.training.cadence import Cadence
+from unbroken.training.ranking import score_of
 from unbroken.training.state import State, snapshot_parts
-
-# The first of these that a validation has ranks its checkpoint.
-_SCORES = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
 
 
 def is_observed(checkpoint: Checkpoint | None) -> bool:
@@ -92,7 +90,7 @@ class Recorder:
             "metrics": finite_or_none(metrics),
             **self._facts,
         }
-        score = next((metrics[name] for name in _SCORES if name in metrics), None)
+        score = score_of(self._state.recipe.settings, metrics)
         self._saver.save(progress.step, self._state.parts(), score, details)
         self._saved, self._saved_at = (progress.step, observed), time.monotonic()
 

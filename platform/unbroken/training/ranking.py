@@ -1,0 +1,44 @@
+"""Which value of a validation makes one checkpoint better than another."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from unbroken.errors import InputError, did_you_mean
+from unbroken.settings.schema import Settings
+
+_BY_DEFAULT = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
+_SAMPLE_SCORE = re.compile(r"val_(frechet|precision|recall)_(pixels|dinov2|custom)(_ema\d*)?")
+
+
+def ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> str | None:
+    wanted = (settings.keep_best_metric,) if settings.keep_best_metric else _BY_DEFAULT
+    return next((name for name in wanted if name in metrics), None)
+
+
+def score_of(settings: Settings, metrics: Mapping[str, Any]) -> float | None:
+    """Lower is better. None if these metrics give no rank."""
+    name = ranking_metric(settings, metrics)
+    if name is None or metrics[name] is None:
+        return None
+    return -metrics[name] if settings.keep_best_mode == "max" else metrics[name]
+
+
+def require_ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> None:
+    """Only a validation tells which metrics a recipe has."""
+    if (name := settings.keep_best_metric) and name not in metrics:
+        raise InputError(
+            f"keep_best_metric={name}: there is no such metric.{did_you_mean(name, metrics)} "
+            f"Give the setting again, as one of {', '.join(metrics)}."
+        )
+
+
+def check_ranking_by_samples(settings: Settings, features: str | None) -> None:
+    """What can be known before the first validation. `features` is the name of those in use."""
+    if not (match := _SAMPLE_SCORE.fullmatch(settings.keep_best_metric or "")):
+        return
+    if match[2] != features:
+        needed = "FILE" if match[2] == "custom" else match[2]
+        raise InputError(f"keep_best_metric={match[0]} needs eval_features={needed}.")
+    if settings.keep_best_mode != (mode := "min" if match[1] == "frechet" else "max"):
+        raise InputError(f"keep_best_metric={match[0]} needs keep_best_mode={mode}.")
