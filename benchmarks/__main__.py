@@ -1,0 +1,57 @@
+"""Unbroken beside its peers. docs/speed.md has the method and the figures.
+
+python -m benchmarks [NAME ...] [--rounds N]
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from tests.support.offline import stay_on_this_machine
+
+BENCHMARKS = {
+    "step": "steps:one_process",
+    "workers": "steps:two_workers",
+    "save": "checkpoints:saving",
+    "start": "startup:locally",
+    "start-on-ray": "startup:on_ray",
+    "growth": "growth:growing",
+    "sweep": "sweeps:sweeping",
+}
+# Read when a process starts. Left to adapt, glibc's thresholds move a step's time by a tenth.
+ALIKE = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--rounds", type=int, help="in place of each benchmark's own number")
+    arguments = parser.parse_args()
+    for name in set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
+    if not ALIKE.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | ALIKE)
+
+    from benchmarks.timing import scratch
+
+    with scratch() as home:
+        stay_on_this_machine(home)
+        from benchmarks.work import DEVICE
+        from unbroken.training.arithmetic import environment
+
+        print(", ".join(f"{key} {value}" for key, value in environment(DEVICE).items()))
+        for name in arguments.names or BENCHMARKS:
+            module, function = BENCHMARKS[name].split(":")
+            run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+            run(*filter(None, [arguments.rounds]))
+
+
+if __name__ == "__main__":
+    main()

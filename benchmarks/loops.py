@@ -1,0 +1,89 @@
+"""The work, as loops written by hand. Each returns its final EMA.
+
+They are handed our data order ready-made, so that all endings can be compared.
+"""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.work import DEVICE, EXAMPLES, LOG_EVERY, Clock, Work, examples, flat, loss_of
+from unbroken.batches.order import DataOrder
+
+
+def batch_indices(work: Work) -> list[Tensor]:
+    order = DataOrder(EXAMPLES, work.batch_size, seed=0)
+    return [torch.from_numpy(order.batch(step)) for step in range(work.max_steps)]
+
+
+def loader(work: Work) -> DataLoader:
+    batches = [indices.tolist() for indices in batch_indices(work)]
+    return DataLoader(TensorDataset(examples()), batch_sampler=batches)
+
+
+def adamw(work: Work, weights: Iterable[Tensor], fused: bool | None = None) -> torch.optim.AdamW:
+    return torch.optim.AdamW(weights, work.lr, weight_decay=0, fused=fused)
+
+
+@torch.no_grad()
+def update_ema(ema: nn.Module, model: nn.Module, rate: float) -> None:
+    for average, weight in zip(ema.parameters(), model.parameters(), strict=True):
+        average.lerp_(weight, 1 - rate)
+
+
+def plain(work: Work, folder: Path) -> Tensor:
+    """As in PyTorch's tutorials."""
+    model, clock = work.model().to(DEVICE), Clock(work.max_steps, folder)
+    ema, optimizer, total = copy.deepcopy(model), adamw(work, model.parameters()), 0.0
+    with (folder / "log.jsonl").open("w") as log:
+        for step, (batch,) in enumerate(loader(work), 1):
+            clock.tick()
+            optimizer.zero_grad()
+            loss = loss_of(model, batch.to(DEVICE))
+            loss.backward()
+            optimizer.step()
+            update_ema(ema, model, work.ema_rate)
+            total += loss.item()
+            if step % LOG_EVERY == 0:
+                print(json.dumps({"step": step, "loss": total / LOG_EVERY}), file=log, flush=True)
+                total = 0.0
+    return flat(ema.state_dict())
+
+
+def tuned(work: Work, folder: Path) -> Tensor:
+    return flat(tuned_ema(work, folder).state_dict())
+
+
+def tuned_ema(work: Work, folder: Path) -> nn.Module:
+    """Fused AdamW, a foreach EMA and the data in one tensor. In a process group, under DDP."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    model, data = work.model().to(DEVICE), examples().to(DEVICE)
+    ema, optimizer = copy.deepcopy(model), adamw(work, model.parameters(), fused=True)
+    averages, weights = list(ema.parameters()), list(model.parameters())
+    if size > 1:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    clock, total = Clock(work.max_steps, None if rank else folder), torch.zeros((), device=DEVICE)
+    batches = [indices.chunk(size)[rank].to(DEVICE) for indices in batch_indices(work)]
+    with (folder / f"log-{rank}.jsonl").open("w") as log:
+        for step, indices in enumerate(batches, 1):
+            clock.tick()
+            if work.warmup_steps and step - 1 <= work.warmup_steps:
+                optimizer.param_groups[0]["lr"] = work.lr * (step - 1) / work.warmup_steps
+            optimizer.zero_grad()
+            loss = loss_of(model, data.index_select(0, indices))
+            loss.backward()
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(averages, weights, 1 - work.ema_rate)
+                total += loss
+            if step % LOG_EVERY == 0:
+                row = {"step": step, "loss": total.item() / LOG_EVERY}
+                print(json.dumps(row), file=log, flush=True)
+                total.zero_()
+    return ema

@@ -1,0 +1,95 @@
+"""Learning rate × warmup × EMA half-life: 36 results, Ray's start included."""
+
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
+import torch
+
+import unbroken
+from benchmarks.loops import tuned_ema
+from benchmarks.on_ray import CPUS, fit, private_ray
+from benchmarks.recipe import Autoencoder, settings_for
+from benchmarks.steps import LONG
+from benchmarks.timing import interleave, scratch, show
+from benchmarks.work import DEVICE, Work, examples, loss_of, seconds_per_step
+
+AXES = {"lr": [1e-4, 3e-4, 1e-3], "warmup_steps": [0, 50, 200], "ema_halflife_kimg": [1, 4, 16, 64]}
+TRIAL_SECONDS = 20
+
+Losses = dict[tuple[float, ...], float]
+
+
+def trial(work: Work, folder: Path) -> None:
+    """The tuned loop, then what our trials also do: validate and save."""
+    ema = tuned_ema(work, folder)
+    with torch.no_grad():
+        loss = loss_of(ema, examples(256, seed=1).to(DEVICE)).item()
+    torch.save(ema.state_dict(), folder / "ema.th")
+    (folder / "loss").write_text(repr(loss))
+
+
+def on_tune(work: Work, with_trainer: bool, folder: Path) -> Losses:
+    def run(config: dict[str, Any]) -> dict[str, float]:
+        (own := folder / "-".join(map(str, config.values()))).mkdir()
+        train = functools.partial(trial, dataclasses.replace(work, **config), own)
+        if with_trainer:
+            fit(lambda: train(), 1, own)
+        else:
+            train()
+        return {"loss": float((own / "loss").read_text())}
+
+    with private_ray():
+        from ray import tune
+
+        gpus = torch.cuda.device_count()
+        # A trial that drives a TorchTrainer must leave the CPUs to its worker.
+        needs = {"node:__internal_head__": 0.001} if with_trainer else {"CPU": 1, "GPU": gpus and 1}
+        results = tune.Tuner(
+            tune.with_resources(run, tune.PlacementGroupFactory([needs])),
+            param_space={key: tune.grid_search(values) for key, values in AXES.items()},
+            tune_config=tune.TuneConfig(
+                max_concurrent_trials=min(gpus or CPUS, CPUS), reuse_actors=not with_trainer
+            ),
+            run_config=tune.RunConfig(storage_path=str(folder / "tune"), verbose=0),
+        ).fit()
+        return {tuple(each.config[key] for key in AXES): each.metrics["loss"] for each in results}
+
+
+def ours(work: Work, folder: Path) -> Losses:
+    fixed = {key: value for key, value in settings_for(work).items() if key not in AXES}
+    with private_ray():
+        unbroken.sweep({"recipe": Autoencoder, "space": AXES}, fixed, run_dir=folder / "sweep")
+    rows = pyarrow.parquet.read_table(folder / "sweep/results.parquet").to_pylist()
+    return {tuple(row[key] for key in AXES): row["val_loss_ema"] for row in rows}
+
+
+def sweeping(rounds: int = 1) -> None:
+    with scratch() as folder:
+        tuned_ema(LONG, folder)
+        steps = math.ceil(TRIAL_SECONDS / seconds_per_step(folder))
+    work = dataclasses.replace(LONG, max_steps=steps)
+    field: dict[str, Callable[[Path], Losses]] = {
+        "Unbroken": functools.partial(ours, work),
+        "Tune, reused actors": functools.partial(on_tune, work, False),
+        "Tune, a TorchTrainer a trial": functools.partial(on_tune, work, True),
+    }
+    losses = {}
+
+    def timed(name: str, folder: Path) -> float:
+        start = time.perf_counter()
+        losses[name] = field[name](folder)
+        return time.perf_counter() - start
+
+    seconds = interleave({name: functools.partial(timed, name) for name in field}, rounds)
+    show(f"A 3 × 3 × 4 sweep, {work.max_steps} steps a trial", seconds, "Unbroken")
+    for name, own in losses.items():
+        gaps = [abs(own[point] / loss - 1) for point, loss in losses["Unbroken"].items()]
+        if len(own) != 36 or statistics.median(gaps) > 0.02:
+            raise SystemExit(f"{name} did other work: its losses are {max(gaps):.1%} off.")
