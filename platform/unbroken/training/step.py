@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -25,6 +25,19 @@ from unbroken.training.state import Data, State
 from unbroken.training.watchdog import Watchdog
 
 
+class Probe(Protocol):
+    """Looks into one step as it happens, and changes nothing."""
+
+    def loss(self, piece: int, model: Any, batch: Any) -> Any:
+        """Call the recipe's loss, and return what it does."""
+
+    def after_backward(self, piece: int, losses: Mapping[str, Any], weight: float) -> None:
+        """The parameters hold the piece's gradients, times `weight` and the loss scale."""
+
+    def before_update(self) -> None:
+        """The parameters hold the step's gradients, unscaled and not yet clipped."""
+
+
 class Stepper:
     def __init__(self, state: State, data: Data, team: Team, worker: Worker, last: int) -> None:
         """Ready to go from the state's step to step `last`."""
@@ -40,7 +53,7 @@ class Stepper:
         self._watchdog = Watchdog(state.model, worker.report)
         self._forward = _compiled(state.model) if settings.compile else state.model
         self._batches = data.train.stream(
-            self._requests(range(state.progress.step, last)),
+            self.requests(range(state.progress.step, last)),
             settings.loader_workers,
             pin=worker.device.type == "cuda",
         )
@@ -49,7 +62,7 @@ class Stepper:
     def close(self) -> None:
         self._batches.close()
 
-    def step(self) -> tuple[StepResult, Stop | None]:
+    def step(self, probe: Probe | None = None) -> tuple[StepResult, Stop | None]:
         """Update the state, all but its counters. Also returns a stop that any worker asked for."""
         recipe, step = self._state.recipe, self._state.progress.step
         if overrides(recipe, "before_step"):
@@ -61,14 +74,14 @@ class Stepper:
         self._buffers.begin()
         mine = shares[self._team.rank]
         with self._watchdog.around_pieces():
-            losses = [self._backward(step, piece, len(pieces[piece]) / length) for piece in mine]
+            losses = [self._backward(step, i, len(pieces[i]) / length, probe) for i in mine]
         self._gradients.exchange(shares)
 
         parts = [(len(pieces[i]), as_floats(loss)) for i, loss in zip(mine, losses, strict=True)]
         everyone = self._team.gather((parts, self._gradients.unused, self._worker.should_stop()))
         values = mean_over_examples([part for parts, _, _ in everyone for part in parts])
         self._gradients.assign(set.intersection(*(unused for _, unused, _ in everyone)))
-        return self._update(values), next((stop for *_, stop in everyone if stop), None)
+        return self._update(values, probe), next((stop for *_, stop in everyone if stop), None)
 
     def _cut(self, length: int) -> tuple[list[range], list[range]]:
         """Each piece's positions in the batch, and each worker's pieces."""
@@ -76,7 +89,8 @@ class Stepper:
         pieces = [share(length, piece, count) for piece in range(count)]
         return pieces, [share(count, rank, self._team.size) for rank in range(self._team.size)]
 
-    def _requests(self, steps: range) -> Iterator[Request]:
+    def requests(self, steps: range) -> Iterator[Request]:
+        """The examples of each of this worker's pieces."""
         for step in steps:
             indices = self._order.batch(step)
             pieces, shares = self._cut(len(indices))
@@ -84,19 +98,24 @@ class Stepper:
                 key = (self._settings.seed, "data", step, piece)
                 yield Request(key, indices[pieces[piece].start : pieces[piece].stop])
 
-    def _backward(self, step: int, piece: int, weight: float) -> Mapping[str, Any]:
-        device = self._worker.device
+    def _backward(
+        self, step: int, piece: int, weight: float, probe: Probe | None
+    ) -> Mapping[str, Any]:
+        device, recipe, model = self._worker.device, self._state.recipe, self._forward
         batch = to_device(next(self._batches), device)
         seed_generators(self._settings.seed, "loss", step, piece, device=device)
         with autocast(self._settings, device):
-            losses = named_losses(self._state.recipe.loss(self._forward, batch))
+            returned = probe.loss(piece, model, batch) if probe else recipe.loss(model, batch)
+        losses = named_losses(returned)
         loss = losses["loss"].to(torch.promote_types(losses["loss"].dtype, torch.float32))
         self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
+        if probe:
+            probe.after_backward(piece, losses, weight)
         self._gradients.collect(piece)
         self._buffers.after_piece(piece)
         return losses
 
-    def _update(self, values: dict[str, float]) -> StepResult:
+    def _update(self, values: dict[str, float], probe: Probe | None) -> StepResult:
         state, settings = self._state, self._settings
         step, examples = state.progress.step, state.progress.examples
         factor = lr_factor(settings, step, examples, self._total_examples)
@@ -104,6 +123,8 @@ class Stepper:
         for group, peak in zip(state.optimizer.param_groups, state.peak_lrs, strict=True):
             group["lr"] = peak * factor
         state.scaler.unscale_(state.optimizer)
+        if probe:
+            probe.before_update()
         norm = self._gradients.norm()
         finite = math.isfinite(norm) and math.isfinite(values["loss"])
         if finite:

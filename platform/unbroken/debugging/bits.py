@@ -1,0 +1,86 @@
+"""Nested values taken apart, and compared bit for bit: NaN equals itself, and -0.0 is not 0.0."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+Path = tuple[Any, ...]  # the keys and positions that lead to a value
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_DEEPEST = 16  # a user's container may hold itself
+# These follow the cadence of the logs, and what they add up to is compared there.
+_WINDOWS = ("since_log", "since_validation", "this_epoch")
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if isinstance(value, Mapping | list | tuple) and len(path) < _DEEPEST:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def promised(part: str, state: Any) -> dict[Path, Any]:
+    """The values in one part of a checkpoint that no free setting may change."""
+    if part == "progress" and isinstance(state, Mapping):
+        state = {key: value for key, value in state.items() if key not in _WINDOWS}
+    return dict(leaves(state))
+
+
+def name_of(part: str, path: Path) -> str:
+    return f"{part}.th {'.'.join(map(str, path))}".rstrip()
+
+
+def in_reading_order(part: str) -> tuple[bool, bool, str]:
+    """A sort key: the raw weights first, and counters last."""
+    return part != "model", part in ("progress", "sched", "scaler"), part
+
+
+def dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def element_bytes(tensor: Tensor) -> Tensor:
+    """A row of bytes for each element."""
+    flat = dense(tensor).flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).view(len(flat), flat.element_size())
+
+
+def digest(leaf: Any) -> str:
+    """The same for the same bits, in any process. Of an unknown object, only the type counts."""
+    match leaf:
+        case Tensor() if not (leaf.is_nested or leaf.is_meta):
+            content = xxhash.xxh3_128_hexdigest(element_bytes(leaf).numpy().data)
+            return f"{leaf.dtype} {leaf.shape} {content}"
+        case np.ndarray() | np.generic() if not leaf.dtype.hasobject:
+            return f"{leaf.dtype} {leaf.shape} {xxhash.xxh3_128_hexdigest(leaf.tobytes())}"
+        case None | int() | float() | complex() | str() | bytes() | torch.dtype() | torch.device():
+            return repr(leaf)
+        case set() | frozenset():
+            return joint_digest(sorted(map(joint_digest, leaf)))
+        case random.Random() if not isinstance(leaf, random.SystemRandom):
+            return joint_digest(repr(leaf.getstate()))
+        case np.random.RandomState():
+            return joint_digest(leaf.get_state(legacy=False))
+        case np.random.Generator():
+            return joint_digest(leaf.bit_generator.state)
+        case torch.Generator():
+            return digest(leaf.get_state())
+    return type(leaf).__name__
+
+
+def joint_digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii([digest(leaf) for _, leaf in leaves(value)]).encode())
