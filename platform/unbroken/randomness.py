@@ -14,8 +14,9 @@ CPU = torch.device("cpu")
 # torch's CPU generator is a Mersenne Twister whose `manual_seed` keeps 32 bits, so hashed seeds
 # would repeat within some 100,000 microbatches. We write its whole state instead. Seen as 64-bit
 # words, that state is the nominal seed, two words of bookkeeping, then the twister's 624.
-_FRESH_STATE = torch.Generator().manual_seed(0).get_state().numpy().view(np.uint64)
-_TWISTER = slice(3, 3 + 624)
+_STATE = torch.Generator().manual_seed(0).get_state()
+_WORDS = _STATE.numpy().view(np.uint64)
+_TWISTER = _WORDS[3 : 3 + 624]
 
 
 def key_bytes(key: tuple[int | str, ...], count: int) -> bytes:
@@ -28,11 +29,10 @@ def seed_generators(*key: int | str, device: torch.device = CPU) -> None:
     material = key_bytes(key, 40 + 4 * 624)
     nominal_seed = int.from_bytes(material[:8], "little") >> 1
     random.seed(int.from_bytes(material[8:24], "little"))
-    np.random.seed(np.frombuffer(material, "<u4", count=4, offset=24))
-    state = _FRESH_STATE.copy()
-    state[0] = nominal_seed
-    state[_TWISTER] = np.frombuffer(material, "<u4", offset=40)
-    torch.default_generator.set_state(torch.from_numpy(state.view(np.uint8)))
+    words = np.frombuffer(material, "<u4")
+    np.random.seed(words[6:10])
+    _WORDS[0], _TWISTER[:] = nominal_seed, words[10:]
+    torch.default_generator.set_state(_STATE)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(nominal_seed)
 

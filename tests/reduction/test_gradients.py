@@ -5,7 +5,7 @@ from torch import nn
 
 from tests.support.processes import run_on_gloo
 from unbroken.batches.pieces import share
-from unbroken.reduction.gradients import GradientSum
+from unbroken.reduction.gradients import GradientSum, LoneGradient, joint_norm
 from unbroken.reduction.team import Team
 
 CPU = torch.device("cpu")
@@ -34,11 +34,11 @@ def summed(team, counts):
                 weight.grad = gradient(weight, piece, index)
             total.collect(piece)
         total.exchange(shares)
-        total.assign(set.intersection(*team.gather(total.unused)))
+        gradients = total.assign(set.intersection(*team.gather(total.unused)))
         assert weights[3].grad is None
         present = [weight for weight in weights if weight.grad is not None]
         assert all(weight.grad.stride() == weight.stride() for weight in present)
-        yield total.norm(), [w.grad.flatten().view(torch.uint8).tolist() for w in present]
+        yield joint_norm(gradients), [w.grad.flatten().view(torch.uint8).tolist() for w in present]
 
 
 def compare_with_one_process():
@@ -63,3 +63,19 @@ def test_a_sparse_gradient_is_summed_like_a_dense_one():
     total.exchange([range(2)])
     total.assign(total.unused)
     assert table.weight.grad[:, 0].tolist() == [1, 1, 0, 2]
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_gradients_that_autograd_made_of_one_tensor_are_scaled_once(alone):
+    weights = [nn.Parameter(torch.zeros(2, 2)) for _ in range(2)]
+    table = nn.Embedding(2, 2, sparse=True)
+    weights.append(table.weight)
+    total = LoneGradient(weights) if alone else GradientSum(weights, Team(0, 1, CPU))
+    joined = (weights[0].view(-1) + weights[1].view(-1)) * torch.full((4,), 3.0)
+    (joined.sum() + table(torch.tensor([0, 0, 0, 1, 1, 1])).sum()).backward()
+    total.collect(0)
+    total.exchange([range(1)])
+    gradients = total.assign(total.unused)
+    assert joint_norm(gradients) == pytest.approx(3 * 12**0.5)
+    torch._foreach_mul_(gradients, 0.5)
+    assert [weight.grad.unique().item() for weight in weights] == [1.5] * 3

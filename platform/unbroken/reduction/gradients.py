@@ -21,14 +21,14 @@ class _Flat:
     """Room for one gradient of every parameter: a flat tensor per dtype, and views shaped alike."""
 
     def __init__(self, weights: Sequence[nn.Parameter], team_size: int) -> None:
-        self.lengths: dict[torch.dtype, int] = {}
+        lengths: dict[torch.dtype, int] = {}
         offsets = []
         for weight in weights:
-            offsets.append(self.lengths.get(weight.dtype, 0))
-            self.lengths[weight.dtype] = offsets[-1] + _round_up(weight.numel(), _ALIGNMENT)
+            offsets.append(lengths.get(weight.dtype, 0))
+            lengths[weight.dtype] = offsets[-1] + _round_up(weight.numel(), _ALIGNMENT)
         self.tensors = {
             dtype: torch.zeros(_round_up(length, team_size), dtype=dtype, device=weights[0].device)
-            for dtype, length in self.lengths.items()
+            for dtype, length in lengths.items()
         }
         self.views = [
             self.tensors[weight.dtype].as_strided(weight.shape, _dense_strides(weight), offset)
@@ -83,24 +83,11 @@ class GradientSum:
             self._team.finish_tree(owned, [flat.tensors[dtype] for flat in mine], total)
         self._spare += mine
 
-    def assign(self, unused: Set[int]) -> None:
+    def assign(self, unused: Set[int]) -> list[Tensor]:
         """Hand the sum to the parameters. Those in `unused` get None, so optimizers skip them."""
         for index, (weight, view) in enumerate(zip(self._weights, self._total.views, strict=True)):
             weight.grad = None if index in unused else view
-
-    def norm(self) -> float:
-        norms = [
-            torch.linalg.vector_norm(
-                flat[: self._total.lengths[dtype]],  # the padding depends on the worker count
-                dtype=torch.promote_types(dtype, torch.float32),
-            ).item()
-            for dtype, flat in self._total.tensors.items()
-        ]
-        return math.hypot(*norms)
-
-    def scale(self, factor: float) -> None:
-        for flat in self._total.tensors.values():
-            flat.mul_(factor)
+        return [view for index, view in enumerate(self._total.views) if index not in unused]
 
     def _store(self, gradients: _Loose) -> _Flat:
         # `_total` is taken first and sums flow leftwards, so the root ends up in it.
@@ -123,6 +110,48 @@ class GradientSum:
         elif any(gradient is not None for gradient in right):
             torch._foreach_add_(*left.paired_with(right))
         return left
+
+
+class LoneGradient:
+    """In place of a GradientSum where there is one piece and one worker, and so nothing to add."""
+
+    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+        self._weights = weights
+        self.unused: set[int] = set()  # only other workers would ask
+
+    def begin(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+    def collect(self, piece: int) -> None:
+        """The gradients stay where autograd put them."""
+
+    def exchange(self, shares: Sequence[range]) -> None:
+        """There is nobody else."""
+
+    def assign(self, unused: Set[int]) -> list[Tensor]:
+        gradients, memories = [], set()
+        for weight in self._weights:
+            if (gradient := weight.grad) is None:
+                continue
+            if gradient.is_sparse:
+                weight.grad = gradient = gradient.to_dense()
+            # Autograd may give two parameters views of one tensor, which would be scaled twice.
+            if (memory := gradient.untyped_storage().data_ptr()) in memories:
+                weight.grad = gradient = gradient.clone()
+            memories.add(memory)
+            gradients.append(gradient)
+        return gradients
+
+
+def joint_norm(gradients: Sequence[Tensor]) -> float:
+    """Tensor by tensor, so that it does not matter whether they lie in a flat buffer."""
+    norms: list[float] = []
+    for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
+        alike = [gradient for gradient in gradients if gradient.dtype == dtype]
+        wider = torch.float32 if dtype.itemsize < 4 else None
+        norms += torch.stack(torch._foreach_norm(alike, 2, dtype=wider)).tolist()
+    return math.hypot(*norms)
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unbroken.batches.loading import Request, to_device
-from unbroken.batches.pieces import piece_count, share
+from unbroken.batches.pieces import cut_batch
 from unbroken.events import Stop
 from unbroken.randomness import seed_generators
 from unbroken.recipes.recipe import overrides
 from unbroken.reduction.buffers import Buffers
-from unbroken.reduction.gradients import GradientSum
+from unbroken.reduction.gradients import GradientSum, LoneGradient, joint_norm
 from unbroken.reduction.team import Team
 from unbroken.schedules import lr_factor
 from unbroken.training.arithmetic import autocast
 from unbroken.training.before_step import run_before_step
 from unbroken.training.job import Worker
+from unbroken.training.lean_step import LeanStep
 from unbroken.training.losses import as_floats, mean_over_examples, named_losses
 from unbroken.training.progress import StepResult
 from unbroken.training.state import Data, State
@@ -48,7 +49,10 @@ class Stepper:
         self._settings = settings = state.recipe.settings
         self._total_examples = data.order.examples_before(settings.max_steps)
         trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
-        self._gradients = GradientSum(trainable, team)
+        is_alone = settings.microbatches == team.size == 1
+        self._gradients = LoneGradient(trainable) if is_alone else GradientSum(trainable, team)
+        self._has_own_optimizer = overrides(state.recipe, "build_optimizer")
+        self._apply = state.optimizer.step if self._has_own_optimizer else LeanStep(state.optimizer)
         self._buffers = Buffers(state.model, team)
         self._watchdog = Watchdog(state.model, worker.report)
         self._forward = _compiled(state.model) if settings.compile else state.model
@@ -80,14 +84,13 @@ class Stepper:
         parts = [(len(pieces[i]), as_floats(loss)) for i, loss in zip(mine, losses, strict=True)]
         everyone = self._team.gather((parts, self._gradients.unused, self._worker.should_stop()))
         values = mean_over_examples([part for parts, _, _ in everyone for part in parts])
-        self._gradients.assign(set.intersection(*(unused for _, unused, _ in everyone)))
-        return self._update(values, probe), next((stop for *_, stop in everyone if stop), None)
+        gradients = self._gradients.assign(set.intersection(*(unused for _, unused, _ in everyone)))
+        stop = next((stop for *_, stop in everyone if stop), None)
+        return self._update(values, gradients, probe), stop
 
     def _cut(self, length: int) -> tuple[list[range], list[range]]:
-        """Each piece's positions in the batch, and each worker's pieces."""
-        count = piece_count(length, self._settings.batch_size, self._settings.microbatches)
-        pieces = [share(length, piece, count) for piece in range(count)]
-        return pieces, [share(count, rank, self._team.size) for rank in range(self._team.size)]
+        settings = self._settings
+        return cut_batch(length, settings.batch_size, settings.microbatches, self._team.size)
 
     def requests(self, steps: range) -> Iterator[Request]:
         """The examples of each of this worker's pieces."""
@@ -115,7 +118,9 @@ class Stepper:
         self._buffers.after_piece(piece)
         return losses
 
-    def _update(self, values: dict[str, float], probe: Probe | None) -> StepResult:
+    def _update(
+        self, values: dict[str, float], gradients: list[Tensor], probe: Probe | None
+    ) -> StepResult:
         state, settings = self._state, self._settings
         step, examples = state.progress.step, state.progress.examples
         factor = lr_factor(settings, step, examples, self._total_examples)
@@ -125,14 +130,14 @@ class Stepper:
         state.scaler.unscale_(state.optimizer)
         if probe:
             probe.before_update()
-        norm = self._gradients.norm()
+        norm = joint_norm(gradients)
         finite = math.isfinite(norm) and math.isfinite(values["loss"])
         if finite:
             if settings.max_grad_norm is not None and norm + 1e-6 > settings.max_grad_norm:
-                self._gradients.scale(settings.max_grad_norm / (norm + 1e-6))
-            if overrides(state.recipe, "build_optimizer"):  # it may draw noise, as SGLD does
+                torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + 1e-6))
+            if self._has_own_optimizer:  # it may draw noise, as SGLD does
                 seed_generators(settings.seed, "optimizer", step, device=self._worker.device)
-            state.optimizer.step()
+            self._apply()
             self._buffers.commit()
             for profile, ema in state.emas.items():
                 ema.update(profile.beta(settings, step, examples))

@@ -1,0 +1,46 @@
+"""The default optimizer's step, without the Python that torch runs anew around its kernel."""
+
+import torch
+from torch import Tensor
+
+
+class LeanStep:
+    """For a fused AdamW with one group. The kernel and the bits are those of `optimizer.step`."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        (self._group,) = optimizer.param_groups
+        weights = self._group["params"]
+        self._fits = self._group["fused"] and len({(w.dtype, w.device) for w in weights}) == 1
+        self._state: list[list[Tensor]] = []
+
+    def __call__(self) -> None:
+        group, optimizer = self._group, self._optimizer
+        weights = group["params"]
+        gradients = [weight.grad for weight in weights]
+        is_whole = self._fits and not any(gradient is None for gradient in gradients)
+        if not (is_whole and self._state):
+            optimizer.step()
+            if is_whole:  # so every weight has its state now
+                keys = ("exp_avg", "exp_avg_sq", "step")
+                self._state = [[optimizer.state[weight][key] for weight in weights] for key in keys]
+            return
+        means, squares, steps = self._state
+        beta1, beta2 = group["betas"]
+        with torch.no_grad():
+            torch._foreach_add_(steps, 1)
+            torch._fused_adamw_(
+                weights,
+                gradients,
+                means,
+                squares,
+                [],
+                steps,
+                lr=group["lr"],
+                beta1=beta1,
+                beta2=beta2,
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=False,
+            )

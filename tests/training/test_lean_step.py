@@ -1,0 +1,29 @@
+import torch
+from torch import nn
+
+from tests.support.processes import train_on_gloo
+from tests.support.runs import AWKWARD, bits, train
+from unbroken.training.lean_step import LeanStep
+
+
+def ending(step_of):
+    torch.manual_seed(0)
+    weights = [nn.Parameter(torch.randn(shape)) for shape in [(37,), (5, 9)]]
+    optimizer = torch.optim.AdamW(weights, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.3, fused=True)
+    step = step_of(optimizer)
+    for number in range(9):
+        optimizer.param_groups[0]["lr"] = 0.01 * number
+        weights[0].grad = torch.randn(37)
+        weights[1].grad = None if number in (0, 5) else torch.randn(5, 9)
+        step()
+    return weights, optimizer.state_dict()["state"]
+
+
+def test_it_has_the_bits_of_the_optimizers_own_step():
+    torch.testing.assert_close(ending(LeanStep), ending(lambda o: o.step), rtol=0, atol=0)
+
+
+def test_one_piece_has_the_same_bits_alone_and_in_a_team():
+    train("alone", microbatches=1)
+    train_on_gloo(2, "team", AWKWARD, microbatches=1)
+    assert bits("alone") == bits("team")
