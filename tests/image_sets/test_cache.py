@@ -1,5 +1,7 @@
+import errno
 import os
 import pickle
+import shutil
 import signal
 import tracemalloc
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 from tests.image_sets.samples import IMAGES, contents, expected, in_class_folders, write
 from tests.support.processes import Process
+from tests.support.runs import train
 from unbroken import InputError, load_images
 
 
@@ -18,7 +21,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 def cached_files():
-    return sorted(file.suffix or file.name[:11] for file in Path("cache").glob("images/*/*"))
+    return sorted(file.suffix or file.name[:11] for file in Path("cache").glob("*/*/*"))
 
 
 def test_processes_that_start_together_decode_once():
@@ -70,8 +73,7 @@ def test_an_edit_that_keeps_size_and_date_replaces_the_entry():
 def test_the_pixels_are_never_all_in_memory():
     np.savez_compressed("set.npz", np.zeros((2000, 128, 128), np.uint8))  # 33 MB
     tracemalloc.start()
-    train, _ = load_images("set.npz")
-    copy = pickle.loads(pickle.dumps(train))
+    copy = pickle.loads(pickle.dumps(load_images("set.npz")[0]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4e6
@@ -83,3 +85,23 @@ def test_a_cache_that_cannot_be_written_names_the_mend():
     Path("cache").touch()
     with pytest.raises(InputError, match="Set UNBROKEN_CACHE_DIR"):
         load_images(write("set", in_class_folders()))
+
+
+def test_a_cache_that_fills_up_is_not_blamed_on_the_data(monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = shutil.make_archive("set", "gztar", write("set", in_class_folders()))
+    monkeypatch.setattr(shutil, "copyfileobj", fail)
+    with pytest.raises(InputError, match=r"No space left on device\. Set UNBROKEN_CACHE_DIR"):
+        load_images(path)
+
+
+def test_runs_and_the_cache_inside_the_data_are_no_part_of_it(capsys):
+    write(".", in_class_folders() | {"0/run.json": b'{"format_version": 1, "seed": 0}'})
+    settings = {"max_steps": 1, "width": 8, "preview_count": 1, "sampler_steps": 2}
+    train("runs/first", "edm", data=".", **settings)
+    assert list(Path("runs").rglob("*.png"))
+    capsys.readouterr()
+    assert list(map(contents, load_images("."))) == expected()
+    assert "Decoding" not in capsys.readouterr().err

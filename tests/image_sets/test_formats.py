@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import struct
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -67,8 +68,12 @@ WRITERS = {
     "folder": lambda: write("set", in_class_folders()),
     "zip": lambda: archive("zip"),
     "tar": lambda: archive("gztar"),
+    "tar that a browser unpacked": lambda: Path(archive("tar")).rename("set.tar.gz"),
     "edm": edm_zip,
     "parquet bytes": lambda: table(jpg=list(map(encoded, IMAGES)), label=LABELS),
+    "parquet views": lambda: table(
+        jpg=pa.array(map(encoded, IMAGES), pa.binary_view()), label=np.eye(4)[LABELS].tolist()
+    ),
     "parquet lists": lambda: table(image=IMAGES.tolist(), class_id=LABELS),
     "parquet tensors": lambda: table(
         x=pa.FixedShapeTensorArray.from_numpy_ndarray(IMAGES), y=LABELS
@@ -76,6 +81,8 @@ WRITERS = {
     "channels first": lambda: npz(images=IMAGES.transpose(0, 3, 1, 2), labels=LABELS),
     "unit floats": lambda: npz(np.float32(IMAGES / 255), LABELS),
     "signed floats": lambda: npz(x=IMAGES / 127.5 - 1, y=LABELS.astype(str)),
+    "one-hot": lambda: npz(x=IMAGES, y=np.eye(4)[LABELS], class_names=list("wxyz")),
+    "test split without labels": lambda: npz(x_train=IMAGES, y_train=LABELS, x_test=IMAGES),
     "npy": npy_pair,
 }
 
@@ -93,15 +100,27 @@ def test_the_folders_of_an_edm_zip_are_not_classes():
     assert (train.classes, contents(train)) == ((), expected(labels=0 * LABELS)[0])
 
 
-def test_split_folders_are_used_and_a_lone_train_is_a_class(capsys):
-    names = ["train/10/a", "train/9/b", "Val/10/c", "test/9/d"]
-    files = {f"images/{name}.png": encoded(IMAGES[i]) for i, name in enumerate(names)}
-    train, validation = load_images(write("set", files | {"README": b""}))
-    assert (train.classes, contents(train)) == (("9", "10"), (IMAGES[:2].tolist(), [1, 0]))
-    assert contents(validation) == (IMAGES[2:3].tolist(), [1])
-    assert "left out: images/test/9/d.png" in capsys.readouterr().err
-    write("vehicles", dict.fromkeys(["train/a.png", "bus/a.png"], encoded(IMAGES[0])))
-    assert load_images("vehicles")[0].classes == ("bus", "train")
+def test_a_hugging_face_repository(capsys):
+    write("set", {"README.md": b"", "teaser.png": PNG, "data/.keep": b""})
+    for name, labels in {"train": LABELS, "extra": LABELS, "test": [-1] * 20}.items():
+        table(f"set/data/{name}-00000-of-00002-9f3a.parquet", image=IMAGES.tolist(), label=labels)
+    assert list(map(contents, load_images("set"))) == expected()
+    said = capsys.readouterr().err
+    for part in ("out: teaser.png", "out: data/extra", "only 1 of the 2 shards", "has no labels"):
+        assert part in said
+    assert len(load_images("set", labels=False)[1]) == 20
+
+
+def test_a_tar_that_ends_early_is_named(capsys):
+    path = Path(archive("tar"))
+    with tarfile.open(path) as file:
+        whole, cut = path.read_bytes(), file.getmembers()[14].offset
+    path.write_bytes(whole[:cut])
+    load_images(path)
+    assert "may have been cut short" in capsys.readouterr().err
+    path.write_bytes(whole[:cut] + b"?" + whole[cut + 1 :])
+    with pytest.raises(InputError, match=f"damaged after {cut:,} bytes"):
+        load_images(path)
 
 
 def test_hugging_face_parquet_on_s3(s3):
@@ -140,6 +159,12 @@ def test_idx_files_as_a_folder_or_as_one_pair():
     assert contents(train) == (grey.tolist(), LABELS.tolist())
     assert contents(validation) == (grey[4:6].tolist(), [0, 1])
     assert list(map(contents, load_images("set/train-images-idx3-ubyte.gz"))) == expected(grey)
+
+
+def test_idx_labels_are_found_under_their_other_names():
+    files = {"a-images.idx3-ubyte": idx(IMAGES), "a-labels.idx1-ubyte.gz": idx(LABELS)}
+    write("set", files)
+    assert list(map(contents, load_images("set/a-images.idx3-ubyte"))) == expected()
 
 
 def python_2_batch(rows, labels):
@@ -218,7 +243,11 @@ BAD = {
     "Cannot read .*a.zip": lambda: write(".", {"a.zip": b"PK"}) + "/a.zip",
     "several formats: a.png, b.npy": lambda: write("set", {"a.png": PNG, "b.npy": b""}),
     "but loose.png in none": lambda: write("set", {"cat/a.png": PNG, "loose.png": PNG}),
-    "val/a.png has no label": lambda: write("set", {"train/x/a.png": PNG, "val/a.png": PNG}),
+    "train/a.png has no label": lambda: write("set", {"train/a.png": PNG, "val/x/a.png": PNG}),
+    r"label \[1, 1\], which is not": lambda: listed(["a.png", [0, 1]], ["b.png", [1, 1]]),
+    r"\[0, 1\], but .* \[3\]": lambda: listed(["a.png", [0, 1]], ["b.png", [3]]),
+    "Run git lfs pull": lambda: write("set", {"a.pq": b"version https://git-lfs.github.com/"}),
+    r"only \\x1b\[2J": lambda: write("set", {"\x1b[2J": b""}),
     "no label for b.png": lambda: listed(["a.png", 0]),
     "lists c.png, not found": lambda: listed(["a.png", 0], ["b.png", 0], ["c.png", 0]),
     "b.png has the label -1": lambda: listed(["a.png", 0], ["b.png", -1]),
@@ -229,7 +258,7 @@ BAD = {
     "one colour image": lambda: npz(x=IMAGES[0]),
     "run from 0 to 510": lambda: npz(x=IMAGES * 2.0),
     "row 0 holds NaN": lambda: npz(x=IMAGES * np.nan),
-    "no training images": lambda: npz(x=IMAGES[:0]),
+    "x.npy holds no training images": lambda: npz(x=IMAGES[:0]),
     "ends after 19 of 20": lambda: write("set", {"images-idx3-ubyte": idx(IMAGES)[:-1]}),
     "row 1: it has no image": lambda: table(image=[PNG, None]),
     "row 0: .*unequal length": lambda: table(image=[[[1, 2, 3], [4]]]),

@@ -1,3 +1,4 @@
+import io
 import shutil
 import struct
 import zlib
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from tests.image_sets.samples import IMAGES, contents, encoded, write
 from unbroken import InputError, load_images
@@ -42,6 +43,50 @@ def test_exif_rotation_is_applied(kind):
     assert cleaned(data).tolist() == IMAGES[0].tolist()
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_also_if_other_tags_are_faulty(orientation):
+    def photo(*tags):
+        entries = b"".join(struct.pack("<HHII", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+        return encoded(IMAGES[0], "JPEG", exif=exif)
+
+    turn, resolution_as_text = (274, 3, 1, orientation), (282, 2, 2, ord("a"))
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(photo(turn))))
+    assert cleaned(photo(turn, resolution_as_text)).tolist() == np.array(upright).tolist()
+
+
+def test_unreadable_exif_is_ignored_but_damaged_pixels_are_not():
+    assert cleaned(encoded(IMAGES[0], exif=b"Exif\0\0not a TIFF")).tolist() == IMAGES[0].tolist()
+    png = encoded(IMAGES[0])
+    with pytest.raises(InputError, match="Cannot read"):
+        cleaned(png[:41] + bytes(8) + png[49:])
+
+
+def test_a_transparent_palette_entry_becomes_white():
+    image = Image.frombytes("P", (2, 1), b"\0\1")
+    image.putpalette([255, 0, 0, 0, 0, 255])
+    assert cleaned(encoded(image, transparency=1)).tolist() == [[[255, 0, 0], [255, 255, 255]]]
+
+
+@pytest.mark.parametrize("row", [[-0.03, 0.2, 1.0], [0.0, 0.2, 1.03]])
+def test_a_little_overshoot_is_clipped(row):
+    np.save("set.npy", [[row]])
+    assert load_images("set.npy")[0][0][0].tolist() == [[[0, 51, 255]]]
+
+
+@pytest.mark.parametrize(("brightest", "is_named"), [(1, True), (200, False)])
+def test_a_set_that_is_nearly_black_is_named(brightest, is_named, capsys):
+    np.save("set.npy", np.uint8([[[0, brightest, 0]], [[0, 0, 0]]]))
+    load_images("set.npy")
+    assert ("set.npy are nearly black" in capsys.readouterr().err) == is_named
+
+
+def test_one_colour_image_anywhere_makes_a_set_colour():
+    grey = dict.fromkeys((f"{i:02d}.png" for i in range(40)), encoded(IMAGES[0, ..., 0]))
+    write("set", grey | {"z.png": encoded(IMAGES[0])})
+    assert load_images("set", image_size=4)[0].shape == (3, 4, 4)
+
+
 def test_scaling_keeps_the_centre_and_the_proportions():
     wide = np.zeros((16, 64, 3), np.uint8)
     wide[:8, 16:48] = (255, 0, 0)
@@ -66,6 +111,7 @@ def test_a_messy_folder_equals_a_clean_one_also_when_zipped(capsys):
         "cafe\u0301/b.PNG": flat("RGBA", (30, 11), (1, 2, 3, 255)),
         "cafe\u0301/a.png": flat("L", (8, 8), 5),
         **dict.fromkeys([".DS_Store", "zoo/._c.png", "__MACOSX/zoo/c.png", "zoo/x.heic"], b"?"),
+        "zoo/@eaDir/c.png/SYNOPHOTO_THUMB_M.jpg": b"?",
     }
     wanted = [(part.fingerprint, part.classes) for part in load_images(write("clean", clean))]
     assert wanted[0][1] == ("café", "zoo")

@@ -19,14 +19,15 @@ from numpy.typing import NDArray
 
 from unbroken.errors import InputError
 from unbroken.image_sets.decoding import Index, Wanted, decode
-from unbroken.image_sets.files import Listing, open_files
+from unbroken.image_sets.files import open_files
+from unbroken.image_sets.listing import CACHE_FOLDER, Listing
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Sink
 from unbroken.storage.uris import local_path
 
 VARIABLE = "UNBROKEN_CACHE_DIR"
 
-_FORMAT = 1  # raise it whenever the same files would give another entry
+_FORMAT = 2  # raise it whenever the same files would give another entry
 _LOCK = "lock"
 _SILENT_WAIT = 5.0
 
@@ -51,7 +52,8 @@ def cache_root() -> Path:
 
 def cached(listing: Listing, wanted: Wanted) -> Decoded:
     place = listing.folder.uri(""), listing.file
-    folder = DiskFolder(cache_root() / "images" / _key(_FORMAT, place, dataclasses.astuple(wanted)))
+    entry = _key(_FORMAT, place, dataclasses.astuple(wanted))
+    folder = DiskFolder(cache_root() / CACHE_FOLDER / entry)
     key = _key(sorted(listing.stamps.items()))
     try:
         if decoded := _read(folder, key):

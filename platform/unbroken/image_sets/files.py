@@ -12,58 +12,25 @@ import threading
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 from unbroken.errors import InputError
+from unbroken.image_sets.listing import Listing, is_clutter
 from unbroken.image_sets.source import Opener, reading
-from unbroken.storage import Location, open_folder, open_parent
-from unbroken.storage.folder import Folder, Stamp
 
 _ZIPS, _TARS = (".zip", ".npz"), (".tar", ".tar.gz", ".tgz")
 ARCHIVES = (*_ZIPS, *_TARS)
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 _NAME_IS_UTF8 = 0x800
 
 
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
-
-
-@dataclass(frozen=True)
-class Listing:
-    """The stored files that a location stands for. Making one reads none of them."""
-
-    folder: Folder
-    file: str  # the one that was named; empty if the folder was
-    stamps: dict[str, Stamp]
-
-    @classmethod
-    def of(cls, location: Location) -> Self:
-        folder = open_folder(location)
-        with reading(folder.show()):
-            is_bucket = re.fullmatch(r"\w+://[^/]*/?", folder.location.partition("?")[0])
-            parent, name = (folder, "") if is_bucket else open_parent(location)
-            if name and parent.stamp(name):
-                names = {name, name.replace("images-idx3", "labels-idx1")}  # IDX comes in pairs
-                return cls(parent, name, {n: stamp for n in names if (stamp := parent.stamp(n))})
-            if stamps := folder.walk(is_clutter):
-                return cls(folder, "", stamps)
-        raise InputError(
-            f"There is no data at {folder.show().partition('?')[0]}: it is missing or empty. "
-            "Give a file or a folder that every node can read."
-        )
-
-    def __str__(self) -> str:
-        return self.folder.show(self.file).partition("?")[0]
-
-
 class Files:
-    def __init__(self, root: str, found: Iterable[tuple[str, Opener]], scratch: Path) -> None:
+    def __init__(
+        self, root: str, found: Iterable[tuple[str, Opener]], scratch: Path, notes: list[str]
+    ) -> None:
         self.scratch = scratch  # for what must be unpacked; /tmp is often memory
-        self.notes: list[str] = []  # what readers left out or assumed
+        self.notes = notes  # what readers left out or assumed
         openers: dict[str, Opener] = {}
         for raw_name, opener in found:
             name = plain_name(raw_name)
@@ -72,12 +39,13 @@ class Files:
             if not any(map(is_clutter, name.split("/"))):
                 openers[name] = opener
         wrapper = common_folders(openers)  # archives often wrap everything in one folder
-        self.root = f"{root}/{wrapper}".rstrip("/")
+        self._folder = f"{root}/{wrapper}".rstrip("/")
         self._openers = {name.removeprefix(wrapper): openers[name] for name in sorted(openers)}
         self.names = list(self._openers)
+        self.root = self.show(self.names[0] if len(self.names) == 1 else "")  # for messages
 
     def show(self, name: str) -> str:
-        return f"{self.root}/{name}".rstrip("/")
+        return f"{self._folder}/{name}".rstrip("/")
 
     def open(self, name: str) -> IO[bytes]:
         return self._openers[name]()
@@ -95,24 +63,35 @@ def common_folders(names: Iterable[str]) -> str:
     return max(filter(last.startswith, folders), default="")
 
 
+def is_gzip(file: IO[bytes]) -> bool:
+    """The name does not tell: browsers unpack a download and keep it."""
+    start = file.read(2)
+    file.seek(0)
+    return start == b"\x1f\x8b"
+
+
 @contextlib.contextmanager
 def open_files(listing: Listing, scratch: Path) -> Iterator[Files]:
     folder, name, root = listing.folder, listing.file.lower(), str(listing)
+    notes: list[str] = []
     with contextlib.ExitStack() as stack:
         with reading(root):
             if name.endswith(_ZIPS):
                 found = list(_in_zip(stack.enter_context(folder.open(listing.file))))
             elif name.endswith(_TARS):
                 file = stack.enter_context(folder.open(listing.file))
-                if name.endswith("gz"):  # to seek back in gzip is to start again
+                if is_gzip(file):  # to seek back in gzip is to start again
                     packed, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
                     shutil.copyfileobj(gzip.GzipFile(fileobj=packed), file)
                     file.seek(0)
-                found = list(_in_tar(stack.enter_context(tarfile.TarFile(fileobj=file))))
+                archive = stack.enter_context(tarfile.TarFile(fileobj=file))
+                found = list(_in_tar(archive))
+                if not _has_end_mark(file, archive.offset):
+                    notes.append(f"{root} has no end mark. It may have been cut short.")
             else:
                 root = folder.show().partition("?")[0]
                 found = [(each, functools.partial(folder.open, each)) for each in listing.stamps]
-        yield Files(root, found, scratch)
+        yield Files(root, found, scratch, notes)
 
 
 def _in_zip(file: IO[bytes]) -> Iterator[tuple[str, Opener]]:
@@ -143,3 +122,12 @@ def _in_tar(archive: tarfile.TarFile) -> Iterator[tuple[str, Opener]]:
     for member in archive:
         if not member.isdir():
             yield member.name, functools.partial(open_member, member)
+
+
+def _has_end_mark(file: IO[bytes], offset: int) -> bool:
+    """tarfile takes a damaged or missing header for the end. Only zeros follow the true one."""
+    file.seek(offset)
+    while rest := file.read(2**20):
+        if any(rest):
+            raise ValueError(f"it is damaged after {offset:,} bytes")
+    return file.tell() > offset

@@ -1,14 +1,15 @@
 """`unbroken.load_images`."""
 
 import os
+import re
 import sys
 from typing import Any
 
 from unbroken.errors import InputError
 from unbroken.image_sets.cache import cached
 from unbroken.image_sets.decoding import Wanted
-from unbroken.image_sets.files import Listing
 from unbroken.image_sets.image_set import ImageSet
+from unbroken.image_sets.listing import Listing
 from unbroken.image_sets.pixels import MOST_PIXELS
 from unbroken.image_sets.splits import split_rows
 from unbroken.storage import Location
@@ -32,13 +33,21 @@ def load_images(
     if channels not in (None, 1, 3):
         raise InputError(f"channels={channels!r}: it should be 1 for grey or 3 for colour.")
     wanted = Wanted(_height_and_width(image_size), channels, labels)
-    decoded = cached(Listing.of(location), wanted)
+    try:
+        decoded = cached(Listing.of(location), wanted)
+    except InputError as error:
+        raise InputError(_without_escapes(str(error))) from None
     index = decoded.index
     for note in index.notes:
-        print(f"Warning: {note}", file=sys.stderr, flush=True)
+        print(f"Warning: {_without_escapes(note)}", file=sys.stderr, flush=True)
     splits = zip(split_rows(index.count, index.own_validation), index.fingerprints, strict=True)
     train, validation = (ImageSet(decoded, rows, fingerprint) for rows, fingerprint in splits)
     return train, validation if len(validation) else None
+
+
+def _without_escapes(message: str) -> str:
+    """File names and labels must not steer the terminal."""
+    return re.sub(r"[\0-\t\v-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], message)
 
 
 def _height_and_width(size: Any) -> tuple[int, int] | None:

@@ -21,7 +21,16 @@ SUFFIXES = (
 )
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # not EPS: it runs programs
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = (5, 6, 7, 8)
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -51,8 +60,7 @@ def look_at(example: Example) -> Look:
         return Look((array.shape[0], array.shape[1]), array.shape[2] > 1, span)
     with _opened(example.image, example.name) as image:
         width, height = image.size
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        if is_turned and image.format != "TIFF":  # Pillow has turned those already
+        if _orientation(image) in _QUARTER_TURNS:
             width, height = height, width
         return Look((height, width), _has_colour(image))
 
@@ -65,8 +73,9 @@ def clean(example: Example, target: Target) -> bytes:
             return ready.tobytes()
         return _fit(Image.fromarray(array[..., 0] if len(ready) == 1 else array), target.shape)
     with _opened(example.image, example.name) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return _fit(_with_8_bits(image, example.name), target.shape)
+        image.load()
+        turn, plain = _UPRIGHT.get(_orientation(image)), _with_8_bits(image, example.name)
+        return _fit(plain if turn is None else plain.transpose(turn), target.shape)
 
 
 @contextlib.contextmanager
@@ -85,6 +94,16 @@ def _opened(opener: Opener, name: str) -> Iterator[Image.Image]:
         if getattr(image, "is_animated", False) and image.format != "MPO":
             raise InputError(f"{name} has several frames. Save the one that you want by itself.")
         yield image
+
+
+def _orientation(image: Image.Image) -> int:
+    """Cameras and editors write much faulty EXIF, and that does not spoil a photo."""
+    if image.format == "PNG":
+        image.load()  # its EXIF may follow its pixels, and damage to those must not be hidden
+    if image.format != "TIFF":  # Pillow turns those itself
+        with contextlib.suppress(Exception):
+            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _has_colour(image: Image.Image) -> bool:
@@ -107,7 +126,8 @@ def _fit(image: Image.Image, shape: Shape) -> bytes:
     channels, height, width = shape
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
+    if image.mode != (mode := "L" if channels == 1 else "RGB"):  # or a whole photo is copied
+        image = image.convert(mode)
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
     return b"".join(band.tobytes() for band in image.split())

@@ -1,6 +1,7 @@
 """What every reader returns, and how it names what it cannot read."""
 
 import contextlib
+import errno
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
@@ -48,7 +49,9 @@ def reading(name: str) -> Iterator[None]:
         yield
     except UnbrokenError:
         raise
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise  # the cache is full, and the file is fine
         reason = str(getattr(error, "strerror", None) or error) or type(error).__name__
         where = getattr(error, "filename", None) or name
         raise InputError(f"Cannot read {where}: {reason.rstrip('.')}. Mend or remove it.") from None

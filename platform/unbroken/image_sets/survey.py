@@ -12,7 +12,7 @@ from unbroken.image_sets.pixels import Span, Target, look_at
 from unbroken.image_sets.source import Part
 
 _LONGEST_UNASKED_SIDE = 256  # photos at full size would fill the disk, and no model takes them
-_ROUNDING = 1e-3
+_OVERSHOOT = 0.1  # of white; bicubic scaling leaves some
 
 
 def choose_target(
@@ -28,6 +28,8 @@ def choose_target(
         has_colour |= look.has_colour
         if look.span:
             least, greatest = min(least, look.span[0]), max(greatest, look.span[1])
+        if size and has_colour and not isinstance(first, np.ndarray):
+            break  # nothing is left to find out
     shape = (channels or (3 if has_colour else 1), *(size or _commonest(files, sizes)))
     return Target(shape, _black_and_white(files, least, greatest) if least <= greatest else None)
 
@@ -50,7 +52,7 @@ def _commonest(files: Files, sizes: collections.Counter[tuple[int, int]]) -> tup
 def _black_and_white(files: Files, least: float, greatest: float) -> Span:
     found = f"The pixels in {files.root} run from {least:g} to {greatest:g}"
     for black, white in ((0, 1), (-1, 1), (0, 255)):
-        if black - _ROUNDING <= least and greatest <= white + _ROUNDING:
+        if black - _OVERSHOOT * white <= least and greatest <= white + _OVERSHOOT * white:
             files.notes.append(f"{found}, so {black} is taken for black and {white} for white.")
             return black, white
     raise InputError(f"{found}. Store them as uint8, or scale them to [0, 1] or [-1, 1].")

@@ -59,10 +59,11 @@ def _labels_of(files: Files, images: str, arrays: Mapping[str, StoredArray]) -> 
         and split_in_name(name) == split_in_name(images)
         and (LABEL_WORDS.intersection(words(name)) or name == "arr_1.npy")  # np.savez(f, x, y)
     ]
+    count = arrays[images].shape[0]
+    found = [name for name in found if arrays[name].shape[0] == count] or found  # not class_names
     if len(found) > 1:
         raise InputError(f"{files.root} has several label arrays: {some(found)}. Keep one.")
-    count = arrays[images].shape[0]
-    if found and (shape := arrays[found[0]].shape) not in ((count,), (count, 1)):
+    if found and (shape := arrays[found[0]].shape)[0] != count:
         raise InputError(
             f"{files.show(found[0])} has the shape {shape}, but there are {count:,} images. "
             "Store one label for each, or do without them: labels=false."
@@ -79,7 +80,7 @@ def _part(files: Files, images: str, labels: str | None, arrays: Mapping[str, St
         raise InputError(f"{where} looks like one colour image. Store a stack, as N×H×W×3.")
 
     def examples() -> Iterator[Example]:
-        values = (row.item() for row in arrays[labels].rows()) if labels else [None] * count
+        values = (row.tolist() for row in arrays[labels].rows()) if labels else [None] * count
         for row, (image, label) in enumerate(zip(arrays[images].rows(), values, strict=True)):
             yield Example(f"{where} row {row}", image, label)
 

@@ -10,14 +10,16 @@ _FORMATS = (cifar, idx, image_files, npy, parquet)
 
 def read_source(files: Files, labels: bool | str) -> Source:
     claims = {reader: list(filter(reader.claims, files.names)) for reader in _FORMATS}
+    if any(map(parquet.SHARD.fullmatch, claims[parquet])):
+        del claims[image_files]  # those of a Hugging Face data set's README
     claims = {reader: names for reader, names in claims.items() if names}
     archives = [name for name in files.names if name.lower().endswith(ARCHIVES)]
     if not claims and archives:
         raise InputError(f"Give the path of the archive itself, as in {files.show(archives[0])}.")
     if not claims:
         raise InputError(
-            f"Found no images in {files.root}, only {some(files.names) or 'hidden files'}. Give "
-            "image files, Parquet, .npy, .npz, IDX or CIFAR-10, loose or in a zip or tar."
+            f"Found no images in {files.show('')}, only {some(files.names) or 'hidden files'}. "
+            "Give image files, Parquet, .npy, .npz, IDX or CIFAR-10, loose or in a zip or tar."
         )
     if len(claims) > 1:
         raise InputError(

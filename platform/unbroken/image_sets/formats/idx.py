@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from unbroken.image_sets.files import Files
+from unbroken.image_sets.files import Files, is_gzip
 from unbroken.image_sets.formats.arrays import StoredArray, pair_up, read_rows
 from unbroken.image_sets.source import Source, reading
 
@@ -17,7 +17,6 @@ COMPANIONS = ()
 
 _NAME = re.compile(r".*([-._]idx\d?([-._]\w*byte)?|-ubyte)(\.gz)?", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_GZIP = b"\x1f\x8b"
 
 
 def claims(name: str) -> bool:
@@ -33,9 +32,7 @@ def read(files: Files, names: list[str], labels: bool | str) -> Source:
 @contextlib.contextmanager
 def _opened(files: Files, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype[Any]]]:
     with reading(files.show(name)), files.open(name) as stored:
-        is_packed = stored.read(2) == _GZIP  # browsers unpack a download and keep its name
-        stored.seek(0)
-        file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if is_packed else stored
+        file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if is_gzip(stored) else stored
         magic = file.read(4)
         if len(magic) < 4 or any(magic[:2]) or magic[2] not in _TYPES:
             raise ValueError("it does not start as an IDX file does")

@@ -9,7 +9,7 @@ from unbroken.errors import InputError
 from unbroken.image_sets.files import Files, common_folders, plain_name
 from unbroken.image_sets.pixels import SUFFIXES
 from unbroken.image_sets.source import Example, Part, Source, reading, some
-from unbroken.image_sets.splits import SPLITS, by_split
+from unbroken.image_sets.splits import SPLITS, by_split, split_in_name
 
 _LABELS = "dataset.json"
 _EDM_NAME = re.compile(r"\d{5}/img\d{8}\.\w+")  # these folders are thousands, not classes
@@ -22,20 +22,66 @@ def claims(name: str) -> bool:
 
 
 def read(files: Files, names: list[str], labels: bool | str) -> Source:
+    splits = _splits(files, names)
+    found = _labels(files, splits) if labels else {}
+    return Source([_part(files, group, found) for group in splits.values()])
+
+
+def _part(files: Files, names: list[str], labels: Mapping[str, object]) -> Part:
+    def examples() -> Iterator[Example]:
+        for name in names:
+            yield Example(files.show(name), functools.partial(files.open, name), labels.get(name))
+
+    return Part(len(names), examples)
+
+
+def _splits(files: Files, names: list[str]) -> dict[str, list[str]]:
+    """The folder and the images of each."""
     root = common_folders(names)  # a README beside the images' folder changes nothing
 
-    def split_of(name: str) -> str | None:
-        return SPLITS.get(name.removeprefix(root).partition("/")[0].lower())
+    def top(name: str) -> str:
+        folder, slash, _ = name.removeprefix(root).partition("/")
+        return folder if slash else ""
 
-    # A lone folder called "train" among others is a class of vehicle.
-    if len(set(map(split_of, names)) - {None}) < 2 or _listed_at(files, names) is not None:
-        return Source([_part(files, names, root, bool(labels))])
-    groups = by_split(files, names, split_of)
-    folders = [root + group[0].removeprefix(root).partition("/")[0] + "/" for group in groups]
-    for group, folder in zip(groups, folders, strict=True):
-        if not group[-1].startswith(folder):
-            raise InputError(f"{files.root} has {folder} and {group[-1]} for one split. Keep one.")
-    return Source([_part(files, *pair, bool(labels)) for pair in zip(groups, folders, strict=True)])
+    splits = {folder: split_in_name(folder) for folder in set(map(top, names))}  # as in train2017
+    kinds = set(splits.values())
+    if None in kinds or "train" not in kinds or len(kinds) < len(splits):
+        # Among other folders, "train" is a class of vehicle, and "test tube" is a class too.
+        splits = {folder: SPLITS.get(folder.lower()) for folder in splits}
+        if len(set(splits.values()) - {None}) < 2 or _listed_at(files, names) is not None:
+            return {root: names}
+    groups = by_split(files, names, lambda name: splits[top(name)])
+    for first, last in ((group[0], group[-1]) for group in groups):
+        if top(first) != top(last):
+            raise InputError(f"{files.root} has {first} and {last} for one split. Keep one.")
+    return {f"{root}{top(group[0])}/": group for group in groups}
+
+
+def _labels(files: Files, splits: dict[str, list[str]]) -> Mapping[str, object]:
+    lists = {folder: _listed_at(files, group) for folder, group in splits.items()}
+    used = {prefix + _LABELS for prefix in lists.values() if prefix is not None}
+    if unused := [name for name in files.names if name.endswith(_LABELS) and name not in used]:
+        files.notes.append(f"These labels in {files.root} are not used: {some(unused)}.")
+    labels: dict[str, object] = {}
+    for folder, names in splits.items():
+        if (listed_at := lists[folder]) is not None:
+            labels |= _listed_labels(files, names, listed_at)
+        else:
+            parent = _parent_of_classes(names, folder, set(map(str, labels.values())))
+            labels |= _folder_labels(files, names, parent)
+    return labels
+
+
+def _parent_of_classes(names: list[str], folder: str, known: set[str]) -> str:
+    """A lone folder only wraps, as in train/train/cat and val/images, unless it is a class."""
+    shared = common_folders(names)
+    if len(known) < 2:
+        return shared if all("/" in name.removeprefix(shared) for name in names) else folder
+    for lone in shared.removeprefix(folder).split("/")[:-1]:
+        if lone in known:
+            break
+        folder += f"{lone}/"
+    return folder
 
 
 def _listed_at(files: Files, names: list[str]) -> str | None:
@@ -43,20 +89,6 @@ def _listed_at(files: Files, names: list[str]) -> str | None:
     lists = (name for name in files.names if name.rpartition("/")[2] == _LABELS)
     folders = (name.removesuffix(_LABELS) for name in lists)
     return max(filter(common_folders(names).startswith, folders), default=None)
-
-
-def _part(files: Files, names: list[str], folder: str, labelled: bool) -> Part:
-    labels: Mapping[str, object] = {}
-    if labelled and (listed_at := _listed_at(files, names)) is not None:
-        labels = _listed_labels(files, names, listed_at)
-    elif labelled:
-        labels = _folder_labels(files, names, folder)
-
-    def examples() -> Iterator[Example]:
-        for name in names:
-            yield Example(files.show(name), functools.partial(files.open, name), labels.get(name))
-
-    return Part(len(names), examples)
 
 
 def _folder_labels(files: Files, names: list[str], prefix: str) -> Mapping[str, object]:
@@ -69,7 +101,14 @@ def _folder_labels(files: Files, names: list[str], prefix: str) -> Mapping[str, 
             f"{files.show(prefix)} has a folder for each class, but {some(loose)} in none. "
             "Move each image into its class, or do without classes: labels=false."
         )
-    return {prefix + name: name.partition("/")[0] for name in inner}
+    labels = {name: name.removeprefix(prefix).partition("/")[0] for name in names}
+    classes = sorted(set(labels.values()))
+    if len({name.rpartition("/")[0] for name in inner}) > len(classes):
+        files.notes.append(
+            f"The classes in {files.show(prefix)} are its top folders, {some(classes)}, and not "
+            "those inside them. Give a folder's own path to use those."
+        )
+    return labels
 
 
 def _listed_labels(files: Files, names: list[str], prefix: str) -> Mapping[str, object]:
@@ -87,6 +126,6 @@ def _listed_labels(files: Files, names: list[str], prefix: str) -> Mapping[str, 
         raise InputError(f"{where} lists an image twice. Keep one label for each.")
     if missing := [name for name in names if name not in labels]:
         raise InputError(f"{where} has no label for {some(missing)}. Add one, or remove the image.")
-    if absent := sorted(labels.keys() - set(names)):
+    if absent := sorted(labels.keys() - set(filter(claims, files.names))):
         raise InputError(f"{where} lists {some(absent)}, not found. Restore or unlist them.")
     return labels

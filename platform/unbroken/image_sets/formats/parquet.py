@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,10 +18,12 @@ from unbroken.errors import InputError
 from unbroken.image_sets.files import Files
 from unbroken.image_sets.formats.arrays import LABEL_WORDS
 from unbroken.image_sets.source import Example, Opener, Part, Source, joined, reading, some
-from unbroken.image_sets.splits import by_split, words
+from unbroken.image_sets.splits import by_split, split_in_name, words
 
 COMPANIONS = ("README.md", "dataset_infos.json", "_SUCCESS", "_metadata")
+SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(-\w+)?\.parquet")  # as Hugging Face names them
 
+_LFS_POINTER = b"version https://git-lfs"
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 2**20  # without one, a whole row group is read at once
 
@@ -30,8 +33,13 @@ def claims(name: str) -> bool:
 
 
 def read(files: Files, names: list[str], labels: bool | str) -> Source:
-    groups = by_split(files, names)
+    groups = by_split(files, _without_other_splits(files, names))
     for group in groups:
+        if (shard := SHARD.fullmatch(group[0])) and len(group) < int(shard[2]):
+            files.notes.append(
+                f"Reading only {len(group):,} of the {int(shard[2]):,} shards of "
+                f"{files.show(shard[1])}."
+            )
         if len(folders := sorted({name.rpartition("/")[0] or "." for name in group})) > 1:
             raise InputError(
                 f"{files.root} has Parquet files in several folders ({some(folders)}), which may "
@@ -49,9 +57,20 @@ def read(files: Files, names: list[str], labels: bool | str) -> Source:
     return Source(list(map(joined, parts)), class_names)
 
 
+def _without_other_splits(files: Files, names: list[str]) -> list[str]:
+    """Such as `extra` and `unlabeled`. They share a folder with the training shards."""
+    other = [name for name in names if SHARD.fullmatch(name) and not split_in_name(name)]
+    if not other or "train" not in map(split_in_name, names):
+        return names
+    files.notes.append(f"These splits of {files.root} are left out: {some(other)}.")
+    return sorted(set(names) - set(other))
+
+
 @contextlib.contextmanager
 def _opened(files: Files, name: str) -> Iterator[pyarrow.parquet.ParquetFile]:
     with reading(files.show(name)), files.open(name) as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(f"{files.show(name)} is only a Git LFS pointer. Run git lfs pull.")
         yield pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
 
 
@@ -65,7 +84,7 @@ def _holds_images(kind: pyarrow.DataType) -> bool:
     if isinstance(kind, pyarrow.BaseExtensionType):
         return isinstance(kind, pyarrow.FixedShapeTensorType) or _holds_images(kind.storage_type)
     is_nested = _is_list(kind) and _is_list(kind.value_type)
-    return is_nested or types.is_binary(kind) or types.is_large_binary(kind)
+    return is_nested or kind in (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
 
 def _image_column(schema: pyarrow.Schema, where: str) -> str:
