@@ -7,7 +7,7 @@ import pytest
 
 import unbroken
 from unbroken.recipes.reference import find_recipe, recipe_names
-from unbroken.settings.fields import is_free
+from unbroken.reports.catalogue import settings_of
 from unbroken.settings.schema import Settings
 from unbroken.settings.text import show_value
 
@@ -16,20 +16,22 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SETTINGS = ROOT / "docs" / "settings.md"
 
 
-def table(model):
+def table(settings):
     rows = ["| Key | Default | Free | Meaning |", "| --- | --- | --- | --- |"]
-    for key, value in model().model_dump(mode="json").items():
-        free, meaning = "yes" if is_free(model, key) else "", model.model_fields[key].description
-        rows.append(f"| `{key}` | `{show_value(value)}` | {free} | {meaning} |")
+    for key, default, is_free, meaning in settings:
+        shown = "required" if default is None else f"`{default}`"
+        rows.append(f"| `{key}` | {shown} | {'yes' if is_free else ''} | {meaning} |")
     return "\n".join(rows)
 
 
 def settings_page():
-    sections = ["".join(SETTINGS.read_text().partition("-->")[:2]), "## Platform", table(Settings)]
+    preamble = "".join(SETTINGS.read_text().partition("-->")[:2])
+    sections = [preamble, "## Platform", table(settings_of(Settings))]
     for name in recipe_names():
         recipe = find_recipe(name).load()
         own = ", ".join(f"`{key}={show_value(value)}`" for key, value in recipe.defaults.items())
-        sections += [f"## `{name}`", f"Its own defaults: {own}.", table(recipe.Options)]
+        options = table(settings_of(recipe.Options, recipe.defaults))
+        sections += [f"## `{name}`", f"Its own defaults: {own or 'none'}.", options]
     return "\n\n".join(sections) + "\n"
 
 

@@ -17,17 +17,30 @@ def _path(number: int) -> str:
     return f"{ATTEMPTS}/{number:04d}.json"
 
 
-def _last_number(folder: Folder) -> int:
+def _numbers(folder: Folder) -> list[int]:
     matches = (re.fullmatch(r"(\d{4,})\.json", name) for name in folder.list(ATTEMPTS))
-    return max((int(match[1]) for match in matches if match), default=0)
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def _last_number(folder: Folder) -> int:
+    return max(_numbers(folder), default=0)
+
+
+def _read(folder: Folder, number: int) -> dict[str, Any]:
+    try:
+        return dict(json.loads(folder.read(_path(number))))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
 
 
 def last_attempt(folder: Folder) -> dict[str, Any]:
     """The newest attempt's record. It has no "status" if it is running or was killed."""
-    try:
-        return json.loads(folder.read(_path(_last_number(folder))))
-    except (FileNotFoundError, ValueError):
-        return {}
+    return _read(folder, _last_number(folder))
+
+
+def all_attempts(folder: Folder) -> list[dict[str, Any]]:
+    """Oldest first. One that cannot be read is empty."""
+    return [_read(folder, number) for number in _numbers(folder)]
 
 
 class Attempt:

@@ -6,6 +6,7 @@ before each change, so one that outlives its launch or its group is fenced off.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -37,11 +38,7 @@ def own(folder: Folder) -> Iterator[str]:
     """Own the run, or refuse if a live process does. Yields the launch's token."""
     launch = secrets.token_hex(8)
     with contextlib.ExitStack() as stack:
-        try:
-            # The moment of patience lets a process that was just killed finish dying.
-            locked = stack.enter_context(folder.lock(_LAUNCH_LOCK, patience=1.0))
-        except TimeoutError:
-            raise _in_use(folder, _read_json(folder, _TOKEN)) from None
+        locked = _lock_launch(folder, stack)
         if not locked and (holder := _live_holder(folder)):
             raise _in_use(folder, holder)
         with folder.lock(_WRITE_LOCK, _WRITE_PATIENCE):
@@ -49,6 +46,16 @@ def own(folder: Folder) -> Iterator[str]:
         if not locked:
             stack.enter_context(_heartbeat(folder, launch))
         yield launch
+
+
+def is_owned(folder: Folder) -> bool:
+    """Whether a live launch owns the run. This writes nothing, and turns no launch away."""
+    if _is_locked(folder):
+        return True
+    beat = _own_heartbeat(folder)
+    if beat and beat["machine"] != _machine() and abs(time.time() - beat["time"]) < SILENCE_SECONDS:
+        return True  # unlike a takeover, a look can afford to be wrong for these seconds
+    return _live_holder(folder) is not None
 
 
 @contextlib.contextmanager
@@ -89,9 +96,34 @@ def require_launch(folder: Folder, launch: str) -> dict[str, Any]:
     return token
 
 
-def _live_holder(folder: Folder) -> dict[str, Any] | None:
+def _lock_launch(folder: Folder, stack: contextlib.ExitStack) -> bool:
+    while True:
+        try:
+            # The moment of patience lets a process that was just killed finish dying.
+            return stack.enter_context(folder.lock(_LAUNCH_LOCK, patience=1.0))
+        except TimeoutError:
+            if _is_locked(folder):  # else someone who only looks was held up at that instant
+                raise _in_use(folder, _read_json(folder, _TOKEN)) from None
+
+
+def _is_locked(folder: Folder) -> bool:
+    """Takes the lock for an instant, and shared, so that those who look do not see each other."""
+    try:
+        with folder.open(_LAUNCH_LOCK) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:  # there may be no such file, or no locks
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _own_heartbeat(folder: Folder) -> dict[str, Any] | None:
+    """Not one that was copied with the run."""
     beat = _read_json(folder, _HEARTBEAT)
-    if beat.get("run") != _identity(folder)["run"]:  # no heartbeat, or one copied with the run
+    return beat if beat.get("run") == _identity(folder)["run"] else None
+
+
+def _live_holder(folder: Folder) -> dict[str, Any] | None:
+    if not (beat := _own_heartbeat(folder)):
         return None
     if beat["machine"] == _machine():
         return beat if _started_at(beat["pid"]) == beat["started"] else None

@@ -1,8 +1,9 @@
 """A log row as a line of log.jsonl or train_log.csv, and cutting those files back to a step."""
 
+import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from unbroken.storage.folder import Log
@@ -49,6 +50,19 @@ def rewind(log: Log, step_of: Callable[[bytes], int], last_step: int) -> int:
 
     Returns the new size, which is 0 if no row is left.
     """
+    ends = (end for step, end in _rows_backwards(log, step_of) if step <= last_step)
+    size = next(ends, 0)
+    log.truncate(size)
+    return size
+
+
+def last_logged_step(log: Log) -> int:
+    """Of log.jsonl; 0 if it has no row."""
+    return next((step for step, _ in _rows_backwards(log, json_step)), 0)
+
+
+def _rows_backwards(log: Log, step_of: Callable[[bytes], int]) -> Iterator[tuple[int, int]]:
+    """Each whole row's step, and where the row ends. A wider read starts again from the last."""
     size, span = log.size(), 1 << 16
     while True:
         start = max(size - span, 0)
@@ -56,18 +70,9 @@ def rewind(log: Log, step_of: Callable[[bytes], int], last_step: int) -> int:
         end = start + tail.rfind(b"\n") + 1
         lines = tail.split(b"\n")[1 if start else 0 : -1]  # the first may be cut by `start`
         for line in reversed(lines):
-            if _is_row_up_to(line, step_of, last_step):
-                log.truncate(end)
-                return end
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                yield step_of(line), end
             end -= len(line) + 1
         if start == 0:
-            log.truncate(0)
-            return 0
+            return
         span *= 4
-
-
-def _is_row_up_to(line: bytes, step_of: Callable[[bytes], int], last_step: int) -> bool:
-    try:
-        return step_of(line) <= last_step
-    except (ValueError, TypeError, KeyError):
-        return False

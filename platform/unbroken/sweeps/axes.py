@@ -9,6 +9,7 @@ from ray.tune.search import sample
 
 from unbroken.errors import InputError, did_you_mean
 from unbroken.settings.text import show_value
+from unbroken.sweeps.values import is_numeric
 
 _RANGES = {"uniform": tune.uniform, "loguniform": tune.loguniform, "randint": tune.randint}
 _FORMS = [*_RANGES, "choice"]
@@ -102,10 +103,6 @@ class Axis:
         scale = math.log if self.is_logarithmic else float
         place = (scale(value) - scale(low)) / (scale(high) - scale(low)) if low < high else 0.5
         return "lower" if place <= _EDGE_SHARE else "upper" if place >= 1 - _EDGE_SHARE else None
-
-
-def is_numeric(values: list[Any]) -> bool:
-    return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
 
 
 def _distinct(key: str, values: list[Any]) -> list[Any]:

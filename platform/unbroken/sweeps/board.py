@@ -4,44 +4,22 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console
 from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 
 from unbroken.events import Event, Said, Started, Stepped, Validated, Warned
 from unbroken.launching.on_ray.relay import Message
 from unbroken.rundir.rows import finite_or_none
-from unbroken.settings.text import show_value
 from unbroken.sweeps.design import Design
 from unbroken.sweeps.ledger import Ledger, Trial
 from unbroken.sweeps.scoring import best_score
+from unbroken.sweeps.tables import table
+from unbroken.sweeps.values import show
 
 _TABLE_SECONDS = 0.5
 _LINE_SECONDS = 30.0
-
-
-def show(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.5g}"
-    return show_value(value)
-
-
-def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """Cells are Text, so that brackets in a user's values are not read as markup."""
-    result = Table(box=None, pad_edge=False)
-    for column in columns:
-        result.add_column(Text(column), overflow="fold")
-    for row in rows:
-        result.add_row(*map(Text, row))
-    return result
-
-
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    Console(width=None if sys.stdout.isatty() else 1000).print(table(columns, rows))
 
 
 class Board:

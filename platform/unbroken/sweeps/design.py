@@ -17,9 +17,10 @@ from unbroken.errors import InputError
 from unbroken.launching.plan import plan_train
 from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.reference import RecipeReference, find_recipe
-from unbroken.schedules import EMA_SETTINGS, ema_name, ema_profiles
+from unbroken.schedules import EMA_SETTINGS
 from unbroken.settings.config import Config
 from unbroken.sweeps.axes import Axis
+from unbroken.sweeps.ranking import Variants, ema_variants
 from unbroken.sweeps.space import Space
 
 Values = dict[str, Any]  # the swept keys of one training
@@ -83,14 +84,9 @@ class Design:
             rungs.append(rungs[-1] * factor)
         return rungs[:-1]
 
-    def variants(self) -> dict[str, Values]:
-        """The results of one training: the name of each one's weights, and its EMA setting."""
-        if self.ema_axis is None:
-            return {"ema": {}}
-        profiles = ema_profiles(self._resolve(self.fixed | self.trainings[0]).settings)
-        named = ((ema_name(index), profile) for index, profile in enumerate(profiles))
-        key = self.ema_axis.key
-        return {name: {key: profile.value} for name, profile in named if profile.setting == key}
+    def variants(self) -> Variants:
+        settings = self._resolve(self.fixed | self.trainings[0]).settings
+        return ema_variants(settings, self.ema_axis.key if self.ema_axis else None)
 
     @property
     def ranks_emas(self) -> bool:

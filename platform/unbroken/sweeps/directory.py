@@ -1,14 +1,13 @@
-"""sweep.json: which sweep a folder holds, so that the same command goes on with it."""
+"""Which sweep a folder holds, so that the same command goes on with it."""
 
 import contextlib
 import dataclasses
 import inspect
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from unbroken.errors import InputError, newer_format
+from unbroken.errors import InputError
 from unbroken.recipes.reference import source_digest
 from unbroken.rundir import ownership
 from unbroken.rundir.directory import require_lasting, require_vacant
@@ -17,11 +16,8 @@ from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.design import Design
 from unbroken.sweeps.ledger import read_trials
-from unbroken.sweeps.tuning import unsettled_numbers
-
-RECORD = "sweep.json"
-RESULTS = "results.parquet"
-FORMAT_VERSION = 1
+from unbroken.sweeps.record import RECORD, RESULTS, SweepRecord
+from unbroken.sweeps.tuning import planned_count, unsettled_numbers
 
 _SHAPE_THE_METRIC = ("val_seed", "val_batch_size")
 
@@ -56,29 +52,22 @@ def _code(design: Design) -> str | None:
 
 
 def has_other_code(folder: Folder, design: Design) -> bool:
-    data = folder.read_if_present(RECORD)
-    return data is not None and json.loads(data).get("code") != _code(design)
+    record = SweepRecord.read(folder)
+    return record is not None and record.code != _code(design)
 
 
 def write_record(folder: Folder, design: Design) -> None:
-    record = {"format_version": FORMAT_VERSION, "identity": identity(design), "code": _code(design)}
-    folder.write(RECORD, json.dumps(record, indent=1).encode())
+    SweepRecord(identity(design), _code(design), planned_count(design)).write(folder)
 
 
 def continued(folder: Folder, design: Design) -> Design | None:
     """The design as it goes on in `folder`, or None if that is vacant. Refuses another sweep."""
     require_lasting(folder)
-    data = folder.read_if_present(RECORD)
-    if data is None:
+    record = SweepRecord.read(folder)
+    if record is None:
         require_vacant(folder, "sweep")
         return None
-    try:
-        record = json.loads(data)
-        is_newer, stored = record["format_version"] > FORMAT_VERSION, dict(record["identity"])
-    except (ValueError, TypeError, KeyError):
-        raise InputError(f"{folder.show(RECORD)} is not the record of a sweep.") from None
-    if is_newer:
-        raise newer_format(folder.show(RECORD), record["format_version"], FORMAT_VERSION)
+    stored = record.identity
     if "settings.microbatches" in stored:  # it came from the worker count, which may change
         fixed = {"microbatches": stored["settings.microbatches"]} | design.fixed
         design = dataclasses.replace(design, fixed=fixed)

@@ -2,7 +2,6 @@
 
 import io
 import math
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -11,10 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from unbroken.schedules import EMA_SETTINGS
-from unbroken.sweeps.axes import Axis, is_numeric
-from unbroken.sweeps.board import show
+from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.design import Design
-from unbroken.sweeps.results import Entry
+from unbroken.sweeps.heat_map import heat_map
+from unbroken.sweeps.ranking import Entry
+from unbroken.sweeps.values import is_numeric, label, levels_of
 
 _COLUMNS = 3
 _MOST_LABELLED_CELLS = 100
@@ -37,25 +37,14 @@ def plot(design: Design, entries: list[Entry]) -> bytes:
             if index == 0:
                 panel.legend(fontsize="small")
         if len(axes) > 1:
-            across = next((axis for axis in axes if axis.key == "lr"), axes[0])
-            down = design.ema_axis or next(axis for axis in axes if axis is not across)
-            _heat_map(figure.add_subplot(rows, columns, panels), across, down, finished, design)
+            _heat_map(figure.add_subplot(rows, columns, panels), finished, design)
         picture = io.BytesIO()
         figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()
 
 
-def _label(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else show(value)
-
-
-def _levels(key: str, entries: list[Entry]) -> list[Any]:
-    distinct = list({repr(entry.values[key]): entry.values[key] for entry in entries}.values())
-    return sorted(distinct) if is_numeric(distinct) else sorted(distinct, key=show)
-
-
 def _against(panel: Axes, axis: Axis, finished: list[Entry], stopped: list[Entry]) -> None:
-    levels = _levels(axis.key, finished + stopped)
+    levels = levels_of(entry.values[axis.key] for entry in finished + stopped)
     numeric = is_numeric(levels)
 
     def places(entries: list[Entry]) -> list[float]:
@@ -77,29 +66,23 @@ def _against(panel: Axes, axis: Axis, finished: list[Entry], stopped: list[Entry
         panel.xaxis.set_major_formatter("{x:g}")
         panel.xaxis.set_minor_formatter("")
     if not numeric or (len(levels) <= 8 and (axis.values or axis.key in EMA_SETTINGS)):
-        panel.set_xticks(levels if numeric else range(len(levels)), list(map(_label, levels)))
+        panel.set_xticks(levels if numeric else range(len(levels)), list(map(label, levels)))
         panel.xaxis.set_minor_locator(NullLocator())
     panel.set_xlabel(axis.key)
 
 
-def _heat_map(panel: Axes, across: Axis, down: Axis, entries: list[Entry], design: Design) -> None:
-    xs, ys = _levels(across.key, entries), _levels(down.key, entries)
-    cells = np.full((len(ys), len(xs)), np.nan)
-    for entry in reversed(entries):  # so each cell ends with its best
-        cells[ys.index(entry.values[down.key]), xs.index(entry.values[across.key])] = entry.score
-    # A few very poor cells would leave all the good ones the same colour.
-    lower_is_better = design.space.mode == "min"
-    low, high = np.nanpercentile(cells, [0, 75] if lower_is_better else [25, 100])
-    colours = "viridis_r" if lower_is_better else "viridis"
-    image = panel.imshow(cells, cmap=colours, vmin=low, vmax=high, origin="lower", aspect="auto")
-    extend = "max" if lower_is_better else "min"
-    panel.figure.colorbar(image, label=f"best {design.space.metric}", extend=extend)
-    if cells.size <= _MOST_LABELLED_CELLS and len(xs) <= 8:
+def _heat_map(panel: Axes, entries: list[Entry], design: Design) -> None:
+    space = design.space
+    heat = heat_map([axis.key for axis in design.all_axes], entries, space.mode)
+    cells, scale = heat.cells, heat.scale
+    image = panel.imshow(cells, cmap=scale.cmap, norm=scale.norm, origin="lower", aspect="auto")
+    extend = "max" if space.mode == "min" else "min"
+    panel.figure.colorbar(image, label=f"best {space.metric}", extend=extend)
+    if cells.size <= _MOST_LABELLED_CELLS and len(heat.columns) <= 8:
         for y, x in np.argwhere(~np.isnan(cells)):
-            is_light = sum(image.cmap(image.norm(cells[y, x]))[:3]) > 1.3
-            colour = "black" if is_light else "white"
-            panel.text(x, y, f"{cells[y, x]:.4g}", ha="center", va="center", color=colour, size=8)
-    for levels, set_ticks in ((xs, panel.set_xticks), (ys, panel.set_yticks)):
-        kept = range(0, len(levels), math.ceil(len(levels) / 8))
-        set_ticks(kept, [_label(levels[i]) for i in kept])
-    panel.set(xlabel=across.key, ylabel=down.key)
+            ink = heat.ink(cells[y, x])
+            panel.text(x, y, f"{cells[y, x]:.4g}", ha="center", va="center", color=ink, size=8)
+    for names, set_ticks in ((heat.columns, panel.set_xticks), (heat.rows, panel.set_yticks)):
+        kept = range(0, len(names), math.ceil(len(names) / 8))
+        set_ticks(kept, [names[i] for i in kept])
+    panel.set(xlabel=heat.across, ylabel=heat.down)

@@ -10,12 +10,9 @@ import pyarrow.parquet
 
 from unbroken.schedules import EMA_SETTINGS
 from unbroken.settings.text import dump_mapping, show_value
-from unbroken.storage.folder import Folder
 from unbroken.sweeps.design import Design
-from unbroken.sweeps.ledger import Trial, trial_path
-from unbroken.sweeps.scoring import metrics_of
-
-_RANK = {"finished": 0, "pruned": 1, "unfinished": 2, "diverged": 3, "failed": 4}
+from unbroken.sweeps.ledger import Trial
+from unbroken.sweeps.ranking import Entry, rank
 
 
 @dataclass(frozen=True)
@@ -27,50 +24,12 @@ class SweepResult:
     best: dict[str, Any] | None
 
 
-@dataclass(frozen=True)
-class Entry:
-    trial: Trial
-    weights: str
-    values: dict[str, Any]  # every swept key, the EMA's included
-    metrics: dict[str, float | None]
-    score: float | None
-
-    @property
-    def counts(self) -> bool:
-        """Only these can be best: a pruned trial's score is of an earlier step."""
-        return self.trial.status == "finished" and self.score is not None
-
-    def row(self, folder: Folder | None) -> dict[str, Any]:
-        own = {
-            "step": self.trial.step,
-            "status": self.trial.status,
-            "weights": self.weights,
-            "run_dir": folder and folder.uri(trial_path(self.trial.number)),
-            "error": self.trial.error,
-        }
-        taken = {"trial", *own, *self.metrics}
-        values = {f"{key}_setting" if key in taken else key: v for key, v in self.values.items()}
-        return {"trial": self.trial.number, **values, **self.metrics, **own}
-
-
 def ranked_entries(design: Design, trials: Mapping[int, Trial]) -> list[Entry]:
-    space, variants, entries = design.space, design.variants(), []
+    """With the trials that are planned and have not started."""
+    space = design.space
     planned = enumerate(design.trainings if space.search != "optuna" else (), start=1)
-    for trial in (
-        {n: Trial(number=n, values=values) for n, values in planned} | dict(trials)
-    ).values():
-        for weights, ema in variants.items():
-            metrics = {space.metric: None} | metrics_of(trial.metrics, weights)
-            entries.append(
-                Entry(trial, weights, trial.values | ema, metrics, metrics[space.metric])
-            )
-    sign = 1 if space.mode == "min" else -1
-
-    def rank(entry: Entry) -> tuple[float, ...]:
-        reached = 0 if entry.counts or entry.score is None else -entry.trial.step
-        return entry.score is None, _RANK[entry.trial.status], reached, sign * (entry.score or 0)
-
-    return sorted(entries, key=rank)
+    every = {n: Trial(number=n, values=values) for n, values in planned} | dict(trials)
+    return rank(every.values(), design.variants(), space.metric, space.mode)
 
 
 def best_settings(design: Design, best: Entry) -> dict[str, Any]:

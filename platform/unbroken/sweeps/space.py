@@ -78,9 +78,9 @@ def read_space(source: str | Path | Mapping[str, Any], flags: Mapping[str, Any] 
     return _validate(values, flags, str(source), origin)
 
 
-def space_names() -> list[str]:
-    files = (file for file in _built_in_folder().iterdir() if file.suffix in _SUFFIXES)
-    return sorted(file.stem for file in files if not file.name.startswith("_"))
+def built_in_spaces() -> dict[str, Path]:
+    files = (file for file in sorted(_built_in_folder().iterdir()) if file.suffix in _SUFFIXES)
+    return {file.stem: file for file in files if not file.name.startswith("_")}
 
 
 def _built_in_folder() -> Path:
@@ -100,8 +100,8 @@ def _locate(source: str) -> str:
         if (built_in := _built_in_folder() / f"{source}{suffix}").is_file():
             return str(built_in)
     raise InputError(
-        f"There is no space {source!r}.{did_you_mean(source, space_names())} "
-        f"Give one of {', '.join(space_names())}, or a .yaml or .py file."
+        f"There is no space {source!r}.{did_you_mean(source, built_in_spaces())} "
+        f"Give one of {', '.join(built_in_spaces())}, or a .yaml or .py file."
     )
 
 

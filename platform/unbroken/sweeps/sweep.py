@@ -16,20 +16,17 @@ from unbroken.rundir.directory import next_numbered
 from unbroken.storage.folder import Folder
 from unbroken.sweeps import directory
 from unbroken.sweeps.axes import Axis
-from unbroken.sweeps.board import Board, print_table, show
+from unbroken.sweeps.board import Board
 from unbroken.sweeps.checks import check_design, ema_warning
 from unbroken.sweeps.design import Design
 from unbroken.sweeps.driver import run_trials
 from unbroken.sweeps.ledger import Ledger, trial_path
-from unbroken.sweeps.results import (
-    Entry,
-    SweepResult,
-    best_settings,
-    best_yaml,
-    parquet,
-    ranked_entries,
-)
+from unbroken.sweeps.ranking import Entry
+from unbroken.sweeps.record import RESULTS
+from unbroken.sweeps.results import SweepResult, best_settings, best_yaml, parquet, ranked_entries
+from unbroken.sweeps.tables import print_table
 from unbroken.sweeps.tuning import NO_METRIC, Campaign
+from unbroken.sweeps.values import show
 
 _LEADERBOARD_ROWS = 10
 
@@ -77,7 +74,7 @@ def run_sweep(design: Design, folder: Folder | None, address: str | None) -> Swe
             board(Said(f"Going on with it. Trainings left: {len(campaign.to_do)}."))
         try:
             if campaign.to_do:
-                folder.delete(directory.RESULTS)  # it is stale now, and its absence marks a kill
+                folder.delete(RESULTS)  # it is stale now, and its absence marks a kill
                 run_trials(design, folder, launch, campaign, address, board, switch)
         except UnbrokenError:
             with ownership.as_owner(folder, launch):
@@ -114,7 +111,7 @@ def _write_results(design: Design, folder: Folder, entries: list[Entry]) -> Swee
         folder.write("best.yaml", best_yaml(design, best))
         folder.write("results.png", plot(design, entries))
     if rows:
-        folder.write(directory.RESULTS, parquet(rows, design.space.metric))
+        folder.write(RESULTS, parquet(rows, design.space.metric))
     return SweepResult(str(folder), rows, best_settings(design, best) if best else None)
 
 

@@ -107,10 +107,13 @@ class Campaign:
         return suggest(self._design, self._ledger.trials().values(), number)
 
 
+def planned_count(design: Design) -> int:
+    is_drawn = design.space.search != "optuna"
+    return len(design.trainings) if is_drawn else sample_count(design.space, design.axes)
+
+
 def unsettled_numbers(design: Design, trials: dict[int, Trial]) -> list[int]:
-    is_planned = design.space.search != "optuna"
-    count = len(design.trainings) if is_planned else sample_count(design.space, design.axes)
-    numbers = sorted({*range(1, count + 1), *trials})
+    numbers = sorted({*range(1, planned_count(design) + 1), *trials})
     return [number for number in numbers if number not in trials or not trials[number].is_settled]
 
 

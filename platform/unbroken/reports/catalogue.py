@@ -1,0 +1,102 @@
+"""What there is to choose from: recipes, spaces and settings. docs/settings.md comes from here."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from unbroken.settings.fields import Options, is_free
+from unbroken.settings.schema import RIVALS, Settings
+from unbroken.settings.text import show_value
+from unbroken.sweeps.space import built_in_spaces
+from unbroken.sweeps.tables import print_table, printable
+
+
+class Setting(NamedTuple):
+    key: str
+    default: str | None  # None if it must be given
+    is_free: bool
+    meaning: str
+
+
+def settings_of(owner: type[Options], defaults: Mapping[str, Any] = {}) -> list[Setting]:
+    """`defaults` are a recipe's, which lie over the declared ones."""
+    settings = []
+    for key, field in owner.model_fields.items():
+        if key in defaults:
+            default = _show(defaults[key])
+        elif field.is_required():
+            default = None
+        elif field.default_factory_takes_validated_data:
+            default = "(computed)"
+        else:
+            default = _show(field.get_default(call_default_factory=True))
+        meaning = " ".join((field.description or "").split())
+        settings.append(Setting(key, default, is_free(owner, key), meaning))
+    return settings
+
+
+def _show(value: Any) -> str:
+    return show_value(to_jsonable_python(value, fallback=str))
+
+
+def print_settings(recipe: str | None) -> None:
+    if recipe is None:
+        _print_section("Settings of every run:", settings_of(Settings))
+        print("For a recipe's own options and defaults: unbroken settings RECIPE")
+    else:
+        from unbroken.recipes.reference import find_recipe  # it imports torch
+
+        found = find_recipe(recipe).load()
+        name, defaults = found.__name__, dict(found.defaults)
+        for rivals in RIVALS:
+            if any(defaults.get(key) is not None for key in rivals):
+                defaults = dict.fromkeys(rivals) | defaults
+        shared, own = settings_of(Settings, defaults), found.defaults
+        shared = [s._replace(default=f"{s.default} *") if s.key in own else s for s in shared]
+        _print_section(f"Settings of every run (* marks a default of {name}):", shared)
+        _print_section(f"Options of {name}:", settings_of(found.Options, defaults))
+    print("Give them as KEY=VALUE or in a --config file. Free ones may change on resume.")
+
+
+def _print_section(heading: str, settings: list[Setting]) -> None:
+    print(printable(heading if settings else f"{heading} none"), end="\n\n")
+    if settings:
+        rows = (
+            [key, default or "(required)", "yes" if free else "", meaning]
+            for key, default, free, meaning in settings
+        )
+        print_table(["key", "default", "free", "meaning"], rows)
+        print()
+
+
+def print_choices() -> None:
+    from unbroken.recipes.reference import recipe_names  # it imports torch
+
+    print("Recipes, for `unbroken train RECIPE` (or give file.py, file.py:Class, module:Class):\n")
+    print_table(["", ""], ([name, _about_recipe(name)] for name in recipe_names()))
+    print("\nSpaces, for `unbroken sweep SPACE` (or give a .yaml or .py file):\n")
+    spaces = built_in_spaces().items()
+    print_table(["", ""], ([name, _about_space(file.read_text("utf-8"))] for name, file in spaces))
+
+
+def _about_recipe(name: str) -> str:
+    from unbroken.recipes.reference import find_recipe
+
+    try:
+        recipe = find_recipe(name).load()
+    except Exception as error:  # noqa: BLE001 (one broken package must not hide the others)
+        return f"It cannot be loaded: {error}"
+    return _first_paragraph(recipe.__doc__ or sys.modules[recipe.__module__].__doc__ or "")
+
+
+def _about_space(text: str) -> str:
+    """Its opening comment or docstring. Running a Python space would import Ray."""
+    opening = re.match(r'#(.*)|"""([\s\S]*?)"""', text)
+    return _first_paragraph(opening[1] or opening[2] or "") if opening else ""
+
+
+def _first_paragraph(text: str) -> str:
+    return " ".join(re.split(r"\n\s*\n", text.strip())[0].split())

@@ -1,0 +1,113 @@
+"""`unbroken report`: one HTML file that needs nothing else."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import resources
+from typing import Any, TypeVar
+
+import jinja2
+
+from unbroken import __version__
+from unbroken.errors import InputError
+from unbroken.inspection.stored_run import write_output
+from unbroken.reports.charts import SIDE
+from unbroken.reports.comparison import Comparison, compare
+from unbroken.reports.run_status import RunStatus
+from unbroken.reports.status import problems, warn_of
+from unbroken.reports.survey import FolderStatus, nothing_there, survey
+from unbroken.reports.sweep_status import SweepStatus
+from unbroken.reports.unreadable import Unreadable
+from unbroken.storage import Location, open_parent
+from unbroken.sweeps.heat_map import HeatMap, heat_map
+from unbroken.sweeps.tables import printable
+from unbroken.sweeps.values import show
+
+Found = TypeVar("Found", bound=RunStatus | SweepStatus)
+
+_MOST_RUNS_DRAWN = 20  # ten colours, plain and dashed
+_MOST_TRIALS_DRAWN = 8
+_MOST_BANDS = 10  # rows or columns of a heat map
+
+
+@dataclass(frozen=True)
+class _SweepSection:
+    status: SweepStatus
+    heat: HeatMap | None
+    leaders: Comparison | None
+
+
+def write_report(locations: Sequence[Location], out: Location) -> None:
+    if not open_parent(out)[1].lower().endswith((".html", ".htm")):
+        raise InputError("--out must be a file that ends in .html.")
+    found = [item for location in locations for item in _expand(location)]
+    named = _named(item for item in found if not isinstance(item, Unreadable))
+    runs = {name: run for name, run in named.items() if isinstance(run, RunStatus)}
+    sweeps = {name: _section(s) for name, s in named.items() if isinstance(s, SweepStatus)}
+    drawn = compare(dict(list(runs.items())[-_MOST_RUNS_DRAWN:])) if runs else None
+
+    faults = [problem for item in found for problem in problems(item)]
+    for comparison in (drawn, *(section.leaders for section in sweeps.values())):
+        faults += comparison.problems if comparison else []
+    warn_of(faults := list(dict.fromkeys(faults)))
+    if not named:
+        raise InputError("None of these runs can be read, so there is nothing to report.")
+    title = ", ".join([*named][:3]) + f" and {len(named) - 3} more" * (len(named) > 3)
+    page = _render(title=title, runs=runs, drawn=drawn, sweeps=sweeps, faults=faults)
+    print(f"Wrote {printable(write_output(out, page.encode(errors='replace')))}")
+
+
+def _expand(location: Location) -> list[RunStatus | SweepStatus | Unreadable]:
+    found = survey(location)
+    if found is None:
+        raise nothing_there(location)
+    return list(found.entries.values()) if isinstance(found, FolderStatus) else [found]
+
+
+def _named(found: Iterable[Found]) -> dict[str, Found]:
+    """Each once, by as little of the end of its path as tells them all apart."""
+    distinct = {str(item.folder): item for item in found}
+    paths = [path.partition("?")[0].split("/") for path in distinct]
+    for length in range(1, max(map(len, paths), default=0) + 1):
+        names = ["/".join(parts[-length:]) for parts in paths]
+        if len(set(names)) == len(names):
+            return dict(zip(names, distinct.values(), strict=True))
+    return distinct
+
+
+def _section(sweep: SweepStatus) -> _SweepSection:
+    counted = [entry for entry in sweep.entries if entry.counts]
+    has_map = counted and sweep.axes
+    heat = heat_map(list(sweep.axes), counted, sweep.mode, _MOST_BANDS) if has_map else None
+    runs, weights = {}, {}
+    for trial in sweep.trials.values():
+        if isinstance(trial.run, RunStatus) and len(runs) < _MOST_TRIALS_DRAWN:
+            name = f"trial {trial.best.trial.number}"
+            runs[name], weights[name] = trial.run, trial.best.weights
+    return _SweepSection(sweep, heat, compare(runs, weights) if runs else None)
+
+
+def _render(**content: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("unbroken.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"show": show, "count": "{:,}".format}
+    environment.tests["finite"] = math.isfinite
+    environment.globals["SIDE"] = SIDE
+    files = resources.files("unbroken.reports") / "templates"
+    script = (files / "readout.js").read_text("utf-8")
+    return environment.get_template("page.html").render(
+        style=(files / "page.css").read_text("utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        version=__version__,
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        **content,
+    )
