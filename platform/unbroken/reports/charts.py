@@ -16,15 +16,15 @@ from unbroken.reports.curves import MOST_POINTS, Curve, Floats, History
 
 SIDE = 1000  # of the square, in the units of an SVG path
 _LOGARITHMIC_FROM = 12  # the ratio of the largest value to the smallest
-_TITLES = {  # in the page's order; other metrics come where the blank is
+_TITLES = {
     "train_loss": "Training loss",
     "val_loss": "Validation loss",
-    "": "",
     "lr": "Learning rate",
     "grad_norm_max": "Largest gradient norm",
     "loss_scale": "Loss scale",
     "train_eval_loss": "Loss on fixed training batches",
 }
+_ORDER = ("train_loss$", "val_loss$", "val_", "lr$", "grad_norm_max$", "train_eval_loss$", "")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ class _Axis:
             is_narrow = self.high / self.low < 300
             locator: Any = LogLocator(subs=(1, 2, 5)) if is_narrow else LogLocator(numticks=6)
         else:
-            locator = MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=is_of_steps)
+            locator = MaxNLocator(
+                5 if is_of_steps else 6, steps=[1, 2, 2.5, 5, 10], integer=is_of_steps
+            )
         text = EngFormatter(sep="") if is_of_steps and self.high >= 1e4 else "{:.10g}".format
         values = (v for v in locator.tick_values(self.low, self.high) if self.low <= v <= self.high)
         return [Tick(round(100 * float(self.share(v)), 2), text(float(v))) for v in values]
@@ -96,16 +98,15 @@ def charts_of(runs: list[Plotted]) -> list[Chart]:
     if not curves:
         return []
     first = min(curve.steps[0] for _, curve in curves)
-    last = max(max(curve.steps[-1] for _, curve in curves), *(_last_skip(run) for run in runs))
+    last = max(curve.steps[-1] for _, curve in curves)
+    last = max(run.history.skips.max(initial=last) for run in runs)
     steps = _Axis(0 if first <= last / 10 or first == last else first, max(last, 1))
-    order = list(_TITLES)
-    stems = sorted({_stem(name) for name, _ in curves}, key=lambda stem: (stem[:4] != "val_", stem))
-    stems.sort(key=lambda stem: order.index(stem if stem in order else ""))
+    stems = sorted({_stem(name) for name, _ in curves}, key=_position)
     return [_chart(stem, runs, steps) for stem in stems]
 
 
-def _last_skip(run: Plotted) -> float:
-    return run.history.skips.max(initial=0)
+def _position(stem: str) -> tuple[int, str]:
+    return next(i for i, start in enumerate(_ORDER) if re.match(start, stem)), stem
 
 
 def _stem(name: str) -> str:
@@ -173,9 +174,10 @@ def _line(label: str, colour: int, curve: Curve, steps: _Axis, values: _Axis) ->
         return [f"{x:.0f} {SIDE * (1 - y):.0f}" for x, y in places]
 
     middle = points(curve.means)
-    outline = points(curve.highs) + points(curve.lows)[::-1] if curve.is_thinned else None
+    outline = points(curve.highs) + points(curve.lows)[::-1]
+    band = f"M{' '.join(outline)}Z" if curve.is_thinned else None
     dots = "".join(f"M{point}h0" for point in middle) if len(middle) <= 30 else None
-    return Line(label, colour, "M" + " ".join(middle), outline and f"M{' '.join(outline)}Z", dots)
+    return Line(label, colour, "M" + " ".join(middle), band, dots)
 
 
 def _texts(curve: Curve) -> list[str]:

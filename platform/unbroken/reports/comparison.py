@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from unbroken.reports.charts import Chart, Plotted, charts_of
-from unbroken.reports.curves import read_history
+from unbroken.reports.curves import History, read_history
 from unbroken.reports.previews import Preview, previews_of
 from unbroken.reports.run_status import RunStatus, read_log
 from unbroken.reports.unreadable import Unreadable, try_reading
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
 
-_PREVIEWS_IN_ALL = 40
-_MOST_PREVIEWS_OF_A_RUN = 10
+_PREVIEW_BYTES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -28,19 +27,19 @@ class Comparison:
 def compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> Comparison:
     """`weights` names the EMA that stands for a run, where that is not its first."""
     plotted, previews, problems = [], {}, []
-    count = min(max(_PREVIEWS_IN_ALL // len(runs), 2), _MOST_PREVIEWS_OF_A_RUN)
+    count = 10 if len(runs) == 1 else 5 if len(runs) <= 8 else 2  # five fill a laptop's row
 
-    def read(folder: Folder) -> tuple[bytes, list[Preview]]:
-        return read_log(folder, lambda log: log.read()), previews_of(folder, count)
+    def read(folder: Folder) -> tuple[History, list[Preview]]:
+        history = read_history(read_log(folder, lambda log: log.read()))
+        return history, previews_of(folder, count, _PREVIEW_BYTES // len(runs))
 
     for name, run in runs.items():
         if isinstance(found := try_reading(read, run.folder), Unreadable):
             problems.append(found.reason)
-            found = b"", []
-        log, previews[name] = found
+            found = read_history(b""), []
+        history, previews[name] = found
         resumes = [attempt["from_step"] for attempt in run.attempts[1:] if "from_step" in attempt]
-        plotted.append(Plotted(name, read_history(log), resumes, weights.get(name, "ema")))
-        del log, found  # or two long logs would be held at once
+        plotted.append(Plotted(name, history, resumes, weights.get(name, "ema")))
 
     every = [run.settings for run in runs.values()]
     keys = dict.fromkeys(key for own in every for key in own)

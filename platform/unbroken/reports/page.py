@@ -1,13 +1,14 @@
 """`unbroken report`: one HTML file that needs nothing else."""
 
 import base64
+import functools
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import resources
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jinja2
 
@@ -56,7 +57,9 @@ def write_report(locations: Sequence[Location], out: Location) -> None:
     if not named:
         raise InputError("None of these runs can be read, so there is nothing to report.")
     title = ", ".join([*named][:3]) + f" and {len(named) - 3} more" * (len(named) > 3)
-    page = _render(title=title, runs=runs, drawn=drawn, sweeps=sweeps, faults=faults)
+    page = _template().render(
+        title=title, runs=runs, drawn=drawn, sweeps=sweeps, faults=faults, now=datetime.now(UTC)
+    )
     print(f"Wrote {printable(write_output(out, page.encode(errors='replace')))}")
 
 
@@ -82,7 +85,8 @@ def _section(sweep: SweepStatus) -> _SweepSection:
     counted = [entry for entry in sweep.entries if entry.counts]
     has_map = counted and sweep.axes
     heat = heat_map(list(sweep.axes), counted, sweep.mode, _MOST_BANDS) if has_map else None
-    runs, weights = {}, {}
+    runs: dict[str, RunStatus] = {}
+    weights = {}
     for trial in sweep.trials.values():
         if isinstance(trial.run, RunStatus) and len(runs) < _MOST_TRIALS_DRAWN:
             name = f"trial {trial.best.trial.number}"
@@ -90,7 +94,8 @@ def _section(sweep: SweepStatus) -> _SweepSection:
     return _SweepSection(sweep, heat, compare(runs, weights) if runs else None)
 
 
-def _render(**content: Any) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("unbroken.reports"),
         autoescape=True,
@@ -100,14 +105,10 @@ def _render(**content: Any) -> str:
     )
     environment.filters |= {"show": show, "count": "{:,}".format}
     environment.tests["finite"] = math.isfinite
-    environment.globals["SIDE"] = SIDE
     files = resources.files("unbroken.reports") / "templates"
-    script = (files / "readout.js").read_text("utf-8")
-    return environment.get_template("page.html").render(
-        style=(files / "page.css").read_text("utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        version=__version__,
-        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        **content,
+    style, script = ((files / name).read_text("utf-8") for name in ("page.css", "readout.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals.update(
+        SIDE=SIDE, style=style, script=script, script_hash=digest, version=__version__
     )
+    return environment.get_template("page.html")

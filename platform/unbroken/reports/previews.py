@@ -11,8 +11,7 @@ from PIL import Image
 from unbroken.rundir.directory import SAMPLES
 from unbroken.storage.folder import Folder
 
-_LONGEST_SIDE = 720
-_MOST_LOSSLESS_BYTES = 120_000
+_SIDES = (1024, 768, 576, 432, 324, 243)  # tried in turn, for a picture that is too heavy as it is
 
 
 class Preview(NamedTuple):
@@ -20,8 +19,8 @@ class Preview(NamedTuple):
     uri: str
 
 
-def previews_of(folder: Folder, most: int) -> list[Preview]:
-    """Evenly spread from the first to the last. One that is damaged or gone is left out."""
+def previews_of(folder: Folder, most: int, budget: int) -> list[Preview]:
+    """Evenly spread from the first to the last, in about `budget` bytes. Damaged ones stay out."""
     matches = (re.fullmatch(r"step-(\d{8,})\.png", name) for name in folder.list(SAMPLES))
     files = sorted((int(match[1]), match[0]) for match in matches if match)
     if len(files) > most:
@@ -29,15 +28,16 @@ def previews_of(folder: Folder, most: int) -> list[Preview]:
     previews = []
     for step, name in files:
         with contextlib.suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-            previews.append(Preview(step, _data_uri(folder.read(f"{SAMPLES}/{name}"))))
+            data = folder.read(f"{SAMPLES}/{name}")
+            previews.append(Preview(step, _data_uri(data, budget // len(files))))
     return previews
 
 
-def _data_uri(data: bytes) -> str:
-    image, kind = Image.open(io.BytesIO(data), formats=["PNG"]), "png"
-    image.load()
-    if len(data) > _MOST_LOSSLESS_BYTES:
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        image.convert("RGB").save(smaller := io.BytesIO(), kind := "jpeg", quality=80)
-        data = smaller.getvalue()
+def _data_uri(data: bytes, budget: int) -> str:
+    image, kind = Image.open(io.BytesIO(data), formats=["PNG"]).convert("RGB"), "png"
+    for side in _SIDES:
+        if len(data) > budget:
+            image.thumbnail((side, side))
+            image.save(smaller := io.BytesIO(), "JPEG", quality=80)
+            data, kind = smaller.getvalue(), "jpeg"
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

@@ -128,16 +128,12 @@ def _owned_and_attempts(folder: Folder) -> tuple[bool, list[dict[str, Any]]]:
 def _manifests(shelf: Shelf) -> tuple[dict[int, Manifest], list[str]]:
     """The sound ones by step, and what is wrong with the others."""
     manifests, damage = {}, []
-    for step in shelf.folders():
+    for step in shelf.steps():
         try:
             manifests[step] = shelf.manifest(step)
-        except DamageError:
-            # It may be half saved, or have been committed or pruned in the meantime.
-            if not shelf.is_unfinished(step) and step in shelf.folders():
-                try:
-                    manifests[step] = shelf.manifest(step)
-                except DamageError as error:
-                    damage.append(str(error))
+        except DamageError as error:
+            if step in shelf.steps():  # else a live run has just pruned it
+                damage.append(str(error))
     return manifests, damage
 
 
@@ -145,6 +141,6 @@ def _best(manifests: dict[int, Manifest]) -> Best | None:
     for step in ranked({step: manifest.score for step, manifest in manifests.items()}):
         details = manifests[step].details
         unnamed = next((n for n in _UNNAMED_SCORES if n in details.get("metrics", ())), "score")
-        value = details.get("score_value", manifests[step].score)
+        value: Any = details.get("score_value", manifests[step].score)
         return Best(details.get("score_metric", unnamed), value, step)
     return None

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from collections.abc import Mapping
 
 from unbroken.reports.run_status import RunStatus
 from unbroken.reports.survey import FolderStatus, nothing_there, survey
@@ -47,7 +48,7 @@ def warn_of(texts: list[str]) -> None:
         print(f"Warning: {printable(text)}", file=sys.stderr)
 
 
-def _print_facts(facts: dict[str, str | None]) -> None:
+def _print_facts(facts: Mapping[str, str | None]) -> None:
     """Not as a table, which would fold a long path where nobody could copy it."""
     width = max(map(len, facts))
     for name, text in facts.items():

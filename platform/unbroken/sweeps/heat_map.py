@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex, to_rgb
+from matplotlib import colormaps
+from matplotlib.colors import Colormap, Normalize, to_hex, to_rgb
 from numpy.typing import NDArray
 
 from unbroken.schedules import EMA_SETTINGS
@@ -21,10 +21,11 @@ class HeatMap:
     columns: list[str]
     rows: list[str]
     cells: NDArray[np.float64]  # NaN where nothing has finished
-    scale: ScalarMappable
+    colours: Colormap
+    scale: Normalize
 
     def colour(self, score: float) -> str:
-        return to_hex(self.scale.cmap(self.scale.norm(score)))
+        return to_hex(self.colours(float(self.scale(score))))
 
     def ink(self, score: float) -> str:
         """The colour of text that can be read on that cell."""
@@ -45,8 +46,8 @@ def heat_map(keys: list[str], entries: list[Entry], mode: str, most: int | None 
     low, high = np.nanpercentile(cells, [0, 75] if mode == "min" else [25, 100])
     if low == high:  # the best then still has the best colour
         low, high = (low, high + 1) if mode == "min" else (low - 1, high)
-    scale = ScalarMappable(Normalize(low, high), "viridis_r" if mode == "min" else "viridis")
-    return HeatMap(across, down, columns, rows, cells, scale)
+    colours = colormaps["viridis_r" if mode == "min" else "viridis"]
+    return HeatMap(across, down, columns, rows, cells, colours, Normalize(low, high))
 
 
 def _bands(values: list[Any], most: int | None) -> tuple[list[int], list[str]]:

@@ -74,8 +74,8 @@ def _against(panel: Axes, axis: Axis, finished: list[Entry], stopped: list[Entry
 def _heat_map(panel: Axes, entries: list[Entry], design: Design) -> None:
     space = design.space
     heat = heat_map([axis.key for axis in design.all_axes], entries, space.mode)
-    cells, scale = heat.cells, heat.scale
-    image = panel.imshow(cells, cmap=scale.cmap, norm=scale.norm, origin="lower", aspect="auto")
+    cells = heat.cells
+    image = panel.imshow(cells, cmap=heat.colours, norm=heat.scale, origin="lower", aspect="auto")
     extend = "max" if space.mode == "min" else "min"
     panel.figure.colorbar(image, label=f"best {space.metric}", extend=extend)
     if cells.size <= _MOST_LABELLED_CELLS and len(heat.columns) <= 8:
