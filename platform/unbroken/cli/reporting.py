@@ -32,7 +32,7 @@ def status(
 def report(
     paths: Annotated[
         list[str],
-        typer.Argument(metavar="PATH...", help="Runs, sweeps or folders of them: paths or URIs."),
+        typer.Argument(metavar="PATH", help="Runs, sweeps or folders of them: paths or URIs."),
     ],
     out: Annotated[str, option("FILE.html", "Where the page goes.")],
 ) -> None:
@@ -59,7 +59,7 @@ def settings(
     recipe: Annotated[
         str | None,
         typer.Argument(
-            metavar="[RECIPE]",
+            metavar="RECIPE",
             help="Also show the options and defaults of this name, file.py or module:Class.",
         ),
     ] = None,

@@ -100,7 +100,7 @@ def _parse(lines: bytes) -> Iterator[pyarrow.Table]:
     """Lines that do not parse together are halved, until a torn or damaged one is left alone."""
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
     try:
-        if lines.startswith(b"{"):  # Arrow crashes on a first line that says `null`
+        if lines.startswith(b"{"):  # pyarrow 21 crashes on a first line that says `null`
             yield pyarrow.json.read_json(pyarrow.BufferReader(lines), options, _KNOWN)
             return
     except pyarrow.ArrowException:

@@ -23,6 +23,7 @@ from unbroken.reports.survey import FolderStatus, nothing_there, survey
 from unbroken.reports.sweep_status import SweepStatus
 from unbroken.reports.unreadable import Unreadable
 from unbroken.storage import Location, open_parent
+from unbroken.storage.uris import is_uri
 from unbroken.sweeps.heat_map import HeatMap, heat_map
 from unbroken.sweeps.tables import printable
 from unbroken.sweeps.values import show
@@ -73,7 +74,7 @@ def _expand(location: Location) -> list[RunStatus | SweepStatus | Unreadable]:
 def _named(found: Iterable[Found]) -> dict[str, Found]:
     """Each once, by as little of the end of its path as tells them all apart."""
     distinct = {str(item.folder): item for item in found}
-    paths = [path.partition("?")[0].split("/") for path in distinct]
+    paths = [(path.partition("?")[0] if is_uri(path) else path).split("/") for path in distinct]
     for length in range(1, max(map(len, paths), default=0) + 1):
         names = ["/".join(parts[-length:]) for parts in paths]
         if len(set(names)) == len(names):

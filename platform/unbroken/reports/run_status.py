@@ -52,7 +52,7 @@ class RunStatus:
         """The lineage, in words."""
         if not self.lineage:
             return None
-        source, layout, step = map(self.lineage.get, ("source", "layout", "step"))
+        source, layout, step = self.lineage.values()
         return f"{source} ({layout}{'' if step is None else f', step {step}'})"
 
     def as_json(self) -> dict[str, Any]:
@@ -79,6 +79,7 @@ def run_status(folder: Folder) -> RunStatus | None:
     """None if the folder is no run."""
     if not (record := RunRecord.read(folder)):
         return None
+    lineage = json.loads(folder.read(RECORD)).get("lineage")
     is_live, attempts = _owned_and_attempts(folder)
     manifests, damage = _manifests(Shelf(folder))
     last, max_steps = attempts[-1] if attempts else {}, record.settings["max_steps"]
@@ -98,7 +99,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         folder=folder,
         recipe=record.recipe["target" if record.recipe["kind"] == "name" else "class_name"],
         settings=record.settings,
-        lineage=json.loads(folder.read(RECORD)).get("lineage"),
+        lineage=lineage and {key: lineage.get(key) for key in ("source", "layout", "step")},
         state=state,
         reason=reason or None,
         step=step,
