@@ -71,15 +71,14 @@ def check(
     and on 3 workers. If any bit differs, exits 1 with the first step and tensor that do, and the
     likely cause. Needs no Ray, and leaves no files.
     """
-    from unbroken.debugging.check import find_faults, plan_check
-    from unbroken.debugging.text import say
+    from unbroken.debugging.check import find_faults
     from unbroken.launching.display import Display
     from unbroken.settings.text import parse_assignments
 
-    plan, display = plan_check(recipe, parse_assignments(assignments or []), config), Display()
-    failure = find_faults(plan, steps, display)
-    say(display, "", failure or f"{plan.recipe.class_name} keeps the promises.")
-    raise typer.Exit(1 if failure else 0)
+    settings = parse_assignments(assignments or [])
+    if failure := find_faults(recipe, settings, config, steps, Display()):
+        print(f"\n{failure}")
+        raise typer.Exit(1)
 
 
 @commands.command()

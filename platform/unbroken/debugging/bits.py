@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,8 @@ _WINDOWS = ("since_log", "since_validation", "this_epoch")
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    if isinstance(value, Mapping | list | tuple) and len(path) < _DEEPEST:
+    # Not any Mapping: one that stands for files would be read through.
+    if isinstance(value, dict | UserDict | list | tuple | deque) and len(path) < _DEEPEST:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(item, (*path, key))
     else:

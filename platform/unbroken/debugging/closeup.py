@@ -95,7 +95,7 @@ class Closeup:
     def _debug(self, piece: int, model: Any, batch: Any) -> Any:
         say(
             self._report,
-            f"Stopping in loss() for microbatch {piece}, examples {_spaced(self._examples[piece])}.",
+            f"Stopping in loss() for microbatch {piece}: examples {_spaced(self._examples[piece])}",
             "`model` and `batch` are at hand. `c` finishes the step, and `q` quits.",
         )
         returned = pdb.Pdb(nosigint=True).runcall(self._state.recipe.loss, model, batch)

@@ -23,64 +23,69 @@ class Confirmation:
         self.confirmed_until: int | None = None
         self.mismatch: str | None = None
         self.last_step = step  # or later, where a row that covers `step` is near
-        self.is_logged = False  # whether the log reaches `step`
-        self._step = progress.step
+        self.logged_until = self._step = progress.step
         self._finite_losses = array("d")
-        self._opened = {
-            "train": copy.copy(progress.since_log),
-            "validation": copy.copy(progress.since_validation),
-            "epoch": copy.copy(progress.this_epoch),
-        }
+        windows = (progress.since_log, progress.since_validation, progress.this_epoch)
+        self._inherited = copy.deepcopy(dict(zip(_MEANS, windows, strict=True)))
+        self._since_row = copy.deepcopy(self._inherited)
         self._lines: deque[Line] = deque()
+
         furthest = step + max(step - progress.step, _LOOK_AHEAD)
-        for line in log.after(progress.step):
-            self.is_logged = line.step >= step
+        for line in log.after(progress.step - 1):
+            self.logged_until = line.step
             if line.step > furthest:
                 break
-            self._lines.append(line)
-            covers = line.event in _MEANS or (line.event, line.step) == ("skip", step)
-            if covers and self.is_logged:
+            if line.step > progress.step:
+                self._lines.append(line)
+            elif line.event in _MEANS:
+                self._since_row[line.event] = Window()
+            has_loss = line.event in _MEANS or (line.event, line.step) == ("skip", step)
+            if has_loss and line.step >= step:
                 self.last_step = furthest = line.step
 
     def add(self, result: StepResult) -> None:
-        if math.isfinite(loss := result.values["loss"]):
-            self._finite_losses.append(loss)
         self._step += 1
-        step, lines = self._step, []
-        log_goes_on = bool(self._lines)
-        while self._lines and self._lines[0].step <= step:
-            lines.append(self._lines.popleft())
-        if self.mismatch or not log_goes_on:
+        if self.mismatch or self._step > self.logged_until:
             return
+        if math.isfinite(result.values["loss"]):
+            self._finite_losses.append(result.values["loss"])
+        for window in self._since_row.values():
+            window.add(result)
+        lines = []
+        while self._lines and self._lines[0].step <= self._step:
+            lines.append(self._lines.popleft())
         if result.skipped != any(line.event == "skip" for line in lines):
             here, there = ("not ", "") if result.skipped else ("", "not ")
-            self.mismatch = f"step {step} is {here}finite here, and was {there}finite in the run"
-            return
+            self.mismatch = f"step {self._step} is {here}finite here, and was {there}in the run"
         for line in lines:
-            row = line.row()
-            if line.event == "skip" and "loss" in row:
-                met = row["loss"] == (loss if math.isfinite(loss) else None)
-                found = f"the loss of step {step} is {loss} here, and was {row['loss']} in the run"
-            elif (mean := row.get(_MEANS.get(line.event, ""))) is not None:
-                met = self._is_mean_of_a_window(mean, self._opened[line.event])
-                found = f"the mean loss logged at step {step}, {mean}, is not met"
-            else:
-                continue
-            if not met:
-                self.mismatch = found
-                return
-            self.rows += 1
-            self.confirmed_until = step
+            self.mismatch = self.mismatch or self._compare(line, result.values["loss"])
 
-    def _is_mean_of_a_window(self, mean: float, opened: Window) -> bool:
-        """Of any that ends here: a row does not say where its window began, and a resume may have
-        changed the cadence. Only the right one meets all 53 bits.
+    def _compare(self, line: Line, loss: float) -> str | None:
+        row = line.row()
+        if line.event == "skip" and "loss" in row:
+            what, logged, here = "loss of", row["loss"], loss
+            is_met = logged == (loss if math.isfinite(loss) else None)
+        elif line.event in _MEANS:
+            window, self._since_row[line.event] = self._since_row[line.event], Window()
+            if (logged := row.get(_MEANS[line.event])) is None:
+                return None
+            what, here = "mean loss up to", window.summary()["train_loss_finite"]
+            is_met = here == logged or self._is_mean_of_another_window(logged, line.event)
+        else:
+            return None
+        if not is_met:
+            return f"the {what} step {line.step} is {here} here, and was {logged} in the run"
+        self.rows, self.confirmed_until = self.rows + 1, line.step
+        return None
+
+    def _is_mean_of_another_window(self, mean: float, event: str) -> bool:
+        """One need not begin at the last row: a resume may have changed the cadence.
+
+        Only the right steps with the right losses meet every bit of the mean.
         """
-        finite = np.frombuffer(self._finite_losses)
+        finite, earlier = np.array(self._finite_losses), self._inherited[event]
         for count in range(1, len(finite) + 1):
             if np.cumsum(finite[-count:])[-1] / count == mean:  # `sum` would add in another order
                 return True
-        count = opened.finite_losses + len(finite)
-        return (
-            count > 0 and np.cumsum(np.append(opened.finite_loss_sum, finite))[-1] / count == mean
-        )
+        total = np.cumsum(np.append(earlier.finite_loss_sum, finite))[-1]
+        return total / max(earlier.finite_losses + len(finite), 1) == mean

@@ -9,7 +9,7 @@ from unbroken.debugging.tracing import Piece, Trace
 from unbroken.storage.folder import Folder
 
 _PRIVATE_GENERATOR = (
-    "A private generator. The platform neither seeds nor saves it, and each process has its own. "
+    "A private generator, which the platform neither seeds nor saves. "
     "Draw from the global generators of torch, NumPy or random."
 )
 
@@ -26,51 +26,41 @@ def diagnose(
 ) -> Diagnosis | None:
     """None if every checkpoint, log row and preview has the reference's bits."""
     (folder_a, a), (folder_b, b) = reference, outcome
-    steps = sorted(a.states.keys() & b.states.keys())
-    step = next((step for step in steps if a.states[step] != b.states[step]), None)
+    step = next((step for step in sorted(b.states) if a.states[step] != b.states[step]), None)
     if step is None and b.error:
-        return Diagnosis("fails", b.error.splitlines())
-    logged = compare_logs(folder_a, folder_b, steps[-1]).first
-    if logged and (step is None or logged.step < step):
-        evidence = [f"The weights are the same, but not what is logged: {logged}."]
-        if step is not None:
-            evidence.append(_first_tensor(a, b, step))
-        return Diagnosis(f"differs from step {logged.step}", evidence, experiment.cause)
+        return Diagnosis(f"{experiment.name}: fails", b.error.splitlines())
     if step is None:
-        return None
+        if not (logged := compare_logs(folder_a, folder_b).first):
+            return None
+        evidence = [f"Training is the same, but not a validation or a preview: {logged}."]
+        headline = f"{experiment.name}: differs at step {logged.step}"
+        return Diagnosis(headline, evidence, experiment.cause)
 
-    pairs = list(zip(a.pieces.get(step, []), b.pieces.get(step, []), strict=False))
-    evidence, suspects = [], []
-    for index, (ours, theirs) in enumerate(pairs):
-        suspects = _unlike(ours.attributes, theirs.attributes)
-        if finding := _piece_finding(index, ours, theirs):
-            evidence.append(finding)
-            break
-    evidence.append(_first_tensor(a, b, step))
-    if suspects:
-        evidence.append(f"Not the same in the two runs by then: {listed(suspects)}.")
-    evidence += [text for text in b.warnings if "worker count" in text and experiment.workers > 1]
-    cause = _PRIVATE_GENERATOR if a.generators.intersection(suspects) else experiment.cause
-    return Diagnosis(
-        f"differs from step {step}" if step else "differs before step 1", evidence, cause
-    )
-
-
-def _piece_finding(index: int, a: Piece, b: Piece) -> str | None:
-    if a.batch != b.batch:
-        return f"Microbatch {index} holds other data, so look at datasets() and what it returns."
-    for name in {"loss": 0, **a.losses}:
-        if repr(first := a.losses[name]) != repr(second := b.losses.get(name)):
-            return (
-                f"Microbatch {index} holds the same data, but its {name} is {second}, not {first}."
-            )
-    return None
-
-
-def _first_tensor(a: Trace, b: Trace, step: int) -> str:
+    evidence, suspects = _in_pieces(a.pieces.get(step, []), b.pieces.get(step, []))
     first, *rest = _unlike(a.states[step], b.states[step])
-    others = f", and {len(rest)} more" if rest else ""
-    return f"First to differ in the checkpoint of step {step}: {first}{others}."
+    where = f"after step {step}" if step else "in the initial weights"
+    evidence.append(f"First to differ {where}: {first}" + f", and {len(rest)} more" * bool(rest))
+    if suspects:
+        evidence.append(f"Not the same in the two runs by then: {listed(suspects)}")
+    if experiment.workers > 1:  # the watchdog's finding, if it has one
+        evidence += [text for text in a.warnings if "worker count" in text]
+    cause = _PRIVATE_GENERATOR if a.generators.intersection(suspects) else experiment.cause
+    when = f"from step {step}" if step else "before step 1"
+    return Diagnosis(f"{experiment.name}: differs {when}", evidence, cause)
+
+
+def _in_pieces(ours: list[Piece], theirs: list[Piece]) -> tuple[list[str], list[str]]:
+    """What the first microbatch to differ shows, and the attributes that differed as it began."""
+    suspects = []
+    for index, (a, b) in enumerate(zip(ours, theirs, strict=False)):
+        suspects = _unlike(a.attributes, b.attributes)
+        if a.batch != b.batch:
+            return [f"Microbatch {index} holds other data, so look at the data set."], suspects
+        for name in sorted(a.losses, key=lambda name: name != "loss"):
+            if repr(old := a.losses[name]) != repr(new := b.losses.get(name)):
+                found = f"Microbatch {index} has the same data, but its {name} is {new}, not {old}."
+                return [found], suspects
+    return [], suspects
 
 
 def _unlike(a: dict[str, str], b: dict[str, str]) -> list[str]:

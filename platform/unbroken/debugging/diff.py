@@ -66,7 +66,8 @@ def diff(first: Location, second: Location, step: int | None, report: Report) ->
         chosen = [(side, side.steps[-1] if common is None else common) for side in (a, b)]
         try:
             with readable(f"{a.folder} or {b.folder}"):
-                same, lines = _compare(a, b, *(side.shelf.manifest(at) for side, at in chosen))
+                in_a, in_b = (side.shelf.manifest(at) for side, at in chosen)
+                same, lines = _compare(a, b, in_a, in_b, step)
         except DamageError as error:
             if any(was_pruned(side.shelf, at) for side, at in chosen):
                 continue  # a live run has moved on
@@ -85,93 +86,84 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[s
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _compare(a: _Side, b: _Side, in_a: Manifest, in_b: Manifest) -> tuple[bool, list[str]]:
-    lines = [
-        f"{n}: {shown(side.folder)}, step {side.steps[-1]}" for n, side in (("A", a), ("B", b))
-    ]
-    settings = _unlike(in_a, in_b, "settings")
-    lines += _context(a, b, settings, _unlike(in_a, in_b, "environment"), in_a, in_b)
-
-    logs_agree, step = True, min(in_a.step, in_b.step)
+def _compare(
+    a: _Side, b: _Side, in_a: Manifest, in_b: Manifest, until: int | None
+) -> tuple[bool, list[str]]:
+    lines = [f"{n}: {shown(x.folder)}, step {x.steps[-1]}" for n, x in (("A", a), ("B", b))]
+    lines += _set_up(a, b, in_a, in_b)
+    logs_agree, step, at_one_step = True, in_a.step, in_a.step == in_b.step
     if a.is_run and b.is_run:
-        until = min(a.steps[-1], b.steps[-1])
-        logs_agree, about_logs = _logs(a.folder, b.folder, until, set(settings))
+        logs_agree, about_logs = _logs(a.folder, b.folder, in_a, in_b, until)
         lines += ["", *about_logs]
 
     # Two checkpoints were named to be compared. Of runs, only one same step says anything.
-    if in_a.step != in_b.step and (a.is_run or b.is_run):
-        verdict = (
-            "Not identical: they have no checkpoint of one same step, so no tensor is compared."
-        )
+    if not at_one_step and (a.is_run or b.is_run):
+        verdict = "Not identical: no step has a checkpoint in both, so no tensor is compared."
         return False, [*lines, "", verdict]
     checkpoints = compare_checkpoints((a.shelf, in_a), (b.shelf, in_b))
-    heading = f"Checkpoints of step {step}" if in_a.step == in_b.step else "Checkpoints"
+    heading = f"Checkpoints of step {step}" if at_one_step else "Checkpoints"
     lines += ["", *_checkpoints(heading, checkpoints), ""]
 
-    if checkpoints.differing or not logs_agree or in_a.step != in_b.step:
+    if checkpoints.differing or not logs_agree or not at_one_step:
         return False, [*lines, "Not identical."]
     if a.is_run and b.is_run and a.steps[-1] != b.steps[-1]:
-        return False, [
-            *lines,
-            f"Not identical: they agree at step {step}, but one has gone further. "
-            f"--step {step} compares only that far.",
-        ]
+        verdict = f"Not identical: they agree at step {step}, but one has gone further."
+        return False, [*lines, f"{verdict} --step {step} compares only that far."]
     return True, [*lines, f"Bit-identical at step {step}."]
 
 
 def _unlike(a: Manifest, b: Manifest, key: str) -> dict[str, tuple[str, str]]:
-    """Snapshots and the checkpoints of a user's own loop do not record these."""
-    return (
-        differences(a.details[key], b.details[key]) if key in a.details and key in b.details else {}
-    )
+    if key not in a.details or key not in b.details:  # a snapshot, or from a user's own loop
+        return {}
+    return differences(a.details[key], b.details[key])
 
 
-def _context(
-    a: _Side,
-    b: _Side,
-    settings: Mapping[str, tuple[str, str]],
-    environment: Mapping[str, tuple[str, str]],
-    in_a: Manifest,
-    in_b: Manifest,
-) -> list[str]:
+def _set_up(a: _Side, b: _Side, in_a: Manifest, in_b: Manifest) -> list[str]:
     """What may explain a difference. None of it is one by itself."""
     rows = []
     if (first := a.recipe()) and (second := b.recipe()) and first != second:
         rows.append(("recipe", first, second, ""))
-    for key, pair in settings.items():
-        free = key in Settings.model_fields and is_free(Settings, key)
-        rows.append((key, *pair, "never touches the weights" if free else ""))
-    rows += [
-        (f"{role} data", *pair, "") for role, pair in _unlike(in_a, in_b, "fingerprints").items()
-    ]
-    rows += [(key, *pair, "the same bits are not promised") for key, pair in environment.items()]
+    for key, pair in _unlike(in_a, in_b, "settings").items():
+        rows.append((key, *pair, "never touches the weights" if _is_free(key) else ""))
+    for role, pair in _unlike(in_a, in_b, "fingerprints").items():
+        rows.append((f"{role} data", *pair, ""))
+    for key, pair in _unlike(in_a, in_b, "environment").items():
+        rows.append((key, *pair, "so the same bits are not promised"))
     return ["", "Set up differently:", *table([("", "A", "B", ""), *rows])] if rows else []
 
 
-def _logs(a: Folder, b: Folder, until: int, unlike: set[str]) -> tuple[bool, list[str]]:
-    keys = unlike.union(*changed_on_resume(a).values(), *changed_on_resume(b).values())
+def _is_free(key: str) -> bool:
+    return key in Settings.model_fields and is_free(Settings, key)
+
+
+def _logs(
+    a: Folder, b: Folder, in_a: Manifest, in_b: Manifest, until: int | None
+) -> tuple[bool, list[str]]:
+    changed = [*changed_on_resume(a).values(), *changed_on_resume(b).values()]
+    keys = set(_unlike(in_a, in_b, "settings")).union(*changed)
     # Without the recipe's code, any option of its own may be a free one such as `guidance`.
     shaping = sorted(k for k in keys if k in _SHAPE_EVALUATIONS or k not in Settings.model_fields)
-    logs = compare_logs(a, b, until, evaluations=not shaping)
+    logged = min(m.step - (not m.details.get("observed")) for m in (in_a, in_b))
+    logs = compare_logs(a, b, until, not shaping, complete_until=-1 if keys else logged)
     if logs.first:
         lines = [f"Logs: first differ at step {logs.first.step}: {logs.first}."]
     elif logs.rows or logs.previews:
-        both = f"{counted(logs.rows, 'row')} and {counted(logs.previews, 'preview')}"
-        lines = [f"Logs: identical in the {both} that both have up to step {until}."]
-    else:
-        lines = [f"Logs: they have no row in common up to step {until}."]
-    if shaping:
-        lines.append(
-            f"  Validation losses and previews are left out, because of {listed(shaping)}."
+        both = counted(logs.rows, "row") + f" and {counted(logs.previews, 'preview')}" * bool(
+            logs.previews
         )
+        lines = [f"Logs: identical in the {both} that both have, up to step {logs.last_step}."]
+    else:
+        lines = ["Logs: no row in common."]
+    if shaping:
+        lines.append(f"  Validation and previews are left out, because of {listed(shaping)}.")
     return logs.first is None, lines
 
 
 def _checkpoints(heading: str, found: CheckpointComparison) -> list[str]:
     if not found.differing:
         return [f"{heading}: identical in {listed(found.identical, 20)}."]
-    files = [(file, f"differs: {extent}") for file, extent in found.differing.items()]
-    lines = [f"{heading}:", *table([*files, *((file, "identical") for file in found.identical)])]
+    files = [*found.differing.items(), *((file, "identical") for file in found.identical)]
+    lines = [f"{heading}:", *table(files)]
     if found.gaps:
         gaps = [(gap.name, gap.text) for gap in found.gaps[:_MOST_GAPS]]
         lines += ["", "Differing most, raw weights first:", *table(gaps)]

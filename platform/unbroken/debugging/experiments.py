@@ -60,8 +60,8 @@ UNWATCHED = Experiment(
 )
 PREFETCHED = Experiment(
     "With 2 loader workers",
-    "The data set has state of its own, or reads the recipe's. Loader workers run ahead, on copies. "
-    "Make an example depend only on its index and the global generators.",
+    "The data set has state of its own, or reads the recipe's. Loader workers run ahead, on "
+    "copies. Make an example depend only on its index and the global generators.",
     {"loader_workers": 2},
 )
 SPREAD = Experiment(

@@ -6,36 +6,42 @@ comparable only if their windows began at one step too.
 
 import contextlib
 import heapq
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 from unbroken.debugging.logs import Line, LogLines
 from unbroken.rundir.directory import ATTEMPTS
 from unbroken.storage.folder import Folder
 
-_EVENTS = ("skip", "train", "validation", "epoch", "preview")
-_NOT_PROMISED = b', "elapsed_s": '  # the last key of a row
+_EVENTS = ("skip", "train", "validation", "epoch", "preview")  # in the order of a step's rows
+_CLOCK = b', "elapsed_s": '  # the last key of a row
 
 
 class LogDifference(NamedTuple):
     step: int
-    what: str
-    values: tuple[Any, Any] | None = None  # a preview has none
+    text: str
 
     def __str__(self) -> str:
-        if self.values is None:
-            return self.what
-        first, second = ("not finite" if value is None else value for value in self.values)
-        return f"{self.what} is {first} against {second}"
+        return self.text
 
 
 @dataclass
 class LogComparison:
     rows: int = 0  # that agree
     previews: int = 0
+    last_step: int = 0  # of those
     first: LogDifference | None = None
+
+
+class _Entry(NamedTuple):
+    step: int
+    side: int
+    line: Line
+    since: int  # the step of the last such row
 
 
 def changed_on_resume(folder: Folder) -> dict[int, set[str]]:
@@ -49,63 +55,77 @@ def changed_on_resume(folder: Folder) -> dict[int, set[str]]:
     return changed
 
 
-def compare_logs(a: Folder, b: Folder, until: int, evaluations: bool = True) -> LogComparison:
-    """Up to step `until`. Without `evaluations`, only what training itself logged."""
+def compare_logs(
+    a: Folder,
+    b: Folder,
+    until: int | None = None,
+    evaluations: bool = True,
+    complete_until: int = -1,
+) -> LogComparison:
+    """The rows that both have. Up to step `complete_until`, both must have the same ones.
+
+    Without `evaluations`, only what training itself logged.
+    """
     result = LogComparison()
     resumes = {*changed_on_resume(a), *changed_on_resume(b)}
-    for (line_a, start_a), (line_b, start_b) in _pairs(a, b, until):
-        # A resume with another cadence can open a window where no row shows it.
-        alike = start_a == start_b and not any(start_a <= step < line_a.step for step in resumes)
-        if line_a.event == "preview":
-            if evaluations and (path := line_a.row().get("path")):
-                pictures = [folder.read_if_present(path) for folder in (a, b)]
-                if None not in pictures:
-                    result.previews += (same := pictures[0] == pictures[1])
-                    result.first = None if same else LogDifference(line_a.step, path)
-        elif line_a.text.partition(_NOT_PROMISED)[0] == line_b.text.partition(_NOT_PROMISED)[0]:
-            result.rows += 1
+    for step, event, in_a, in_b in _pairs(a, b):
+        if until is not None and step > until:
+            break
+        found = None
+        if not (in_a and in_b):
+            if step <= complete_until:
+                found = f"only {'A' if in_a else 'B'} has a {event} row"
+        elif event == "preview":
+            path = evaluations and in_a.line.row().get("path")
+            if path and (ours := a.read_if_present(path)) and (theirs := b.read_if_present(path)):
+                found = None if ours == theirs else f"{path} is another picture"
+                result.previews, result.last_step = result.previews + 1, step
         else:
-            result.first = _difference(line_a, line_b, alike, evaluations)
-            result.rows += not result.first and (alike or line_a.event != "train")
-        if result.first:
+            # A resume with another cadence can open a window where no row shows it.
+            alike = in_a.since == in_b.since and not any(in_a.since <= at < step for at in resumes)
+            found = _difference(in_a.line, in_b.line, alike or event == "epoch", evaluations)
+            if alike or event != "train":
+                result.rows, result.last_step = result.rows + 1, step
+        if found:
+            result.first = LogDifference(step, found)
             break
     return result
 
 
-def _pairs(a: Folder, b: Folder, until: int) -> Iterator[tuple[tuple[Line, int], tuple[Line, int]]]:
-    """The rows that both logs have, each with the step of the last such row in its own log."""
-    waiting: dict[str, tuple[int, Line, int]] = {}
-    for step, side, line, start in heapq.merge(_windows(a, 0), _windows(b, 1), key=lambda x: x[0]):
-        if step > until:
-            return
-        if side == 0:
-            waiting[line.event] = (step, line, start)
-        elif (other := waiting.get(line.event)) and other[0] == step:
-            yield other[1:], (line, start)
+def _pairs(a: Folder, b: Folder) -> Iterator[tuple[int, str, _Entry | None, _Entry | None]]:
+    """From where both logs have begun, which is later for a run that began with another's state."""
+    by_step, begun = attrgetter("step"), set[int]()
+    merged = heapq.merge(_entries(a, 0), _entries(b, 1), key=by_step)
+    for step, group in itertools.groupby(merged, by_step):
+        found = {(entry.line.event, entry.side): entry for entry in group}
+        if len(begun) < 2:
+            begun.update(side for _, side in found)
+        for event in _EVENTS:
+            in_a, in_b = found.get((event, 0)), found.get((event, 1))
+            if (in_a or in_b) and len(begun) == 2:
+                yield step, event, in_a, in_b
 
 
-def _windows(folder: Folder, side: int) -> Iterator[tuple[int, int, Line, int]]:
-    last = dict.fromkeys(_EVENTS, 0)
+def _entries(folder: Folder, side: int) -> Iterator[_Entry]:
+    last: dict[str, int] = {}
     for line in LogLines(folder).after(-1):
-        if line.event in last:
-            yield line.step, side, line, last[line.event]
-            last[line.event] = line.step
+        yield _Entry(line.step, side, line, last.get(line.event, 0))
+        last[line.event] = line.step
 
 
-def _difference(a: Line, b: Line, alike: bool, evaluations: bool) -> LogDifference | None:
+def _difference(a: Line, b: Line, same_window: bool, evaluations: bool) -> str | None:
+    if a.text.partition(_CLOCK)[0] == b.text.partition(_CLOCK)[0]:
+        return None
     row_a, row_b = a.row(), b.row()
     # Losses first: they say more than the counters that come before them in a row.
     for key in sorted((key for key in row_a if key in row_b), key=lambda key: "loss" not in key):
-        if (
-            a.event != "train"
-            and key.startswith(("val_", "train_eval_"))
-            or (a.step == 0 and key == "train_loss")
-        ):
+        if key.startswith(("val_", "train_eval_")) or (a.step, key) == (0, "train_loss"):
             comparable = evaluations
         elif key.startswith("train_") or key in ("grad_norm_max", "skipped"):
-            comparable = alike or a.event == "epoch"
+            comparable = same_window
         else:
             comparable = key != "elapsed_s"
-        if comparable and repr(row_a[key]) != repr(row_b[key]):
-            return LogDifference(a.step, key, (row_a[key], row_b[key]))
+        first, second = ("not finite" if r[key] is None else repr(r[key]) for r in (row_a, row_b))
+        if comparable and first != second:
+            return f"{key} is {first} against {second}"
     return None

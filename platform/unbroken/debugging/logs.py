@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -39,9 +38,9 @@ class LogLines:
             yield Line(int(match[2]), match[1].decode(), match[0])
 
     def _offset_after(self, step: int) -> int:
-        def step_from(offset: int) -> float:
+        def step_from(offset: int) -> int:
             match = _LINE.search(self._data, offset)
-            return int(match[2]) if match else math.inf
+            return int(match[2]) if match else step + 1
 
         return bisect.bisect_right(range(len(self._data)), step, key=step_from)
 

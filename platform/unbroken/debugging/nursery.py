@@ -100,7 +100,7 @@ def _supervise(
         for process in processes:
             process.start()
         while (codes := {process.exitcode for process in processes}) != {0}:
-            for code in filter(None, codes):
+            for code in sorted(filter(None, codes)):  # a signal first: the others follow from it
                 how = f"status {code}" if code > 0 else signal.Signals(-code).name
                 return f"A process ended with {how}."
             if seconds is not None and time.monotonic() - started > seconds:

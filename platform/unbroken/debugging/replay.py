@@ -94,8 +94,8 @@ def replay(
         )
         for doubt in doubts:
             report(Warned(printable(f"The bits may not be the run's: {doubt}.")))
-        if not confirmation.is_logged:
-            report(Warned(f"The log ends before step {step}. This is what the run would do next."))
+        if confirmation.logged_until < step:
+            report(Warned(f"The log ends before step {step}. The run may not have come so far."))
         worker = Worker(0, 1, device, report, lambda: None)
         with contextlib.closing(
             Stepper(state, data, team, worker, confirmation.last_step)

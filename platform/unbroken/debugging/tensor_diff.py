@@ -58,7 +58,7 @@ def compare_checkpoints(
             ]
             result.gaps += gaps
             if gaps:
-                result.differing[file] = f"{len(gaps):,} of {counted(len(paths), 'item')}"
+                result.differing[file] = f"{len(gaps):,} of {counted(len(paths), 'value')} differ"
             else:
                 result.identical.append(file)
     # The optimizer's moments are small and noisy, and would crowd out the weights.

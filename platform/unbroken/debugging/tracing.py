@@ -1,36 +1,34 @@
 """One worker of a check: the real training function, with a record of all that it computes."""
 
 import dataclasses
-import itertools
 import os
 import pickle
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import IterableDataset, Subset
 
+from unbroken.checkpointing.plain_names import plain_state_dict
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.debugging import bits
+from unbroken.debugging.attributes import attributes, glance
 from unbroken.errors import InputError, WorkerLostError, explain
 from unbroken.events import Event, Saved, Warned
 from unbroken.recipes.recipe import Recipe
+from unbroken.reduction.team import Team
+from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
 from unbroken.training.arithmetic import local_device
 from unbroken.training.function import run_job
 from unbroken.training.job import Job, Worker
 from unbroken.training.losses import as_floats, named_losses
 
-_VALIDATION_PASSES = 3
-# Attributes only give hints, so a data set that one of them holds need not be read through.
-_MOST_LEAVES = 200
-_MOST_ELEMENTS = 100_000
+_VALIDATION_BATCHES = 3  # enough to give every worker some
 
 
 class Piece(NamedTuple):
@@ -66,7 +64,7 @@ def trace_worker(job: Job, rank: int, size: int, out: Path) -> None:
     def report(event: Event) -> None:
         if isinstance(event, Warned):
             trace.warnings.append(event.text)
-        elif isinstance(event, Saved):  # the next save waits for this, and only that prunes it
+        elif isinstance(event, Saved) and event.step:  # the next save waits for this
             trace.states[event.step] = _digests(shelf.load(event.step).parts)
 
     try:
@@ -76,11 +74,11 @@ def trace_worker(job: Job, rank: int, size: int, out: Path) -> None:
         worker = Worker(rank, size, local_device(), report, lambda: None)
         run_job(dataclasses.replace(job, recipe=recipe), worker)
         if size > 1:
-            dist.barrier()  # gloo may still be sending for us
+            Team(rank, size, worker.device).gather(None)  # to the others, leaving early is dying
+    except WorkerLostError:
+        os._exit(1)  # the cause lies with another worker
     except (Exception, SystemExit) as error:  # noqa: BLE001 (told by the check)
         trace.error, trace.is_bad_input = explain(error), isinstance(error, InputError)
-        if isinstance(error, WorkerLostError):
-            out = out.with_name(f"lost-{out.name}")  # the cause lies with another worker
     draft = out.with_name(f"draft-{rank}")
     draft.write_bytes(pickle.dumps(trace))
     draft.rename(out)
@@ -106,29 +104,27 @@ def _digests(parts: dict[str, Any]) -> dict[str, str]:
 
 
 def _traced(base: Any, trace: Trace) -> type[Recipe]:
-    training_sets = []
+    training_set = None
 
     class Traced(base):  # type: ignore[misc]
         def datasets(self) -> Any:
+            nonlocal training_set
             found = super().datasets()
             if not isinstance(found, tuple | list) or len(found) != 2:
                 return found  # the training function says what is wrong with it
-            training_sets.append(found[0])
-            one_pass = self.settings.val_batch_size or -(
-                -self.settings.batch_size // self.settings.microbatches
-            )
-            return found[0], _shortened(found[1], _VALIDATION_PASSES * one_pass)
+            training_set = found[0]
+            return training_set, _shortened(found[1], self.settings)
 
         def loss(self, model: nn.Module, batch: Any) -> Any:
             if not torch.is_grad_enabled():  # a validation, which the log records
                 return super().loss(model, batch)
-            seen = {name: value for name, value in _attributes(self, base, model, training_sets)}
-            trace.generators |= {
-                n for n, value in seen.items() if isinstance(value, bits.GENERATORS)
-            }
-            before = bits.joint_digest(batch), {name: _glance(v) for name, v in seen.items()}
+            if self.step == 0 and 0 not in trace.states:
+                trace.states[0] = _digests({"model": plain_state_dict(model)})
+            seen = attributes(self, model, training_set)
+            trace.generators.update(k for k, v in seen.items() if isinstance(v, bits.GENERATORS))
+            data, glances = bits.joint_digest(batch), {k: glance(v) for k, v in seen.items()}
             returned = super().loss(model, batch)
-            piece = Piece(before[0], as_floats(named_losses(returned)), before[1])
+            piece = Piece(data, as_floats(named_losses(returned)), glances)
             trace.pieces.setdefault(self.step + 1, []).append(piece)
             return returned
 
@@ -136,41 +132,7 @@ def _traced(base: Any, trace: Trace) -> type[Recipe]:
     return Traced
 
 
-def _shortened(dataset: Any, size: int) -> Any:
-    can_cut = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    return Subset(dataset, range(size)) if can_cut and len(dataset) > size else dataset
-
-
-def _attributes(
-    recipe: Recipe, base: Any, model: nn.Module, training_sets: list[Any]
-) -> Iterator[tuple[str, Any]]:
-    """The usual hiding places of state, under the names that a user would look for."""
-    places = [(f"{owner.__name__}.", vars(owner)) for owner in reversed(type(recipe).__mro__)]
-    places += [("self.", vars(recipe)), ("global ", getattr(base.loss, "__globals__", {}))]
-    places += [(f"{type(data).__name__}.", getattr(data, "__dict__", {})) for data in training_sets]
-    for path, module in model.named_modules(prefix="model"):
-        own = {name: value for name, value in vars(module).items() if name not in _IN_ANY_MODULE}
-        unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
-        places.append((f"{path}.", own | unsaved))
-    for prefix, values in places:
-        yield from ((prefix + name, v) for name, v in values.items() if not name.startswith("__"))
-
-
-def _glance(value: Any) -> str:
-    some = (leaf for _, leaf in itertools.islice(bits.leaves(value), _MOST_LEAVES))
-    return bits.joint_digest([leaf for leaf in some if _elements(leaf) <= _MOST_ELEMENTS])
-
-
-def _elements(leaf: Any) -> int:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.numel()
-    return (
-        leaf.size
-        if isinstance(leaf, np.ndarray)
-        else len(leaf)
-        if isinstance(leaf, set | frozenset | str | bytes)
-        else 1
-    )
-
-
-_IN_ANY_MODULE = set(vars(nn.Module()))
+def _shortened(validation: Any, settings: Settings) -> Any:
+    size = _VALIDATION_BATCHES * (settings.val_batch_size or settings.batch_size)
+    can_cut = hasattr(validation, "__len__") and not isinstance(validation, IterableDataset)
+    return Subset(validation, range(size)) if can_cut and len(validation) > size else validation

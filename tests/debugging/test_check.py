@@ -1,0 +1,117 @@
+import contextlib
+import importlib
+
+import psutil
+import pytest
+
+from tests.debugging import recipes
+from unbroken import InputError, UnbrokenError
+from unbroken.debugging import checkup, experiments
+from unbroken.debugging.check import check
+from unbroken.launching.plan import plan_train
+from unbroken.recipes.reference import find_recipe
+
+
+@pytest.fixture(scope="module")
+def lab():
+    """One for all these checks, since each would import torch twice."""
+    before = set(psutil.Process().children(recursive=True))
+    with experiments.open_lab() as lab, pytest.MonkeyPatch.context() as patch:
+        module = importlib.import_module(check.__module__)
+        patch.setattr(module, "open_lab", lambda: contextlib.nullcontext(lab))
+        yield lab
+        left = set(psutil.Process().children(recursive=True)) - before
+        assert len(left) == 2, "only the two nurseries"
+    assert not any(process.is_running() for process in left)
+    assert not lab.scratch.exists()
+
+
+def reference(lab, recipe):
+    plan = plan_train(find_recipe(recipe), {}, None, 3)
+    return checkup.Checkup(lab, plan.recipe.portable(), plan.config, 2, lambda _: None)
+
+
+def told(fault):
+    return "\n".join([fault.headline, *fault.evidence, fault.cause or ""])
+
+
+def test_a_sound_recipe_passes_past_the_end_of_its_epoch(lab, unbroken, tmp_path):
+    status, output = unbroken("check", f"{recipes.__file__}:Sound", "batch_size=140")
+    assert status == 0, output
+    assert "over 7 steps" in output
+    assert "Resumed after steps 1 and 5: the same bits" in output
+    assert output.count("the same bits") == 5
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_function_raises_the_whole_diagnosis_of_a_class_with_no_home(lab, capfd):
+    class Local(recipes.SeededOnce):
+        pass
+
+    with pytest.raises(UnbrokenError, match="Local does not keep the promises") as raised:
+        check(Local, steps=2)
+    text = str(raised.value)
+    assert "Resumed after step 1: differs from step 2" in text
+    assert "Without validation and previews: differs from step 2" in text
+    assert "On 3 workers: differs from step 1\n  Microbatch 1 has the same data" in text
+    assert "First to differ after step 2: model.th weight" in text
+    assert "by then: self.noise\n  Likely cause: A private generator" in text
+    assert "loader" not in text
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("Unseeded", ["Repeated: differs from step 1", "opt.th state.0", "does not seed"]),
+        ("HashOrder", ["another hash seed: differs from step 1", "sorted("]),
+    ],
+)
+def test_a_run_that_does_not_repeat_gets_that_one_finding(lab, unbroken, recipe, expected):
+    status, output = unbroken("check", f"{recipes.__file__}:{recipe}", "--steps", 2)
+    diagnosis = output.partition("does not keep the promises")[2]
+    assert status == 1
+    assert diagnosis.count("Likely cause") == 1
+    assert all(part in diagnosis for part in expected), output
+
+
+@pytest.mark.parametrize(
+    ("recipe", "experiment", "expected"),
+    [
+        ("UnseededWeights", "REPEATED", ["before step 1", "initial weights: model.th bias"]),
+        ("UnseededMetric", "REPEATED", ["at step 1", "Training is the same", "val_score"]),
+        ("GlobalState", None, ["from step 2", "global STEPS_SEEN", "outside the checkpoint"]),
+        ("StateInLoss", "SPREAD", ["from step 1", "self.calls", "loss() changes state"]),
+        ("ByRank", "SPREAD", ["Microbatch 1 has the same data", "the rank"]),
+        ("StateInData", "PREFETCHED", ["Microbatch 1 holds other data", "Counting.reads"]),
+        ("RaisesOnRankOne", "SPREAD", ["fails", "in shift", "ZeroDivisionError"]),
+    ],
+)
+def test_each_fault_is_named(lab, recipe, experiment, expected):
+    first = reference(lab, getattr(recipes, recipe))
+    text = told(first.attempt(getattr(experiments, experiment) if experiment else first.resumed()))
+    assert all(part in text for part in expected), text
+
+
+def test_workers_that_hang_are_ended(lab):
+    first = reference(lab, recipes.HangsOnRankOne)
+    first._seconds = 0.2
+    assert "seems to hang" in told(first.attempt(experiments.SPREAD))
+
+
+def test_a_run_without_an_update_proves_nothing(lab):
+    with pytest.raises(UnbrokenError, match="no update to compare"):
+        check(recipes.Poisoned, {"fault": "data", "batch_size": 12}, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "message"),
+    [
+        ({"max_step": 1}, None, "Did you mean"),
+        ({}, 1, "at least 2 steps"),
+        ({"drop_last": True, "batch_size": 601}, None, "leaves no batch"),
+    ],
+)
+def test_bad_input(lab, settings, steps, message):
+    with pytest.raises(InputError, match=message):
+        check(recipes.Sound, settings, steps=steps)

@@ -1,0 +1,184 @@
+import contextlib
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.debugging import recipes
+from tests.support.runs import flip_a_bit, train
+from unbroken import resume
+from unbroken.checkpointing.shelf import Shelf
+from unbroken.checkpointing.store import Store
+from unbroken.rundir.ownership import own
+from unbroken.storage import open_folder
+
+POISONED = f"{recipes.__file__}:Poisoned"
+
+
+def commit(place, step=1, **parts):
+    Store(open_folder(place), contextlib.nullcontext).commit(step, parts, None, {})
+
+
+def prune_after_manifest(monkeypatch, path):
+    manifest = Shelf.manifest
+
+    def read_then_prune(shelf, step):
+        found = manifest(shelf, step)
+        if shelf.folder.show(shelf.path(step)) == str(path):
+            shutil.rmtree(path)
+        return found
+
+    monkeypatch.setattr(Shelf, "manifest", read_then_prune)
+
+
+def test_free_settings_do_not_make_the_same_weights_different(unbroken, finished):
+    train("other", stop_at=9, val_every_updates=7, keep_last=1)
+    status, output = unbroken("diff", finished, "other")
+    assert (status, "no step has a checkpoint in both" in output) == (1, True), output
+    # Now the rows are those of `finished`, 4, 8 and 12, but the last holds other steps.
+    resume("other", {"log_every_updates": 3, "val_seed": 1}, local=True)
+    status, output = unbroken("diff", finished, "other")
+    assert status == 0, output
+    assert "log_every_updates" in output
+    assert "left out, because of val_seed" in output
+
+
+def test_a_difference_is_placed_and_ranked(unbroken):
+    train("a", POISONED, log_every_updates=1)
+    train("b", POISONED, log_every_updates=1, lr=0.1)
+    status, output = unbroken("diff", "a", "b")
+    assert status == 1
+    assert "lr  0.001  0.1" in output
+    assert "first differ at step 1: lr is 0.001 against 0.1" in output
+    ranked = output.partition("Differing most")[2].splitlines()[1:4]
+    assert all(line.startswith("  model.th ") for line in ranked)
+    shares = [float(line.split()[-4]) for line in ranked]
+    assert shares == sorted(shares, reverse=True)
+
+
+def test_runs_at_different_steps(unbroken, finished, run):
+    shutil.rmtree(run / "checkpoints/step-00000014")
+    status, output = unbroken("diff", finished, run)
+    assert (status, "they agree at step 10" in output) == (1, True)
+    assert unbroken("diff", finished, run, "--step", 10)[0] == 0
+    assert unbroken("diff", finished, run, "--step", 14)[0] == 2
+    shutil.copytree(run / "checkpoints/step-00000005", "best")
+    assert unbroken("diff", "best/", finished)[0] == 0
+    assert unbroken("diff", "best", run / "checkpoints/step-00000010")[0] == 1
+    assert unbroken("diff", "best", "nowhere")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "expected"),
+    [
+        ("log.jsonl", b'"val_loss_ema": ', b'"val_loss_ema": 1', "step 0: val_loss_ema is"),
+        ("log.jsonl", b'"train", "step": 8', b'"lost", "step": 8', "only A has a train row"),
+        ("samples/step-00000007.png", b"IEND", b"DNEI", "step 7: samples/step-00000007.png"),
+        ("checkpoints/step-00000014/opt.th", b"exp_avg", b"exp_avh", "does not match its checksum"),
+    ],
+)
+def test_all_that_is_promised_counts(unbroken, finished, run, file, old, new, expected):
+    content = (run / file).read_bytes()
+    (run / file).write_bytes(content.replace(old + b"0", old).replace(old, new))
+    status, output = unbroken("diff", finished, run)
+    assert (status, expected in output) == (1, True), output
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (torch.tensor([math.nan, 1]), torch.tensor([math.nan, 1]), None),
+        (torch.eye(2)[[1, 0]], torch.eye(2)[[1, 0]].T, None),
+        (math.nan, math.nan, None),
+        (torch.empty(0), torch.empty(0), None),
+        (torch.eye(2).to_sparse(), torch.eye(2).to_sparse(), None),
+        (torch.tensor(0.0), torch.tensor(-0.0), "equal as numbers but not as bits"),
+        (0.0, -0.0, "0.0 against -0.0"),
+        (torch.tensor([math.nan, 1]), torch.ones(2), "1 of 2 elements, some not finite"),
+        (torch.ones(2), torch.ones(2, 1), "float32[2] against float32[2, 1]"),
+        (torch.ones(1).bfloat16(), torch.zeros(1).bfloat16(), "by up to 1"),
+        (torch.tensor([True]), torch.tensor([False]), "by up to 1"),
+        ({"\x1b[2J": 1}, {}, "x.\\x1b[2J  only in A"),
+    ],
+)
+def test_values_are_compared_by_their_bits(unbroken, first, second, expected):
+    commit("a", model={"x": first, "y": 1})
+    commit("b", model={"y": 1, "x": second})  # so that the files differ
+    status, output = unbroken("diff", "a", "b")
+    assert (status, (expected or "Bit-identical") in output) == (bool(expected), True), output
+
+
+def test_another_recipe_whose_code_is_gone(unbroken):
+    shutil.copy(recipes.__file__, "mine.py")
+    train("a", "mine.py:Poisoned")
+    train("b", "mine.py:Sound", max_steps=3)
+    Path("mine.py").write_text("raise SystemExit(9)")
+    status, output = unbroken("diff", "a", "b")
+    assert status == 1
+    assert ["recipe", "Poisoned", "Sound"] in map(str.split, output.splitlines())
+    assert ["model-ema.th", "only", "in", "A"] in map(str.split, output.splitlines())
+
+
+def test_diff_moves_on_with_a_live_run(unbroken, finished, run, monkeypatch):
+    prune_after_manifest(monkeypatch, run / "checkpoints/step-00000014")
+    assert "Checkpoints of step 10: identical" in unbroken("diff", finished, run)[1]
+
+
+def test_verify_names_every_damaged_file(unbroken, run):
+    Store(open_folder(run), contextlib.nullcontext, "snapshots").commit(7, {"ema": 1}, None, {})
+    status, output = unbroken("verify", run)
+    assert (status, "4 checkpoints" in output, "1 snapshot" in output) == (0, True, True)
+    flipped = [
+        "checkpoints/step-00000000/manifest.json",
+        "checkpoints/step-00000005/model.th",
+        "checkpoints/step-00000005/opt.th",
+        "snapshots/step-00000007/ema.th",
+    ]
+    for path in flipped:
+        flip_a_bit(run, path)
+    (run / "checkpoints/step-00000005/recipe.th").unlink()
+    (run / "run.json").write_text("{")
+    status, output = unbroken("verify", run)
+    assert status == 1
+    assert all(name in output for name in [*flipped, "recipe.th is missing", "run.json is damaged"])
+    assert "Whole: 2 checkpoints (steps 10 and 14)" in output
+    for part, status in [("", 1), ("step-00000000", 1), ("step-00000010", 0)]:
+        assert unbroken("verify", run / "checkpoints" / part)[0] == status
+
+
+def test_pruning_is_not_damage_but_losing_the_newest_is(unbroken, run, monkeypatch):
+    prune_after_manifest(monkeypatch, run / "checkpoints/step-00000005")
+    assert unbroken("verify", run) == (0, "run: whole, 3 checkpoints (steps 0, 10 and 14)\n")
+    shutil.rmtree(run / "checkpoints/step-00000014")
+    status, output = unbroken("verify", run)
+    assert (status, "step-00000014 was saved, and is gone" in output) == (1, True)
+
+
+def test_verify_goes_through_folders_and_sweeps(unbroken):
+    for place in ("runs/001-one", "runs/002-sweep/trials/0000", "runs/002-sweep/trials/0001"):
+        commit(place, model=1)
+    assert unbroken("verify", "runs")[1].endswith("Damage in none of 3 runs.\n")
+    flip_a_bit("runs/002-sweep/trials/0001", "checkpoints/step-00000001/model.th")
+    status, output = unbroken("verify", "runs")
+    assert (status, "trials/0001: DAMAGED" in output, "1 of 3 runs" in output) == (1, True, True)
+    assert unbroken("verify", "nowhere")[0] == 2
+    assert unbroken("verify", "runs/001-one/checkpoints/step-00000001/model.th")[0] == 2
+
+
+def test_a_live_run_is_read_without_ray_and_left_as_it_is(unbroken, location, monkeypatch):
+    train(location, POISONED, stop_at=2, log_every_updates=1)
+    folder = open_folder(location)
+    folder.log("log.jsonl").append(folder.log("log.jsonl").size(), b'{"event": "train", "st')
+    folder.write("checkpoints/step-00000003/.unfinished", b"")
+    monkeypatch.setitem(sys.modules, "ray", None)
+    checkpoint = folder.child("checkpoints/step-00000002").location
+    commands = [("replay", "--step", 2), ("diff", location), ("diff", checkpoint), ("verify",)]
+    with own(folder):
+        before = folder.walk(skip=".owner".__eq__)
+        for name, *arguments in commands:
+            status, output = unbroken(name, location, *arguments)
+            assert status == 0, output
+        assert folder.walk(skip=".owner".__eq__) == before
