@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 
 import psutil
 import pytest
@@ -17,8 +16,7 @@ def lab():
     """One for all these checks, since each would import torch twice."""
     before = set(psutil.Process().children(recursive=True))
     with experiments.open_lab() as lab, pytest.MonkeyPatch.context() as patch:
-        module = importlib.import_module(check.__module__)
-        patch.setattr(module, "open_lab", lambda: contextlib.nullcontext(lab))
+        patch.setattr("unbroken.debugging.check.open_lab", lambda: contextlib.nullcontext(lab))
         yield lab
         left = set(psutil.Process().children(recursive=True)) - before
         assert len(left) == 2, "only the two nurseries"

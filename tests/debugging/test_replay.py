@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pty
@@ -70,6 +71,19 @@ def test_anomaly_names_where_it_begins(unbroken, fault, expected):
     status, output = unbroken("replay", "run", "--step", 2, "--anomaly")
     assert status == 0, output
     assert all(part in output for part in [*expected, MET]), output
+
+
+def test_a_compiled_run_is_replayed_compiled_but_looked_into_without(unbroken, monkeypatch):
+    def other_kernels(graph, _):
+        return lambda *inputs: [output * 1.001 for output in graph(*inputs)]
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=other_kernels))
+    train("run", POISONED, fault="forward", compile=True, log_every_updates=1)
+    assert f"{MET}: 3 rows, up to step 3" in unbroken("replay", "run", "--step", 3)[1]
+    status, output = unbroken("replay", "run", "--step", 2, "--anomaly")
+    assert status == 0, output
+    expected = ("non-finite output: 1 (Root)", "without torch.compile", "None covers step 2")
+    assert all(part in output for part in expected), output
 
 
 def test_norms_do_not_include_the_loss_scale(unbroken):

@@ -28,10 +28,6 @@ class _Piece:
     gradient_norm: float
     findings: list[str]
 
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.losses["loss"]) and math.isfinite(self.gradient_norm)
-
 
 class Closeup:
     """A probe for the state's next step. `examples` are those of each microbatch."""
@@ -96,7 +92,7 @@ class Closeup:
         say(
             self._report,
             f"Stopping in loss() for microbatch {piece}: examples {_spaced(self._examples[piece])}",
-            "`model` and `batch` are at hand. `c` finishes the step, and `q` quits.",
+            "`a` shows the model and the batch, `c` finishes the step, and `q` quits.",
         )
         returned = pdb.Pdb(nosigint=True).runcall(self._state.recipe.loss, model, batch)
         if returned is None:  # runcall swallows the quit
@@ -126,28 +122,35 @@ class Closeup:
             notes.append(f"Not finite before this step already: {listed(self._bad_before)}.")
         if spoilt := [name for name in self._bad_weights() if name not in self._bad_before]:
             notes.append(f"Not finite since this step: {listed(spoilt)}.")
-        if not result.skipped:
-            return notes + ["No anomaly: the loss and all gradients are finite."] * self._anomaly
-        bad = [index for index, piece in enumerate(self._pieces) if not piece.is_finite]
-        if not bad:
-            cause = "each microbatch is finite, but their sum or its norm overflows"
-        elif math.isfinite(result.values["loss"]):
-            cause = f"the loss is finite, but not the gradients of microbatch {listed(bad)}"
-        else:
-            bad = [
-                index for index in bad if not math.isfinite(self._pieces[index].losses["loss"])
-            ] or bad
-            cause = f"the loss of microbatch {listed(bad)} is not finite"
-        notes.append(f"The update is skipped: {cause}.")
-        if self._state.scaler.is_enabled() and math.isfinite(result.values["loss"]):
-            notes[-1] += "\nUnder fp16 that is normal now and then, and halves the loss scale."
-        if bad and self._anomaly:
-            notes.append("\n  ".join([f"In microbatch {bad[0]}:", *self._pieces[bad[0]].findings]))
-        elif bad:
-            notes[-1] += (
-                f"\n--anomaly finds where that begins; --pdb --microbatch {bad[0]} stops there."
-            )
+        if result.skipped:
+            notes += self._why_skipped(loss_is_finite=math.isfinite(result.values["loss"]))
+        elif self._anomaly:
+            notes.append("No anomaly: the loss and all gradients are finite.")
         return notes
+
+    def _why_skipped(self, loss_is_finite: bool) -> list[str]:
+        values = [p.gradient_norm if loss_is_finite else p.losses["loss"] for p in self._pieces]
+        bad = [index for index, value in enumerate(values) if not math.isfinite(value)]
+        if not bad:
+            return ["The update is skipped: every microbatch is finite, but their sum overflows."]
+        what = (
+            "the loss is finite, but the gradients are not"
+            if loss_is_finite
+            else "the loss is not finite"
+        )
+        where = f"microbatch{'es' * (len(bad) > 1)} {listed(bad, 8)}"
+        notes = [f"The update is skipped: {what} in {where}."]
+        if loss_is_finite and self._state.scaler.is_enabled():
+            notes[0] += "\nUnder fp16 that is normal now and then, and halves the loss scale."
+        if self._anomaly:
+            return [
+                *notes,
+                "\n  ".join([f"In microbatch {bad[0]}:", *self._pieces[bad[0]].findings]),
+            ]
+        return [
+            *notes,
+            f"--anomaly finds where it begins. --pdb --microbatch {bad[0]} stops there.",
+        ]
 
     def _bad_weights(self) -> list[str]:
         weights = plain_state_dict(self._state.model, keep_vars=True).items()

@@ -97,14 +97,10 @@ class Lab:
             for stop in (*experiment.stops, steps):
                 (results := place / f"to-{stop}").mkdir()
                 job = Job(folder.location, launch, recipe, values, stop)
-                work = functools.partial(trace_worker, job, size=size)
-                trouble = nursery.run(
-                    [
-                        functools.partial(work, rank, out=results / f"{rank}.trace")
-                        for rank in range(size)
-                    ],
-                    seconds,
-                )
+                tasks = [
+                    functools.partial(trace_worker, job, r, size, results) for r in range(size)
+                ]
+                trouble = nursery.run(tasks, seconds)
                 for file in sorted(results.glob("*.trace")):
                     trace.extend(pickle.loads(file.read_bytes()))
                 if trouble:

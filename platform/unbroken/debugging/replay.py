@@ -24,6 +24,7 @@ from unbroken.inspection.stored_run import StoredRun
 from unbroken.launching.display import Display
 from unbroken.launching.launch import shown
 from unbroken.launching.plan import newest_manifest
+from unbroken.randomness import CPU
 from unbroken.recipes.recipe import instantiate
 from unbroken.reduction.team import Team
 from unbroken.rundir.directory import CODE, RECORD, RunRecord, code_path
@@ -37,6 +38,10 @@ from unbroken.training.state import Data, State
 from unbroken.training.step import Stepper
 
 _QUIET_SECONDS = 1.0
+_UNKNOWN = (
+    "the code or the data has changed since, or the recipe does not keep the promises, "
+    "which `unbroken check` tests"
+)
 
 
 class ReplayDisplay(Display):
@@ -63,55 +68,41 @@ def replay(
     # The data may lie elsewhere on this machine. Its size and fingerprint are checked below.
     run = StoredRun.open(location, {k: v for k, v in changes.items() if k != "data"})
     config = resolve(run.recipe_type.Options, run.config.values(), changes)
-    settings, device = config.settings, local_device()
+    settings = config.settings
     if not 1 <= step <= settings.max_steps:
         raise InputError(f"There is no step {step}: the run's are 1 to {settings.max_steps}.")
     with readable(run.folder):
         checkpoint = _checkpoint_before(step, run, report)
         witness = checkpoint.manifest if checkpoint else newest_manifest(run.folder)
         log = LogLines(run.folder)
+    was_on_cpu = witness and witness.details["environment"]["device"] == "cpu"
+    device = CPU if was_on_cpu else local_device()
 
     with arithmetic(settings, device):
         recipe = instantiate(run.recipe_type, config, device)
         data, team = Data(recipe), Team(0, 1, device)
         _require_piece(debug_piece, data, step, settings.microbatches)
-        here = facts_here(data, device)
-        doubts = _doubts(run, witness, here)
-        state = State(recipe, team)
-        origin = (
-            "the checkpoint of step " + str(checkpoint.manifest.step)
-            if checkpoint
-            else "the initial weights"
-        )
+        doubts = _doubts(run, witness, facts_here(data, device))
+        state, origin = State(recipe, team), "the initial weights"
         if checkpoint:
             state.load(checkpoint.parts)
+            origin = f"the checkpoint of step {state.progress.step}"
         confirmation = Confirmation(log, state.progress, step)
-        del checkpoint, log
+        del checkpoint, log  # both may be large
 
-        say(
-            report,
-            f"Replaying {shown(run.folder)} from {origin} ({here['environment']['device']}).",
-        )
+        say(report, f"Replaying {shown(run.folder)} from {origin} ({device}).")
         for doubt in doubts:
             report(Warned(printable(f"The bits may not be the run's: {doubt}.")))
         if confirmation.logged_until < step:
             report(Warned(f"The log ends before step {step}. The run may not have come so far."))
         worker = Worker(0, 1, device, report, lambda: None)
-        with contextlib.closing(
-            Stepper(state, data, team, worker, confirmation.last_step)
-        ) as stepper:
+        stepper = Stepper(state, data, team, worker, confirmation.last_step)
+        with contextlib.closing(stepper):
             _Replay(state, data, stepper, confirmation, report).show(step, anomaly, debug_piece)
 
     if confirmation.mismatch:
-        causes = "; ".join(doubts) or (
-            "the code or the data has changed since, or the recipe does not keep the promises, "
-            "which `unbroken check` tests"
-        )
-        raise UnbrokenError(
-            printable(
-                f"The replay is not the run: {confirmation.mismatch}. Likely cause: {causes}."
-            )
-        )
+        finding = f"The replay is not the run: {confirmation.mismatch}."
+        raise UnbrokenError(printable(f"{finding} Likely cause: {'; '.join(doubts) or _UNKNOWN}."))
 
 
 @dataclass(frozen=True)
@@ -166,12 +157,9 @@ class _Replay:
             return
         if until is None:
             say(self.report, "Not confirmed: the log has no loss for the replayed steps.")
-        else:
-            rest = f" None covers step {step} itself." if until < step else ""
-            say(
-                self.report,
-                f"The logged losses are met bit for bit: {rows}, up to step {until}.{rest}",
-            )
+            return
+        extent = f"{rows}, up to step {until}." + f" None covers step {step}." * (until < step)
+        say(self.report, f"The logged losses are met bit for bit: {extent}")
 
 
 def _checkpoint_before(step: int, run: StoredRun, report: Report) -> Checkpoint | None:
@@ -210,7 +198,7 @@ def _doubts(run: StoredRun, witness: Manifest | None, here: Facts) -> list[str]:
     recipe, _ = RunRecord.require(run.folder).find_recipe(run.folder)
     versions = [f"{CODE}/{name}" for name in sorted(run.folder.list(CODE)) if name[0] != "."]
     if recipe.source and (others := [path for path in versions if path != code_path(recipe)]):
-        doubts.append(f"{recipe.target} has been edited since it was {run.folder.show(others[0])}")
+        doubts.append(f"{recipe.target} has been edited (the run was trained with {others[0]})")
     if not run.config.settings.deterministic:
         doubts.append("the run has deterministic=false")
     return doubts

@@ -41,8 +41,10 @@ def is_run(folder: Folder) -> bool:
 
 def is_checkpoint(folder: Folder) -> bool:
     names = folder.list()
-    has_parts = any(name.endswith(SUFFIX) for name in names)
-    return has_parts and (manifests.NAME in names or parent_of(folder)[1].startswith("step-"))
+    has_parts, has_manifest = any(name.endswith(SUFFIX) for name in names), manifests.NAME in names
+    if has_parts != has_manifest:  # a damaged one, or something else altogether
+        return parent_of(folder)[1].startswith("step-")
+    return has_parts
 
 
 def was_pruned(shelf: Shelf, step: int) -> bool:

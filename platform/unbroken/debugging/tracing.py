@@ -57,8 +57,8 @@ class Trace:
             self.error, self.is_bad_input = other.error, other.is_bad_input
 
 
-def trace_worker(job: Job, rank: int, size: int, out: Path) -> None:
-    """In a process of its own. Leaves its Trace in `out`, whose folder the group shares."""
+def trace_worker(job: Job, rank: int, size: int, results: Path) -> None:
+    """In a process of its own. Leaves its Trace in `results`, where the group also meets."""
     trace, shelf = Trace(), Shelf(open_folder(job.location))
 
     def report(event: Event) -> None:
@@ -69,7 +69,7 @@ def trace_worker(job: Job, rank: int, size: int, out: Path) -> None:
 
     try:
         if size > 1:
-            _join(rank, size, out.with_name("meeting"))
+            _join(rank, size, results / "meeting")
         recipe = dataclasses.replace(job.recipe, loaded=_traced(job.recipe.load(), trace))
         worker = Worker(rank, size, local_device(), report, lambda: None)
         run_job(dataclasses.replace(job, recipe=recipe), worker)
@@ -79,9 +79,9 @@ def trace_worker(job: Job, rank: int, size: int, out: Path) -> None:
         os._exit(1)  # the cause lies with another worker
     except (Exception, SystemExit) as error:  # noqa: BLE001 (told by the check)
         trace.error, trace.is_bad_input = explain(error), isinstance(error, InputError)
-    draft = out.with_name(f"draft-{rank}")
+    draft = results / f"{rank}.draft"
     draft.write_bytes(pickle.dumps(trace))
-    draft.rename(out)
+    draft.rename(draft.with_suffix(".trace"))
     if trace.error:
         os._exit(1)
 

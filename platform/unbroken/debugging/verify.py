@@ -61,15 +61,11 @@ def _examine(folder: Folder, depth: int = 0) -> Iterator[tuple[Folder, _Findings
             _examine_shelf(LoneCheckpoint(folder), "checkpoint", found)
         except DamageError as error:
             found.damage.append(str(error))
-    elif (
-        depth == 0
-        and (shelf := Shelf(*parent_of(folder))).name in (FOLDER, SNAPSHOTS)
-        and shelf.folders()
-    ):
+    elif depth == 0 and (shelf := Shelf(*parent_of(folder))).folders():  # RUN/checkpoints
         _examine_shelf(shelf, "checkpoint", found)
     else:
         for name, entry in sorted(folder.list().items()):
-            if entry.is_folder and not name.startswith(".") and depth < _DEPTH:
+            if entry.is_folder and not name.startswith((".", "lost+found")) and depth < _DEPTH:
                 yield from _examine(folder.child(name), depth + 1)
         return
     yield folder, found
