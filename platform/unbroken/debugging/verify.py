@@ -89,17 +89,19 @@ def _examine_run(folder: Folder, found: _Findings) -> None:
 
 
 def _examine_shelf(shelf: Shelf, kind: str, found: _Findings) -> None:
-    whole = []
-    for step in shelf.steps():
-        # Twice, since a read from an object store can straddle a live run's new manifest.
-        damage = _damage(shelf, step) and _damage(shelf, step)
-        if not damage:
-            whole.append(step)
-        elif not was_pruned(shelf, step):
-            found.damage += damage
+    whole: list[int] = []
+    damage: list[str] = []
+    while not (whole or damage) and (steps := shelf.steps()):  # again if all were pruned meanwhile
+        for step in steps:
+            # Twice, since a read from an object store can straddle a live run's new manifest.
+            if not (problems := _damage(shelf, step) and _damage(shelf, step)):
+                whole.append(step)
+            elif not was_pruned(shelf, step):
+                damage += problems
+    found.damage += damage
     if whole:
-        steps = listed(whole) if len(whole) <= 5 else f"{whole[0]} to {whole[-1]}"
-        found.whole.append(f"{counted(len(whole), kind)} (step{'s' * (len(whole) > 1)} {steps})")
+        span = listed(whole) if len(whole) <= 5 else f"{whole[0]} to {whole[-1]}"
+        found.whole.append(f"{counted(len(whole), kind)} (step{'s' * (len(whole) > 1)} {span})")
 
 
 def _damage(shelf: Shelf, step: int) -> list[str]:
