@@ -61,7 +61,7 @@ def test_the_function_raises_the_whole_diagnosis_of_a_class_with_no_home(lab, ca
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        ("Unseeded", ["Repeated: differs from step 1", "opt.th state.0", "does not seed"]),
+        ("Unseeded", ["Repeated: differs from step 1", "after step 1: ", "does not seed"]),
         ("HashOrder", ["another hash seed: differs from step 1", "sorted("]),
     ],
 )

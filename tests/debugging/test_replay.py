@@ -56,6 +56,11 @@ def test_a_diverged_runs_last_line_is_a_command_that_works(unbroken):
     assert MET in output
 
 
+def test_a_run_that_diverged_in_its_last_evaluation(unbroken):
+    last = unbroken("train", POISONED, "fault=data", "--local")[1].splitlines()[-1]
+    assert "the evaluation after it was not" in unbroken(*shlex.split(last)[1:])[1]
+
+
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -78,7 +83,7 @@ def test_a_compiled_run_is_replayed_compiled_but_looked_into_without(unbroken, m
         return lambda *inputs: [output * 1.001 for output in graph(*inputs)]
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=other_kernels))
-    train("run", POISONED, fault="forward", compile=True, log_every_updates=1)
+    train("run", POISONED, 3, fault="forward", compile=True, log_every_updates=1, max_steps=9)
     assert f"{MET}: 3 rows, up to step 3" in unbroken("replay", "run", "--step", 3)[1]
     status, output = unbroken("replay", "run", "--step", 2, "--anomaly")
     assert status == 0, output
@@ -149,7 +154,7 @@ def test_a_mismatch_is_told_with_its_likely_cause(unbroken, monkeypatch):
     assert status == 1
     assert "Step 3 " in output
     assert MET not in output
-    pattern = r"not the run: .* at step 1.* torch was .*; .*mine.py has been edited"
+    pattern = r"not the run: .* up to step 1 .* torch was .*; .*mine.py has been edited"
     assert re.search(pattern, output.splitlines()[-1]), output
 
 

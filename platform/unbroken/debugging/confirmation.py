@@ -22,6 +22,7 @@ class Confirmation:
         self.rows = 0
         self.confirmed_until: int | None = None
         self.mismatch: str | None = None
+        self.diverged_at: int | None = None
         self.last_step = step  # or later, where a row that covers `step` is near
         self.logged_until = self._step = progress.step
         self._finite_losses = array("d")
@@ -39,6 +40,8 @@ class Confirmation:
                 self._lines.append(line)
             elif line.event in _MEANS:
                 self._since_row[line.event] = Window()
+            if line.event == "diverged":
+                self.diverged_at = line.step
             has_loss = line.event in _MEANS or (line.event, line.step) == ("skip", step)
             if has_loss and line.step >= step:
                 self.last_step = furthest = line.step

@@ -38,6 +38,10 @@ from unbroken.training.state import Data, State
 from unbroken.training.step import Stepper
 
 _QUIET_SECONDS = 1.0
+_FINITE_BUT_DIVERGED = (
+    "This step is finite, but the evaluation after it was not. That ran the updated weights in "
+    "eval mode, on the run's first batches."
+)
 _UNKNOWN = (
     "the code or the data has changed since, or the recipe does not keep the promises, "
     "which `unbroken check` tests"
@@ -126,6 +130,8 @@ class _Replay:
         epoch, batch = divmod(step - 1, self.data.order.steps_per_epoch)
         heading = f"Step {step} (epoch {epoch + 1}, batch {batch + 1})"
         say(self.report, "", heading, *closeup.describe(result), "")
+        if step == self.confirmation.diverged_at and not result.skipped:
+            say(self.report, _FINITE_BUT_DIVERGED)
 
         if eager:
             say(self.report, f"Step {step} ran without torch.compile, so its last bits may differ.")
