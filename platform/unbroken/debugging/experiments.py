@@ -60,8 +60,8 @@ UNWATCHED = Experiment(
 )
 PREFETCHED = Experiment(
     "With 2 loader workers",
-    "The data set has state of its own, or reads the recipe's. Loader workers run ahead, on copies. "
-    "Make an example depend only on its index and the global generators.",
+    "The data set has state of its own, or reads the recipe's. Loader workers run ahead, on "
+    "copies. Make an example depend only on its index and the global generators.",
     {"loader_workers": 2},
 )
 SPREAD = Experiment(
@@ -97,14 +97,10 @@ class Lab:
             for stop in (*experiment.stops, steps):
                 (results := place / f"to-{stop}").mkdir()
                 job = Job(folder.location, launch, recipe, values, stop)
-                work = functools.partial(trace_worker, job, size=size)
-                trouble = nursery.run(
-                    [
-                        functools.partial(work, rank, out=results / f"{rank}.trace")
-                        for rank in range(size)
-                    ],
-                    seconds,
-                )
+                tasks = [
+                    functools.partial(trace_worker, job, r, size, results) for r in range(size)
+                ]
+                trouble = nursery.run(tasks, seconds)
                 for file in sorted(results.glob("*.trace")):
                     trace.extend(pickle.loads(file.read_bytes()))
                 if trouble:

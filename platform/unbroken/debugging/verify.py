@@ -61,15 +61,11 @@ def _examine(folder: Folder, depth: int = 0) -> Iterator[tuple[Folder, _Findings
             _examine_shelf(LoneCheckpoint(folder), "checkpoint", found)
         except DamageError as error:
             found.damage.append(str(error))
-    elif (
-        depth == 0
-        and (shelf := Shelf(*parent_of(folder))).name in (FOLDER, SNAPSHOTS)
-        and shelf.folders()
-    ):
+    elif depth == 0 and (shelf := Shelf(*parent_of(folder))).folders():  # RUN/checkpoints
         _examine_shelf(shelf, "checkpoint", found)
     else:
         for name, entry in sorted(folder.list().items()):
-            if entry.is_folder and not name.startswith(".") and depth < _DEPTH:
+            if entry.is_folder and not name.startswith((".", "lost+found")) and depth < _DEPTH:
                 yield from _examine(folder.child(name), depth + 1)
         return
     yield folder, found
@@ -93,17 +89,19 @@ def _examine_run(folder: Folder, found: _Findings) -> None:
 
 
 def _examine_shelf(shelf: Shelf, kind: str, found: _Findings) -> None:
-    whole = []
-    for step in shelf.steps():
-        # Twice, since a read from an object store can straddle a live run's new manifest.
-        damage = _damage(shelf, step) and _damage(shelf, step)
-        if not damage:
-            whole.append(step)
-        elif not was_pruned(shelf, step):
-            found.damage += damage
+    whole: list[int] = []
+    damage: list[str] = []
+    while not (whole or damage) and (steps := shelf.steps()):  # again if all were pruned meanwhile
+        for step in steps:
+            # Twice, since a read from an object store can straddle a live run's new manifest.
+            if not (problems := _damage(shelf, step) and _damage(shelf, step)):
+                whole.append(step)
+            elif not was_pruned(shelf, step):
+                damage += problems
+    found.damage += damage
     if whole:
-        steps = listed(whole) if len(whole) <= 5 else f"{whole[0]} to {whole[-1]}"
-        found.whole.append(f"{counted(len(whole), kind)} (step{'s' * (len(whole) > 1)} {steps})")
+        span = listed(whole) if len(whole) <= 5 else f"{whole[0]} to {whole[-1]}"
+        found.whole.append(f"{counted(len(whole), kind)} (step{'s' * (len(whole) > 1)} {span})")
 
 
 def _damage(shelf: Shelf, step: int) -> list[str]:
