@@ -6,6 +6,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unbroken.exchange.lineage import parse_init
+from unbroken.launching.descent import with_lineage
 from unbroken.launching.display import Display
 from unbroken.launching.launch import Result, launch
 from unbroken.launching.plan import plan_resume, plan_train
@@ -31,6 +33,12 @@ def train(
     *,
     config: Location | None = None,
     run_dir: Location | None = None,
+    init_from: Location | None = None,
+    init_step: int | str | None = None,
+    init_weights: str | None = None,
+    init_ema: str | None = None,
+    init_partial: bool = False,
+    keep_progress: bool = False,
     workers: int | tuple[int, int] | str | None = None,
     local: bool = False,
     stop_at: int | None = None,
@@ -43,19 +51,20 @@ def train(
 ) -> Result:
     """Train `recipe`, or go on with the same run if `run_dir` holds it.
 
-    `settings` lie over those in the YAML file `config`. Raises InputError for bad input and
-    DivergedError for a diverged run. After a stop signal, it saves and raises SystemExit, so that
-    the calling script ends too.
+    `settings` lie over those in the YAML file `config`. `init_from` starts it from a run or a
+    checkpoint. Raises InputError for bad input and DivergedError for a diverged run. After a stop
+    signal, it saves and raises SystemExit, so that the calling script ends too.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     request = Request(count, local, stop_at, seconds, max_failures, address, hardware)
+    init = parse_init(init_from, init_step, init_weights, init_ema, init_partial, keep_progress)
     given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
     folder = None if run_dir is None else open_folder(run_dir)
     plan = plan_train(find_recipe(recipe), given, folder, count.most if count else None)
     with contextlib.closing(Display()) as display:
-        return launch(plan, request, display)
+        return launch(with_lineage(plan, init, request, display), request, display)
 
 
 def resume(
@@ -82,7 +91,8 @@ def resume(
     request = Request(count, local, stop_at, seconds, max_failures, address, hardware)
     plan = plan_resume(open_folder(run_dir), settings or {})
     with contextlib.closing(Display()) as display:
-        return launch(plan, request, display)
+        init = plan.lineage.init if plan.lineage else None
+        return launch(with_lineage(plan, init, request, display), request, display)
 
 
 def sweep(

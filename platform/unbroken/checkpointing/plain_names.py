@@ -1,10 +1,10 @@
 """State dicts without the names that DistributedDataParallel and torch.compile add."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def plain_state_dict(model: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
@@ -15,6 +15,13 @@ def plain_state_dict(model: nn.Module, keep_vars: bool = False) -> dict[str, Any
 def load_plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     wrapped_paths = {plain: wrapped for wrapped, plain in _plain_paths(model).items()}
     model.load_state_dict(_renamed(state, wrapped_paths), strict=True)
+
+
+def names_of(model: nn.Module, weights: Iterable[Tensor]) -> list[str]:
+    """Each weight's first name in the plain state dict, or "" if the model keeps it out of that."""
+    named = plain_state_dict(model, keep_vars=True)
+    names = {id(weight): name for name, weight in reversed(named.items())}
+    return [names.get(id(weight), "") for weight in weights]
 
 
 def _plain_paths(model: nn.Module) -> dict[str, str]:

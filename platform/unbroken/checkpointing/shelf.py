@@ -28,6 +28,28 @@ class Checkpoint:
     parts: dict[str, Any]  # by file name, without the suffix
 
 
+def read_manifest(folder: Folder, path: str) -> Manifest:
+    """That of the checkpoint in the sub-folder `path`, on a shelf or not."""
+    name = f"{path}/{manifests.NAME}"
+    return Manifest.decode(read_committed(folder, name), folder.show(name))
+
+
+def load_parts(
+    folder: Folder, path: str, manifest: Manifest, only: Collection[str] | None
+) -> Checkpoint:
+    parts, problems = {}, []
+    for file, record in manifest.files.items():
+        name = file.removesuffix(SUFFIX)
+        if only is None or name in only:
+            try:
+                parts[name] = read_part(folder, f"{path}/{file}", record)
+            except DamageError as error:
+                problems.append(str(error))
+    if problems:
+        raise DamageError("; ".join(problems))
+    return Checkpoint(manifest, parts)
+
+
 class Shelf:
     def __init__(self, run_folder: Folder, name: str = FOLDER) -> None:
         self.folder = run_folder
@@ -54,26 +76,15 @@ class Shelf:
         return [step for step in self.folders() if not self.is_unfinished(step)]
 
     def manifest(self, step: int) -> Manifest:
-        path = f"{self.path(step)}/{manifests.NAME}"
-        manifest = Manifest.decode(read_committed(self.folder, path), self.folder.show(path))
+        manifest = read_manifest(self.folder, self.path(step))
         if manifest.step != step:
-            raise DamageError(f"{self.folder.show(path)} belongs to step {manifest.step}")
+            shown = self.folder.show(f"{self.path(step)}/{manifests.NAME}")
+            raise DamageError(f"{shown} belongs to step {manifest.step}")
         return manifest
 
     def load(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
         """Verify and load all parts, or `only` those named. A DamageError names each bad file."""
-        manifest = self.manifest(step)
-        parts, problems = {}, []
-        for file, record in manifest.files.items():
-            name = file.removesuffix(SUFFIX)
-            if only is None or name in only:
-                try:
-                    parts[name] = read_part(self.folder, f"{self.path(step)}/{file}", record)
-                except DamageError as error:
-                    problems.append(str(error))
-        if problems:
-            raise DamageError("; ".join(problems))
-        return Checkpoint(manifest, parts)
+        return load_parts(self.folder, self.path(step), self.manifest(step), only)
 
     def verify(self, step: int) -> None:
         for file, record in self.manifest(step).files.items():

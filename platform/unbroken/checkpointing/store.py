@@ -25,7 +25,11 @@ Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Store:
-    def __init__(self, run_folder: Folder, guard: Guard, name: str = FOLDER) -> None:
+    def __init__(
+        self, run_folder: Folder, guard: Guard, name: str = FOLDER, lasting: int | None = None
+    ) -> None:
+        """The checkpoint of step `lasting` is never pruned."""
+        self._lasting = lasting
         self._folder = run_folder
         self._guard = guard
         self._shelf = Shelf(run_folder, name)
@@ -77,8 +81,9 @@ class Store:
                     self._known[step] = self._shelf.manifest(step)
                 scores[step] = self._known[step].score
         for step in retention.expired(scores):
-            del self._known[step]
-            self._remove(step)
+            if step != self._lasting:
+                del self._known[step]
+                self._remove(step)
 
     def _create(self, step: int, parts: Mapping[str, Any], notes: dict[str, Any]) -> Manifest:
         final = self._shelf.path(step)

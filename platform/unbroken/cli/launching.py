@@ -36,6 +36,28 @@ def train(
     assignments: options.Settings = None,
     config: Annotated[str | None, option("FILE", "YAML settings, under KEY=VALUE.")] = None,
     run_dir: options.RunDir = None,
+    init_from: Annotated[
+        str | None,
+        option("SOURCE", "Start from a run's weights, or from another trainer's file or folder."),
+    ] = None,
+    init_step: Annotated[
+        str | None, option("STEP", "The source's checkpoint: last (the default), best or a step.")
+    ] = None,
+    init_weights: Annotated[
+        str | None, option("NAME", "What the model starts from: raw (the default), ema, ema2, ...")
+    ] = None,
+    init_ema: Annotated[
+        str | None, option("NAME", "What the EMAs start from: ema (the default), ema2, ... or raw.")
+    ] = None,
+    init_partial: Annotated[
+        bool, typer.Option("--init-partial", help="Load what fits the model, and list the rest.")
+    ] = False,
+    keep_progress: Annotated[
+        bool,
+        typer.Option(
+            "--keep-progress", help="Also take the source's step, optimizer and other state."
+        ),
+    ] = False,
     workers: options.Workers = None,
     local: options.Local = False,
     stop_at: options.StopAt = None,

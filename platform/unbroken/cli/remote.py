@@ -1,11 +1,13 @@
 """With `--address http://...`, a command is sent to that cluster as a job."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from unbroken.errors import InputError
+from unbroken.exchange.lineage import Init, parse_init
 from unbroken.launching.on_ray.connection import cluster_address
 from unbroken.launching.on_ray.shipping import users_modules
 from unbroken.launching.on_ray.submission import submit
@@ -25,7 +27,7 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     is_remote = address.startswith(("http://", "https://"))
     if not is_remote or flags.get("local") or flags.get("dry_run"):
         return
-    _check_location(flags["run_dir"])
+    _check_location(flags["run_dir"], "the run directory")
     assignments = list(flags.pop("assignments") or ())
     given, upload = parse_assignments(assignments), _Upload()
 
@@ -33,6 +35,8 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         recipe = find_recipe(flags.pop("recipe"))
         from_file = read_mapping(flags["config"]) if flags["config"] else {}
         plan_train(recipe, from_file | given, None, None)
+        if parse_init(*(flags[option.name] for option in dataclasses.fields(Init))):
+            _check_location(flags["init_from"], "--init-from")
         subject, flags["config"] = upload.recipe(recipe), upload.file(flags["config"])
     elif command == "sweep":
         from unbroken.sweeps.design import design_sweep
@@ -46,7 +50,10 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         subject = flags.pop("run_dir")
 
     present = {name: v for name, v in flags.items() if v is not None and v is not False}
-    options = [f"--{name.replace('_', '-')}={value}" for name, value in present.items()]
+    options = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in present.items()
+    ]
     raise typer.Exit(submit(address, [command, subject, *assignments, *options], upload.files))
 
 
@@ -78,10 +85,10 @@ class _Upload:
         return f"{home}:{recipe.class_name}"
 
 
-def _check_location(location: str | None) -> None:
+def _check_location(location: str | None, what: str) -> None:
     if not location or not (is_uri(location) or location.startswith("/")):
         raise InputError(
-            "On a cluster, the run directory must be an absolute path that every node shares, "
+            f"On a cluster, {what} must be an absolute path that every node shares, "
             "or s3://... or gs://..."
         )
     if without_credentials(location) != location:

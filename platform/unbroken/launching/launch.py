@@ -96,17 +96,22 @@ def _own_and_run(
         try:
             with usable(folder), as_owner(folder, token):
                 values = plan.config.values()
-                directory.write_record(folder, plan.recipe, values, new=plan.record is None)
+                lineage = plan.lineage.stored() if plan.lineage else None
+                directory.write_record(folder, plan.recipe, values, plan.record is None, lineage)
             for warning in plan.warnings:
                 report(Warned(warning))
             for change in plan.changes:
                 report(Said(f"Changed {change}"))
             changes = tuple(map(str, plan.changes))
-            job = Job(folder.location, token, plan.recipe, values, request.stop_at, changes)
+            job = Job(
+                folder.location, token, plan.recipe, values, request.stop_at, changes, plan.lineage
+            )
             return _run(job, plan, request, watch, switch)
         except Exception:
             with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, token):
-                if plan.record is None and not has_stepped and not any(Shelf(folder).folders()):
+                first = plan.lineage.first_step if plan.lineage else 0
+                is_untrained = not has_stepped and set(Shelf(folder).folders()) <= {first}
+                if plan.record is None and is_untrained:
                     directory.discard(folder)
             raise
 

@@ -9,6 +9,7 @@ from typing import Any
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError, InputError
+from unbroken.exchange.lineage import Lineage
 from unbroken.recipes.reference import RecipeReference
 from unbroken.rundir.directory import (
     CONFIG,
@@ -31,6 +32,7 @@ class Plan:
     record: RunRecord | None = None  # None for a new run
     changes: tuple[Change, ...] = ()
     warnings: tuple[str, ...] = ()
+    lineage: Lineage | None = None
 
 
 @contextlib.contextmanager
@@ -114,7 +116,8 @@ def _continue(folder: Folder, record: RunRecord, recipe: RecipeReference, config
             f"{recipe.target} differs from the code that trained the run so far ({record.code}). "
             "The bits stay the same only if the edit leaves training as it was."
         )
-    return Plan(folder, recipe, config, record, tuple(changes), tuple(warnings))
+    lineage = Lineage.from_stored(record.lineage) if record.lineage else None
+    return Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage)
 
 
 def _extends(change: Change, config: Config, folder: Folder) -> bool:

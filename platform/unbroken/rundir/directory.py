@@ -39,6 +39,7 @@ class RunRecord:
     recipe: dict[str, Any]
     settings: dict[str, Any]
     code: str | None = None  # the copy of a recipe that was given as a file
+    lineage: dict[str, Any] | None = None  # of a run that was started with --init-from
 
     @classmethod
     def read(cls, folder: Folder, recipe: RecipeReference | None = None) -> Self | None:
@@ -51,7 +52,8 @@ class RunRecord:
             version = content["format_version"]
             if version > FORMAT_VERSION:
                 raise newer_format(folder.show(RECORD), version, FORMAT_VERSION)
-            return cls(content["recipe"], content["settings"], content["code"])
+            lineage = content.get("lineage")
+            return cls(content["recipe"], content["settings"], content["code"], lineage)
         except (ValueError, TypeError, KeyError):
             settings = read_config(folder)
         if "microbatches" not in settings:
@@ -91,10 +93,16 @@ def code_path(recipe: RecipeReference) -> str | None:
 
 
 def write_record(
-    folder: Folder, recipe: RecipeReference, settings: dict[str, Any], new: bool
+    folder: Folder,
+    recipe: RecipeReference,
+    settings: dict[str, Any],
+    new: bool,
+    lineage: dict[str, Any] | None = None,
 ) -> None:
     code = code_path(recipe)
     record = {"recipe": recipe.stored(), "code": code, "settings": settings}
+    if lineage:
+        record["lineage"] = lineage
     files = {CONFIG: dump_mapping(settings)}
     if code and recipe.source:
         files[code] = recipe.source.encode()
@@ -118,6 +126,12 @@ def require_lasting(folder: Folder) -> None:
             "be lost. Give an absolute path that every node shares, or s3://... or gs://..., "
             "as --run-dir or --out."
         )
+
+
+def require_fit_for_output(folder: Folder, name: str) -> None:
+    require_lasting(folder)
+    if re.search(rf"/({shelf.FOLDER}|{SNAPSHOTS})/step-\d+/[^/]*$", folder.show(name)):
+        raise InputError(f"{folder.show(name)} lies inside a checkpoint. Choose another place.")
 
 
 def require_vacant(folder: Folder, wanted: str = "run") -> None:
@@ -145,8 +159,9 @@ def next_numbered(name: str) -> Folder:
 
 def discard(folder: Folder) -> None:
     """Undo a run that failed before its first step. Only what a run writes is touched."""
-    for name in folder.list():
-        if name in (shelf.FOLDER, ATTEMPTS, CODE, SAMPLES, TENSORBOARD, ownership.FOLDER):
+    folders = (shelf.FOLDER, SNAPSHOTS, ATTEMPTS, CODE, SAMPLES, TENSORBOARD, ownership.FOLDER)
+    for name in sorted(folder.list()):  # attempts/ first, which would tell of a lost checkpoint
+        if name in folders:
             folder.delete_folder(name)
         elif name.startswith((CONFIG, TRAIN_LOG, LOG)) and not _HARMLESS.fullmatch(name):
             folder.delete(name)

@@ -25,7 +25,7 @@ def open_parent(location: Location) -> tuple[Folder, str]:
     text = os.fspath(location)
     if is_uri(text):
         path, mark, query = text.partition("?")
-        parent, _, name = path.rpartition("/")
+        parent, _, name = path.rstrip("/").rpartition("/")
         return open_folder(parent + mark + query), name
     file = Path(local_path(text))
     return DiskFolder(file.parent), file.name

@@ -8,7 +8,7 @@ import torch
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
-from unbroken.settings.config import Config
+from unbroken.settings.config import Change, Config
 from unbroken.training.arithmetic import environment
 from unbroken.training.state import Data
 
@@ -58,8 +58,23 @@ def check_checkpoint(manifest: Manifest, config: Config, here: Facts, report: Re
         report(Warned(f"Step {step} was saved elsewhere ({difference}). {_NO_PROMISE}"))
 
 
-def _data_of(facts: Facts) -> dict[str, Any]:
-    prints = {f"fingerprint of {role}": value for role, value in facts["fingerprints"].items()}
+def differences_from(manifest: Manifest, config: Config, here: Mapping[str, Any]) -> list[str]:
+    """All that could set this run apart from the one that saved `manifest`, bar its code."""
+    stored, old = manifest.details, manifest.details["settings"]
+    changes = [Change(key, old.get(key, new), new) for key, new in config.values().items()]
+    ignored = ("max_steps",) if config.settings.lr_schedule == "constant" else ()
+    shaping = (c for c in changes if not config.is_free(c.key) and c.key not in ignored)
+    differences = [
+        *(str(change) for change in shaping if change.old != change.new),
+        _difference(_data_of(stored), _data_of(here)),
+        _difference(stored["environment"], here["environment"]),
+    ]
+    return list(filter(None, differences))
+
+
+def _data_of(facts: Mapping[str, Any]) -> dict[str, Any]:
+    marks = facts.get("fingerprints", {})
+    prints = {f"fingerprint of {role}": value for role, value in marks.items()}
     return {"training examples": facts["train_size"], **prints}
 
 

@@ -18,6 +18,7 @@ from unbroken.training.arithmetic import arithmetic
 from unbroken.training.cadence import Cadence
 from unbroken.training.compatibility import Facts, check_checkpoint, check_workers, facts_here
 from unbroken.training.evaluation import Evaluator
+from unbroken.training.inheritance import commit_inherited
 from unbroken.training.job import Job, Worker
 from unbroken.training.loop import Loop
 from unbroken.training.recorder import Recorder, is_observed
@@ -46,10 +47,16 @@ def run_job(job: Job, worker: Worker) -> Outcome:
         if worker.rank == 0:
             check_workers(everyone, report)
             here, fence = everyone[0], Fence(folder, job.launch)
-            store = Store(folder, fence.guard)
-            checkpoint = _resume(store, folder, state, config, here, report)
+            # No seed rebuilds a first checkpoint that came from elsewhere, so it stays.
+            first_step = job.lineage.first_step if job.lineage else None
+            store = Store(folder, fence.guard, lasting=first_step)
+            facts = {"settings": config.values(), "optimized": state.optimized(), **here}
+            checkpoint = _recover(store, folder, report)
+            if job.lineage and not checkpoint:
+                commit_inherited(job.lineage, state, data, config, facts, store, report)
+                checkpoint = store.recover(report)  # as the others, and every resume, will read it
+            _resume(checkpoint, state, config, here, report)
             team.gather(checkpoint.manifest.step if checkpoint else None)
-            facts = {"settings": config.values(), **here}
             attempt = {"workers": team.size, "changes": job.changes, **here}
             recorder = cleanup.enter_context(
                 Recorder(folder, fence, store, state, cadence, checkpoint, report, facts, attempt)
@@ -73,12 +80,8 @@ def run_job(job: Job, worker: Worker) -> Outcome:
     return outcome
 
 
-def _resume(
-    store: Store, folder: Folder, state: State, config: Config, here: Facts, report: Report
-) -> Checkpoint | None:
+def _recover(store: Store, folder: Folder, report: Report) -> Checkpoint | None:
     if checkpoint := store.recover(report):
-        check_checkpoint(checkpoint.manifest, config, here, report)
-        state.load(checkpoint.parts)
         return checkpoint
     earlier = last_attempt(folder)
     if earlier.get("checkpoint") is not None:
@@ -88,8 +91,17 @@ def _resume(
         )
     if earlier:
         report(Said("The run has no checkpoint yet, so it starts again from step 0."))
-    Staging().copy({"state_dict()": state.recipe.state_dict()})  # fail now, not at the first save
     return None
+
+
+def _resume(
+    checkpoint: Checkpoint | None, state: State, config: Config, here: Facts, report: Report
+) -> None:
+    if checkpoint:
+        check_checkpoint(checkpoint.manifest, config, here, report)
+        state.load(checkpoint.parts)
+    else:  # fail now, not at the first save
+        Staging().copy({"state_dict()": state.recipe.state_dict()})
 
 
 def _follow(step: int | None, folder: Folder, state: State) -> Checkpoint | None:

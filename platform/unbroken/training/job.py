@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from unbroken.events import Report, Stop
+from unbroken.exchange.lineage import Lineage
 from unbroken.recipes.reference import RecipeReference
 
 
@@ -20,6 +21,7 @@ class Job:
     values: dict[str, Any]  # every setting and option, resolved
     stop_at: int | None = None
     changes: tuple[str, ...] = ()  # what this launch changed, for the record
+    lineage: Lineage | None = None  # where the first checkpoint comes from
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import nn
 from unbroken.batches.loading import Batches, dataset_size
 from unbroken.batches.order import DataOrder
 from unbroken.checkpointing.optimizers import load_optimizer
-from unbroken.checkpointing.plain_names import load_plain_state_dict, plain_state_dict
+from unbroken.checkpointing.plain_names import load_plain_state_dict, names_of, plain_state_dict
 from unbroken.ema import Ema
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.randomness import seed_generators
@@ -78,6 +78,10 @@ def snapshot_parts(settings: Settings) -> dict[str, EmaProfile]:
     return {part: profile for part, profile in named.items() if profile.setting == "ema_sigma_rel"}
 
 
+def trainable_names(model: nn.Module) -> list[str]:
+    return names_of(model, (weight for weight in model.parameters() if weight.requires_grad))
+
+
 def load_part(parts: Mapping[str, Any], name: str, load: Callable[[Any], object]) -> None:
     """A part that does not fit is an error, never a quiet fresh start."""
     try:
@@ -113,6 +117,10 @@ class State:
         """The raw weights and each EMA, by name. These are the live tensors, not copies."""
         states = {ema_name(i): ema.state_dict() for i, ema in enumerate(self.emas.values())}
         return {"raw": plain_state_dict(self.model), **states}
+
+    def optimized(self) -> list[list[str]]:
+        """The names of the parameters in each of the optimizer's groups."""
+        return [names_of(self.model, group["params"]) for group in self.optimizer.param_groups]
 
     def parts(self) -> dict[str, Any]:
         """What a checkpoint holds, by file."""

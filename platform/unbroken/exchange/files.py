@@ -1,0 +1,194 @@
+"""Opening a stranger's file. Nothing in it is run, and its tensors are mapped, not read."""
+
+import argparse
+import contextlib
+import pickle
+import pickletools
+import re
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+import xxhash
+
+from unbroken.errors import InputError
+from unbroken.storage.disk import DiskFolder
+from unbroken.storage.folder import Folder
+
+Kind = Literal["zip", "legacy", "safetensors"]
+
+ENDINGS = (".safetensors", ".pt", ".pth", ".th")
+
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_CHUNK = 2**24
+_ENTRY_HEADER = 2**12  # more than the bytes before a zip entry's data
+_NUMPY_BUILDERS = (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
+_ALLOWED: list[Any] = [
+    argparse.Namespace,
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in np.typecodes["All"]},
+    *(
+        (builder, f"numpy.{core}.multiarray.{builder.__name__}")  # type: ignore[union-attr]
+        for builder in _NUMPY_BUILDERS
+        for core in ("core", "_core")  # NumPy 1, NumPy 2
+    ),
+]
+
+
+class Files:
+    """Loads the files of one checkpoint, and remembers which they were."""
+
+    def __init__(self, folder: Folder, outline: bool) -> None:
+        """In an `outline`, shapes and counters are right but large tensors may not be fetched."""
+        self.folder = folder
+        self._outline = outline
+        self.fingerprints: dict[str, str] = {}
+
+    def load(self, name: str, outline: bool = False) -> Any:
+        shown = printable(self.folder.show(name))
+        with self.folder.open(name) as file:
+            size = file.seek(0, 2)
+            kind = _kind(file, size, shown)
+            entries = _entries(file, shown) if kind == "zip" else []
+            # A zip lists a checksum of each tensor. For the rest, reading all would cost too much.
+            marks = [e.CRC for e in entries if e.CRC] or (self.folder.stamp(name) or ())[:2]
+            self.fingerprints[name] = xxhash.xxh3_128_hexdigest(str([size, *marks]).encode())
+            mappable = kind == "zip" and not any(entry.compress_type for entry in entries)
+            if isinstance(self.folder, DiskFolder):
+                return _unpack(self.folder.path / name, kind, mappable, shown)
+            holes = _tensor_bytes(file, size, kind, entries) if outline or self._outline else []
+            with _local_copy(file, size, holes) as copy:
+                return _unpack(copy, kind, mappable, shown)
+
+
+def printable(text: object) -> str:
+    """A name from a file, with nothing in it that a terminal would act on."""
+    return str(text) if str(text).isprintable() else ascii(str(text))
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    shown = list(map(printable, names))
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def _kind(file: IO[bytes], size: int, shown: str) -> Kind:
+    file.seek(0)
+    head = file.read(64)
+    if not head:
+        raise InputError(f"{shown} is empty. Copy it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(
+            f"{shown} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+        )
+    if head.startswith(b"PK"):
+        return "zip"
+    if _LEGACY_MAGIC in head:
+        return "legacy"
+    if head[8:9] == b"{" and head[4:8] == bytes(4):
+        if 8 + int.from_bytes(head[:8], "little") > size:
+            raise _cut_short(shown)
+        return "safetensors"
+    if head.startswith(b"\x80") and (wanted := _first_global(file)):
+        raise _not_allowed(shown, wanted)
+    raise InputError(
+        f"{shown} is not a checkpoint: neither torch.save nor safetensors wrote it. "
+        f"It starts with {head[:16]!r}."
+    )
+
+
+def _first_global(file: IO[bytes]) -> str | None:
+    """The first class or function that a plain pickle names. This only lists its instructions."""
+    file.seek(0)
+    texts: list[str] = []
+    with contextlib.suppress(ValueError, MemoryError):
+        for instruction, argument, _ in pickletools.genops(file):
+            if instruction.name == "GLOBAL":
+                return str(argument).replace(" ", ".")
+            if instruction.name == "STACK_GLOBAL":
+                return ".".join(texts)
+            if isinstance(argument, str):
+                texts = [*texts[-1:], argument]
+    return None
+
+
+def _entries(file: IO[bytes], shown: str) -> list[zipfile.ZipInfo]:
+    try:
+        entries = zipfile.ZipFile(file).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise _cut_short(shown) from None
+    names = {entry.filename.partition("/")[2] for entry in entries}
+    if "constants.pkl" in names:
+        raise InputError(f"{shown} is a TorchScript program, not weights. Save its state_dict().")
+    if "data.pkl" not in names:
+        raise InputError(f"{shown} is a zip archive that torch.save did not write. Unpack it.")
+    return entries
+
+
+def _tensor_bytes(
+    file: IO[bytes], size: int, kind: Kind, entries: list[zipfile.ZipInfo]
+) -> list[range]:
+    """Stretches of the file that hold nothing but the values of large tensors."""
+    if kind == "safetensors":
+        file.seek(0)
+        return [range(8 + int.from_bytes(file.read(8), "little"), size)]
+    return [
+        range(entry.header_offset + _ENTRY_HEADER, entry.header_offset + entry.file_size)
+        for entry in sorted(entries, key=lambda entry: entry.header_offset)
+        if "/data/" in entry.filename
+        and entry.file_size > _ENTRY_HEADER
+        and not entry.compress_type
+    ]
+
+
+@contextlib.contextmanager
+def _local_copy(file: IO[bytes], size: int, holes: list[range]) -> Iterator[Path]:
+    """A mapping outlives its file's name, so nothing is left to clear up."""
+    with tempfile.NamedTemporaryFile(prefix="unbroken-") as copy:
+        copy.truncate(size)
+        position = 0
+        for hole in [*holes, range(size, size)]:
+            file.seek(position)
+            copy.seek(position)
+            for start in range(position, hole.start, _CHUNK):
+                copy.write(file.read(min(_CHUNK, hole.start - start)))
+            position = hole.stop
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _unpack(path: Path, kind: Kind, mappable: bool, shown: str) -> Any:
+    try:
+        if kind == "safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except pickle.UnpicklingError as error:
+        if wanted := re.search(r"GLOBAL (\S+)", str(error)):
+            raise _not_allowed(shown, wanted[1]) from None
+        reason = re.sub(r"(?s).*WeightsUnpickler error:|Check the documentation.*", "", str(error))
+        raise InputError(
+            f"{shown} is damaged, or needs more than tensors and plain values in pickle protocol 2 "
+            f"({printable(reason.strip()[-200:])})."
+        ) from None
+    except Exception as error:  # noqa: BLE001 (bad bytes can trip a parser in any way)
+        raise _cut_short(shown, str(error).partition("\n")[0][:200]) from None
+
+
+def _cut_short(shown: str, detail: str = "") -> InputError:
+    because = f" ({printable(detail)})" if detail else ""
+    return InputError(f"{shown} is truncated or damaged{because}. Copy it again.")
+
+
+def _not_allowed(shown: str, wanted: str) -> InputError:
+    return InputError(
+        f"{shown} asks for {printable(wanted)}, which could run code, so it is not loaded. "
+        "Where you trust it, torch.save it again with state dicts and plain values only."
+    )
