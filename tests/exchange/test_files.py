@@ -12,6 +12,7 @@ import torch
 
 from tests.exchange.reference import FOREIGN, assert_same
 from unbroken import InputError
+from unbroken.exchange.export import export
 from unbroken.exchange.opening import open_source
 from unbroken.storage import open_folder
 
@@ -131,3 +132,6 @@ def test_from_an_object_store_an_outline_leaves_large_tensors_behind(s3):
         folder.write(f"set/{file.name}", file.read_bytes())
     for key in ("in/set/", "in/set/latest"):
         assert open_source(s3.uri(key), print, outline=True).step == 12
+    bucket = s3.uri("").replace("/?", "?")
+    export(s3.uri("in/set"), bucket, print, layout="five-file")
+    assert open_source(s3.uri("latest"), print).step == 12

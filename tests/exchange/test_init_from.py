@@ -156,6 +156,20 @@ def test_ties_and_a_layer_that_is_really_called_module():
     assert not Path("other").exists()
 
 
+class Momentum(Tiny):
+    defaults = Tiny.defaults | {"optimizer": "sgd", "checkpoint_every_updates": 7}
+
+
+def test_a_fork_with_another_optimizer_than_adam():
+    train("source", Momentum)
+    start("source", recipe=Momentum, init_step=7, keep_progress=True)
+    assert bits("run")["checkpoint"] == bits("source")["checkpoint"]
+    with pytest.raises(InputError, match="Adam needs exp_avg"):
+        start("source", run="adam", init_step=7, keep_progress=True)
+    start("source", run="adam", init_step=7, keep_progress=True, init_partial=True)
+    assert first("opt", "adam")["state"] == {}
+
+
 @pytest.mark.parametrize("local", [True, False])
 @pytest.mark.parametrize(
     ("settings", "options", "message"),

@@ -78,6 +78,13 @@ def test_two_prefixes_in_one_folder_are_both_named(copy_of):
         opened(folder)
 
 
+def test_another_trainers_folder_that_looks_like_ours():
+    Path("checkpoints/step-00000005").mkdir(parents=True)
+    Path("run.json").write_text("{}")
+    shutil.copy(FOREIGN / "split/pytorch_model_ema.pt", "checkpoints/step-00000005/weights.pt")
+    assert opened(".").layout == "bare"
+
+
 def test_deepspeed_tags():
     content = {"module": load(FOREIGN / "split/pytorch_model_module.pt")}
     for tag in ("9.pt", "10.pt"):

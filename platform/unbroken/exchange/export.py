@@ -90,7 +90,7 @@ def _targets(out: Location, layout: str | None) -> tuple[Folder, list[str]]:
     if layout == "split":
         return open_folder(out), [SPLIT["ema"], SPLIT["raw"]]
     entry = folder.list().get(name)
-    if os.fspath(out).partition("?")[0].endswith("/") or (entry and entry.is_folder):
+    if not name or os.fspath(out).partition("?")[0].endswith("/") or (entry and entry.is_folder):
         folder, name = open_folder(out), "latest"
     return folder, [f"{name}-{file}" for file in _FIVE_FILES]
 

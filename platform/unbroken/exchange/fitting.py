@@ -95,7 +95,7 @@ def _for_adam(given: Mapping[str, Any], weight: Tensor, amsgrad: bool) -> dict[s
     lacking = [key for key in keys if _shape(given.get(key)) != _shape(weight)]
     if lacking or given["step"] is None:
         raise ValueError(f"Adam needs {printable((*lacking, 'step')[0])} for each weight")
-    step = torch.tensor(float(given["step"]))
+    step = torch.tensor(float(given["step"]), dtype=torch.float32)
     return {"step": step, **{key: given[key].to(weight.dtype) for key in keys}}
 
 

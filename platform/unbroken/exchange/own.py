@@ -16,7 +16,8 @@ from unbroken.events import Report
 from unbroken.exchange.files import listed
 from unbroken.exchange.names import Grouped
 from unbroken.exchange.source import Source
-from unbroken.rundir.directory import RECORD
+from unbroken.rundir import ownership
+from unbroken.rundir.directory import ATTEMPTS, RECORD
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder
 
@@ -30,7 +31,7 @@ def weights_in(file: str) -> str | None:
 
 
 def is_checkpoint(names: Collection[str]) -> bool:
-    return manifests.NAME in names and f"model{SUFFIX}" in names
+    return manifests.NAME in names and any(name.endswith(SUFFIX) for name in names)
 
 
 def is_own(folder: Folder, names: Collection[str]) -> bool:
@@ -58,13 +59,17 @@ def read_own(folder: Folder, which: str | None, weights_only: bool, report: Repo
 
 
 def _shelf(folder: Folder, names: Collection[str]) -> Shelf | None:
-    if RECORD in names or (shelves.FOLDER in names and Shelf(folder).folders()):
+    """Other trainers have a run.json, or folders called step-N, too."""
+    if RECORD in names and (ownership.FOLDER in names or ATTEMPTS in names):
         return Shelf(folder)
-    if any(name.startswith("step-") for name in names):
+    if shelves.FOLDER in names:
+        shelf = Shelf(folder)
+    elif any(name.startswith("step-") for name in names):
         shelf = Shelf(*open_parent(folder.location))
-        if any(manifests.NAME in shelf.folder.list(shelf.path(s)) for s in shelf.folders()):
-            return shelf
-    return None
+    else:
+        return None
+    listings = (shelf.folder.list(shelf.path(step)) for step in shelf.folders())
+    return shelf if any(manifests.NAME in listing for listing in listings) else None
 
 
 def _scores(shelf: Shelf, until: int) -> list[float | None]:

@@ -26,6 +26,8 @@ def open_parent(location: Location) -> tuple[Folder, str]:
     if is_uri(text):
         path, mark, query = text.partition("?")
         parent, _, name = path.rstrip("/").rpartition("/")
+        if not is_uri(parent):  # a bucket has no parent
+            return open_folder(text), ""
         return open_folder(parent + mark + query), name
     file = Path(local_path(text))
     return DiskFolder(file.parent), file.name

@@ -18,7 +18,7 @@ from unbroken.training.arithmetic import arithmetic
 from unbroken.training.cadence import Cadence
 from unbroken.training.compatibility import Facts, check_checkpoint, check_workers, facts_here
 from unbroken.training.evaluation import Evaluator
-from unbroken.training.inheritance import commit_inherited
+from unbroken.training.first_checkpoint import commit_inherited
 from unbroken.training.job import Job, Worker
 from unbroken.training.loop import Loop
 from unbroken.training.recorder import Recorder, is_observed

@@ -1,4 +1,4 @@
-"""A run's first checkpoint, made from another run's or another trainer's."""
+"""Which parts of a new run come from its source, and the account of that."""
 
 import dataclasses
 import sys
@@ -7,13 +7,11 @@ from typing import Any
 
 from unbroken.batches.order import DataOrder
 from unbroken.checkpointing.plain_names import names_of
-from unbroken.checkpointing.staging import Staging
-from unbroken.checkpointing.store import Store
 from unbroken.errors import InputError
-from unbroken.events import Report, Said, Warned
+from unbroken.events import Report, Warned
 from unbroken.exchange.files import listed
-from unbroken.exchange.fitting import Misfit, fit_optimizer, fit_weights, torn_ties
-from unbroken.exchange.lineage import Init, Lineage
+from unbroken.exchange.fitting import Misfit, fit_optimizer, fit_weights
+from unbroken.exchange.lineage import Init
 from unbroken.exchange.names import Weights, overlaid, ties, wrapper_prefix
 from unbroken.exchange.source import Source
 from unbroken.recipes.recipe import overrides
@@ -22,50 +20,10 @@ from unbroken.settings.config import Config
 from unbroken.settings.schema import Settings
 from unbroken.training.compatibility import differences_from
 from unbroken.training.progress import Progress
-from unbroken.training.state import Data, State, trainable_names, weights_part
+from unbroken.training.state import State, trainable_names, weights_part
 
 _MOST_IN_AN_ERROR = 12
 _OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum")
-
-
-def commit_inherited(
-    lineage: Lineage,
-    state: State,
-    data: Data,
-    config: Config,
-    facts: Mapping[str, Any],
-    store: Store,
-    report: Report,
-) -> None:
-    """After this, the run is like any that was stopped there. `facts` go into the manifest."""
-    source = lineage.reopen(outline=False)
-    report(Said(f"Starting from {source}."))
-    inheritance = Inheritance(source, lineage.init, state, data.order, report)
-    parts = inheritance.parts()
-    if names := torn_ties(state.weights()["raw"], parts["model"]):
-        raise InputError(f"The model ties {listed(names)}, but the source has them apart.")
-    try:
-        state.load(parts)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"The recipe cannot take the source's state ({type(error).__name__}: {error}). "
-            "Leave out --keep-progress."
-        ) from error
-    staged = Staging().copy(state.parts())
-    if not source.own:  # its trainer may have written over the mapped files meanwhile
-        lineage.reopen(outline=True)
-
-    step, settings = state.progress.step, config.settings
-    details = {
-        # The rows up to here are the source's, unless this step is to be validated again.
-        "observed": step > 0 and step not in (settings.val_extra_steps or ()),
-        "examples": state.progress.examples,
-        "elapsed_s": 0.0,
-        "metrics": {},
-    }
-    store.commit(step, staged, None, details | dict(facts))
-    for line in inheritance.account(config, facts):
-        report(Said(f"  {line}"))
 
 
 class Inheritance:
@@ -228,9 +186,11 @@ class Inheritance:
             found = (group[key] for group in groups if key in group)
             return listed(dict.fromkeys(map(_plain, found)))
 
+        # Between two of our runs every key counts, since some optimizers keep state in them.
+        keys = sorted(new[0].keys() - {"lr", "params", "param_names"})
         changes = [
             f"{key} {values(old, key)} -> {values(new, key)}"
-            for key in _OPTIMIZER_SETTINGS
+            for key in (keys if self._source.own else _OPTIMIZER_SETTINGS)
             if values(old, key) and values(new, key) not in ("", values(old, key))
         ]
         if changes:
