@@ -1,5 +1,6 @@
 """`train --init-from`."""
 
+import dataclasses
 import itertools
 import json
 import shutil
@@ -13,10 +14,11 @@ from typer.testing import CliRunner
 
 import unbroken
 from tests.exchange.reference import EXPECTED, FOREIGN, RECORDS, Tiny, assert_same, load, sums
-from tests.support.processes import Process, command
+from tests.support.processes import Process, run_on_gloo, work
 from tests.support.runs import AWKWARD, bits, log, part, steps, train
 from unbroken import InputError
 from unbroken.cli import app, remote
+from unbroken.events import Outcome
 from unbroken.launching import launch
 
 
@@ -265,11 +267,16 @@ def test_kills_throughout_the_first_start():
     assert fatal > 50
 
 
-@pytest.mark.ray
-def test_a_fork_on_ray_workers(parent):
-    fork = ["--init-from", parent, "--init-step", 10, "--keep-progress", "--workers", 2]
-    output = command("train", AWKWARD, *fork, "--run-dir", "run").succeeds()
-    assert output.count("Starting from") == 1
+def test_one_worker_reads_the_source_and_all_get_its_bits(monkeypatch, parent):
+    outputs = []
+
+    def on_gloo(job, *_):
+        outputs.extend(run_on_gloo(3, work, dataclasses.replace(job, recipe=job.recipe.portable())))
+        return Outcome("finished", 14)
+
+    monkeypatch.setattr(launch, "run_on_ray", on_gloo)
+    start(parent, recipe=AWKWARD, init_step=10, keep_progress=True, local=False)
+    assert ["Starting from" in output for output in outputs] == [True, False, False]
     assert bits("run")["checkpoint"] == bits(parent)["checkpoint"]
 
 
