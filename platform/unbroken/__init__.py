@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from unbroken.adapter.checkpointer import Checkpointer
     from unbroken.adapter.loader import SeekableLoader
     from unbroken.api import resume, sweep, train
+    from unbroken.debugging.check import check
     from unbroken.errors import DivergedError, InputError, UnbrokenError
     from unbroken.image_sets.image_set import ImageSet
     from unbroken.image_sets.loading import load_images
@@ -34,6 +35,7 @@ __all__ = [
     "SweepResult",
     "TrainedModel",
     "UnbrokenError",
+    "check",
     "load_images",
     "load_model",
     "resume",
@@ -55,6 +57,7 @@ _HOMES = {
     "SweepResult": "sweeps.results",
     "TrainedModel": "inspection.trained",
     "UnbrokenError": "errors",
+    "check": "debugging.check",
     "load_images": "image_sets.loading",
     "load_model": "inspection.trained",
     "resume": "api",

@@ -19,7 +19,8 @@ def no_progress_bar(title: str, total: int) -> contextlib.AbstractContextManager
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Advance]:
+def progress_bar(title: str, total: int, always: bool = False) -> Iterator[Advance]:
+    """In a pipe, a quick task says nothing unless `always`."""
     console = Console(stderr=True)
     if sys.stderr.isatty() and not console.is_dumb_terminal:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -32,7 +33,7 @@ def progress_bar(title: str, total: int) -> Iterator[Advance]:
     def advance(count: int) -> None:
         nonlocal done, next_line
         done += count
-        if done == total or time.monotonic() >= next_line:
+        if (always and done == total) or time.monotonic() >= next_line:
             print(f"{title} {done:,}/{total:,}", file=sys.stderr, flush=True)
             next_line = time.monotonic() + _LINE_SECONDS
 

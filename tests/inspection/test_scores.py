@@ -116,3 +116,14 @@ def test_load_model_gives_the_stored_weights_and_draws_nothing(run):
     torch.testing.assert_close(trained.model.state_dict(), part(run, "model"), rtol=0, atol=0)
     assert (trained.step, trained.model.training, trained.recipe.num_classes) == (12, False, 10)
     assert trained.checksum != unbroken.load_model(run).checksum
+
+
+def test_a_resume_with_another_metric_ranks_the_stored_checkpoints_anew():
+    train("run", "edm", stop_at=10, **SMALL, keep_last=None)
+    best, worst = (best_by("run", "val_loss_ema", choose) for choose in (min, max))
+    with pytest.raises(unbroken.InputError, match="no such metric"):
+        unbroken.resume("run", {"keep_best_metric": "slip"}, local=True)
+    assert unbroken.load_model("run", step="best").step == best
+    changes = {"keep_best_metric": "val_loss_ema", "keep_best_mode": "max"}
+    unbroken.resume("run", changes, local=True)
+    assert unbroken.load_model("run", step="best").step == worst != best

@@ -2,6 +2,7 @@ import fcntl
 import json
 import re
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -118,7 +119,10 @@ def test_a_look_that_is_held_up_turns_no_launch_away(run):
 
 def test_a_score_where_higher_is_better_and_a_lineage(run):
     manifest = Shelf(open_folder(run)).manifest(10)
-    details = manifest.details | {"score_metric": "val_recall_ema", "score_value": 0.75}
+    details = manifest.details | {
+        "score_metric": "val_recall_ema",
+        "metrics": {"val_recall_ema": 0.75},
+    }
     ranked_by_recall = manifest.model_copy(update={"score": -0.75, "details": details})
     (run / "checkpoints/step-00000010/manifest.json").write_bytes(ranked_by_recall.encode())
     lineage = {"source": "old/model.th", "layout": "state dict", "step": 400}
@@ -160,8 +164,8 @@ def test_names_send_the_terminal_no_commands(run):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("status nowhere", "no run, sweep or folder of runs at"),
-        ("status runs/run/log.jsonl", "no run, sweep or folder of runs at"),
+        ("status nowhere", "nowhere"),
+        ("status runs/run/log.jsonl", "log.jsonl is not"),
         ("report runs/run nowhere --out page.html", "no run, sweep or folder of runs at"),
         ("report runs/run --out runs/run/run.json", "ends in .html"),
         ("report runs/run --out runs/run/run.json/page.html", "Cannot write"),
@@ -172,6 +176,11 @@ def test_bad_input(run, sweep, arguments, message):
     edit(sweep / "sweep.json", format_version=2)
     with pytest.raises(unbroken.InputError, match=message):
         call(*arguments.split())
+
+
+def test_status_waits_for_no_torch(run, sweep):
+    words = [sys.executable, "-X", "importtime", "-m", "unbroken", "status"]
+    assert " torch" not in subprocess.run(words, text=True, check=True, capture_output=True).stderr
 
 
 def _look_at_everything():

@@ -5,7 +5,6 @@ import io
 import pickle
 from typing import Any
 
-import torch
 import xxhash
 
 from unbroken.checkpointing.manifest import FileRecord
@@ -40,6 +39,8 @@ class _Meter:
 
 
 def write_part(folder: Folder, path: str, state: Any) -> FileRecord:
+    import torch  # only here, so that reading manifests does not wait for it
+
     records = []
 
     def serialise(sink: Sink) -> None:
@@ -75,6 +76,8 @@ def read_verified(folder: Folder, path: str, record: FileRecord) -> bytes:
 
 
 def read_part(folder: Folder, path: str, record: FileRecord) -> Any:
+    import torch
+
     data = read_verified(folder, path, record)
     try:
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

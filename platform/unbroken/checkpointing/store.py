@@ -72,14 +72,19 @@ class Store:
             manifest = self._create(step, parts, notes)
         self._known[step] = manifest
 
-    def prune(self, retention: Retention) -> None:
-        """Call only after a commit. What cannot be read is neither counted nor deleted."""
-        scores = {}
+    def manifests(self) -> dict[int, Manifest]:
+        """Those that can be read, by step."""
+        found = {}
         for step in self._shelf.folders():
             with contextlib.suppress(UnbrokenError):
                 if step not in self._known:
                     self._known[step] = self._shelf.manifest(step)
-                scores[step] = self._known[step].score
+                found[step] = self._known[step]
+        return found
+
+    def prune(self, retention: Retention) -> None:
+        """Call only after a commit. What cannot be read is neither counted nor deleted."""
+        scores = {step: manifest.score for step, manifest in self.manifests().items()}
         for step in retention.expired(scores):
             if step != self._lasting:
                 del self._known[step]

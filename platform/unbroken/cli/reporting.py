@@ -13,7 +13,7 @@ commands = typer.Typer()
 def status(
     path: Annotated[
         str,
-        typer.Argument(metavar="PATH", help="A run, a sweep or a folder of them: a path or URI."),
+        typer.Argument(metavar="PATH", help="A run, a sweep, a folder of them, or a checkpoint."),
     ] = "runs",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
@@ -21,7 +21,8 @@ def status(
 
     Shows the state (running, stopped, killed, failed, diverged or finished), the step, the best
     score, the checkpoints and the restarts. It changes nothing, and is safe while a run is live.
-    The exit status is 0 whatever the state.
+    The exit status is 0 whatever the state. Of a checkpoint, also another trainer's, it names the
+    layout, the step and the parts.
     """
     from unbroken.reports.status import print_status
 

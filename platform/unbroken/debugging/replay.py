@@ -1,7 +1,6 @@
 """`unbroken replay`: one step of a run again, in this process, through the run's own Stepper."""
 
 import contextlib
-import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from unbroken.launching.plan import newest_manifest
 from unbroken.randomness import CPU
 from unbroken.recipes.recipe import instantiate
 from unbroken.reduction.team import Team
-from unbroken.rundir.directory import CODE, RECORD, RunRecord, code_path
+from unbroken.rundir.directory import CODE, RunRecord, code_path
 from unbroken.settings.config import resolve
 from unbroken.storage import Location
 from unbroken.training.arithmetic import arithmetic, local_device
@@ -177,7 +176,7 @@ def _checkpoint_before(step: int, run: StoredRun, report: Report) -> Checkpoint 
         except DamageError as error:
             if not was_pruned(shelf, earlier):
                 report(Warned(printable(f"Damaged checkpoint: {error}. Starting further back.")))
-    if json.loads(run.folder.read(RECORD)).get("lineage"):
+    if RunRecord.require(run.folder).lineage:
         later = next((found for found in shelf.steps() if found >= step), None)
         advice = "" if later is None else f" The first step that can be replayed is {later + 1}."
         raise InputError(

@@ -35,7 +35,10 @@ def each_example(part: Part, work: Callable[[Example], T], title: str) -> Iterat
         return results
 
     faults: list[str] = []
-    with progress_bar(title, part.size) as advance, ThreadPoolExecutor(_THREADS) as pool:
+    with (
+        progress_bar(title, part.size, always=True) as advance,
+        ThreadPoolExecutor(_THREADS) as pool,
+    ):
         for results in _in_order(pool, attempt, part.examples()):
             advance(len(results))
             faults += [str(result) for result in results if isinstance(result, InputError)]

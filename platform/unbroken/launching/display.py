@@ -1,6 +1,7 @@
 """What the person at the terminal sees: a progress bar, or plain lines in a pipe."""
 
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ from unbroken.events import Event, Said, Started, Stepped, Validated, Warned
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10.0
-_SHOWN_METRICS = ("train_loss", "val_loss", "val_loss_ema")
+_SHOWN_METRICS = re.compile(r"train_loss|val_(loss|frechet_[a-z0-9]+)(_ema)?")
 _CLEAR_LINE = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
 
 
@@ -50,9 +51,10 @@ class Display:
             case Stepped(step, loss):
                 self._progress(step, loss)
             case Validated(step, metrics):
-                shown = (
-                    f"{name} {metrics[name]:.5g}" for name in _SHOWN_METRICS if name in metrics
+                names = sorted(
+                    filter(_SHOWN_METRICS.fullmatch, metrics), key=lambda n: "loss" not in n
                 )
+                shown = (f"{name} {metrics[name]:.5g}" for name in names)
                 self._line("  ".join([f"step {step}", *shown]))
             case Said(text):
                 self._line(text)

@@ -1,6 +1,5 @@
 """Where a run stands, from its small files alone."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -10,16 +9,14 @@ from unbroken.checkpointing.retention import ranked
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError
 from unbroken.rundir.attempts import all_attempts, last_attempt
-from unbroken.rundir.directory import LOG, RECORD, RunRecord
+from unbroken.rundir.directory import LOG, RunRecord
 from unbroken.rundir.ownership import is_owned
 from unbroken.rundir.rows import last_logged_step
 from unbroken.storage.folder import Folder, Log
+from unbroken.training.ranking import BY_DEFAULT
 
 T = TypeVar("T")
 State = Literal["running", "stopped", "killed", "failed", "diverged", "finished"]
-
-# The first of these is the score of a manifest that does not name its metric.
-_UNNAMED_SCORES = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
 
 
 class Best(NamedTuple):
@@ -79,7 +76,7 @@ def run_status(folder: Folder) -> RunStatus | None:
     """None if the folder is no run."""
     if not (record := RunRecord.read(folder)):
         return None
-    lineage = json.loads(folder.read(RECORD)).get("lineage")
+    lineage = record.lineage
     is_live, attempts = _owned_and_attempts(folder)
     manifests, damage = _manifests(Shelf(folder))
     last, max_steps = attempts[-1] if attempts else {}, record.settings["max_steps"]
@@ -141,7 +138,7 @@ def _manifests(shelf: Shelf) -> tuple[dict[int, Manifest], list[str]]:
 def _best(manifests: dict[int, Manifest]) -> Best | None:
     for step in ranked({step: manifest.score for step, manifest in manifests.items()}):
         details = manifests[step].details
-        unnamed = next((n for n in _UNNAMED_SCORES if n in details.get("metrics", ())), "score")
-        value: Any = details.get("score_value", manifests[step].score)
-        return Best(details.get("score_metric", unnamed), value, step)
+        metrics = {"score": manifests[step].score} | details.get("metrics", {})
+        name = next(n for n in (details.get("score_metric"), *BY_DEFAULT, "score") if n in metrics)
+        return Best(name, metrics[name], step)
     return None

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Mapping
 
 from unbroken.reports.run_status import RunStatus
-from unbroken.reports.survey import FolderStatus, nothing_there, survey
+from unbroken.reports.survey import FolderStatus, survey
 from unbroken.reports.sweep_status import SweepStatus, TrialStatus
 from unbroken.reports.unreadable import Unreadable
+from unbroken.rundir.rows import finite_or_none
 from unbroken.storage import Location
 from unbroken.sweeps.tables import print_table, printable
 from unbroken.sweeps.values import show
@@ -19,7 +20,8 @@ _MOST_CHECKPOINTS = 8
 def print_status(location: Location, as_json: bool) -> None:
     found = survey(location)
     if found is None:
-        raise nothing_there(location)
+        _print_checkpoint(location, as_json)
+        return
     if as_json:
         print(json.dumps(found.as_json(), indent=1))
         return
@@ -54,6 +56,30 @@ def _print_facts(facts: Mapping[str, str | None]) -> None:
     for name, text in facts.items():
         if text:
             print(f"{name:{width}}  {printable(text)}", flush=True)
+
+
+def _print_checkpoint(location: Location, as_json: bool) -> None:
+    from unbroken.exchange.description import describe_source  # it imports torch
+    from unbroken.launching.display import Display
+
+    found = describe_source(location, Display())
+    if as_json:
+        print(json.dumps({"kind": "checkpoint", **finite_or_none(found)}, indent=1))
+        return
+    stored = {
+        "Epoch": found["epoch"],
+        "Examples seen": found["examples"],
+        "Best score": found["best_score"],
+    }
+    facts = {
+        "Checkpoint": found["path"],
+        "Layout": found["layout"],
+        "Step": "not stored" if found["step"] is None else str(found["step"]),
+        **{name: show(value) for name, value in stored.items() if value is not None},
+        "Parts": ", ".join(found["parts"]),
+        "Weights": f"{found['elements']:,} in {found['tensors']:,} tensors",
+    }
+    _print_facts(facts)
 
 
 def _print_run(run: RunStatus) -> None:

@@ -1,20 +1,24 @@
 """Making, recognising and updating a run directory."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from unbroken.checkpointing import shelf
 from unbroken.errors import InputError, newer_format
-from unbroken.recipes.reference import RecipeReference, read_source, source_digest
 from unbroken.rundir import ownership
 from unbroken.settings.text import dump_mapping, parse_mapping
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.uris import in_job_upload
+
+if TYPE_CHECKING:  # it imports torch, for which `status` should not wait
+    from unbroken.recipes.reference import RecipeReference
 
 FORMAT_VERSION = 1
 
@@ -77,6 +81,8 @@ class RunRecord:
 
     def find_recipe(self, folder: Folder) -> tuple[RecipeReference, bool]:
         """The recipe, and whether its file is gone so that the run's own copy stands in."""
+        from unbroken.recipes.reference import RecipeReference, read_source
+
         if self.code is None:
             return RecipeReference(**self.recipe), False
         path = Path(self.recipe["target"])
@@ -87,6 +93,8 @@ class RunRecord:
 
 def code_path(recipe: RecipeReference) -> str | None:
     """Named by content, so every version that trained the run stays."""
+    from unbroken.recipes.reference import source_digest
+
     if recipe.source is None:
         return None
     return f"{CODE}/{source_digest(recipe.source)[:8]}-{Path(recipe.target).name}"

@@ -66,10 +66,14 @@ def _walk(
         for entry in found:
             if skip(entry.name):
                 continue
-            if entry.is_dir():
-                yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip, (*above, real))
-            else:
-                yield prefix + entry.name, _stamp(entry.stat())
+            try:
+                if entry.is_dir():
+                    yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip, (*above, real))
+                else:
+                    yield prefix + entry.name, _stamp(entry.stat())
+            except FileNotFoundError as error:  # a live run renames things
+                if os.path.lexists(error.filename):  # a link that leads nowhere
+                    raise
 
 
 class DiskLog(Log):

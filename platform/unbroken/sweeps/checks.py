@@ -64,8 +64,9 @@ def _probe(design: Design) -> list[str] | None:
 
 
 def _metric_names(design: Design, config: Config) -> list[str]:
-    """Only running a recipe tells its own. This validates the untrained model on two examples."""
+    """Only running a recipe tells its own. This validates the untrained model on a few examples."""
     tiny = {"batch_size": 2, "microbatches": 1, "val_batch_size": None}
+    tiny |= {"eval_samples": 4, "eval_real_images": None}
     config = dataclasses.replace(config, settings=config.settings.model_copy(update=tiny))
     with arithmetic(config.settings, CPU):
         recipe = instantiate(design.recipe.load(), config, CPU)

@@ -7,12 +7,12 @@ from typing import Any
 from unbroken.errors import InputError, did_you_mean
 from unbroken.settings.schema import Settings
 
-_BY_DEFAULT = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
+BY_DEFAULT = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
 _SAMPLE_SCORE = re.compile(r"val_(frechet|precision|recall)_(pixels|dinov2|custom)(_ema\d*)?")
 
 
 def ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> str | None:
-    wanted = (settings.keep_best_metric,) if settings.keep_best_metric else _BY_DEFAULT
+    wanted = (settings.keep_best_metric,) if settings.keep_best_metric else BY_DEFAULT
     return next((name for name in wanted if name in metrics), None)
 
 

@@ -18,7 +18,7 @@ from unbroken.rundir.ownership import Fence
 from unbroken.rundir.rows import finite_or_none
 from unbroken.storage.folder import Folder
 from unbroken.training.cadence import Cadence
-from unbroken.training.ranking import score_of
+from unbroken.training.ranking import ranking_metric, score_of
 from unbroken.training.state import State, snapshot_parts
 
 
@@ -54,6 +54,8 @@ class Recorder:
         if resumed:
             store.prune(retention)  # a kill may have come between a commit and its pruning
         self._cadence = cadence
+        self._store = store
+        self._has_validated, self._is_ranked = False, resumed is None
         self._snapshots = Store(folder, fence.guard, SNAPSHOTS)
         if settings.ema_sigma_rel:
             self._snapshots.clear_litter()
@@ -90,13 +92,29 @@ class Recorder:
             "metrics": finite_or_none(metrics),
             **self._facts,
         }
-        score = score_of(self._state.recipe.settings, metrics)
-        self._saver.save(progress.step, self._state.parts(), score, details)
+        self._has_validated = self._has_validated or bool(metrics)
+        self._saver.save(progress.step, self._state.parts(), *self._ranked(details))
         self._saved, self._saved_at = (progress.step, observed), time.monotonic()
+
+    def _ranked(self, details: dict[str, Any]) -> tuple[float | None, dict[str, Any]]:
+        settings, metrics = self._cadence.settings, details["metrics"]
+        named = {"score_metric": ranking_metric(settings, metrics)}
+        return score_of(settings, metrics), details | named
+
+    def _rank_anew(self) -> None:
+        """A resume may have changed the metric. This waits for a validation to prove the new one,
+        or a slip of the finger would cost the best checkpoint."""
+        for step, manifest in self._store.manifests().items():
+            score, details = self._ranked(manifest.details)
+            if score != manifest.score:
+                self._store.commit(step, {}, score, details)
+        self._is_ranked = True
 
     def _before_commit(self, step: int, parts: Mapping[str, Any]) -> None:
         """On the saver's thread. A resume will not come back for what precedes its checkpoint."""
         self.journal.sync()
+        if self._has_validated and not self._is_ranked:
+            self._rank_anew()
         if self._cadence.snapshots(step):
             names = [*snapshot_parts(self._cadence.settings), "recipe"]
             self._snapshots.commit(step, {name: parts[name] for name in names}, None, {})
