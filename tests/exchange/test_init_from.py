@@ -82,6 +82,15 @@ def test_counters_scaler_and_lineage():
     assert part("other", "progress")["examples"] == 54 + 4 * 4
 
 
+def test_the_logs_and_a_cosine_in_kimg_go_on_from_kept_examples():
+    settings = {"batch_size": 2, "lr_schedule": "cosine", "lr_rampup_kimg": 0.004}
+    settings |= {"log_every_updates": 1, "val_extra_steps": 10}
+    start(FOREIGN / "restart-v1", settings, keep_progress=True)
+    rows = log("run", "train")
+    assert [row["step"] for row in rows] == [11, 12, 13, 14]
+    assert all(earlier["lr"] > later["lr"] > 1e-4 for earlier, later in itertools.pairwise(rows))
+
+
 def test_a_fork_with_the_same_settings_continues_bit_for_bit(parent, capsys):
     start(parent, {"keep_last": 1}, AWKWARD, init_step=5, keep_progress=True)
     ours, theirs = bits("run"), bits(parent)

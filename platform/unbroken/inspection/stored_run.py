@@ -1,14 +1,12 @@
 """Opening a run to read it, and writing what comes of that."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from unbroken.checkpointing.shelf import FOLDER
 from unbroken.errors import InputError
 from unbroken.recipes.recipe import Recipe
-from unbroken.rundir.directory import SNAPSHOTS, RunRecord, require_lasting
+from unbroken.rundir.directory import RunRecord, require_fit_for_output
 from unbroken.settings.config import Config, resolve
 from unbroken.storage import Location, open_folder, open_parent
 from unbroken.storage.folder import Content, Folder
@@ -39,9 +37,7 @@ class StoredRun:
 def write_output(location: Location, content: Content) -> str:
     """Returns where it went."""
     folder, name = open_parent(location)
-    require_lasting(folder)
-    if re.search(rf"/({FOLDER}|{SNAPSHOTS})/step-\d+/[^/]*$", folder.show(name)):
-        raise InputError(f"{folder.show(name)} lies inside a checkpoint. Choose another --out.")
+    require_fit_for_output(folder, name)
     try:
         folder.write(name, content)
     except OSError as error:

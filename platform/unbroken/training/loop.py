@@ -103,7 +103,7 @@ class Loop:
                 self.report(
                     Warned(f"Step {progress.step} was not finite, and is skipped ({count}).")
                 )
-        if self.cadence.logs(progress.step):
+        if progress.last and self.cadence.logs(progress.step):
             summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
             if self.state.scaler.is_enabled():
                 summary["loss_scale"] = self.state.scaler.get_scale()

@@ -47,7 +47,9 @@ class Stepper:
         self._team = team
         self._worker = worker
         self._settings = settings = state.recipe.settings
-        self._total_examples = data.order.examples_before(settings.max_steps)
+        # A run that took over another's progress may have seen batches of another size.
+        inherited = state.progress.examples - data.order.examples_before(state.progress.step)
+        self._total_examples = inherited + data.order.examples_before(settings.max_steps)
         trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
         is_alone = settings.microbatches == team.size == 1
         self._gradients = LoneGradient(trainable) if is_alone else GradientSum(trainable, team)
