@@ -76,7 +76,7 @@ def test_each_kind_of_file_opens_whole_and_is_refused_cut(kind):
         (b"<!DOCTYPE html>", "not a checkpoint.*DOCTYPE"),
         ([torch.ones(1)], "no known layout: it holds a list"),
         ({}, "no known layout"),
-        ({"net": {"w": torch.ones(1)}, "\x1b[2J": 1}, r"found the keys net, '\\x1b\[2J'"),
+        ({"net": {"w": torch.ones(1)}, "\x1b[2J": 1}, r"found the keys net and \\x1b\[2J"),
         ({"w": torch.ones(1, device="meta")}, "without its values"),
         ({"model_state_dict": {"w": torch.ones(1)}, "step": "ten"}, "no known layout"),
     ],

@@ -59,8 +59,8 @@ def test_a_folder_or_a_prefix_leads_to_the_file(given, step, file):
 @pytest.mark.parametrize(
     ("given", "step", "message"),
     [
-        ("staged", None, "several checkpoints. Give one of them: seq/, vae/"),
-        ("restart-v1", "5", "no checkpoint of step 5. It has 0, 4, 8, 10"),
+        ("staged", None, "several checkpoints. Give one of them: seq/ and vae/"),
+        ("restart-v1", "5", "no checkpoint of step 5. It has 0, 4, 8 and 10"),
         ("five-file", "5", "step 12.* is not a checkpoint of step 5"),
         ("five-file/earliest", None, "does not exist"),
         ("five-file", "newest", "Expected last, best or a step"),
@@ -74,7 +74,7 @@ def test_what_cannot_be_found(given, step, message):
 def test_two_prefixes_in_one_folder_are_both_named(copy_of):
     folder = copy_of("five-file")
     shutil.copy(folder / "latest-model.th", folder / "iter-4-model.th")
-    with pytest.raises(InputError, match=r"iter-4-model\.th, latest-model\.th"):
+    with pytest.raises(InputError, match=r"iter-4-model\.th and latest-model\.th"):
         opened(folder)
 
 

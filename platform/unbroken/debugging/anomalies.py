@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 import unbroken
 from unbroken.debugging.bits import leaves, tensors_in
-from unbroken.debugging.text import listed
+from unbroken.wording import listed
 
 _NOT_THE_USERS = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, unbroken))
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+), in .*\n(.*)')

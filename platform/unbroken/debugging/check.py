@@ -11,7 +11,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from unbroken.debugging.checkup import Checkup
 from unbroken.debugging.experiments import WORKERS, open_lab
-from unbroken.debugging.text import printable, say
+from unbroken.debugging.text import say
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import Report
 from unbroken.launching.plan import plan_train
@@ -19,6 +19,7 @@ from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference, find_recipe, refuse_while_importing_a_recipe
 from unbroken.settings.text import read_mapping
 from unbroken.storage import Location
+from unbroken.wording import printable_lines
 
 
 def check(
@@ -62,7 +63,7 @@ def find_faults(
         if fault.cause:
             lines.append(f"  Likely cause: {'as above.' if fault.cause in causes else fault.cause}")
             causes.append(fault.cause)
-    return printable("\n".join(lines))
+    return printable_lines("\n".join(lines))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from unbroken.debugging import experiments
 from unbroken.debugging.diagnosis import Diagnosis, diagnose
 from unbroken.debugging.experiments import Experiment, Lab
 from unbroken.debugging.logs import LogLines
-from unbroken.debugging.text import counted, listed, printable, say
+from unbroken.debugging.text import say
 from unbroken.debugging.tracing import Trace
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import Report, Warned
@@ -16,6 +16,7 @@ from unbroken.recipes.reference import RecipeReference
 from unbroken.rundir.attempts import last_attempt
 from unbroken.settings.config import Config
 from unbroken.storage.folder import Folder
+from unbroken.wording import counted, listed, printable_lines
 
 _USUAL_STEPS = 6
 _LONGEST_EPOCH = 30  # in steps, that a check goes through to meet its short batch and the next
@@ -60,7 +61,7 @@ class Checkup:
         self._reference = folder, trace = self._first_run(steps)
         self._seconds = _PATIENCE + 20 * (time.monotonic() - started)
         for warning in trace.warnings:
-            report(Warned(printable(warning)))
+            report(Warned(printable_lines(warning)))
         if sum(line.event == "skip" for line in LogLines(folder).after(0)) == steps:
             raise UnbrokenError(
                 f"None of the {steps} steps was finite, so there is no update to compare. "

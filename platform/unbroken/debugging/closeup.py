@@ -13,11 +13,12 @@ from torch import Tensor
 
 from unbroken.checkpointing.plain_names import plain_state_dict
 from unbroken.debugging.anomalies import Anomalies, is_finite
-from unbroken.debugging.text import listed, say, table
+from unbroken.debugging.text import say, table
 from unbroken.events import Report
 from unbroken.training.losses import as_floats
 from unbroken.training.progress import StepResult
 from unbroken.training.state import State
+from unbroken.wording import listed
 
 _MOST_LAYERS = 10
 

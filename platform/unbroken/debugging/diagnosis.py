@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from unbroken.debugging.experiments import Experiment
 from unbroken.debugging.log_diff import compare_logs
-from unbroken.debugging.text import listed
 from unbroken.debugging.tracing import Piece, Trace
 from unbroken.storage.folder import Folder
+from unbroken.wording import listed
 
 _PRIVATE_GENERATOR = (
     "A private generator, which the platform neither seeds nor saves. "

@@ -10,7 +10,7 @@ from unbroken.checkpointing.shelf import Shelf
 from unbroken.debugging.log_diff import changed_on_resume, compare_logs
 from unbroken.debugging.shelves import LoneCheckpoint, is_checkpoint, is_run, readable, was_pruned
 from unbroken.debugging.tensor_diff import CheckpointComparison, compare_checkpoints
-from unbroken.debugging.text import counted, listed, printable, say, table
+from unbroken.debugging.text import say, table
 from unbroken.errors import DamageError, InputError
 from unbroken.events import Report
 from unbroken.launching.launch import shown
@@ -20,6 +20,7 @@ from unbroken.settings.schema import Settings
 from unbroken.settings.text import show_value
 from unbroken.storage import Location, open_folder
 from unbroken.storage.folder import Folder
+from unbroken.wording import counted, listed, printable_lines
 
 _MOST_GAPS = 10
 _SHAPE_EVALUATIONS = ("val_seed", "val_batch_size", "preview_count")
@@ -71,7 +72,9 @@ def diff(first: Location, second: Location, step: int | None, report: Report) ->
         except DamageError as error:
             if any(was_pruned(side.shelf, at) for side, at in chosen):
                 continue  # a live run has moved on
-            raise DamageError(printable(f"{error}. --step compares another checkpoint.")) from None
+            raise DamageError(
+                printable_lines(f"{error}. --step compares another checkpoint.")
+            ) from None
         say(report, *lines)
         return same
 

@@ -16,7 +16,7 @@ from unbroken.debugging.confirmation import Confirmation
 from unbroken.debugging.diff import differences
 from unbroken.debugging.logs import LogLines
 from unbroken.debugging.shelves import readable, was_pruned
-from unbroken.debugging.text import counted, printable, say
+from unbroken.debugging.text import say
 from unbroken.errors import DamageError, InputError, UnbrokenError
 from unbroken.events import Event, Report, Started, Stepped, Warned
 from unbroken.inspection.stored_run import StoredRun
@@ -35,6 +35,7 @@ from unbroken.training.job import Worker
 from unbroken.training.progress import StepResult
 from unbroken.training.state import Data, State
 from unbroken.training.step import Stepper
+from unbroken.wording import counted, printable_lines
 
 _QUIET_SECONDS = 1.0
 _FINITE_BUT_DIVERGED = (
@@ -95,7 +96,7 @@ def replay(
 
         say(report, f"Replaying {shown(run.folder)} from {origin} ({device}).")
         for doubt in doubts:
-            report(Warned(printable(f"The bits may not be the run's: {doubt}.")))
+            report(Warned(printable_lines(f"The bits may not be the run's: {doubt}.")))
         if confirmation.logged_until < step:
             report(Warned(f"The log ends before step {step}. The run may not have come so far."))
         worker = Worker(0, 1, device, report, lambda: None)
@@ -105,7 +106,9 @@ def replay(
 
     if confirmation.mismatch:
         finding = f"The replay is not the run: {confirmation.mismatch}."
-        raise UnbrokenError(printable(f"{finding} Likely cause: {'; '.join(doubts) or _UNKNOWN}."))
+        raise UnbrokenError(
+            printable_lines(f"{finding} Likely cause: {'; '.join(doubts) or _UNKNOWN}.")
+        )
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,9 @@ def _checkpoint_before(step: int, run: StoredRun, report: Report) -> Checkpoint 
             return shelf.load(earlier)
         except DamageError as error:
             if not was_pruned(shelf, earlier):
-                report(Warned(printable(f"Damaged checkpoint: {error}. Starting further back.")))
+                report(
+                    Warned(printable_lines(f"Damaged checkpoint: {error}. Starting further back."))
+                )
     if RunRecord.require(run.folder).lineage:
         later = next((found for found in shelf.steps() if found >= step), None)
         advice = "" if later is None else f" The first step that can be replayed is {later + 1}."

@@ -11,7 +11,7 @@ from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX, read_part, read_verified
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.debugging import bits
-from unbroken.debugging.text import counted
+from unbroken.wording import counted
 
 _LONGEST_VALUE = 40
 

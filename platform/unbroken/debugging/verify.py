@@ -13,7 +13,7 @@ from unbroken.debugging.shelves import (
     readable,
     was_pruned,
 )
-from unbroken.debugging.text import counted, listed, say
+from unbroken.debugging.text import say
 from unbroken.errors import DamageError, InputError
 from unbroken.events import Report
 from unbroken.launching.launch import shown
@@ -21,6 +21,7 @@ from unbroken.rundir.attempts import last_attempt
 from unbroken.rundir.directory import SNAPSHOTS, RunRecord
 from unbroken.storage import Location, open_folder
 from unbroken.storage.folder import Folder
+from unbroken.wording import counted, listed
 
 _DEPTH = 4  # the trials of a sweep in a folder of runs lie three deep
 

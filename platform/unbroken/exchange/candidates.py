@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from unbroken.errors import InputError
-from unbroken.exchange.files import ENDINGS, listed, printable
+from unbroken.exchange.files import ENDINGS
 from unbroken.exchange.layouts import DEEPSPEED, FIVE_FILE, SPLIT
 from unbroken.exchange.own import is_own
 from unbroken.storage.folder import Folder
+from unbroken.wording import listed, printable
 
 LATEST = "latest"  # DeepSpeed's text file that names a tag
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from unbroken.checkpointing.staging import Staging
 from unbroken.errors import InputError
 from unbroken.events import Report, Said
-from unbroken.exchange.files import ENDINGS, listed, printable
+from unbroken.exchange.files import ENDINGS
 from unbroken.exchange.layouts import SPLIT
 from unbroken.exchange.names import Weights
 from unbroken.exchange.opening import open_source
@@ -24,6 +24,7 @@ from unbroken.rundir.directory import require_fit_for_output
 from unbroken.storage import Location, open_folder, open_parent
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import UNFINISHED, Folder
+from unbroken.wording import listed, printable
 
 Encoder = Callable[[], bytes]
 

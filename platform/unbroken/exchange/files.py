@@ -8,7 +8,7 @@ import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -20,6 +20,7 @@ import xxhash
 from unbroken.errors import InputError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
+from unbroken.wording import printable
 
 Kind = Literal["zip", "legacy", "safetensors"]
 
@@ -66,17 +67,6 @@ class Files:
             holes = _tensor_bytes(file, size, kind, entries) if outline or self._outline else []
             with _local_copy(file, size, holes) as copy:
                 return _unpack(copy, kind, mappable, shown)
-
-
-def printable(text: object) -> str:
-    """A name from a file, with nothing in it that a terminal would act on."""
-    return str(text) if str(text).isprintable() else ascii(str(text))
-
-
-def listed(names: Iterable[object], most: int = 8) -> str:
-    shown = list(map(printable, names))
-    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
 
 
 def _kind(file: IO[bytes], size: int, shown: str) -> Kind:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unbroken.exchange.files import listed, printable
 from unbroken.exchange.names import Grouped, Weights, ties
+from unbroken.wording import listed, printable
 
 _ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 

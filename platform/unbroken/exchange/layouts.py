@@ -12,9 +12,10 @@ from torch import Tensor
 
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
-from unbroken.exchange.files import Files, listed, printable
+from unbroken.exchange.files import Files
 from unbroken.exchange.names import Weights, unwrapped, wrapper_prefix
 from unbroken.exchange.source import Source
+from unbroken.wording import listed, printable
 
 FIVE_FILE = re.compile(r"(.+)-(model|model-ema|opt|sched|scaler)\.th")
 SPLIT = {"raw": "pytorch_model_module.pt", "ema": "pytorch_model_ema.pt"}

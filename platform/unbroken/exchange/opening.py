@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
 from unbroken.exchange.candidates import LATEST, Candidate, find_series, several, tagged_latest
-from unbroken.exchange.files import Files, listed
+from unbroken.exchange.files import Files
 from unbroken.exchange.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.exchange.own import is_checkpoint, is_own, read_own, weights_in
 from unbroken.exchange.source import Source
 from unbroken.storage import Location, open_folder, open_parent
 from unbroken.storage.folder import Folder
+from unbroken.wording import listed
 
 
 def open_source(

@@ -13,13 +13,13 @@ from unbroken.checkpointing.parts import SUFFIX
 from unbroken.checkpointing.shelf import Checkpoint, Shelf, load_parts, read_manifest
 from unbroken.errors import DamageError, InputError
 from unbroken.events import Report
-from unbroken.exchange.files import listed
 from unbroken.exchange.names import Grouped
 from unbroken.exchange.source import Source
 from unbroken.rundir import ownership
 from unbroken.rundir.directory import ATTEMPTS, RECORD
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder
+from unbroken.wording import listed
 
 _WEIGHTS = re.compile(r"model(?:-(ema\d*))?")
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from unbroken.checkpointing.shelf import Checkpoint
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
-from unbroken.exchange.files import printable
 from unbroken.exchange.names import Grouped, Weights, overlaid, pair, ties
+from unbroken.wording import printable
 
 
 @dataclass(frozen=True)

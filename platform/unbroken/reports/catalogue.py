@@ -11,7 +11,8 @@ from unbroken.settings.fields import Options, is_free
 from unbroken.settings.schema import RIVALS, Settings
 from unbroken.settings.text import show_value
 from unbroken.sweeps.space import built_in_spaces
-from unbroken.sweeps.tables import print_table, printable
+from unbroken.sweeps.tables import print_table
+from unbroken.wording import printable
 
 
 class Setting(NamedTuple):

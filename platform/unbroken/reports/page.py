@@ -25,8 +25,8 @@ from unbroken.reports.unreadable import Unreadable
 from unbroken.storage import Location, open_parent
 from unbroken.storage.uris import is_uri
 from unbroken.sweeps.heat_map import HeatMap, heat_map
-from unbroken.sweeps.tables import printable
 from unbroken.sweeps.values import show
+from unbroken.wording import printable
 
 Found = TypeVar("Found", bound=RunStatus | SweepStatus)
 

@@ -11,8 +11,9 @@ from unbroken.reports.sweep_status import SweepStatus, TrialStatus
 from unbroken.reports.unreadable import Unreadable
 from unbroken.rundir.rows import finite_or_none
 from unbroken.storage import Location
-from unbroken.sweeps.tables import print_table, printable
+from unbroken.sweeps.tables import print_table
 from unbroken.sweeps.values import show
+from unbroken.wording import printable
 
 _MOST_CHECKPOINTS = 8
 

@@ -7,12 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from unbroken.settings.text import show_value
-
-
-def printable(text: str) -> str:
-    """Quoted and escaped, if a terminal would take any of it for a command."""
-    return text if text.isprintable() else show_value(text)
+from unbroken.wording import printable
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

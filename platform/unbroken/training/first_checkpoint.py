@@ -7,12 +7,12 @@ from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.store import Store
 from unbroken.errors import InputError
 from unbroken.events import Report, Said
-from unbroken.exchange.files import listed
 from unbroken.exchange.fitting import torn_ties
 from unbroken.exchange.lineage import Lineage
 from unbroken.settings.config import Config
 from unbroken.training.inheritance import Inheritance
 from unbroken.training.state import Data, State
+from unbroken.wording import listed
 
 
 def commit_inherited(

@@ -9,7 +9,6 @@ from unbroken.batches.order import DataOrder
 from unbroken.checkpointing.plain_names import names_of
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
-from unbroken.exchange.files import listed
 from unbroken.exchange.fitting import Misfit, fit_optimizer, fit_weights
 from unbroken.exchange.lineage import Init
 from unbroken.exchange.names import Weights, overlaid, ties, wrapper_prefix
@@ -21,6 +20,7 @@ from unbroken.settings.schema import Settings
 from unbroken.training.compatibility import differences_from
 from unbroken.training.progress import Progress
 from unbroken.training.state import State, trainable_names, weights_part
+from unbroken.wording import listed
 
 _MOST_IN_AN_ERROR = 12
 _OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum")

@@ -1,0 +1,24 @@
+"""Names and numbers as parts of a message."""
+
+from collections.abc import Iterable
+
+
+def printable(text: object) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 6) -> str:
+    """`a`, `a and b`, `a, b and c`, or `a, b and 7 more`."""
+    words = list(map(printable, items))
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
