@@ -22,15 +22,19 @@ class NoiseEmbedding(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dropout: float = 0.0, conditional: bool = False) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.condition = nn.Linear(width, width)
+        if conditional:
+            self.condition = nn.Linear(width, width)
         self.first = nn.Linear(width, width)
         self.second = nn.Sequential(nn.SiLU(), nn.Dropout(dropout), nn.Linear(width, width))
 
-    def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
-        return hidden + self.second(self.first(self.norm(hidden)) + self.condition(condition))
+    def forward(self, hidden: Tensor, condition: Tensor | None = None) -> Tensor:
+        inner = self.first(self.norm(hidden))
+        if condition is not None:
+            inner = inner + self.condition(condition)
+        return hidden + self.second(inner)
 
 
 class ResidualMlp(nn.Module):
@@ -43,7 +47,9 @@ class ResidualMlp(nn.Module):
         self.noise = NoiseEmbedding(width)
         self.label = nn.Embedding(classes + 1, width)
         self.enter = nn.Linear(math.prod(shape), width)
-        self.blocks = nn.ModuleList(ResidualBlock(width, dropout) for _ in range(blocks))
+        self.blocks = nn.ModuleList(
+            ResidualBlock(width, dropout, conditional=True) for _ in range(blocks)
+        )
         self.leave = nn.Linear(width, math.prod(shape))
         nn.init.zeros_(self.leave.weight)
         nn.init.zeros_(self.leave.bias)

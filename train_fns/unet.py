@@ -19,7 +19,7 @@ Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 _KEEP_VARIANCE = math.sqrt(0.5)  # of a sum of two branches
 
 
-def _norm(width: int) -> nn.GroupNorm:
+def group_norm(width: int) -> nn.GroupNorm:
     """At most 32 groups, of at least 4 channels."""
     return nn.GroupNorm(math.gcd(width // 4, 32), width)
 
@@ -30,16 +30,16 @@ def _silent(layer: Layer) -> Layer:
     return layer
 
 
-def _halve(hidden: Tensor) -> Tensor:
+def halve(hidden: Tensor) -> Tensor:
     return functional.avg_pool2d(hidden, 2, ceil_mode=True)
 
 
-def _double(hidden: Tensor, like: Tensor) -> Tensor:
-    """Repeat each pixel, and crop where an odd side was rounded up."""
+def double(hidden: Tensor, size: Sequence[int]) -> Tensor:
+    """Repeat each pixel, and crop to `size` where an odd side was rounded up."""
     count, channels, height, width = hidden.shape
     repeated = hidden[:, :, :, None, :, None].expand(-1, -1, -1, 2, -1, 2)
     doubled = repeated.reshape(count, channels, 2 * height, 2 * width)
-    return doubled[:, :, : like.shape[2], : like.shape[3]]
+    return doubled[:, :, : size[0], : size[1]]
 
 
 class Attention(nn.Module):
@@ -47,7 +47,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = _norm(width)
+        self.norm = group_norm(width)
         self.project = nn.Linear(width, 3 * width)
         self.leave = _silent(nn.Linear(width, width))
 
@@ -59,18 +59,29 @@ class Attention(nn.Module):
 
 class Block(nn.Module):
     def __init__(
-        self, before: int, after: int, condition: int, dropout: float, attends: bool
+        self,
+        before: int,
+        after: int,
+        condition: int = 0,
+        dropout: float = 0.0,
+        attends: bool = False,
     ) -> None:
         super().__init__()
-        self.first = nn.Sequential(_norm(before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1))
-        self.condition = nn.Linear(condition, after)
+        self.first = nn.Sequential(
+            group_norm(before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1)
+        )
+        if condition:
+            self.condition = nn.Linear(condition, after)
         last = _silent(nn.Conv2d(after, after, 3, padding=1))
-        self.second = nn.Sequential(_norm(after), nn.SiLU(), nn.Dropout(dropout), last)
+        self.second = nn.Sequential(group_norm(after), nn.SiLU(), nn.Dropout(dropout), last)
         self.shortcut = nn.Identity() if before == after else nn.Conv2d(before, after, 1)
         self.attention = Attention(after) if attends else nn.Identity()
 
-    def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
-        change = self.second(self.first(hidden) + self.condition(condition)[:, :, None, None])
+    def forward(self, hidden: Tensor, condition: Tensor | None = None) -> Tensor:
+        inner = self.first(hidden)
+        if condition is not None:
+            inner = inner + self.condition(condition)[:, :, None, None]
+        change = self.second(inner)
         return self.attention((self.shortcut(hidden) + change) * _KEEP_VARIANCE)
 
 
@@ -127,7 +138,7 @@ class UNet(nn.Module):
             for index in range(blocks + 1):
                 self.up.append(block(channels, attends and index == blocks, skips.pop()))
         last = _silent(nn.Conv2d(current, shape[0], 3, padding=1))
-        self.leave = nn.Sequential(_norm(current), nn.SiLU(), last)
+        self.leave = nn.Sequential(group_norm(current), nn.SiLU(), last)
         self.blocks = blocks
 
     def forward(self, images: Tensor, level: Tensor, labels: Tensor) -> Tensor:
@@ -136,7 +147,7 @@ class UNet(nn.Module):
         for index, block in enumerate(self.down):
             depth, place = divmod(index, self.blocks)
             if depth and not place:
-                skips.append(self.after_halving[depth - 1](_halve(skips[-1]), condition))
+                skips.append(self.after_halving[depth - 1](halve(skips[-1]), condition))
             skips.append(block(skips[-1], condition))
         hidden = skips[-1]
         for block in self.middle:
@@ -144,6 +155,7 @@ class UNet(nn.Module):
         for index, block in enumerate(self.up):
             rise, place = divmod(index, self.blocks + 1)
             if rise and not place:
-                hidden = self.after_doubling[rise - 1](_double(hidden, skips[-1]), condition)
+                hidden = double(hidden, skips[-1].shape[2:])
+                hidden = self.after_doubling[rise - 1](hidden, condition)
             hidden = block(torch.cat([hidden, skips.pop()], dim=1), condition)
         return self.leave(hidden)

@@ -7,7 +7,8 @@ from sklearn.svm import SVC
 from tests.support.processes import command, train_on_gloo
 from tests.support.runs import bits, train
 from train_fns.digits import load_digits
-from train_fns.edm import SIGMA_DATA, SIGMA_MAX, Denoiser, guided, heun
+from train_fns.edm import SIGMA_DATA, SIGMA_MAX, Denoiser, heun
+from train_fns.guidance import guided
 
 
 def test_the_bundled_digits_are_the_published_ones():

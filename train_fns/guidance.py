@@ -1,0 +1,54 @@
+"""Classifier-free guidance (Ho and Salimans 2022)."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+import unbroken
+from train_fns.image_recipe import ImageRecipe
+
+LabelDropout = Annotated[
+    float, Field(ge=0, le=1, description="Share of examples trained without their label.")
+]
+Guidance = Annotated[unbroken.Free[float], Field(description="Guidance weight; 0 is plain.")]
+
+Guided = Callable[[Tensor, float], Tensor]  # of noisy images and their one noise level
+
+
+def extrapolate(conditional: Tensor, unconditional: Tensor, weight: float | Tensor) -> Tensor:
+    return (1 + weight) * conditional - weight * unconditional
+
+
+def guided(model: nn.Module, labels: Tensor, null_label: int, weight: float | Tensor) -> Guided:
+    """`weight` is one for all images, or N×1×1×1."""
+
+    def predict(noisy: Tensor, sigma: float) -> Tensor:
+        sigmas = noisy.new_full((len(noisy),), sigma)
+        conditional = model(noisy, sigmas, labels)
+        if not isinstance(weight, Tensor) and weight == 0:
+            return conditional
+        unconditional = model(noisy, sigmas, torch.full_like(labels, null_label))
+        return extrapolate(conditional, unconditional, weight)
+
+    return predict
+
+
+class GuidedRecipe(ImageRecipe):
+    """The null label is `num_classes`. With no classes, that is the 0 that every example has."""
+
+    def drop_labels(self, labels: Tensor) -> Tensor:
+        dropped = torch.rand(len(labels), device=self.device) < self.options.label_dropout
+        return labels.masked_fill(dropped, self.num_classes)
+
+    def null_labels(self, count: int) -> Tensor:
+        return torch.full((count,), self.num_classes, device=self.device)
+
+    def guided(
+        self, model: nn.Module, count: int, labels: Tensor | None, weight: float | Tensor
+    ) -> Guided:
+        if labels is None:
+            labels, weight = self.null_labels(count), 0
+        return guided(model, labels, self.num_classes, weight)

@@ -1,0 +1,65 @@
+"""What the built-in recipes share: where their images come from, and how labels are used."""
+
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+import unbroken
+from train_fns import digits
+
+Shape = tuple[int, int, int]
+Splits = tuple[Dataset[Any], Dataset[Any] | None]
+
+Flip = Annotated[bool, Field(description="Mirror half of the training images left to right.")]
+
+
+class ImageOptions(unbroken.Options):
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
+        None, description="Scale and crop `data` to this side, or to `[height,width]`."
+    )
+    channels: Literal[1, 3] | None = Field(
+        None, description="1 for grey or 3 for colour. As in `data` if null."
+    )
+
+
+class ConditionalOptions(ImageOptions):
+    labels: bool | str = Field(
+        True, description="Condition on the labels, if any. Text names a Parquet column."
+    )
+    flip: Flip = False
+
+
+class ImageRecipe(unbroken.Recipe):
+    """Trains on `data`, else on the bundled digits. Examples are (uint8 image, label)."""
+
+    shape: Shape = digits.SHAPE
+
+    def datasets(self) -> Splits:
+        return self.load(self.settings.data, self.options)
+
+    def load(self, data: str | None, options: ImageOptions) -> Splits:
+        """Sets `shape`, and for a conditional recipe `num_classes`."""
+        is_conditional = isinstance(options, ConditionalOptions)
+        labels = options.labels if isinstance(options, ConditionalOptions) else False
+        if data is None:
+            if options.image_size or options.channels or labels is not is_conditional:
+                raise unbroken.InputError(
+                    "These settings are for your own images: image_size, channels and labels do "
+                    "not apply to the bundled digits. Add data=PATH."
+                )
+            self.num_classes = digits.CLASSES if is_conditional else 0
+            return digits.load_digits()
+        train, validation = unbroken.load_images(
+            data, image_size=options.image_size, channels=options.channels, labels=labels
+        )
+        self.shape, self.num_classes = train.shape, len(train.classes)
+        return train, validation
+
+    def augment(self, model: nn.Module, pixels: Tensor) -> Tensor:
+        if not (self.options.flip and model.training):
+            return pixels
+        mirrored = torch.rand(len(pixels), 1, 1, 1, device=self.device) < 0.5
+        return torch.where(mirrored, pixels.flip(3), pixels)
