@@ -1,7 +1,7 @@
 """Stage one of two: an autoencoder with discrete codes, for `seq` to model.
 
-The codes come from rounding, after Mentzer et al. 2023, "Finite Scalar Quantization". So there is no
-codebook that could collapse, and the loss is the reconstruction's alone. Images lie in [-1, 1].
+The codes come from rounding, after Mentzer et al. 2023, "Finite Scalar Quantization". So there is
+no codebook that could collapse, and the loss is the reconstruction's alone. Images lie in [-1, 1].
 """
 
 import math

@@ -6,12 +6,10 @@ import torch
 
 from tests.support.processes import command, train_on_gloo
 from tests.support.runs import bits, part, train
+from tests.train_fns.building import recipe_with, save_images
 from train_fns.edm import EDM
 from train_fns.unet import UNet
 from unbroken import InputError
-from unbroken.randomness import CPU
-from unbroken.recipes.recipe import instantiate
-from unbroken.settings.config import resolve
 from unbroken.settings.text import read_mapping
 
 ROOT = Path(__file__).parents[2]
@@ -33,14 +31,7 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def _images_with_odd_sides():
-    images = np.random.RandomState(0).randint(0, 256, (30, 9, 11, 3), np.uint8)
-    np.savez("set.npz", images=images, labels=np.arange(30) % 3)
-
-
-def recipe_with(**settings):
-    recipe = instantiate(EDM, resolve(EDM.Options, EDM.defaults, settings), CPU)
-    recipe.datasets()
-    return recipe
+    save_images("set.npz")
 
 
 def test_the_unet_is_exact_and_can_be_sampled():
@@ -85,7 +76,7 @@ def test_flips_mirror_half_of_the_training_images(training, share):
 
     torch.manual_seed(0)
     model, batch = Oracle().train(training), [image.expand(50_000, 1, 1, 2), torch.zeros(50_000)]
-    loss = recipe_with(flip=True).loss(model, batch)
+    loss = recipe_with(EDM, flip=True).loss(model, batch)
     assert (loss / model.loss_if_all_flip).item() == pytest.approx(share, abs=0.1)
 
 
@@ -100,12 +91,12 @@ def test_every_weight_of_the_unet_shapes_its_output():
 
 @pytest.mark.parametrize("settings", [PAPER, SWEEP["settings"]], ids=["config", "sweep"])
 def test_the_cifar_settings_build_the_large_unet_and_need_data(settings):
-    recipe = recipe_with(data="set.npz", **settings)
+    recipe = recipe_with(EDM, data="set.npz", **settings)
     with torch.device("meta"):
         weights = sum(weight.numel() for weight in recipe.build_model().parameters())
     assert (recipe.shape, round(weights / 1e6)) == ((3, 32, 32), 55)
     with pytest.raises(InputError, match="Add data=PATH"):
-        recipe_with(**settings)
+        recipe_with(EDM, **settings)
 
 
 @pytest.mark.parametrize(
@@ -117,4 +108,4 @@ def test_the_cifar_settings_build_the_large_unet_and_need_data(settings):
 )
 def test_options_that_would_do_nothing_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        recipe_with(data="set.npz", **settings).build_model()
+        recipe_with(EDM, data="set.npz", **settings).build_model()
