@@ -1,7 +1,6 @@
 """The options that pick and size a network: an MLP for tiny images, convolutions for the rest."""
 
 import math
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -17,6 +16,7 @@ MOST_VALUES_FOR_MLP = 192  # its default width, through which all the noise must
 
 Width = Annotated[int, Field(gt=0, description="Width of the MLP.")]
 Blocks = Annotated[int, Field(gt=0, description="Residual blocks of the MLP.")]
+Dropout = Annotated[float, Field(ge=0, lt=1, description="Dropout inside each block.")]
 
 
 def _uses_mlp(
@@ -26,7 +26,7 @@ def _uses_mlp(
     kind: str = options.network
     if kind == "auto":
         kind = "mlp" if math.prod(shape) <= MOST_VALUES_FOR_MLP else other
-    sized_by: Mapping[str, tuple[str, ...]] = {"mlp": ("width", "blocks"), other: keys}
+    sized_by = {"mlp": ("width", "blocks"), other: keys}
     unused = other if kind == "mlp" else "mlp"
     for key in sized_by[unused]:  # or a sweep over it would quietly change nothing
         if getattr(options, key) != type(options).model_fields[key].default:
@@ -53,7 +53,7 @@ class DenoiserOptions(ConditionalOptions):
     unet_attention: tuple[PositiveInt, ...] | None = Field(
         None, description="Also attend at the levels with these sides. The middle always does."
     )
-    dropout: float = Field(0.1, ge=0, lt=1, description="Dropout inside each block.")
+    dropout: Dropout = 0.1
 
     def build_network(self, shape: Shape, classes: int) -> nn.Module:
         keys = ("unet_width", "unet_multipliers", "unet_blocks", "unet_attention")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import unbroken
 from train_fns.guidance import Guidance, Guided, GuidedRecipe, LabelDropout
-from train_fns.network_choice import DenoiserOptions
+from train_fns.network_choice import DenoiserOptions, Dropout
 
 SIGMA_MIN, SIGMA_MAX = 0.01, 5.0
 G_PER_SIGMA = math.sqrt(2 * math.log(SIGMA_MAX / SIGMA_MIN))
@@ -80,19 +80,20 @@ class Score(nn.Module):
 
 class Reflected(GuidedRecipe):
     class Options(DenoiserOptions):
+        dropout: Dropout = 0.0
         likelihood_weighting: bool = Field(False, description="Weight the loss by g², not by σ².")
         loss_reduction: Literal["mean", "half_sum"] = Field(
             "mean", description="Over an image's values: their `mean`, or `half_sum`."
         )
         label_dropout: LabelDropout = 0.2
-        guidance: Guidance = 0.0
+        guidance: Guidance = 0.5
         sampler_steps: unbroken.Free[int] = Field(1000, gt=0, description="Steps of the sampler.")
 
     options: Options
     defaults: ClassVar[Mapping[str, Any]] = {
         "max_steps": 3000,
         "batch_size": 128,
-        "lr": 3e-3,
+        "lr": 4e-3,
         "warmup_steps": 100,
         "lr_schedule": "cosine",
         "max_grad_norm": 1,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import unbroken
 from train_fns.guidance import Guidance, GuidedRecipe, LabelDropout, extrapolate
 from train_fns.image_recipe import ConditionalOptions, Splits
+from train_fns.network_choice import Dropout
 from train_fns.transformer import Cache, Transformer
 from train_fns.vae import VAE, Autoencoder
 
@@ -40,9 +41,9 @@ class Seq(GuidedRecipe):
             None, union_mode="left_to_right", description="The run of stage one: a path or URI."
         )
         width: PositiveInt = Field(64, description="Width of the transformer.")
-        blocks: PositiveInt = Field(2, description="Its layers.")
-        heads: PositiveInt = Field(4, description="Attention heads in each.")
-        dropout: float = Field(0.1, ge=0, lt=1, description="Dropout inside each layer.")
+        blocks: PositiveInt = Field(2, description="Its blocks, each with attention.")
+        heads: PositiveInt = Field(4, description="Attention heads in each block.")
+        dropout: Dropout = 0.1
         label_dropout: LabelDropout = 0.1
         guidance: Guidance = 0.0
         temperature: unbroken.Free[float] = Field(
@@ -57,7 +58,7 @@ class Seq(GuidedRecipe):
 
     options: Options
     defaults: ClassVar[Mapping[str, Any]] = {
-        "max_steps": 1500,
+        "max_steps": 750,
         "batch_size": 64,
         "lr": 3e-3,
         "warmup_steps": 100,
@@ -65,7 +66,7 @@ class Seq(GuidedRecipe):
         "ema_halflife_kimg": 10,
         "val_every_updates": 250,
         "val_extra_steps": [0],  # its checkpoint fixes the autoencoder before any training
-        "sample_every_updates": 500,
+        "sample_every_updates": 250,
         "preview_count": 100,
     }
 

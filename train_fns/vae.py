@@ -59,7 +59,7 @@ class VAE(ImageRecipe):
     class Options(CoderOptions):
         flip: Flip = False
         code_levels: tuple[Annotated[int, Field(ge=2)], ...] = Field(
-            (4, 4), min_length=1, description="Values of each of a code's digits."
+            (4, 4, 4), min_length=1, description="Values of each of a code's digits."
         )
         code_stride: Literal[1, 2, 4, 8, 16, 32, 64] | None = Field(
             None,
@@ -68,14 +68,14 @@ class VAE(ImageRecipe):
 
     options: Options
     defaults: ClassVar[Mapping[str, Any]] = {
-        "max_steps": 2000,
+        "max_steps": 1500,
         "batch_size": 128,
         "lr": 2e-3,
         "warmup_steps": 100,
         "lr_schedule": "cosine",
         "ema_halflife_kimg": 10,
         "val_every_updates": 500,
-        "sample_every_updates": 1000,
+        "sample_every_updates": 500,
         "preview_count": 100,
     }
 
