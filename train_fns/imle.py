@@ -40,7 +40,7 @@ class Numbered(Dataset[tuple[Tensor, int]]):
 
 class IMLE(ImageRecipe):
     class Options(CoderOptions):
-        latent_size: PositiveInt = Field(8, description="Dimensions of the normal latent.")
+        latent_size: PositiveInt = Field(12, description="Dimensions of the normal latent.")
         match_every_epochs: PositiveInt = Field(5, description="Epochs between two matchings.")
         pool_factor: PositiveFloat = Field(5.0, description="Candidates per training example.")
         projection_size: PositiveInt | None = Field(
@@ -56,14 +56,14 @@ class IMLE(ImageRecipe):
 
     options: Options
     defaults: ClassVar[Mapping[str, Any]] = {
-        "max_steps": 3900,
+        "max_steps": 1950,
         "batch_size": 128,
-        "lr": 2e-3,
+        "lr": 1e-3,
         "warmup_steps": 100,
         "lr_schedule": "cosine",
         "ema_rate": 0.99,
         "val_every_updates": 650,
-        "sample_every_updates": 1300,
+        "sample_every_updates": 650,
         "preview_count": 100,
     }
 
