@@ -156,7 +156,7 @@ def test_damage_and_strays_in_a_folder_hide_no_run(run, sweep):
 
 def test_names_send_the_terminal_no_commands(run):
     run.rename("runs/[red]\x1b[2J\udcff")
-    assert r'"[red]\e[2J\uDCFF"' in call("status", "runs").stdout
+    assert r"[red]\x1b[2J\udcff" in call("status", "runs").stdout
     assert status("runs")["entries"][0]["path"].endswith("\x1b[2J\udcff")
     assert "[red]" in report("runs").text
 

@@ -101,6 +101,10 @@ class Recipe(ABC):
         """`count` images, N×C×H×W, as floats in [0, 1] or as uint8."""
         raise NotImplementedError
 
+    def preview(self, model: nn.Module, count: int, labels: Tensor | None) -> Tensor:
+        """What training draws now and then. By default `sample`."""
+        return self.sample(model, count, labels)
+
     def images(self, batch: Any) -> Tensor:
         """The real images in `batch`, in the form of `sample`'s, to compare samples with.
 

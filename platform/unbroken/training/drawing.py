@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ class Drawing:
     count: int
     seed: int
     classes: Sequence[int] = ()
+    method: Literal["sample", "preview"] = "sample"
 
     @property
     def batches(self) -> list[range]:
@@ -35,7 +36,8 @@ class Drawing:
         wanted = None if labels is None else labels.to(recipe.device)
         seed_generators(self.seed, "sample", places.start, device=recipe.device)
         with autocast(recipe.settings, recipe.device):
-            return as_uint8(recipe.sample(self.model, len(places), wanted), len(places), "sample")
+            images = getattr(recipe, self.method)(self.model, len(places), wanted)
+        return as_uint8(images, len(places), self.method)
 
     def __iter__(self) -> Iterator[Samples]:
         for places in self.batches:

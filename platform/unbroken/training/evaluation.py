@@ -88,7 +88,7 @@ class Evaluator:
         with generators_preserved():
             model = self._load(weights.get("ema", weights["raw"]))
             count, seed = self._settings.preview_count, self._settings.val_seed
-            return Samples.join(Drawing(self.state.recipe, model, count, seed))
+            return Samples.join(Drawing(self.state.recipe, model, count, seed, method="preview"))
 
     @functools.cached_property
     def _train_examples(self) -> Indices:

@@ -135,7 +135,7 @@ class Loop:
 
     @property
     def _can_sample(self) -> bool:
-        return overrides(self.state.recipe, "sample")
+        return any(overrides(self.state.recipe, method) for method in ("sample", "preview"))
 
     def _divergence(self) -> str | None:
         progress, settings = self.state.progress, self.state.recipe.settings
