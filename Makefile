@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-quick lint format soak
+.PHONY: install run test test-quick lint format soak quality bench
 
 install: $(INSTALLED)
 
@@ -32,3 +32,10 @@ format: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+
+quality: install
+	$(BIN)/python -m benchmarks.quality
+
+bench: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ONLY)

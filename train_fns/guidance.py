@@ -1,5 +1,6 @@
 """Classifier-free guidance (Ho and Salimans 2022)."""
 
+import warnings
 from collections.abc import Callable
 from typing import Annotated
 
@@ -49,6 +50,14 @@ class GuidedRecipe(ImageRecipe):
     def guided(
         self, model: nn.Module, count: int, labels: Tensor | None, weight: float | Tensor
     ) -> Guided:
-        if labels is None:
-            labels, weight = self.null_labels(count), 0
-        return guided(model, labels, self.num_classes, weight)
+        is_asked = isinstance(weight, Tensor) or weight != 0
+        labels = self.null_labels(count) if labels is None else labels
+        return guided(
+            model, labels, self.num_classes, weight if is_asked and self.can_guide() else 0
+        )
+
+    def can_guide(self) -> bool:
+        if self.num_classes and not self.options.label_dropout:
+            message = "With label_dropout=0 the null label is untrained, so guidance is left out."
+            warnings.warn(message, stacklevel=1)
+        return bool(self.num_classes and self.options.label_dropout)

@@ -72,6 +72,8 @@ class IMLE(ImageRecipe):
         self.examples = Numbered(train)
         self.latents = torch.zeros(len(self.examples), self.options.latent_size, device=self.device)
         self.rejected = 0.0  # the share of the last pool
+        self.matched_to: list[Any] | None = None  # --init-from may bring no latents, or others'
+        self._data_identity = [self.examples.fingerprint, *self.latents.shape]
         values, size = math.prod(self.shape), self.options.projection_size
         self.projection = None
         if size is not None and size < values:  # scaled so that it keeps lengths, on average
@@ -82,7 +84,7 @@ class IMLE(ImageRecipe):
         return self.options.build_generator(self.shape, self.options.latent_size)
 
     def before_step(self, model: nn.Module) -> None:
-        if self._steps_since_matching() == 0:
+        if self._steps_since_matching() == 0 or not self.matched_to:
             self._match(model)
 
     def lr_factor(self) -> float:
@@ -101,10 +103,12 @@ class IMLE(ImageRecipe):
         return (model(self._draw_latents(count)) + 1) / 2
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latents": self.latents, "rejected": self.rejected}
+        return {"latents": self.latents, "rejected": self.rejected, "matched_to": self.matched_to}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.latents, self.rejected = state["latents"].to(self.device), state["rejected"]
+        if state["matched_to"] == self._data_identity:
+            self.latents, self.rejected = state["latents"].to(self.device), state["rejected"]
+            self.matched_to = self._data_identity
 
     def _steps_since_matching(self) -> int:
         batches, rest = divmod(len(self.examples), self.settings.batch_size)
@@ -129,7 +133,8 @@ class IMLE(ImageRecipe):
         if self.rejected < 1:  # otherwise the examples keep their latents until the next matching
             chosen = pool[best.candidate.to(self.device)]
             self.latents = chosen + LATENT_NOISE * torch.randn_like(chosen)
-        elif self.step == 0:
+            self.matched_to = self._data_identity
+        elif not self.matched_to:
             raise unbroken.InputError(f"reject_radius={radius} leaves no candidate. Lower it.")
 
     def _error_of_nearest_sample(self, model: nn.Module, clean: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Stage two of two: a causal transformer on the codes of a `vae` run's frozen autoencoder."""
 
+import copy
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -73,8 +74,10 @@ class Seq(GuidedRecipe):
     def datasets(self) -> Splits:
         first = self._load_stage_one()
         self.autoencoder: Any = first.model
-        self.pin = {"vae_step": first.step, "vae_checksum": first.checksum}
+        self._as_read = copy.deepcopy(first.model.state_dict())
         theirs, options = first.recipe.options, self.options
+        self.pin = {"vae_step": first.step, "vae_checksum": first.checksum}
+        self.pin["code_levels"] = list(theirs.code_levels)  # no weight's shape gives them away
         inherited = {
             key: getattr(options, key) or getattr(theirs, key) for key in ("image_size", "channels")
         }
@@ -97,6 +100,17 @@ class Seq(GuidedRecipe):
         )
         return CodeModel(autoencoder, transformer)
 
+    def before_step(self, model: Any) -> None:
+        """Once: --init-from may have put another autoencoder in the place of the pinned one."""
+        as_read, self._as_read = self._as_read, {}
+        held = model.autoencoder.state_dict() if as_read else {}
+        if not all(torch.equal(held[name], weight) for name, weight in as_read.items()):
+            raise unbroken.InputError(
+                f"The model that this run began from has another autoencoder than "
+                f"{self.options.vae}, so its codes mean other things. Start again, with its own "
+                "vae= or without --init-from."
+            )
+
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         """The cross-entropy, in nats per code."""
         clean, labels = self.augment(model, batch[0]) / 127.5 - 1, self.drop_labels(batch[1])
@@ -104,8 +118,8 @@ class Seq(GuidedRecipe):
 
     def sample(self, model: Any, count: int, labels: Tensor | None) -> Tensor:
         null, guidance = self.null_labels(count), self.options.guidance
-        if labels is None:
-            labels, guidance = null, 0
+        guidance = guidance if guidance and self.can_guide() else 0
+        labels = null if labels is None else labels
         codes = labels.new_empty(count, 0)
         with_labels: Cache = {}
         without: Cache = {}
@@ -122,7 +136,13 @@ class Seq(GuidedRecipe):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The checkpoint's weights have by now replaced the autoencoder that `datasets` read."""
+        if state["code_levels"] != self.pin["code_levels"]:
+            raise unbroken.InputError(
+                f"{self.options.vae} has code_levels={self.pin['code_levels']}, and this run began "
+                f"with {state['code_levels']}. Put that vae run back."
+            )
         if state["vae_checksum"] != self.pin["vae_checksum"]:
+            self._as_read = {}
             print(
                 f"Warning: {self.options.vae} has other weights now. This run keeps those that it "
                 f"began with: step {state['vae_step']}, checksum {state['vae_checksum']}.",

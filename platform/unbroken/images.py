@@ -25,13 +25,15 @@ def as_png(image: NDArray[np.uint8]) -> bytes:
 class Samples:
     images: NDArray[np.uint8]  # N×H×W×C
     labels: NDArray[np.int64] | None = None
+    were_finite: bool = True
 
     @classmethod
     def join(cls, batches: Iterable[Self]) -> Self:
         parts = list(batches)
         labels = [part.labels for part in parts if part.labels is not None]
         images = np.concatenate([part.images for part in parts])
-        return cls(images, np.concatenate(labels) if labels else None)
+        were_finite = all(part.were_finite for part in parts)
+        return cls(images, np.concatenate(labels) if labels else None, were_finite)
 
     def npz(self) -> bytes:
         archive = io.BytesIO()

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +58,10 @@ def test_bad_input_writes_nothing(run, arguments, message):
     assert process.wait() == 2
     assert message in process.output
     assert all_files(".") == ["used/", "used/notes"]
+
+
+def test_data_may_have_moved_and_other_data_gets_a_warning(run):
+    shutil.copytree(run.parent / "data", "moved")
+    assert "Warning" not in sample(run, "data=moved", "--out", "x.png").succeeds()
+    Path("moved/cat").rename("moved/kitten")
+    assert "Classes may differ" in sample(run, "data=moved", "--out", "x.png").succeeds()

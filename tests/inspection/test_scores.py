@@ -84,6 +84,7 @@ def test_keep_best_follows_its_metric(run):
     [
         ("edm", {"keep_best_metric": "val_frechet_dinov2_ema"}, "needs eval_features=dinov2"),
         ("edm", SCORED | {"keep_best_metric": "val_recall_pixels"}, "needs keep_best_mode=max"),
+        ("edm", {"keep_best_mode": "max"}, "would keep the worst loss"),
         ("edm", {"eval_features": "nothing.pt"}, "No such file"),
         (EXAMPLE, {"eval_features": "pixels"}, r"no sample\(\) method"),
         (None, {"eval_features": "pixels"}, r"needs a method images\(batch\)"),
@@ -127,3 +128,20 @@ def test_a_resume_with_another_metric_ranks_the_stored_checkpoints_anew():
     changes = {"keep_best_metric": "val_loss_ema", "keep_best_mode": "max"}
     unbroken.resume("run", changes, local=True)
     assert unbroken.load_model("run", step="best").step == worst != best
+
+
+@pytest.mark.parametrize("before", [{}, SCORED | {"eval_samples": 9}])
+def test_a_best_checkpoint_that_can_no_longer_be_ranked_is_kept(before, capsys):
+    train("run", "edm", stop_at=8, **SMALL | before | {"keep_last": 1})
+    former = unbroken.load_model("run", step="best").step
+    unbroken.resume("run", SCORED, local=True)
+    later = [row for row in log("run", "validation") if row["step"] > 8]
+    best = min(later, key=lambda row: row["val_frechet_pixels"])["step"]
+    assert steps("run") == sorted({former, best, 12})
+    assert unbroken.load_model("run", step="best").step == best
+    assert f"Step {former} was best by another measure" in capsys.readouterr().out
+
+
+def test_samples_that_are_not_finite_get_no_score_and_a_warning(run):
+    assert scores(run, "guidance=1e38")["scores"]["ema"]["val_frechet_pixels"] is None
+    assert "not finite" in command("sample", run, "guidance=1e38", "--out", "x.png").succeeds()

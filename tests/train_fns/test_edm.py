@@ -6,8 +6,9 @@ from sklearn.svm import SVC
 
 from tests.support.processes import command, train_on_gloo
 from tests.support.runs import bits, train
+from tests.train_fns.building import recipe_with
 from train_fns.digits import load_digits
-from train_fns.edm import SIGMA_DATA, SIGMA_MAX, Denoiser, heun
+from train_fns.edm import EDM, SIGMA_DATA, SIGMA_MAX, Denoiser, heun
 from train_fns.guidance import guided
 
 
@@ -49,3 +50,10 @@ def test_an_svm_recognises_the_samples():
     assert samples["images"].shape == (1000, 8, 8, 1)
     svm = SVC().fit(*original_digits(return_X_y=True))
     assert svm.score(samples["images"].reshape(-1, 64) / 255 * 16, samples["labels"]) >= 0.95
+
+
+def test_there_is_no_guidance_towards_a_null_label_that_was_never_trained():
+    recipe = recipe_with(EDM, label_dropout=0)
+    with pytest.warns(UserWarning, match="guidance is left out"):
+        denoise = recipe.guided(lambda x, sigma, labels: labels * 1.0, 1, torch.tensor([3]), 2)
+    assert denoise(torch.zeros(1), 1.0).item() == 3

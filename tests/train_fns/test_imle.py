@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
+import unbroken
 from tests.support.processes import train_on_gloo
 from tests.support.runs import bits, log, part, train
 from tests.train_fns.building import recipe_with, save_images
@@ -103,7 +105,10 @@ def test_a_radius_that_rejects_everything_is_refused_at_first_and_later_keeps_th
     recipe = recipe_with(IMLE, latent_size=64, reject_radius=100)
     with pytest.raises(InputError, match="leaves no candidate"):
         match(recipe, torch.randn(10, 64))
-    recipe.step, kept = 65, recipe.latents.normal_().clone()
+    unfussy = recipe_with(IMLE, latent_size=64)
+    match(unfussy, torch.randn(10, 64))
+    recipe.load_state_dict(unfussy.state_dict())
+    recipe.step, kept = 65, recipe.latents.clone()
     match(recipe, torch.randn(10, 64))
     assert recipe.rejected == 1
     assert torch.equal(recipe.latents, kept)
@@ -126,3 +131,12 @@ def test_a_resume_on_changed_data_is_refused():
     save_images("set.npz", seed=1)
     with pytest.raises(InputError, match="The training data has changed"):
         train("run", "imle", **settings)
+
+
+def test_a_run_that_inherits_no_fitting_latents_matches_at_once(whole):
+    np.save("few.npy", np.random.RandomState(0).randint(256, size=(1500, 8, 8), dtype=np.uint8))
+    settings = SMALL | {"data": "few.npy", "reject_radius": None}
+    fork = {"init_from": whole, "init_step": 4, "keep_progress": True, "stop_at": 5}
+    unbroken.train("imle", settings, run_dir="fork", local=True, **fork)
+    before, after = (part("fork", "recipe", step)["latents"] for step in (4, 5))
+    assert (before.any(), after.all(), len(after)) == (False, True, 1350)

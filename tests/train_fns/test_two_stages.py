@@ -79,7 +79,11 @@ def test_stage_two_takes_the_best_checkpoint_and_leaves_it_frozen(location):
     assert best < 4
     train("seq", "seq", vae=location, weight_decay=0.1, **QUICK)
     checksum = Shelf(open_folder(location)).manifest(best).files["model-ema.th"].xxh3_128
-    assert part("seq", "recipe") == {"vae_step": best, "vae_checksum": checksum}
+    assert part("seq", "recipe") == {
+        "vae_step": best,
+        "vae_checksum": checksum,
+        "code_levels": [4] * 3,
+    }
     expected = part(location, "model-ema", best)
     torch.testing.assert_close(autoencoder_of("seq"), dict(expected), rtol=0, atol=0)
 
@@ -152,3 +156,15 @@ def test_the_script_resumes_in_whichever_stage_was_interrupted():
         assert bits(f"broken/{stage}") == bits(f"whole/{stage}")
     settings = unbroken.load_model("broken/seq").recipe.settings
     assert (settings.microbatches, settings.lr) == (2, 0.01)
+
+
+def test_an_autoencoder_that_is_not_the_pinned_one_is_refused(vae):
+    shutil.copytree(vae, "vae")
+    train("seq", "seq", vae="vae", stop_at=1, **QUICK)
+    train("other", "vae", seed=1, **QUICK)
+    with pytest.raises(InputError, match="has another autoencoder"):
+        unbroken.train("seq", QUICK | {"vae": "other"}, init_from="seq", local=True)
+    shutil.rmtree("vae")
+    train("vae", "vae", code_levels=[8, 4, 2], **QUICK)
+    with pytest.raises(InputError, match=r"began with \[4, 4, 4\]"):
+        unbroken.resume("seq", local=True)

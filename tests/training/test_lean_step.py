@@ -1,6 +1,8 @@
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
+import unbroken
 from tests.support.processes import train_on_gloo
 from tests.support.runs import AWKWARD, bits, train
 from unbroken.training.lean_step import LeanStep
@@ -26,4 +28,28 @@ def test_it_has_the_bits_of_the_optimizers_own_step():
 def test_one_piece_has_the_same_bits_alone_and_in_a_team():
     train("alone", microbatches=1)
     train_on_gloo(2, "team", AWKWARD, microbatches=1)
+    assert bits("alone") == bits("team")
+
+
+class Peeking(unbroken.Recipe):
+    """Its hook would see a stale gradient, and its table's sparse one has another layout."""
+
+    def datasets(self):
+        return TensorDataset(torch.arange(5)), None
+
+    def build_model(self):
+        return nn.Embedding.from_pretrained(torch.randn(3, 5).T, freeze=False, sparse=True)
+
+    def before_step(self, model):
+        assert model.weight.grad is None
+        model.weight.sum().backward()
+
+    def loss(self, model, batch):
+        return model(batch[0]).square().mean()
+
+
+def test_gradients_left_by_a_hook_or_laid_out_oddly_change_nothing():
+    settings = {"max_steps": 3, "batch_size": 2, "microbatches": 1}
+    train("alone", Peeking, **settings)
+    train_on_gloo(2, "team", Peeking, **settings)
     assert bits("alone") == bits("team")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+FORMER_BEST = "former_best"  # in a manifest's details, it is never pruned
+
 
 @dataclass(frozen=True)
 class Retention:

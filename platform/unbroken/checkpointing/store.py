@@ -14,7 +14,7 @@ from typing import Any
 from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX, write_part
-from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.retention import FORMER_BEST, Retention
 from unbroken.checkpointing.shelf import FOLDER, Checkpoint, Shelf
 from unbroken.errors import SupersededError, UnbrokenError
 from unbroken.events import Report, Warned
@@ -86,7 +86,7 @@ class Store:
         """Call only after a commit. What cannot be read is neither counted nor deleted."""
         scores = {step: manifest.score for step, manifest in self.manifests().items()}
         for step in retention.expired(scores):
-            if step != self._lasting:
+            if step != self._lasting and not self._known[step].details.get(FORMER_BEST):
                 del self._known[step]
                 self._remove(step)
 

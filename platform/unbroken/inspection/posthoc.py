@@ -52,6 +52,7 @@ def rebuild_emas(
         recipe = instantiate(run.recipe_type, run.config, device)
         evaluator = Evaluator.alone(recipe)
         data, state = evaluator.data, evaluator.state
+        run.check_data(data, report)
         restore(recipe, steps[-1], shelf.load(steps[-1], {"recipe"}).parts["recipe"])
         by_loss = "val_loss" if data.validation_size else "train_eval_loss"
         metric = re.sub(r"_ema\d*$", "", settings.keep_best_metric or by_loss)

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from unbroken.errors import InputError, did_you_mean
-from unbroken.events import Report, Said
+from unbroken.events import Report, Said, Warned
 from unbroken.images import Samples, as_png
 from unbroken.inspection.stored_run import StoredRun, write_output
 from unbroken.inspection.trained import default_weights, rebuild
@@ -39,16 +39,21 @@ def sample_to(
         trained, data = rebuild(run, step, weights, device, report)
         require_sample(trained.recipe)
         classes = () if labels is None else _classes(labels, trained.recipe, data.train.dataset)
-        where = write(_tracked(Drawing(trained.recipe, trained.model, count, seed, classes)))
+        drawing = Drawing(trained.recipe, trained.model, count, seed, classes)
+        where = write(_tracked(drawing, report))
     source = f"the {weights} weights of step {trained.step}"
     report(Said(f"Wrote {count} samples from {source} to {where}"))
 
 
-def _tracked(drawing: Drawing) -> Iterator[Samples]:
+def _tracked(drawing: Drawing, report: Report) -> Iterator[Samples]:
+    were_finite = True
     with progress_bar("Drawing samples", drawing.count) as advance:
         for batch in drawing:
             yield batch
             advance(len(batch.images))
+            were_finite &= batch.were_finite
+    if not were_finite:
+        report(Warned("Some pixels were not finite, and are black or white. Is guidance too high?"))
 
 
 def _writer(out: str) -> Callable[[Iterable[Samples]], str]:

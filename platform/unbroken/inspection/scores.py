@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from unbroken.checkpointing.plain_names import load_plain_state_dict
 from unbroken.events import Report, Warned
 from unbroken.inspection.stored_run import StoredRun
 from unbroken.inspection.trained import default_weights, load_weights, weight_names
 from unbroken.progress_bar import progress_bar
-from unbroken.recipes.recipe import Recipe, instantiate, restore
+from unbroken.recipes.recipe import NoImagesError, instantiate, restore
 from unbroken.rundir.rows import finite_or_none
 from unbroken.training.arithmetic import arithmetic, local_device
 from unbroken.training.evaluation import Evaluator
@@ -21,22 +23,24 @@ def score_run(
 ) -> dict[str, Any]:
     """The result is what `--json` prints."""
     run, device = StoredRun.open(location, changes), local_device()
-    if "eval_features" not in changes and run.config.settings.eval_features is None:
-        if run.recipe_type.sample is Recipe.sample:
-            report(Warned("The recipe has no sample() method, so there are only its losses."))
-        else:
-            run = run.changed({"eval_features": "pixels"})
+    is_unchosen = "eval_features" not in changes and run.config.settings.eval_features is None
+    if is_unchosen:
+        run = run.changed({"eval_features": "pixels"})
     settings = run.config.settings
     wanted = weights or default_weights(settings, report)
     names = weight_names(settings) if wanted == "all" else wanted.split(",")
     checkpoint = load_weights(run, step, names, report)
 
     with arithmetic(settings, device):
-        recipe = instantiate(run.recipe_type, run.config, device)
-        evaluator = Evaluator.alone(recipe, progress_bar)
-        fingerprints = evaluator.data.fingerprints
-        if checkpoint.manifest.details.get("fingerprints", fingerprints) != fingerprints:
-            report(Warned("The data has changed since the run was trained on it."))
+        try:
+            evaluator = _evaluator(run, device)
+        except NoImagesError as error:
+            if not is_unchosen:
+                raise
+            report(Warned(f"{error} There are only its losses."))
+            evaluator = _evaluator(run.changed({"eval_features": None}), device)
+        recipe = evaluator.state.recipe
+        run.check_data(evaluator.data, report)
         restore(recipe, checkpoint.manifest.step, checkpoint.parts["recipe"])
         scores = {}
         for name in names:
@@ -52,6 +56,10 @@ def score_run(
         "real_images": scorer and scorer.real_count,
         "scores": scores,
     }
+
+
+def _evaluator(run: StoredRun, device: torch.device) -> Evaluator:
+    return Evaluator.alone(instantiate(run.recipe_type, run.config, device), progress_bar)
 
 
 def as_text(result: Mapping[str, Any]) -> str:

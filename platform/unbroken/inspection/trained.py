@@ -57,6 +57,7 @@ def rebuild(
     checkpoint = load_weights(run, step, [weights], report)
     recipe = instantiate(run.recipe_type, run.config, device)
     data = Data(recipe)  # a recipe may size its model by its data
+    run.check_data(data, report)
     model, part = build_model(recipe), weights_part(weights)
     load_part(checkpoint.parts, part, functools.partial(load_plain_state_dict, model))
     restore(recipe, checkpoint.manifest.step, checkpoint.parts["recipe"])

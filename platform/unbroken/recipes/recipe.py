@@ -17,6 +17,10 @@ from unbroken.settings.schema import Settings
 T = TypeVar("T")
 
 
+class NoImagesError(InputError):
+    """The recipe has no samples, or nothing to compare them with."""
+
+
 class Recipe(ABC):
     """A model, data and a loss. The platform owns everything else.
 
@@ -114,7 +118,7 @@ class Recipe(ABC):
         entries = entries if isinstance(batch, Mapping | list | tuple) else [batch]
         first = next((entry for entry in entries if isinstance(entry, Tensor)), None)
         if first is None or first.dtype != torch.uint8 or first.ndim != 4:
-            raise InputError(
+            raise NoImagesError(
                 f"To compare samples with real images, {type(self).__name__} needs a method "
                 "images(batch) that returns them, N×C×H×W, as floats in [0, 1] or as uint8."
             )
@@ -147,4 +151,4 @@ def overrides(recipe: Recipe, method: str) -> bool:
 
 def require_sample(recipe: Recipe) -> None:
     if not overrides(recipe, "sample"):
-        raise InputError(f"The recipe {type(recipe).__name__} has no sample() method.")
+        raise NoImagesError(f"The recipe {type(recipe).__name__} has no sample() method.")

@@ -134,12 +134,16 @@ class LoneGradient:
         for weight in self._weights:
             if (gradient := weight.grad) is None:
                 continue
-            if gradient.is_sparse:
-                weight.grad = gradient = gradient.to_dense()
-            # Autograd may give two parameters views of one tensor, which would be scaled twice.
-            if (memory := gradient.untyped_storage().data_ptr()) in memories:
-                weight.grad = gradient = gradient.clone()
-            memories.add(memory)
+            # Like a GradientSum's, it must be aligned, and laid out as its weight is. Autograd
+            # may also give two weights views of one tensor, which would be scaled twice.
+            if (
+                gradient.is_sparse
+                or gradient.storage_offset()
+                or gradient.data_ptr() in memories
+                or gradient.stride() != weight.stride()
+            ):
+                weight.grad = gradient = torch.empty_like(weight).copy_(gradient.to_dense())
+            memories.add(gradient.data_ptr())
             gradients.append(gradient)
         return gradients
 

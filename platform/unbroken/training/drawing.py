@@ -31,18 +31,20 @@ class Drawing:
 
     @torch.no_grad()
     def images(self, places: range) -> Tensor:
-        """One of `batches`, as uint8 on the device."""
+        """One of `batches`, as the recipe returns it."""
         recipe, labels = self.recipe, self._labels(places)
         wanted = None if labels is None else labels.to(recipe.device)
         seed_generators(self.seed, "sample", places.start, device=recipe.device)
         with autocast(recipe.settings, recipe.device):
             images = getattr(recipe, self.method)(self.model, len(places), wanted)
-        return as_uint8(images, len(places), self.method)
+        return checked(images, len(places), self.method)
 
     def __iter__(self) -> Iterator[Samples]:
         for places in self.batches:
-            images, labels = self.images(places).permute(0, 2, 3, 1), self._labels(places)
-            yield Samples(images.cpu().numpy(), None if labels is None else labels.numpy())
+            drawn, labels = self.images(places), self._labels(places)
+            pixels = as_uint8(drawn).permute(0, 2, 3, 1).cpu().numpy()
+            is_finite = bool(drawn.isfinite().all())
+            yield Samples(pixels, None if labels is None else labels.numpy(), is_finite)
 
     def _labels(self, places: range) -> Tensor | None:
         classes = self.classes or range(self.recipe.num_classes)
@@ -53,14 +55,18 @@ def cut(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def as_uint8(images: Any, count: int, method: str) -> Tensor:
-    """What a recipe's `method` returned, checked."""
+def checked(images: Any, count: int, method: str) -> Tensor:
+    """What a recipe's `method` returned."""
     shape = tuple(images.shape) if isinstance(images, Tensor) else ()
     if len(shape) != 4 or shape[0] != count or shape[1] not in (1, 3, 4):
         raise InputError(
             f"{method}() must return a tensor of shape ({count}, C, H, W) with 1, 3 or 4 "
             f"channels, but returned {shape or type(images).__name__}."
         )
+    return images
+
+
+def as_uint8(images: Tensor) -> Tensor:
     if images.dtype == torch.uint8:
         return images
     return (images.float().nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)

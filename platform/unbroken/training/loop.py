@@ -11,7 +11,7 @@ from unbroken.training.cadence import Cadence
 from unbroken.training.evaluation import Evaluator
 from unbroken.training.passes import Interrupted
 from unbroken.training.progress import Window
-from unbroken.training.ranking import check_ranking_by_samples, require_ranking_metric
+from unbroken.training.ranking import check_ranking, require_ranking_metric
 from unbroken.training.recorder import Recorder
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
@@ -32,7 +32,7 @@ class Loop:
         """Train to `last_step`. `observed` says whether the current step's rows are logged."""
         progress, settings = self.state.progress, self.state.recipe.settings
         scorer = self.evaluator.scorer
-        check_ranking_by_samples(settings, scorer.features.name if scorer else None)
+        check_ranking(settings, scorer.features.name if scorer else None)
         stop = None if observed else self._observe()
         while not stop and not self._divergence() and progress.step < last_step:
             stop = self._step() or self._observe()

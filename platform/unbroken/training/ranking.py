@@ -24,6 +24,15 @@ def score_of(settings: Settings, metrics: Mapping[str, Any]) -> float | None:
     return -metrics[name] if settings.keep_best_mode == "max" else metrics[name]
 
 
+def is_comparable(details: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
+    """Whether a manifest's score was measured as a run with these `values` would measure it."""
+    if (details["score_metric"] or "") in ("", *BY_DEFAULT):
+        return True
+    # The recipe's own options steer its sampler and its metrics.
+    keys = (key for key in values if key.startswith("eval_") or key not in Settings.model_fields)
+    return all(details["settings"].get(key, values[key]) == values[key] for key in keys)
+
+
 def require_ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> None:
     """Only a validation tells which metrics a recipe has."""
     if (name := settings.keep_best_metric) and name not in metrics:
@@ -33,8 +42,10 @@ def require_ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> No
         )
 
 
-def check_ranking_by_samples(settings: Settings, features: str | None) -> None:
+def check_ranking(settings: Settings, features: str | None) -> None:
     """What can be known before the first validation. `features` is the name of those in use."""
+    if settings.keep_best_mode == "max" and not settings.keep_best_metric:
+        raise InputError("keep_best_mode=max would keep the worst loss. Give keep_best_metric too.")
     if not (match := _SAMPLE_SCORE.fullmatch(settings.keep_best_metric or "")):
         return
     if match[2] != features:

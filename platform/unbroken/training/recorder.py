@@ -5,12 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
-from unbroken.checkpointing.retention import Retention
+from unbroken.checkpointing.retention import FORMER_BEST, Retention, ranked
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.shelf import Checkpoint
 from unbroken.checkpointing.store import Store
 from unbroken.errors import UnbrokenError
-from unbroken.events import Outcome, Report
+from unbroken.events import Outcome, Report, Said
 from unbroken.rundir.attempts import Attempt
 from unbroken.rundir.directory import SNAPSHOTS
 from unbroken.rundir.journal import Journal
@@ -18,7 +18,7 @@ from unbroken.rundir.ownership import Fence
 from unbroken.rundir.rows import finite_or_none
 from unbroken.storage.folder import Folder
 from unbroken.training.cadence import Cadence
-from unbroken.training.ranking import ranking_metric, score_of
+from unbroken.training.ranking import is_comparable, ranking_metric, score_of
 from unbroken.training.state import State, snapshot_parts
 
 
@@ -54,7 +54,7 @@ class Recorder:
         if resumed:
             store.prune(retention)  # a kill may have come between a commit and its pruning
         self._cadence = cadence
-        self._store = store
+        self._store, self._report = store, report
         self._has_validated, self._is_ranked = False, resumed is None
         self._snapshots = Store(folder, fence.guard, SNAPSHOTS)
         if settings.ema_sigma_rel:
@@ -102,10 +102,19 @@ class Recorder:
         return score_of(settings, metrics), details | named
 
     def _rank_anew(self) -> None:
-        """A resume may have changed the metric. This waits for a validation to prove the new one,
-        or a slip of the finger would cost the best checkpoint."""
-        for step, manifest in self._store.manifests().items():
+        """A resume may have changed what is best. This waits for a validation to prove the new
+        metric, and keeps a former best that has no comparable score."""
+        manifests, settings = self._store.manifests(), self._cadence.settings
+        best = ranked({step: each.score for step, each in manifests.items()})
+        for step, manifest in manifests.items():
             score, details = self._ranked(manifest.details)
+            if not is_comparable(details, self._facts["settings"]):
+                score = None
+            if score is None and step in best[: settings.keep_best or 0]:
+                details[FORMER_BEST] = True
+                self._report(
+                    Said(f"Step {step} was best by another measure, and is kept for good.")
+                )
             if score != manifest.score:
                 self._store.commit(step, {}, score, details)
         self._is_ranked = True
@@ -128,6 +137,10 @@ class Recorder:
             status=outcome.status, step=outcome.step, reason=outcome.reason, checkpoint=checkpoint
         )
 
+    def _newest(self) -> dict[str, int]:
+        steps = self._store.manifests()
+        return {"checkpoint": max(steps)} if steps else {}
+
     def __enter__(self) -> Self:
         return self
 
@@ -139,7 +152,7 @@ class Recorder:
         for action in (
             self._saver.wait,
             self.journal.close,
-            lambda: self._attempt.end(status="failed", step=step, reason=reason),
+            lambda: self._attempt.end(status="failed", step=step, reason=reason, **self._newest()),
         ):
             with contextlib.suppress(OSError, UnbrokenError):
                 action()

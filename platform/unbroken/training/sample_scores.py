@@ -14,7 +14,7 @@ from unbroken.randomness import seed_generators
 from unbroken.recipes.recipe import Recipe, require_sample
 from unbroken.scoring.distances import NEIGHBOURS, compare
 from unbroken.scoring.features import load_features
-from unbroken.training.drawing import Drawing, as_uint8, cut
+from unbroken.training.drawing import Drawing, as_uint8, checked, cut
 from unbroken.training.passes import Passes
 from unbroken.training.state import Data
 
@@ -34,7 +34,7 @@ class SampleScorer:
         self.features = load_features(features, recipe.device)
         trial = self._real_images(range(2))
         self._shape = trial.shape[1:]
-        self.features(trial)
+        self.features(as_uint8(trial))
 
     def score(self, model: nn.Module) -> dict[str, float]:
         """Every worker draws. Only rank 0 logs, so only it compares."""
@@ -60,7 +60,8 @@ class SampleScorer:
                     f"Images of shape {tuple(batch.shape[1:])} cannot be compared with the real "
                     f"ones, of shape {tuple(self._shape)}. See sample() and images()."
                 )
-            return self.features(batch).numpy()
+            vectors = self.features(as_uint8(batch)).numpy()
+            return vectors if batch.isfinite().all() else vectors * np.nan  # not black images
 
         return torch.from_numpy(np.concatenate(self._passes.map(title, embed, batches)))
 
@@ -72,4 +73,4 @@ class SampleScorer:
         batch = self._data.train[Request((seed, "real", "data", places.start), indices)]
         seed_generators(seed, "real", "images", places.start, device=device)
         images = self._recipe.images(to_device(batch, device))
-        return as_uint8(images, len(places), "images").to(device)
+        return checked(images, len(places), "images").to(device)

@@ -72,6 +72,7 @@ class Stepper:
         """Update the state, all but its counters. Also returns a stop that any worker asked for."""
         recipe, step = self._state.recipe, self._state.progress.step
         if overrides(recipe, "before_step"):
+            self._gradients.begin()  # it would see the last step's, unless it follows a resume
             run_before_step(recipe, self._state.model, self._team)
         length = self._order.batch_length(step)
         pieces, shares = self._cut(length)
