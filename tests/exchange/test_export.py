@@ -92,7 +92,27 @@ def test_five_files_for_plain_scripts_and_for_us(parent, location):
     exported("out", location, layout="five-file")
     again = open_source(location, print)
     assert (again.layout, again.step, again.epoch) == ("five-file", 14, 5)
-    assert_same(again.named_moments([]), open_source(parent, print).named_moments([]))
+    assert_same(again.named_moments([], print), open_source(parent, print).named_moments([], print))
+
+
+def test_a_five_file_source_keeps_its_scheduler_and_scaler(copy_of):
+    source = copy_of("five-file")
+    torch.save({}, source / "latest-scaler.th")
+    exported(source, "out/latest", layout="five-file")
+    assert "_schedulers" in load("out/latest-sched.th")
+    for name in ("latest-sched.th", "latest-scaler.th"):
+        assert load(Path("out", name)) == load(source / name)
+
+
+def test_the_best_of_one_checkpoint_gets_a_warning(parent):
+    def warnings(source):
+        return exported(source, "out.pt", step="best", weights="raw", overwrite=True)
+
+    ours, five = parent / "checkpoints/step-00000005", FOREIGN / "five-file"
+    for source in (five, five / "latest", five / "latest-model.th", ours, ours / "model.th"):
+        (warning,) = warnings(source)
+        assert "best" in warning.removeprefix(str(source))
+    assert warnings(FOREIGN / "staged/vae/best_snapshot.pth") == []
 
 
 def test_split(parent):

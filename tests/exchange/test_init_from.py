@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import unbroken
 from tests.exchange.reference import EXPECTED, FOREIGN, RECORDS, Tiny, assert_same, load, sums
+from tests.support.looking import status
 from tests.support.processes import Process, run_on_gloo, work
 from tests.support.runs import AWKWARD, bits, log, part, steps, train
 from unbroken import InputError
@@ -165,6 +166,70 @@ def test_ties_and_a_layer_that_is_really_called_module():
     with pytest.raises(InputError, match="has them apart"):
         start("two.pt", recipe=Tied, run="other")
     assert not Path("other").exists()
+
+
+class Swapped(Tiny):
+    """Two layers of one shape, which the model and the optimizer each list in a given order."""
+
+    class Options(unbroken.Options):
+        layers: str = "ab"
+        optimized: str = "ab"
+
+    def build_model(self):
+        return nn.ModuleDict([(name, nn.Linear(4, 4, False)) for name in self.options.layers])
+
+    def build_optimizer(self, model):
+        return torch.optim.Adam([model[name].weight for name in self.options.optimized])
+
+    def loss(self, model, batch):
+        return model.b(model.a(batch[0])).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "layers", "optimized"), [("ab", "ab", "ab"), ("ab", "ba", "ba"), ("ba", "ab", "ba")]
+)
+def test_unnamed_tensors_reach_their_own_layers(capsys, theirs, layers, optimized):
+    model = nn.ModuleDict([(name, nn.Linear(4, 4, False)) for name in "ab"])
+    optimizer = torch.optim.Adam([model[name].weight for name in theirs])
+    model.b(model.a(torch.randn(3, 4))).sum().backward()
+    optimizer.step()
+    ema = {"shadow_params": [weight.detach() + 1 for weight in model.parameters()]}
+    content = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "ema": ema}
+    torch.save(content | {"step": 1}, "sde.pth")
+
+    settings = {"layers": layers, "optimized": optimized}
+    start("sde.pth", settings, Swapped, keep_progress=True, stop_at=1)
+    assert_same(first("model-ema"), {name: w + 1 for name, w in content["model"].items()})
+    for index, name in enumerate(optimized):
+        assert_same(first("opt")["state"][index], optimizer.state[model[name].weight])
+    doubt = f"in turn, of {theirs[0]}.weight and {theirs[1]}.weight"
+    assert (doubt in said(capsys)) == (optimized != "ab")
+
+
+@pytest.mark.parametrize(
+    ("settings", "mend"),
+    [
+        ({}, "ema_rampup_ratio=null"),
+        ({"ema_rate": 0.99, "ema_rate_warmup": True}, "ema_rate_warmup=false"),
+        ({"ema_rate": 0.99}, None),
+        ({"ema_rampup_ratio": None}, None),
+    ],
+)
+def test_an_ema_that_will_forget_its_start_is_noted(capsys, settings, mend):
+    start(FOREIGN / "split", settings, stop_at=0)
+    note = f"forgets its start. {mend} keeps it." if mend else "forgets"
+    assert (note in said(capsys)) == bool(mend)
+
+
+def test_the_sources_best_score_is_the_logged_one_where_higher_is_better(capsys):
+    train("source", keep_best_mode="max", keep_last=None, val_extra_steps=[1, 2], stop_at=2)
+    best = status("source")
+    assert best["best_score"] > 0
+    start("source", recipe=AWKWARD, keep_progress=True, stop_at=2)
+    assert f"best score, {best['best_score']:.6g}," in said(capsys)
+    lineage = json.loads(Path("run/run.json").read_text())["lineage"]
+    one = status(f"source/checkpoints/step-{best['best_step']:08}")
+    assert lineage["best_score"] == one["best_score"] == best["best_score"]
 
 
 class Momentum(Tiny):

@@ -12,7 +12,7 @@ from tests.support.runs import flip_a_bit
 from unbroken import InputError
 from unbroken.errors import DamageError
 from unbroken.exchange.description import describe_source
-from unbroken.exchange.names import pair, unwrapped
+from unbroken.exchange.names import pairings, unwrapped
 from unbroken.exchange.opening import open_source
 
 
@@ -33,7 +33,7 @@ def test_each_reference_checkpoint_gives_its_values(path):
     else:
         assert source.weight_names == ["raw"]
     if record["adam"]:
-        moments = source.named_moments([])
+        moments = source.named_moments([], print)
         for key, expected in record["adam"].items():
             assert sums({name: own[key] for name, own in moments.items()}) == expected
     else:
@@ -135,12 +135,12 @@ def test_pairing_never_guesses():
     weights = {name: torch.zeros(size) for name, size in [("a", 2), ("b", 2), ("c", 3)]}
     weights["tied"] = weights["c"]
     two, three = torch.Size([2]), torch.Size([3])
-    assert pair([[two, two, three]], weights, []) == [["a", "b", "c"]]
-    assert pair([[None, three]], weights, []) == [[None, "c"]]
-    assert pair([[two, three]], weights, []) is None
-    assert pair([[two, three]], weights, [[["a", "b"]], [["b", "c"]]]) == [["b", "c"]]
-    assert pair([[three, two]], weights, []) is None
-    assert pair([[three], [three]], weights, []) is None
+    assert pairings([[two, two, three]], weights, []) == [[["a", "b", "c"]]]
+    assert pairings([[None, three]], weights, []) == [[[None, "c"]]]
+    assert pairings([[two, three]], weights, []) == []
+    assert pairings([[two, three]], weights, [[["a", "b"]], [["b", "c"]]]) == [[["b", "c"]]]
+    assert pairings([[three, two]], weights, []) == []
+    assert pairings([[three], [three]], weights, []) == []
 
 
 def test_descriptions(parent):
@@ -159,7 +159,7 @@ def test_descriptions(parent):
     assert described(FOREIGN / "split", "elements") == ["split", None, ["raw", "ema"], 109]
     ours = ["unbroken", 5, ["raw", "ema", "ema2", "optimizer", "recipe"], 101]
     assert described(parent / "checkpoints/step-00000005", "examples") == ours
-    with pytest.raises(InputError, match="holds no checkpoint"):
+    with pytest.raises(InputError, match=r"no checkpoint at .* no file that ends in"):
         describe_source(parent / "samples", print)
 
 

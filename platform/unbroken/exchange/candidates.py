@@ -12,6 +12,7 @@ from unbroken.storage.folder import Folder
 from unbroken.wording import listed, printable
 
 LATEST = "latest"  # DeepSpeed's text file that names a tag
+OURS = "unbroken"  # the kind of series of a run or checkpoint of ours
 
 _DEPTH = 2  # as in checkpoints/TAG/FILE
 _TAG_BYTES = 255
@@ -27,6 +28,14 @@ _SERIES = [
 ]
 
 
+class NoCheckpointError(InputError):
+    """Its arguments are the place and the cause."""
+
+    def __str__(self) -> str:
+        place, cause = self.args
+        return f"There is no checkpoint at {place}: {cause}."
+
+
 @dataclass(frozen=True)
 class Candidate:
     path: str  # of its main file, or of a run or checkpoint of ours
@@ -35,14 +44,14 @@ class Candidate:
     tag: str | None = None  # best or last
 
 
-def find_series(folder: Folder) -> list[Candidate]:
+def find_series(folder: Folder, runs_below: bool) -> list[Candidate]:
     """The checkpoints of the one training in `folder`."""
     found = list(_search(folder, "", _DEPTH))
     if not found:
-        raise InputError(
-            f"{folder} holds no checkpoint: it is not a run, and has no file that ends in "
-            f"{', '.join(ENDINGS)}."
-        )
+        raise NoCheckpointError(str(folder), f"it has no file that ends in {', '.join(ENDINGS)}")
+    if not runs_below and all(candidate.series[0] == OURS for candidate in found):
+        paths = listed([candidate.path for candidate in found], 20)
+        raise NoCheckpointError(str(folder), f"look further down, at {paths}")
     series: dict[tuple[str, str], list[Candidate]] = {}
     for candidate in found:
         series.setdefault(candidate.series, []).append(candidate)
@@ -79,7 +88,7 @@ def tagged_latest(folder: Folder, home: str = "") -> str | None:
 def _search(folder: Folder, above: str, depth: int) -> Iterator[Candidate]:
     entries = folder.list(above.rstrip("/"))
     if above and is_own(folder.child(above.rstrip("/")), entries):
-        yield Candidate(above.rstrip("/"), ("unbroken", above))
+        yield Candidate(above.rstrip("/"), (OURS, above))
         return
     for name, entry in sorted(entries.items()):
         if name.startswith("."):

@@ -11,7 +11,7 @@ from unbroken.storage import Location
 
 def describe_source(location: Location, report: Report) -> dict[str, Any]:
     """Fit for JSON, with None for what is not stored. Of a series, the one that `export` takes."""
-    source = open_source(location, report, outline=True)
+    source = open_source(location, report, outline=True, runs_below=False)
     weights = next(iter(source.weights.values()))
     tensors = [value for value in weights.values() if isinstance(value, Tensor)]
     others = {
@@ -21,7 +21,7 @@ def describe_source(location: Location, report: Report) -> dict[str, Any]:
     }
     return {
         "layout": source.layout,
-        "checkpoint": source.location,
+        "path": source.location,
         "step": source.step,
         "epoch": source.epoch,
         "examples": source.examples,

@@ -113,9 +113,8 @@ def _require_room(folder: Folder, names: list[str], source: Source, overwrite: b
 
 def _training_files(source: Source) -> list[Encoder | None]:
     """The log, the scaler, the schedule and the optimizer, as far as the source has them."""
-    parts = source.own.parts if source.own else {}
     schedule = None if source.step is None else {"last_epoch": source.step}
-    states = (parts.get("scaler", source.scaler), parts.get("sched", schedule), source.optimizer)
+    states = (source.scaler, source.scheduler or schedule, source.optimizer)
     row = {"type": "train_loss", "epoch": (source.epoch or 1) - 1, "step": source.step}
     if source.layout == "five-file" and source.best_score is not None:
         row["best_fid"] = source.best_score

@@ -70,7 +70,8 @@ def _five_file(files: Files, prefix: str, weights_only: bool, report: Report) ->
     weights = _weight_files(files, {"raw": f"{prefix}-model.th", "ema": f"{prefix}-model-ema.th"})
     if not weights:
         raise ValueError(f"there is no {prefix}-model.th beside it")
-    optimizer, step = _optimizer(part("opt")), _count((part("sched") or {}).get("last_epoch"))
+    optimizer, scheduler = _optimizer(part("opt")), part("sched")
+    step = _count((scheduler or {}).get("last_epoch"))
     moments = optimizer["state"].values() if optimizer else ()
     updates = max((int(state["step"]) for state in moments if "step" in state), default=None)
     if None not in (step, updates) and step != updates:
@@ -89,6 +90,7 @@ def _five_file(files: Files, prefix: str, weights_only: bool, report: Report) ->
         epoch=_from_one(rows[-1].get("epoch")) if rows else None,
         best_score=min((score for score in scores if score is not None), default=None),
         optimizer=optimizer,
+        scheduler=scheduler,
         scaler=_scaler(part("scaler")),
     )
 
@@ -191,7 +193,7 @@ def _optimizer(state: Any) -> dict[str, Any] | None:
 
 
 def _scaler(state: Any) -> dict[str, Any] | None:
-    return dict(state) if state else None  # a scaler that is off saves an empty dict
+    return None if state is None else dict(state)  # a scaler that is off saves an empty dict
 
 
 def _count(value: Any) -> int | None:

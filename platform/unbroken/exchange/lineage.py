@@ -106,7 +106,8 @@ class Lineage:
             problem = str(error)
         else:
             if _fingerprint(source) == self.fingerprint:
-                return source
+                # One checkpoint alone does not know the scores of those before it.
+                return dataclasses.replace(source, best_score=self.best_score)
             problem = f"{self.checkpoint} has changed since the run was started from it."
         raise InputError(
             f"{problem}\nThe run has no checkpoint of its own yet, so its first worker needs that "

@@ -49,13 +49,31 @@ def ties(weights: Weights) -> dict[str, list[str]]:
     return {name: names for names in groups.values() for name in names}
 
 
-def pair(
-    shapes: Sequence[Sequence[Size | None]], weights: Weights, guesses: Iterable[Grouped]
-) -> list[list[str | None]] | None:
-    """Which of `weights` each of the grouped `shapes` belongs to, or None if that is in doubt.
+def in_order_of(weights: Weights, groups: Grouped) -> list[list[str]]:
+    """Each group in the order in which the model of `weights` gives its parameters."""
+    places = _places(weights)
+    return [sorted(group, key=lambda name: places.get(name, len(places))) for group in groups]
 
-    The first of the `guesses` that fits is taken. Failing that, each group is held to follow the
-    order of `weights`. A shape of None fits anything, and gets no name.
+
+def optimizer_orders(groups: Grouped, own: Weights, theirs: Weights) -> list[Grouped]:
+    """How a source's optimizer may have listed a recipe's `groups`, the likeliest first.
+
+    A recipe whose groups merely follow its `own` model says nothing of the source's order.
+    """
+    given, places = list(map(list, groups)), _places(theirs)
+    plain = in_order_of(theirs, given)
+    by_layer = sorted(plain, key=lambda group: [places.get(name, len(places)) for name in group])
+    is_deliberate = given != in_order_of(own, given)
+    return [given, plain, by_layer] if is_deliberate else [plain, given, by_layer]
+
+
+def pairings(
+    shapes: Sequence[Sequence[Size | None]], weights: Weights, guesses: Iterable[Grouped]
+) -> list[list[list[str | None]]]:
+    """The ways to name the grouped `shapes` after `weights`: each of the `guesses` that fits.
+
+    If none does, each group is held to follow the order of `weights`, provided that this leaves
+    just one way. A shape of None fits anything, and gets no name.
     """
 
     def fits(shape: Size | None, name: str) -> bool:
@@ -71,17 +89,25 @@ def pair(
         remaining = iter(order)
         return [next((name for name in remaining if fits(shape, name)), "") for shape in group]
 
-    for guess in guesses:
-        if list(map(len, guess)) == list(map(len, shapes)) and all(
-            all(map(fits, *group)) for group in zip(shapes, guess, strict=True)
-        ):
-            return named(guess)
+    if fitting := [
+        named(guess)
+        for guess in guesses
+        if list(map(len, guess)) == list(map(len, shapes))
+        and all(all(map(fits, *group)) for group in zip(shapes, guess, strict=True))
+    ]:
+        return fitting
     # Every pairing in order lies between the earliest and the latest.
     order = _possible_parameters(weights)
     first = named([earliest(group, order) for group in shapes])
     last = named([earliest(group[::-1], order[::-1])[::-1] for group in shapes])
     taken = [name for group in first for name in group if name is not None]
-    return first if first == last and all(taken) and len(set(taken)) == len(taken) else None
+    return [first] if first == last and all(taken) and len(set(taken)) == len(taken) else []
+
+
+def _places(weights: Weights) -> dict[str, int]:
+    """A tied weight comes where its first name does."""
+    places = {name: place for place, name in enumerate(weights)}
+    return {name: places[names[0]] for name, names in ties(weights).items()}
 
 
 def _possible_parameters(weights: Weights) -> list[str]:

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
-from unbroken.exchange.candidates import LATEST, Candidate, find_series, several, tagged_latest
+from unbroken.exchange.candidates import (
+    LATEST,
+    OURS,
+    Candidate,
+    NoCheckpointError,
+    find_series,
+    several,
+    tagged_latest,
+)
 from unbroken.exchange.files import Files
 from unbroken.exchange.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.exchange.own import is_checkpoint, is_own, read_own, weights_in
@@ -22,16 +30,18 @@ def open_source(
     *,
     weights_only: bool = False,
     outline: bool = False,
+    runs_below: bool = True,
 ) -> Source:
     """Open a file, a folder, a five-file prefix, or one of our runs or checkpoints.
 
     `step` is last, best or a step. None is the last, or the file that the layout calls its best.
     An `outline` is for shapes and counters: large tensors in an object store are left as zeros.
+    With `runs_below`, a folder stands for the one run of ours that lies further down in it.
     """
     check_step(step)
     folder = open_folder(location)
     try:
-        source = _Opener(step, weights_only, outline, report).open(folder)
+        source = _Opener(step, weights_only, outline, runs_below, report).open(folder)
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror or error}.") from None
     if step and step.isdecimal() and source.step != int(step):
@@ -49,20 +59,28 @@ class _Opener:
     step: str | None
     weights_only: bool
     outline: bool
+    runs_below: bool
     report: Report
 
     def open(self, place: Folder) -> Source:
         if place.stamp(""):
-            return self._open_file(*open_parent(place.location))
+            return self._unchosen(place, self._open_file(*open_parent(place.location)))
         if names := place.list():
             if is_own(place, names):
-                return read_own(place, self.step, self.weights_only, self.report)
-            return self._read(place, self._choose(place, find_series(place)))
+                source = read_own(place, self.step, self.weights_only, self.report)
+                return self._unchosen(place, source) if is_checkpoint(names) else source
+            return self._read(place, self._choose(place, find_series(place, self.runs_below)))
         folder, prefix = open_parent(place.location)
         for name in (f"{prefix.removesuffix('-')}-{part}.th" for part in ("model", "model-ema")):
             if folder.stamp(name):
-                return self._read(folder, name)
-        raise InputError(f"There is no checkpoint at {place}: it is empty or does not exist.")
+                return self._unchosen(place, self._read(folder, name))
+        raise NoCheckpointError(str(place), "it is empty or does not exist")
+
+    def _unchosen(self, place: Folder, source: Source) -> Source:
+        """`place` names `source` alone, so `step` has had nothing to choose from."""
+        if self.step == "best" and not open_parent(place.location)[1].startswith("best"):
+            self.report(Warned(f"{place} is one checkpoint, so it is used, best or not."))
+        return source
 
     def _open_file(self, folder: Folder, name: str) -> Source:
         if name == LATEST and (path := tagged_latest(folder)):
@@ -94,7 +112,7 @@ class _Opener:
 
         if self.step in (None, "best") and (best := tagged("best")):
             return best
-        if self.step == "best" and series[0].series[0] != "unbroken":
+        if self.step == "best" and series[0].series[0] != OURS:
             self.report(Warned(f"{folder} marks no checkpoint as its best, so its last is used."))
         if len(series) == 1:
             return series[0].path

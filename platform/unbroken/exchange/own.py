@@ -10,6 +10,7 @@ from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing import shelf as shelves
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX
+from unbroken.checkpointing.retention import ranked
 from unbroken.checkpointing.shelf import Checkpoint, Shelf, load_parts, read_manifest
 from unbroken.errors import DamageError, InputError
 from unbroken.events import Report
@@ -51,11 +52,11 @@ def read_own(folder: Folder, which: str | None, weights_only: bool, report: Repo
         only = wanted(shelf.choose(which, lambda _: None, ()).manifest)
         checkpoint = shelf.choose(which, report, only)
         step = checkpoint.manifest.step
-        return _source(shelf.folder.child(shelf.path(step)), checkpoint, _scores(shelf, step))
+        return _source(shelf.folder.child(shelf.path(step)), checkpoint, _manifests(shelf, step))
     parent, name = open_parent(folder.location)
     manifest = read_manifest(parent, name)
     checkpoint = load_parts(parent, name, manifest, wanted(manifest))
-    return _source(folder, checkpoint, [manifest.score])
+    return _source(folder, checkpoint, [manifest])
 
 
 def _shelf(folder: Folder, names: Collection[str]) -> Shelf | None:
@@ -72,15 +73,24 @@ def _shelf(folder: Folder, names: Collection[str]) -> Shelf | None:
     return shelf if any(manifests.NAME in listing for listing in listings) else None
 
 
-def _scores(shelf: Shelf, until: int) -> list[float | None]:
-    scores = []
+def _manifests(shelf: Shelf, until: int) -> list[Manifest]:
+    found = []
     for step in shelf.steps():
         with contextlib.suppress(DamageError):
-            scores += [shelf.manifest(step).score] if step <= until else []
-    return scores
+            found += [shelf.manifest(step)] if step <= until else []
+    return found
 
 
-def _source(folder: Folder, checkpoint: Checkpoint, scores: list[float | None]) -> Source:
+def _best_score(history: list[Manifest]) -> float | None:
+    """As it was logged. A manifest's own score is negated where higher is better."""
+    by_step = {manifest.step: manifest for manifest in history}
+    for step in ranked({step: manifest.score for step, manifest in by_step.items()}):
+        score, details = by_step[step].score, by_step[step].details
+        return details.get("metrics", {}).get(details.get("score_metric"), score)
+    return None
+
+
+def _source(folder: Folder, checkpoint: Checkpoint, history: list[Manifest]) -> Source:
     manifest, parts, details = checkpoint.manifest, checkpoint.parts, checkpoint.manifest.details
     weights = {name: state for part, state in parts.items() if (name := weights_in(part))}
     if "raw" not in weights:
@@ -93,9 +103,10 @@ def _source(folder: Folder, checkpoint: Checkpoint, scores: list[float | None]) 
         step=manifest.step,
         epoch=_epoch(manifest),
         examples=details.get("examples"),
-        best_score=min((score for score in scores if score is not None), default=None),
+        best_score=_best_score(history),
         optimizer=_with_names(parts.get("opt"), details.get("optimized")),
-        scaler=parts.get("scaler") or None,
+        scheduler=parts.get("sched"),
+        scaler=parts.get("scaler"),
         own=checkpoint,
         location=folder.uri(""),
         files={folder.show(name): record.xxh3_128 for name, record in manifest.files.items()},

@@ -1,5 +1,6 @@
 """What a checkpoint holds, whoever wrote it."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from torch import Tensor
 from unbroken.checkpointing.shelf import Checkpoint
 from unbroken.errors import InputError
 from unbroken.events import Report, Warned
-from unbroken.exchange.names import Grouped, Weights, overlaid, pair, ties
-from unbroken.wording import printable
+from unbroken.exchange.names import Grouped, Weights, in_order_of, overlaid, pairings, ties
+from unbroken.wording import listed, printable
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Source:
     examples: int | None = None
     best_score: float | None = None
     optimizer: Mapping[str, Any] | None = None
-    scaler: Mapping[str, Any] | None = None
+    scheduler: Mapping[str, Any] | None = None
+    scaler: Mapping[str, Any] | None = None  # empty if it was off
     own: Checkpoint | None = None  # if this package wrote it
 
     location: str = ""  # opens this very checkpoint again
@@ -60,8 +62,8 @@ class Source:
             return self.weights[name]
         assert self.unnamed_ema
         raw, shapes = self.weights["raw"], [average.shape for average in self.unnamed_ema]
-        names = pair([shapes], raw, [[trainable]] if trainable else [])
-        if names is None:
+        found = pairings([shapes], raw, [in_order_of(raw, [trainable])] if trainable else [])
+        if not found:
             mend = (
                 "The recipe must train the same parameters. Else take the raw weights."
                 if trainable
@@ -71,20 +73,22 @@ class Source:
                 f"The EMA of {self} is a list of {len(shapes)} unnamed tensors, and their order "
                 f"and shapes do not settle which weights they average. {mend}"
             )
-        tied, pairs = ties(raw), zip(names[0], self.unnamed_ema, strict=True)
+        tied, pairs = ties(raw), zip(found[0][0], self.unnamed_ema, strict=True)
         return overlaid(raw, {alias: mean for own, mean in pairs for alias in tied[str(own)]})
 
-    def named_moments(self, guesses: Iterable[Grouped]) -> dict[str, dict[str, Any]] | None:
-        """The optimizer's state by parameter name, or None if it is in doubt whose each is."""
+    def named_moments(
+        self, guesses: Iterable[Grouped], report: Report
+    ) -> dict[str, dict[str, Any]] | None:
+        """The optimizer's state by parameter name, or None if nothing tells whose each is."""
         assert self.optimizer
         groups, state = self.optimizer["param_groups"], self.optimizer["state"]
         names = [group.get("param_names") for group in groups]
         if not all(name is not None for name in names):
             shapes = [[_shape(state.get(i, {})) for i in group["params"]] for group in groups]
-            paired = pair(shapes, next(iter(self.weights.values())), guesses)
-            if paired is None:
+            if not (found := pairings(shapes, next(iter(self.weights.values())), guesses)):
                 return None
-            names = paired
+            _warn_of_doubt(found, report)
+            names = found[0]
         owners = {
             index: name
             for group, its_names in zip(groups, names, strict=True)
@@ -96,6 +100,18 @@ class Source:
 def check_weights(name: str | None) -> None:
     if name is not None and not re.fullmatch(r"raw|ema\d*", name):
         raise InputError(f"Weights are called raw, ema, ema2, ..., not {name!r}.")
+
+
+def _warn_of_doubt(found: list[list[list[str | None]]], report: Report) -> None:
+    places = zip(*(itertools.chain(*groups) for groups in found), strict=True)
+    if doubted := [names[0] for names in places if len(set(names)) > 1]:
+        report(
+            Warned(
+                "The source's optimizer names no parameters, and its moments fit in more than one "
+                f"order. Those in doubt are taken to be, in turn, of {listed(doubted)}. If the "
+                "source had them otherwise, follow its order in build_model and build_optimizer."
+            )
+        )
 
 
 def _shape(moments: Mapping[str, Any]) -> Any:

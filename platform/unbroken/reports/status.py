@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Mapping
 
+from unbroken.errors import InputError
 from unbroken.reports.run_status import RunStatus
 from unbroken.reports.survey import FolderStatus, survey
 from unbroken.reports.sweep_status import SweepStatus, TrialStatus
@@ -60,10 +61,15 @@ def _print_facts(facts: Mapping[str, str | None]) -> None:
 
 
 def _print_checkpoint(location: Location, as_json: bool) -> None:
-    from unbroken.exchange.description import describe_source  # it imports torch
+    from unbroken.exchange.candidates import NoCheckpointError  # these import torch
+    from unbroken.exchange.description import describe_source
     from unbroken.launching.display import Display
 
-    found = describe_source(location, Display())
+    try:
+        found = describe_source(location, Display())
+    except NoCheckpointError as error:
+        place, cause = error.args
+        raise InputError(f"There is no run, sweep or checkpoint at {place}: {cause}.") from None
     if as_json:
         print(json.dumps({"kind": "checkpoint", **finite_or_none(found)}, indent=1))
         return

@@ -11,7 +11,14 @@ from unbroken.errors import InputError
 from unbroken.events import Report, Warned
 from unbroken.exchange.fitting import Misfit, fit_optimizer, fit_weights
 from unbroken.exchange.lineage import Init
-from unbroken.exchange.names import Weights, overlaid, ties, wrapper_prefix
+from unbroken.exchange.names import (
+    Weights,
+    in_order_of,
+    optimizer_orders,
+    overlaid,
+    ties,
+    wrapper_prefix,
+)
 from unbroken.exchange.source import Source
 from unbroken.recipes.recipe import overrides
 from unbroken.schedules import EMA_SETTINGS, EmaProfile, ema_name, ema_profiles
@@ -24,6 +31,7 @@ from unbroken.wording import listed
 
 _MOST_IN_AN_ERROR = 12
 _OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum")
+_WITHOUT_RAMP = {"ema_halflife_kimg": "ema_rampup_ratio=null", "ema_rate": "ema_rate_warmup=false"}
 
 
 class Inheritance:
@@ -59,7 +67,8 @@ class Inheritance:
             parts["opt"] = self._optimizer(loaded) or parts["opt"]
             parts["scaler"] = self._scaler(parts["scaler"])
             parts["recipe"] = self._recipe() or parts["recipe"]
-        self._warn_of_forgetting(parts["progress"])
+        if parts["progress"]["step"] == 0:
+            self._warn_of_forgetting()
         return parts
 
     def account(self, config: Config, facts: Mapping[str, Any]) -> list[str]:
@@ -159,8 +168,11 @@ class Inheritance:
             return None
         names, theirs = state.optimized(), source.optimizer["param_groups"][0]
         everything = names_of(state.model, state.model.parameters())
+        weights = next(iter(source.weights.values()))
+        guesses = optimizer_orders(names, self._own, weights)
+        guesses += [in_order_of(weights, [group]) for group in (self._trainable, everything)]
         try:
-            moments = source.named_moments([names, [self._trainable], [everything]])
+            moments = source.named_moments(guesses, self._report)
             if moments is None:
                 raise ValueError("order and shapes do not settle whose moments are whose")
             tied = ties(self._own)
@@ -218,12 +230,12 @@ class Inheritance:
             self._lacked.append("the recipe's state")
         return given
 
-    def _warn_of_forgetting(self, progress: Mapping[str, Any]) -> None:
-        state, place = self._state, (progress["step"], progress["examples"])
-        first = next(iter(state.emas), None)
+    def _warn_of_forgetting(self) -> None:
+        first, settings = next(iter(self._state.emas), None), self._state.recipe.settings
         takes_an_ema = self._init.init_ema != "raw" and "ema" in self._source.weight_names
-        if first and takes_an_ema and first.beta(state.recipe.settings, *place) == 0:
-            mend = " ema_rampup_ratio=null keeps it." if first.setting == EMA_SETTINGS[0] else ""
+        late = (sys.maxsize, sys.maxsize)
+        if first and takes_an_ema and first.beta(settings, 0, 0) < first.beta(settings, *late):
+            mend = f" {off} keeps it." if (off := _WITHOUT_RAMP.get(first.setting)) else ""
             self._notes.append(f"From step 0 the EMA ramps up, so it forgets its start.{mend}")
 
 

@@ -128,7 +128,8 @@ class State:
         return {
             **{weights_part(name): state for name, state in self.weights().items()},
             "opt": self.optimizer.state_dict(),
-            # Never read back, since schedules are pure. It is for scripts that expect torch's.
+            # Never read back, since schedules are pure. Scripts find the step and the rates
+            # under torch's names, but this is too little for a LambdaLR or SequentialLR to load.
             "sched": {
                 "last_epoch": self.progress.step,
                 "base_lrs": self.peak_lrs,
