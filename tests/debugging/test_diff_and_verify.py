@@ -1,4 +1,5 @@
 import contextlib
+import json
 import math
 import shutil
 import sys
@@ -8,11 +9,14 @@ import pytest
 import torch
 
 from tests.debugging import recipes
-from tests.support.runs import flip_a_bit, train
+from tests.support.runs import AWKWARD, flip_a_bit, train
 from unbroken import resume
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.checkpointing.store import Store
+from unbroken.debugging.diff import shapes_evaluations
+from unbroken.errors import DivergedError
 from unbroken.rundir.ownership import own
+from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
 
 POISONED = f"{recipes.__file__}:Poisoned"
@@ -20,6 +24,11 @@ POISONED = f"{recipes.__file__}:Poisoned"
 
 def commit(place, step=1, **parts):
     Store(open_folder(place), contextlib.nullcontext).commit(step, parts, None, {})
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
 
 
 def prune_after_manifest(monkeypatch, path):
@@ -44,6 +53,66 @@ def test_free_settings_do_not_make_the_same_weights_different(unbroken, finished
     assert status == 0, output
     assert "log_every_updates" in output
     assert "left out, because of val_seed" in output
+
+
+def test_free_settings_that_shape_previews_and_scores(unbroken, finished):
+    train("other", keep_last=None, sample_batch_size=1)
+    status, output = unbroken("diff", finished, "other")
+    assert (status, "left out, because of sample_batch_size" in output) == (0, True), output
+    # A new free setting lands here, until diff is told that it leaves evaluations alone.
+    assert set(filter(shapes_evaluations, Settings.model_fields)) == {
+        *("val_seed", "val_batch_size", "preview_count", "sample_batch_size"),
+        *("eval_features", "eval_samples", "eval_real_images"),
+    }
+
+
+def test_runs_that_diverged(unbroken):
+    settings = {"fault": "loss", "diverge_after_skips": 1}
+    train("stopped", POISONED, stop_at=1, **settings)
+    shutil.copytree("stopped", "late")
+    with pytest.raises(DivergedError):
+        resume("late", local=True)
+    status, output = unbroken("diff", "stopped", "late")
+    assert (status, "at step 1, but B went on to step 2 and diverged" in output) == (1, True), (
+        output
+    )
+    assert unbroken("diff", "stopped", "late", "--step", 1)[0] == 0
+
+    train("sound", POISONED, diverge_after_skips=1)
+    with pytest.raises(DivergedError):
+        train("early", POISONED, **settings)
+    status, output = unbroken("diff", "sound", "early")
+    assert status == 1
+    assert ["fault", "none", "loss"] in map(str.split, output.splitlines())
+    assert "first differ at step 2: only B has a skip row" in output
+    assert "B has no checkpoint, so no tensor is compared" in output
+
+
+@pytest.mark.parametrize(
+    ("harm", "expected"),
+    [
+        (lambda log: edit(log, '"val_loss": ', '"val_loss": x'), "log.jsonl is damaged in line 1"),
+        (lambda log: edit(log, "{", "\0"), "log.jsonl is damaged in line 1"),
+        (lambda log: log.unlink(), "log.jsonl is missing"),
+        (
+            lambda log: log.write_text("".join(log.read_text().splitlines(True)[-3:])),
+            "log.jsonl lacks steps 4, 5, 8",
+        ),
+        (lambda log: shutil.rmtree(log.parent / "samples"), "step-00000007.png is missing"),
+    ],
+)
+def test_what_cannot_be_read_is_named_and_is_no_agreement(unbroken, finished, run, harm, expected):
+    harm(run / "log.jsonl")
+    for other in (finished, run):
+        status, output = unbroken("diff", other, run)
+        assert (status, expected in output) == (1, True), output
+
+
+def test_an_inherited_start_is_no_gap_in_the_log(unbroken, finished):
+    source = ("--init-from", finished / "checkpoints/step-00000010", "--keep-progress")
+    unbroken("train", AWKWARD, "keep_last=null", "--local", "--run-dir", "heir", *source)
+    status, output = unbroken("diff", finished, "heir")
+    assert status == 0, output
 
 
 def test_a_difference_is_placed_and_ranked(unbroken):
@@ -155,6 +224,31 @@ def test_pruning_is_not_damage_but_losing_the_newest_is(unbroken, run, monkeypat
     shutil.rmtree(run / "checkpoints/step-00000014")
     status, output = unbroken("verify", run)
     assert (status, "step-00000014 was saved, and is gone" in output) == (1, True)
+
+
+def test_verify_says_what_a_killed_run_leaves_unknown(unbroken, run):
+    (run / "attempts/0001.json").write_text(json.dumps({"checkpoint": None, "from_step": 0}))
+    assert "was killed" not in unbroken("verify", run)[1]
+    shutil.rmtree(run / "checkpoints")
+    assert "was killed, and its log goes on to step 14" in unbroken("verify", run)[1]
+
+
+@pytest.mark.parametrize("also", ["attempts", "checkpoints"])
+def test_a_lost_record_is_damage(unbroken, run, also):
+    (run / "run.json").unlink()
+    shutil.rmtree(run / also)
+    status, output = unbroken("verify", run)
+    assert (status, "run.json is missing" in output) == (1, True), output
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/step-00000005/manifest.json"])
+def test_a_newer_format_is_not_damage(unbroken, run, file):
+    edit(run / file, '"format_version": 1', '"format_version": 2')
+    commit("z", model=1)
+    Path("z/config.yaml").write_text("lr: 1")  # of a user's own loop, which has no run.json
+    status, output = unbroken("verify", ".")
+    assert (status, "DAMAGED" in output) == (2, False), output
+    assert all(part in output for part in ("run: cannot be checked", "Upgrade", "z: whole"))
 
 
 def test_verify_goes_through_folders_and_sweeps(unbroken):

@@ -1,5 +1,6 @@
 import functools
 import json
+import math
 import os
 import pty
 import re
@@ -19,7 +20,7 @@ from unbroken.batches.order import DataOrder
 from unbroken.checkpointing.shelf import Shelf
 
 POISONED = f"{recipes.__file__}:Poisoned"
-MET = "The logged losses are met bit for bit"
+MET = "The logged values are met bit for bit"
 
 
 def rows_under(heading, output):
@@ -156,6 +157,41 @@ def test_a_mismatch_is_told_with_its_likely_cause(unbroken, monkeypatch):
     assert MET not in output
     pattern = r"not the run: .* up to step 1 .* torch was .*; .*mine.py has been edited"
     assert re.search(pattern, output.splitlines()[-1]), output
+
+
+def test_stored_code_is_the_version_that_trained_the_run_last(unbroken):
+    recipe = Path(shutil.copy(recipes.__file__, "mine.py"))
+    train("run", "mine.py:Poisoned", log_every_updates=1)
+    Path("run/code/00000000-mine.py").touch()  # an earlier version, which sorts first
+    newest = json.loads(Path("run/run.json").read_text())["code"]
+    recipe.write_text(recipe.read_text().replace(".square().mean() + ", ".square().sum() + "))
+    output = unbroken("replay", "run", "--step", 3)[1]
+    assert f"--stored-code replays with the run's own {newest}" in output.splitlines()[-1]
+    status, output = unbroken("replay", "run", "--step", 3, "--stored-code")
+    assert (status, MET in output, "has been edited" in output) == (0, True, False), output
+    Path("run", newest).write_text("")
+    assert unbroken("replay", "run", "--step", 3, "--stored-code")[0] == 2
+
+
+@pytest.mark.parametrize("key", ["grad_norm_max", "lr", "train_"])
+def test_more_than_the_loss_must_be_met(unbroken, run, key):
+    rows = log(run)
+    row = next(row for row in rows if (row["event"], row["step"]) == ("train", 12))
+    key = next(name for name in row if name.startswith(key) and "train_loss" not in name)
+    row[key] = math.nextafter(row[key], math.inf)
+    (run / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    status, output = unbroken("replay", run, "--step", 12)
+    assert (status, f"not the run: {key} " in output) == (1, True), output
+
+
+def test_data_and_versions_are_checked_without_a_checkpoint(unbroken, run, monkeypatch):
+    shutil.rmtree(run / "checkpoints")
+    monkeypatch.setattr(torch, "__version__", "1.0")
+    assert "not be the run's: torch was" in unbroken("replay", run, "--step", 1)[1]
+    attempt = run / "attempts/0001.json"
+    attempt.write_text(json.dumps(json.loads(attempt.read_text()) | {"train_size": 54}))
+    status, output = unbroken("replay", run, "--step", 1)
+    assert (status, "trained on 54 examples" in output) == (2, True), output
 
 
 @pytest.mark.parametrize(

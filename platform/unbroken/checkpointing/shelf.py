@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing.manifest import Manifest
@@ -13,6 +13,8 @@ from unbroken.checkpointing.retention import ranked
 from unbroken.errors import DamageError, InputError
 from unbroken.events import Report, Warned
 from unbroken.storage.folder import UNFINISHED, Folder
+
+T = TypeVar("T")
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
@@ -74,6 +76,21 @@ class Shelf:
     def steps(self) -> list[int]:
         """The steps that were committed, oldest first. Some may have been damaged since."""
         return [step for step in self.folders() if not self.is_unfinished(step)]
+
+    def was_pruned(self, step: int) -> bool:
+        """Ask after a failed read. Pruning unlists a checkpoint before it deletes any file."""
+        return step not in self.folders() or self.is_unfinished(step)
+
+    def unless_pruned(self, read: Callable[[int], T], step: int) -> T | None:
+        """`read(step)` beside a live run, so that a DamageError means damage."""
+        with contextlib.suppress(DamageError):  # on an object store, it can straddle a new manifest
+            return read(step)
+        try:
+            return read(step)
+        except DamageError:
+            if self.was_pruned(step):
+                return None
+            raise
 
     def manifest(self, step: int) -> Manifest:
         manifest = read_manifest(self.folder, self.path(step))

@@ -27,12 +27,16 @@ def replay(
     microbatch: Annotated[
         int | None, option("N", "Where --pdb stops, counted from 0. By default the first.")
     ] = None,
+    stored_code: Annotated[
+        bool,
+        typer.Option("--stored-code", help="Use the run's copy of the recipe file, not today's."),
+    ] = False,
 ) -> None:
     """Run one step of a run again, and look into it.
 
     Goes forward from the nearest earlier checkpoint in this one process, whatever the run's workers
     were. Shows each microbatch's examples and loss, and the largest gradient norms by layer.
-    Exits 1 if the logged losses are not met. The run is only read, and may be live.
+    Exits 1 if the logged values are not met. The run is only read, and may be live.
     """
     import bdb
     import contextlib
@@ -42,13 +46,24 @@ def replay(
     if microbatch is not None and not pdb:
         raise InputError("--microbatch says where --pdb stops. Add --pdb.")
 
-    from unbroken.debugging.replay import ReplayDisplay, replay
+    from unbroken.debugging.replay import replay
+    from unbroken.launching.display import Display
+    from unbroken.progress_bar import progress_bar
     from unbroken.settings.text import parse_assignments
 
     changes = parse_assignments(assignments or [])
     piece = (microbatch or 0) if pdb else None
-    with contextlib.closing(ReplayDisplay()) as display, contextlib.suppress(bdb.BdbQuit):
-        replay(run, step, changes, display, anomaly=anomaly, debug_piece=piece)
+    with contextlib.suppress(bdb.BdbQuit):
+        replay(
+            run,
+            step,
+            changes,
+            Display(),
+            anomaly=anomaly,
+            debug_piece=piece,
+            stored_code=stored_code,
+            track=progress_bar,
+        )
 
 
 @commands.command()
@@ -93,7 +108,7 @@ def diff(
 
     Compares weights, EMAs, optimizer and recipe state, logged values and previews. Exits 0 if they
     are bit-identical. Otherwise exits 1, with the settings that differ, the first logged step that
-    differs, and the tensors that differ most. Runs no recipe code.
+    differs, the tensors that differ most, and whatever could not be read. Runs no recipe code.
     """
     from unbroken.debugging.diff import diff
     from unbroken.launching.display import Display

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from unbroken.debugging.experiments import Experiment
-from unbroken.debugging.log_diff import compare_logs
+from unbroken.debugging.log_diff import RunLog, compare_logs
 from unbroken.debugging.tracing import Piece, Trace
 from unbroken.storage.folder import Folder
 from unbroken.wording import listed
@@ -30,7 +30,7 @@ def diagnose(
     if step is None and b.error:
         return Diagnosis(f"{experiment.name}: fails", b.error.splitlines())
     if step is None:
-        if not (logged := compare_logs(folder_a, folder_b).first):
+        if not (logged := compare_logs(RunLog(folder_a), RunLog(folder_b)).first):
             return None
         evidence = [f"Training is the same, but not a validation or a preview: {logged}."]
         headline = f"{experiment.name}: differs at step {logged.step}"

@@ -1,7 +1,6 @@
 """`unbroken replay`: one step of a run again, in this process, through the run's own Stepper."""
 
 import contextlib
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,35 +8,32 @@ from typing import Any
 import torch
 
 from unbroken.batches.pieces import piece_count
-from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.shelf import Checkpoint, Shelf
 from unbroken.debugging.closeup import Closeup
 from unbroken.debugging.confirmation import Confirmation
-from unbroken.debugging.diff import differences
 from unbroken.debugging.logs import LogLines
-from unbroken.debugging.shelves import readable, was_pruned
+from unbroken.debugging.provenance import any_witness, doubts_about, open_with_stored_code
 from unbroken.debugging.text import say
 from unbroken.errors import DamageError, InputError, UnbrokenError
-from unbroken.events import Event, Report, Started, Stepped, Warned
+from unbroken.events import Report, Warned
 from unbroken.inspection.stored_run import StoredRun
-from unbroken.launching.display import Display
 from unbroken.launching.launch import shown
-from unbroken.launching.plan import newest_manifest
+from unbroken.progress_bar import Track, no_progress_bar
 from unbroken.randomness import CPU
 from unbroken.recipes.recipe import instantiate
 from unbroken.reduction.team import Team
-from unbroken.rundir.directory import CODE, RunRecord, code_path
+from unbroken.rundir.directory import RunRecord
+from unbroken.rundir.reading import readable
 from unbroken.settings.config import resolve
 from unbroken.storage import Location
 from unbroken.training.arithmetic import arithmetic, local_device
-from unbroken.training.compatibility import Facts, check_checkpoint, facts_here
+from unbroken.training.compatibility import facts_here
 from unbroken.training.job import Worker
 from unbroken.training.progress import StepResult
 from unbroken.training.state import Data, State
 from unbroken.training.step import Stepper
 from unbroken.wording import counted, printable_lines
 
-_QUIET_SECONDS = 1.0
 _FINITE_BUT_DIVERGED = (
     "This step is finite, but the evaluation after it was not. That ran the updated weights in "
     "eval mode, on the run's first batches."
@@ -48,17 +44,6 @@ _UNKNOWN = (
 )
 
 
-class ReplayDisplay(Display):
-    """A replay says for itself where it starts, and a short one needs no progress bar."""
-
-    def _show(self, event: Event) -> None:
-        if isinstance(event, Started):
-            self._max_steps, self._first = event.max_steps, None
-            self._next_draw = time.monotonic() + _QUIET_SECONDS
-        else:
-            super()._show(event)
-
-
 def replay(
     location: Location,
     step: int,
@@ -67,17 +52,20 @@ def replay(
     *,
     anomaly: bool = False,
     debug_piece: int | None = None,
+    stored_code: bool = False,
+    track: Track = no_progress_bar,
 ) -> None:
     """Show `step`, which counts from 1. Raises UnbrokenError at the end if the log was not met."""
     # The data may lie elsewhere on this machine. Its size and fingerprint are checked below.
-    run = StoredRun.open(location, {k: v for k, v in changes.items() if k != "data"})
+    open_run = open_with_stored_code if stored_code else StoredRun.open
+    run = open_run(location, {k: v for k, v in changes.items() if k != "data"})
     config = resolve(run.recipe_type.Options, run.config.values(), changes)
     settings = config.settings
     if not 1 <= step <= settings.max_steps:
         raise InputError(f"There is no step {step}: the run's are 1 to {settings.max_steps}.")
     with readable(run.folder):
         checkpoint = _checkpoint_before(step, run, report)
-        witness = checkpoint.manifest if checkpoint else newest_manifest(run.folder)
+        witness = checkpoint.manifest if checkpoint else any_witness(run)
         log = LogLines(run.folder)
     was_on_cpu = witness and witness.details["environment"]["device"] == "cpu"
     device = CPU if was_on_cpu else local_device()
@@ -86,7 +74,7 @@ def replay(
         recipe = instantiate(run.recipe_type, config, device)
         data, team = Data(recipe), Team(0, 1, device)
         _require_piece(debug_piece, data, step, settings.microbatches)
-        doubts = _doubts(run, witness, facts_here(data, device))
+        doubts = doubts_about(run, witness, facts_here(data, device), stored_code)
         state, origin = State(recipe, team), "the initial weights"
         if checkpoint:
             state.load(checkpoint.parts)
@@ -102,7 +90,8 @@ def replay(
         worker = Worker(0, 1, device, report, lambda: None)
         stepper = Stepper(state, data, team, worker, confirmation.last_step)
         with contextlib.closing(stepper):
-            _Replay(state, data, stepper, confirmation, report).show(step, anomaly, debug_piece)
+            replayed = _Replay(state, data, stepper, confirmation, report, track)
+            replayed.show(step, anomaly, debug_piece)
 
     if confirmation.mismatch:
         finding = f"The replay is not the run: {confirmation.mismatch}."
@@ -118,6 +107,7 @@ class _Replay:
     stepper: Stepper
     confirmation: Confirmation
     report: Report
+    track: Track
 
     def show(self, step: int, anomaly: bool, debug_piece: int | None) -> None:
         self._run_to(step - 1)
@@ -142,13 +132,18 @@ class _Replay:
         self._tell_confirmed(step)
 
     def _run_to(self, last: int) -> None:
-        self.report(Started(self.state.progress.step, last, 1, ""))
-        while self.state.progress.step < last:
-            was_met = not self.confirmation.mismatch
-            loss = self._advance().values["loss"]
-            if was_met and self.confirmation.mismatch and self.state.progress.step < last:
-                self.report(Warned(f"The replay has left the run: {self.confirmation.mismatch}."))
-            self.report(Stepped(self.state.progress.step, loss))
+        steps = range(self.state.progress.step + 1, last + 1)
+        if not steps:
+            return
+        with self.track(f"Replaying to step {last}", len(steps)) as advance:
+            for step in steps:
+                was_met = not self.confirmation.mismatch
+                self._advance()
+                if was_met and (mismatch := self.confirmation.mismatch) and step < last:
+                    self.report(
+                        Warned(printable_lines(f"The replay has left the run: {mismatch}."))
+                    )
+                advance(1)
 
     def _advance(self, closeup: Closeup | None = None, confirm: bool = True) -> StepResult:
         progress = self.state.progress
@@ -167,7 +162,7 @@ class _Replay:
             say(self.report, "Not confirmed: the log has no loss for the replayed steps.")
             return
         extent = f"{rows}, up to step {until}." + f" None covers step {step}." * (until < step)
-        say(self.report, f"The logged losses are met bit for bit: {extent}")
+        say(self.report, f"The logged values are met bit for bit: {extent}")
 
 
 def _checkpoint_before(step: int, run: StoredRun, report: Report) -> Checkpoint | None:
@@ -175,12 +170,10 @@ def _checkpoint_before(step: int, run: StoredRun, report: Report) -> Checkpoint 
     shelf = Shelf(run.folder)
     for earlier in reversed([found for found in shelf.folders() if found < step]):
         try:
-            return shelf.load(earlier)
+            if checkpoint := shelf.unless_pruned(shelf.load, earlier):
+                return checkpoint
         except DamageError as error:
-            if not was_pruned(shelf, earlier):
-                report(
-                    Warned(printable_lines(f"Damaged checkpoint: {error}. Starting further back."))
-                )
+            report(Warned(printable_lines(f"Damaged checkpoint: {error}. Starting further back.")))
     if RunRecord.require(run.folder).lineage:
         later = next((found for found in shelf.steps() if found >= step), None)
         advice = "" if later is None else f" The first step that can be replayed is {later + 1}."
@@ -196,19 +189,3 @@ def _require_piece(piece: int | None, data: Data, step: int, microbatches: int) 
     if piece is not None and not 0 <= piece < count:
         known = f"microbatches 0 to {count - 1}" if count > 1 else "only microbatch 0"
         raise InputError(f"There is no microbatch {piece}: step {step} has {known}.")
-
-
-def _doubts(run: StoredRun, witness: Manifest | None, here: Facts) -> list[str]:
-    """Known reasons why the bits might differ from the run's. Other data is an error."""
-    doubts = []
-    if witness:
-        check_checkpoint(witness, run.config, here, lambda _: None)
-        unlike = differences(witness.details["environment"], here["environment"])
-        doubts += [f"{key} was {old}, and is {new} here" for key, (old, new) in unlike.items()]
-    recipe, _ = RunRecord.require(run.folder).find_recipe(run.folder)
-    versions = [f"{CODE}/{name}" for name in sorted(run.folder.list(CODE)) if name[0] != "."]
-    if recipe.source and (others := [path for path in versions if path != code_path(recipe)]):
-        doubts.append(f"{recipe.target} has been edited (the run was trained with {others[0]})")
-    if not run.config.settings.deterministic:
-        doubts.append("the run has deterministic=false")
-    return doubts

@@ -1,13 +1,13 @@
 """Finding checkpoints from whatever path a user gives, while a live run may prune them."""
 
 import contextlib
-from collections.abc import Iterator
 
 from unbroken.checkpointing import manifest as manifests
 from unbroken.checkpointing.parts import SUFFIX, read_committed
 from unbroken.checkpointing.shelf import FOLDER, Shelf
 from unbroken.errors import InputError
-from unbroken.rundir.directory import RECORD
+from unbroken.rundir.attempts import last_attempt
+from unbroken.rundir.directory import ATTEMPTS, RECORD, read_config
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder
 
@@ -35,8 +35,21 @@ def parent_of(folder: Folder) -> tuple[Folder, str]:
 def is_run(folder: Folder) -> bool:
     """The folder of a user's own loop counts too, though it has checkpoints alone."""
     names = folder.list()
-    has_shelf = FOLDER in names and names[FOLDER].is_folder
-    return RECORD in names or (has_shelf and bool(Shelf(folder).folders()))
+    folders = {name for name, entry in names.items() if entry.is_folder}
+    return (
+        RECORD in names
+        or (FOLDER in folders and bool(Shelf(folder).folders()))
+        or (ATTEMPTS in folders and "from_step" in last_attempt(folder))
+    )
+
+
+def has_lost_its_record(run: Folder) -> bool:
+    """A user's own loop never had one, but may have a config.yaml of its own."""
+    if RECORD in run.list():
+        return False
+    with contextlib.suppress(InputError):
+        return bool(last_attempt(run)) or "microbatches" in read_config(run)
+    return False
 
 
 def is_checkpoint(folder: Folder) -> bool:
@@ -45,19 +58,3 @@ def is_checkpoint(folder: Folder) -> bool:
     if has_parts != has_manifest:  # a damaged one, or something else altogether
         return parent_of(folder)[1].startswith("step-")
     return has_parts
-
-
-def was_pruned(shelf: Shelf, step: int) -> bool:
-    """Ask after a failed read. Pruning unlists a checkpoint before it deletes any file."""
-    return step not in shelf.folders() or shelf.is_unfinished(step)
-
-
-@contextlib.contextmanager
-def readable(place: object) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:  # whoever reads our output has had enough
-        raise
-    except OSError as error:
-        reason = str(error.strerror or error).rstrip(".")
-        raise InputError(f"Cannot read {error.filename or place}: {reason}.") from None

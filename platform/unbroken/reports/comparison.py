@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from unbroken.reports.charts import Chart, Plotted, charts_of
 from unbroken.reports.curves import History, read_history
 from unbroken.reports.previews import Preview, previews_of
-from unbroken.reports.run_status import RunStatus, read_log
+from unbroken.reports.run_status import RunStatus
 from unbroken.reports.unreadable import Unreadable, try_reading
+from unbroken.rundir.reading import read_log
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
 
@@ -30,7 +31,7 @@ def compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> C
     count = 10 if len(runs) == 1 else 5 if len(runs) <= 8 else 2  # five fill a laptop's row
 
     def read(folder: Folder) -> tuple[History, list[Preview]]:
-        history = read_history(read_log(folder, lambda log: log.read()))
+        history = read_history(read_log(folder))
         return history, previews_of(folder, count, _PREVIEW_BYTES // len(runs))
 
     for name, run in runs.items():

@@ -1,21 +1,19 @@
 """Where a run stands, from its small files alone."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.retention import ranked
 from unbroken.checkpointing.shelf import Shelf
 from unbroken.errors import DamageError
 from unbroken.rundir.attempts import all_attempts, last_attempt
-from unbroken.rundir.directory import LOG, RunRecord
+from unbroken.rundir.directory import RunRecord
 from unbroken.rundir.ownership import is_owned
-from unbroken.rundir.rows import last_logged_step
-from unbroken.storage.folder import Folder, Log
+from unbroken.rundir.reading import reached_step
+from unbroken.storage.folder import Folder
 from unbroken.training.ranking import BY_DEFAULT
 
-T = TypeVar("T")
 State = Literal["running", "stopped", "killed", "failed", "diverged", "finished"]
 
 
@@ -80,9 +78,7 @@ def run_status(folder: Folder) -> RunStatus | None:
     is_live, attempts = _owned_and_attempts(folder)
     manifests, damage = _manifests(Shelf(folder))
     last, max_steps = attempts[-1] if attempts else {}, record.settings["max_steps"]
-    step, reason = last.get("step"), last.get("reason")
-    if step is None:
-        step = max(read_log(folder, last_logged_step), last.get("from_step", 0), *manifests)
+    step, reason = reached_step(folder, last, manifests), last.get("reason")
 
     state: State = last.get("status", "killed")
     if is_live:
@@ -108,13 +104,6 @@ def run_status(folder: Folder) -> RunStatus | None:
     )
 
 
-def read_log(folder: Folder, read: Callable[[Log], T]) -> T:
-    try:
-        return read(folder.log(LOG))
-    except FileNotFoundError:  # on an object store, a run has just joined its log's pieces
-        return read(folder.log(LOG))
-
-
 def _owned_and_attempts(folder: Folder) -> tuple[bool, list[dict[str, Any]]]:
     """Both of one moment, or a run that starts or ends meanwhile would pass for killed."""
     while True:
@@ -128,10 +117,10 @@ def _manifests(shelf: Shelf) -> tuple[dict[int, Manifest], list[str]]:
     manifests, damage = {}, []
     for step in shelf.steps():
         try:
-            manifests[step] = shelf.manifest(step)
+            if manifest := shelf.unless_pruned(shelf.manifest, step):
+                manifests[step] = manifest
         except DamageError as error:
-            if step in shelf.steps():  # else a live run has just pruned it
-                damage.append(str(error))
+            damage.append(str(error))
     return manifests, damage
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from unbroken.errors import UnbrokenError
+from unbroken.rundir.reading import readable
 from unbroken.storage.folder import Folder
 
 T = TypeVar("T")
@@ -29,12 +30,10 @@ class Unreadable:
 
 def try_reading(read: Callable[[Folder], T], folder: Folder) -> T | Unreadable:
     try:
-        return read(folder)
+        with readable(folder):
+            return read(folder)
     except UnbrokenError as error:
         return Unreadable(folder, str(error))
-    except OSError as error:
-        reason = str(error.strerror or error).rstrip(".")
-        return Unreadable(folder, f"Cannot read {error.filename or folder}: {reason}.")
     except (ValueError, TypeError, LookupError, AttributeError) as error:  # JSON of another shape
         return Unreadable(folder, f"A record in {folder} is damaged: {error!r}.")
 

@@ -29,7 +29,7 @@ def _last_number(folder: Folder) -> int:
 def _read(folder: Folder, number: int) -> dict[str, Any]:
     try:
         return dict(json.loads(folder.read(_path(number))))
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, IsADirectoryError, ValueError, TypeError):
         return {}
 
 
@@ -41,6 +41,15 @@ def last_attempt(folder: Folder) -> dict[str, Any]:
 def all_attempts(folder: Folder) -> list[dict[str, Any]]:
     """Oldest first. One that cannot be read is empty."""
     return [_read(folder, number) for number in _numbers(folder)]
+
+
+def changed_on_resume(folder: Folder) -> dict[int, set[str]]:
+    """The settings that resumes changed, by the step that they resumed at."""
+    changed: dict[int, set[str]] = {}
+    for attempt in all_attempts(folder):
+        for change in attempt.get("changes", ()):
+            changed.setdefault(attempt.get("from_step", 0), set()).add(change.partition(":")[0])
+    return changed
 
 
 class Attempt:
