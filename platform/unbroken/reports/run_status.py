@@ -128,6 +128,7 @@ def _best(manifests: dict[int, Manifest]) -> Best | None:
     for step in ranked({step: manifest.score for step, manifest in manifests.items()}):
         details = manifests[step].details
         metrics = {"score": manifests[step].score} | details.get("metrics", {})
-        name = next(n for n in (details.get("score_metric"), *BY_DEFAULT, "score") if n in metrics)
+        names = (details.get("score_metric", ""), *BY_DEFAULT, "score")
+        name = next(n for n in names if n in metrics)
         return Best(name, metrics[name], step)
     return None
