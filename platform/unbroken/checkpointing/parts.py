@@ -50,7 +50,7 @@ def write_part(folder: Folder, path: str, state: Any) -> FileRecord:
             raise meter.failure
         records.append(FileRecord(size=meter.size, xxh3_128=meter.hash.hexdigest()))
 
-    folder.write(path, serialise)
+    folder.write(path, serialise, cached=False)
     return records[-1]
 
 

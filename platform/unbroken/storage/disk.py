@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from unbroken.storage.folder import UNFINISHED, Content, Entry, Folder, Log, Stamp
+from unbroken.storage.uncached import UncachedSink
 
 _NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 _lock_descriptors: set[int] = set()
@@ -140,17 +141,18 @@ class DiskFolder(Folder):
     def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
         return dict(_walk(self.path, "", skip, ())) if self.path.is_dir() else {}
 
-    def write(self, name: str, content: Content) -> None:
+    def write(self, name: str, content: Content, cached: bool = True) -> None:
         target = self.path / name
         _make_folder(target.parent)
         draft = target.with_name(f"{UNFINISHED}-{secrets.token_hex(4)}")
         try:
             with draft.open("wb") as file:
+                sink = file if cached else UncachedSink(file.fileno())
                 if isinstance(content, bytes):
-                    file.write(content)
+                    sink.write(content)
                 else:
-                    content(file)
-                file.flush()
+                    content(sink)
+                sink.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
         except BaseException:

@@ -90,8 +90,11 @@ class Folder(ABC):
         """Every file at any depth, unless `skip` is true of its name or of a folder's above it."""
 
     @abstractmethod
-    def write(self, name: str, content: Content) -> None:
-        """Create or replace a file, durably. Bytes appear whole or not at all."""
+    def write(self, name: str, content: Content, cached: bool = True) -> None:
+        """Create or replace a file, durably. Bytes appear whole or not at all.
+
+        `cached` is False for what will not be read again soon.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:

@@ -137,7 +137,7 @@ class ObjectFolder(Folder):
         files = {info.path[len(self._root) + 1 :]: _stamp(info) for info in found if info.is_file}
         return {name: stamp for name, stamp in files.items() if not any(map(skip, name.split("/")))}
 
-    def write(self, name: str, content: Content) -> None:
+    def write(self, name: str, content: Content, cached: bool = True) -> None:
         def upload() -> None:
             with self._filesystem.open_output_stream(self._path(name), compression=None) as stream:
                 if isinstance(content, bytes):
