@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-quick lint format soak quality bench
+.PHONY: install run test test-quick test-thorough lint format soak quality bench
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not ray and not slow'
+
+test-thorough: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --thorough
 
 lint: install
 	$(BIN)/ruff check .

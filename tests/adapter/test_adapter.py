@@ -51,6 +51,7 @@ def test_the_example_resumes_exactly_under_ddp(workers):
 
 
 @pytest.mark.ray
+@pytest.mark.thorough
 def test_the_example_under_torchtrainer():
     run_on_gloo(3, gan, "whole", 9)
     run_on_gloo(3, gan, "on ray", 4)

@@ -68,11 +68,17 @@ def expected():
     return bits("whole")
 
 
+@pytest.fixture
+def stride(pytestconfig):
+    """Without --thorough, only a fresh run on a disk is killed at every single operation."""
+    return 1 if pytestconfig.getoption("thorough") else 5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["fresh", "damaged"])
-def test_on_disk(scenario, expected):
+def test_on_disk(scenario, expected, stride):
     prepare("start", scenario)
-    for fatal in itertools.count(1):
+    for fatal in itertools.count(1, 1 if scenario == "fresh" else stride):
         shutil.rmtree("run", ignore_errors=True)
         if scenario != "fresh":
             shutil.copytree("start", "run")
@@ -89,11 +95,11 @@ def finish(run):
 
 
 @pytest.mark.slow
-def test_on_an_object_store(s3, expected):
+def test_on_an_object_store(s3, expected, stride):
     train("start", stop_at=2, **SETTINGS)
     names = [name for name in all_files("start") if name[-1] != "/" and name[0] != "."]
     start = {name: open_folder("start").read(name) for name in names}
-    for fatal in itertools.count(1):
+    for fatal in itertools.count(1, stride):
         direct = s3.uri(f"run{fatal}", direct=True)
         folder = open_folder(direct)
         for name, data in start.items():

@@ -70,6 +70,7 @@ def test_a_job_whose_results_would_be_lost_fails(cluster, checkout, flags):
     assert cluster.status(name) == "FAILED"
 
 
+@pytest.mark.thorough
 def test_from_a_laptop_a_recipe_and_its_neighbours_are_sent_along(
     cluster, tmp_path, monkeypatch, unbroken_bits
 ):

@@ -82,6 +82,7 @@ class Probe(Denoiser):
 """
 
 
+@pytest.mark.thorough
 def test_fake_gpus_are_scheduled_by_type_and_a_preemption_stops_a_fixed_group(monkeypatch):
     example = Path(__file__).parents[2] / "examples" / "denoiser.py"
     Path("examples_denoiser.py").write_text(example.read_text())
@@ -103,6 +104,7 @@ def test_fake_gpus_are_scheduled_by_type_and_a_preemption_stops_a_fixed_group(mo
     assert f"Stopped at step {steps('run')[-1]} (preemption)" in driver.output
 
 
+@pytest.mark.thorough
 def test_a_directory_that_a_node_cannot_see_is_refused(monkeypatch, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("hiding a directory from one node needs root")
@@ -122,6 +124,7 @@ def test_a_directory_that_a_node_cannot_see_is_refused(monkeypatch, tmp_path):
     assert not Path("run").exists()
 
 
+@pytest.mark.thorough
 def test_a_run_waits_for_the_autoscaler_and_says_so(monkeypatch, unbroken_bits):
     head = "f" * 5 + "0" * 51
 

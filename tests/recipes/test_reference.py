@@ -1,6 +1,5 @@
 """The ways to name a recipe."""
 
-import sys
 import textwrap
 from pathlib import Path
 
@@ -11,11 +10,6 @@ from tests.support.processes import command
 from unbroken.recipes.reference import find_recipe
 
 EXAMPLE = (Path(__file__).parents[2] / "examples" / "denoiser.py").read_text()
-
-
-@pytest.fixture(autouse=True)
-def _own_search_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.mark.parametrize(

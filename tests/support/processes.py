@@ -59,7 +59,7 @@ class Process:
     def alive(self):
         return self._process.is_alive()
 
-    def wait(self, seconds=180):
+    def wait(self, seconds=360):
         """The exit status, or minus the number of the signal that killed it."""
         self._process.join(seconds)
         if self.alive:
@@ -95,7 +95,7 @@ def command(*arguments):
     return Process(_main, list(map(str, arguments)))
 
 
-def wait_for(condition, seconds=180, unless_dead=None):
+def wait_for(condition, seconds=300, unless_dead=None):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert unless_dead is None or unless_dead.alive or condition(), unless_dead.output

@@ -121,6 +121,7 @@ def test_a_killed_sweep_goes_on_and_asha_remembers(unbroken_bits):
     assert "Starting Ray" not in command("sweep", "space.yaml", "--run-dir", sweep).succeeds()
 
 
+@pytest.mark.thorough
 def test_a_signal_saves_every_trial_and_optuna_goes_on():
     space = {"lr": {"loguniform": [1e-3, 1e-1]}, "ema_rate": {"uniform": [0.1, 0.9]}}
     write_space(space=space, search="optuna", samples=5, ema_samples=2)
@@ -170,6 +171,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.thorough
 def test_a_recipe_in_a_script_starts_each_trial_with_fresh_globals():
     Path("script.py").write_text(SCRIPT)
     with Process(subprocess.check_call, [sys.executable, "script.py"]) as script:

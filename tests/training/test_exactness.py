@@ -111,6 +111,7 @@ def test_other_settings_are_as_exact(settings):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_compiled_model_is_as_exact():
     settings = {"compile": True, "max_steps": 6, "microbatches": 2, "nan_steps": []}
     train_on_gloo(1, "whole", AWKWARD, **settings)

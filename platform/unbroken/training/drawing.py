@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from unbroken.errors import InputError
 from unbroken.images import Samples
 from unbroken.randomness import seed_generators
-from unbroken.recipes.recipe import Recipe
+from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.training.arithmetic import autocast
 
 
@@ -37,7 +37,8 @@ class Drawing:
         seed_generators(self.seed, "sample", places.start, device=recipe.device)
         with autocast(recipe.settings, recipe.device):
             images = getattr(recipe, self.method)(self.model, len(places), wanted)
-        return checked(images, len(places), self.method)
+        method = self.method if overrides(recipe, self.method) else "sample"
+        return checked(images, len(places), method)
 
     def __iter__(self) -> Iterator[Samples]:
         for places in self.batches:
