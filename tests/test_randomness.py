@@ -42,3 +42,9 @@ def test_preserved_generators_go_on_as_if_nothing_happened():
     with generators_preserved():
         draws_for("inner")
     assert draws() == expected
+
+
+def test_numpy_draws_what_its_own_seeding_would_give():
+    seed_generators("key")
+    words = np.frombuffer(key_bytes(("key",), 40), "<u4", offset=24)
+    assert np.random.randn(9).tolist() == np.random.RandomState(words).randn(9).tolist()

@@ -28,10 +28,11 @@ def seed_generators(*key: int | str, device: torch.device = CPU) -> None:
     """Make `random`, NumPy, torch and `device` draw the streams that belong to `key`."""
     material = key_bytes(key, 40 + 4 * 624)
     nominal_seed = int.from_bytes(material[:8], "little") >> 1
+    # Python expands a seed as np.random.seed does, in less time than that takes to check its own.
+    random.seed(int.from_bytes(material[24:40], "little"))
+    np.random.set_state(("MT19937", random.getstate()[1], 624))  # type: ignore[arg-type]
     random.seed(int.from_bytes(material[8:24], "little"))
-    words = np.frombuffer(material, "<u4")
-    np.random.seed(words[6:10])
-    _WORDS[0], _TWISTER[:] = nominal_seed, words[10:]
+    _WORDS[0], _TWISTER[:] = nominal_seed, np.frombuffer(material, "<u4", offset=40)
     torch.default_generator.set_state(_STATE)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(nominal_seed)

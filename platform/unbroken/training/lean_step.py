@@ -22,13 +22,12 @@ class LeanStep:
         if not (is_whole and self._state):
             optimizer.step()
             if is_whole:  # so every weight has its state now
-                keys = ("exp_avg", "exp_avg_sq", "step")
-                self._state = [[optimizer.state[weight][key] for weight in weights] for key in keys]
+                self._take_state([optimizer.state[weight] for weight in weights])
             return
         means, squares, steps = self._state
         beta1, beta2 = group["betas"]
         with torch.no_grad():
-            torch._foreach_add_(steps, 1)
+            self._steps.add_(1)
             torch._fused_adamw_(
                 weights,
                 gradients,
@@ -44,3 +43,10 @@ class LeanStep:
                 amsgrad=False,
                 maximize=False,
             )
+
+    def _take_state(self, states: list[dict[str, Tensor]]) -> None:
+        self._steps = torch.stack([state["step"] for state in states])  # one addition counts all
+        for state, step in zip(states, self._steps, strict=True):
+            state["step"] = step
+        keys = ("exp_avg", "exp_avg_sq", "step")
+        self._state = [[state[key] for state in states] for key in keys]

@@ -30,6 +30,8 @@ def as_floats(losses: Mapping[str, Any]) -> dict[str, float]:
 
 def mean_over_examples(parts: Sequence[Part]) -> dict[str, float]:
     """Each value's mean over the parts that have it, weighted by size and added in tree order."""
+    if len(parts) == 1:
+        return parts[0][1]
     means = {}
     for name in dict.fromkeys(name for _, values in parts for name in values):
         present = [(size, values[name]) for size, values in parts if name in values]
