@@ -82,7 +82,11 @@ def gradient_copies(microbatches: int) -> float:
             nonlocal most
             size = sum(weight.numel() for weight in model.parameters())
             tensors = (each for each in gc.get_objects() if type(each) is Tensor)
-            buffers = {t.data_ptr() for t in tensors if t.ndim == 1 and len(t) >= size}
+            buffers = {
+                t.data_ptr()
+                for t in tensors
+                if t.is_floating_point() and t.ndim == 1 and len(t) >= size
+            }
             most = max(most, len(buffers))
             return super().loss(model, batch)
 

@@ -91,5 +91,5 @@ def sweeping(rounds: int = 1) -> None:
     show(f"A 3 × 3 × 4 sweep, {work.max_steps} steps a trial", seconds, "Unbroken")
     for name, own in losses.items():
         gaps = [abs(own[point] / loss - 1) for point, loss in losses["Unbroken"].items()]
-        if len(own) != 36 or statistics.median(gaps) > 0.02:
+        if len(own) != math.prod(map(len, AXES.values())) or statistics.median(gaps) > 0.02:
             raise SystemExit(f"{name} did other work: its losses are {max(gaps):.1%} off.")
