@@ -55,6 +55,7 @@ def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch)
             sees("on 2 workers.*step 200 ")
             pointer = wait_for(lambda: list(Path("temp").glob("*/unbroken-*/step-*/pointer.json")))
             assert "/run/checkpoints/step-" in json.loads(pointer[0].read_text())["uri"]
+            wait_for(lambda: max(steps("run")) >= 200)  # its line is printed before it is saved
             end_node(doomed)
             sees("on 2 workers.*Resuming at step [1-9].* on 1 worker")
             returned = cluster.add_node(1)
