@@ -44,7 +44,28 @@ def test_preserved_generators_go_on_as_if_nothing_happened():
     assert draws() == expected
 
 
-def test_numpy_draws_what_its_own_seeding_would_give():
+def test_numpy_is_left_as_its_own_set_state_would_leave_it():
+    np.random.randn()
     seed_generators("key")
-    words = np.frombuffer(key_bytes(("key",), 40), "<u4", offset=24)
-    assert np.random.randn(9).tolist() == np.random.RandomState(words).randn(9).tolist()
+    words = np.frombuffer(key_bytes(("key",), 40 + 8 * 624), "<u4", offset=40 + 4 * 624)
+    expected = np.random.RandomState()
+    expected.set_state(("MT19937", words, 624))
+    assert np.random.randn(999).tolist() == expected.randn(999).tolist()
+
+
+def test_a_recipe_that_seeds_numpy_itself_gets_the_usual_stream():
+    expected = draws_for("key")
+    np.random.seed(7)
+    assert np.random.randn(9).tolist() == np.random.RandomState(7).randn(9).tolist()
+    assert draws_for("key") == expected
+
+
+def test_a_callers_own_kind_of_numpy_generator_is_given_back():
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(own := np.random.PCG64(1))
+    with generators_preserved():
+        draws_for("inner")
+    found = np.random.get_bit_generator()
+    np.random.set_bit_generator(before)
+    assert found is own
+    assert own.random_raw() == np.random.PCG64(1).random_raw()

@@ -1,6 +1,7 @@
 """Keyed randomness: the global generators are set from a key, never carried from step to step."""
 
 import contextlib
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
@@ -8,15 +9,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 CPU = torch.device("cpu")
 
-# torch's CPU generator is a Mersenne Twister whose `manual_seed` keeps 32 bits, so hashed seeds
-# would repeat within some 100,000 microbatches. We write its whole state instead. Seen as 64-bit
-# words, that state is the nominal seed, two words of bookkeeping, then the twister's 624.
-_STATE = torch.Generator().manual_seed(0).get_state()
-_WORDS = _STATE.numpy().view(np.uint64)
-_TWISTER = _WORDS[3 : 3 + 624]
+# torch and NumPy have Mersenne Twisters, and torch's `manual_seed` keeps 32 bits, so hashed seeds
+# would repeat within some 100,000 microbatches. We write their whole states instead, through plain
+# memory views: between matrix products, each call into either library costs tens of microseconds.
+_WORDS = 624
+
+# Seen as 64-bit words, torch's state is the nominal seed, two of bookkeeping, then the twister's.
+_TORCH_STATE = torch.Generator().manual_seed(0).get_state()
+_TORCH_SEED = _TORCH_STATE.numpy().data.cast("Q")
+_TORCH_WORDS = _TORCH_STATE.numpy().data.cast("I")[6 : 6 + 2 * _WORDS : 2]
+
+# NumPy's is the twister's 32-bit words, then the position of the next draw.
+_NUMPY_TWISTER = np.random.MT19937()
+_NUMPY_MEMORY = (ctypes.c_uint32 * (_WORDS + 1)).from_address(_NUMPY_TWISTER.ctypes.state_address)
+_NUMPY_WORDS = memoryview(_NUMPY_MEMORY).cast("B").cast("I")
 
 
 def key_bytes(key: tuple[int | str, ...], count: int) -> bytes:
@@ -26,29 +36,34 @@ def key_bytes(key: tuple[int | str, ...], count: int) -> bytes:
 
 def seed_generators(*key: int | str, device: torch.device = CPU) -> None:
     """Make `random`, NumPy, torch and `device` draw the streams that belong to `key`."""
-    material = key_bytes(key, 40 + 4 * 624)
+    material = memoryview(key_bytes(key, 40 + 8 * _WORDS))
+    words = material[40:].cast("I")
     nominal_seed = int.from_bytes(material[:8], "little") >> 1
-    # Python expands a seed as np.random.seed does, in less time than that takes to check its own.
-    random.seed(int.from_bytes(material[24:40], "little"))
-    np.random.set_state(("MT19937", random.getstate()[1], 624))  # type: ignore[arg-type]
-    random.seed(int.from_bytes(material[8:24], "little"))
-    _WORDS[0], _TWISTER[:] = nominal_seed, np.frombuffer(material, "<u4", offset=40)
-    torch.default_generator.set_state(_STATE)
+    random.seed(int.from_bytes(material[8:40], "little"))
+    _TORCH_SEED[0], _TORCH_WORDS[:] = nominal_seed, words[:_WORDS]
+    torch.default_generator.set_state(_TORCH_STATE)
+    _NUMPY_WORDS[:_WORDS], _NUMPY_WORDS[_WORDS] = words[_WORDS:], _WORDS
+    set_bit_generator(_NUMPY_TWISTER)  # which also drops a cached normal
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(nominal_seed)
 
 
 def generator_states() -> dict[str, Any]:
     """The state of every global generator, in types that `weights_only` loading accepts."""
-    name, words, *position = np.random.get_state()
     states = {
         "python": random.getstate(),
-        "numpy": (name, np.asarray(words).tolist(), *position),
+        "numpy": _with_lists(np.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
     }
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
     return states
+
+
+def _with_lists(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_lists(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def restore_generators(states: dict[str, Any]) -> None:
@@ -61,8 +76,9 @@ def restore_generators(states: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def generators_preserved() -> Iterator[None]:
-    states = generator_states()
+    states, numpys_kind = generator_states(), get_bit_generator()
     try:
         yield
     finally:
+        set_bit_generator(numpys_kind)
         restore_generators(states)

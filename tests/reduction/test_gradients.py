@@ -33,8 +33,11 @@ def summed(team, counts):
             for index, weight in enumerate(weights):
                 weight.grad = gradient(weight, piece, index)
             total.collect(piece)
-        total.exchange(shares)
-        gradients = total.assign(set.intersection(*team.gather(total.unused)))
+        said = [
+            bytes(range(256))[rank:] * (count % 4) for rank in range(team.size)
+        ]  # some too long
+        assert total.exchange(shares, said[team.rank]) == said
+        gradients = total.assign()
         assert weights[3].grad is None
         present = [weight for weight in weights if weight.grad is not None]
         assert all(weight.grad.stride() == weight.stride() for weight in present)
@@ -49,6 +52,25 @@ def compare_with_one_process():
         assert team.gather("x" * length * team.rank) == ["x" * length * r for r in range(team.size)]
 
 
+def exchange_with_no_gather():
+    team = Team(dist.get_rank(), dist.get_world_size(), CPU)
+    team.gather = None
+    said = [bytes(range(256))[rank:] for rank in range(team.size)]
+    shares = [share(5, rank, team.size) for rank in range(team.size)]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        total = GradientSum([weight := nn.Parameter(torch.zeros(3, dtype=dtype))], team)
+        for _ in range(2):
+            total.begin()
+            for piece in shares[team.rank]:
+                weight.grad = torch.full_like(weight, torch.nan)
+                total.collect(piece)
+            assert total.exchange(shares, said[team.rank]) == said
+
+
+def test_a_short_message_travels_with_the_gradients():
+    run_on_gloo(3, exchange_with_no_gather)
+
+
 @pytest.mark.parametrize("workers", [2, 3, 5])
 def test_any_number_of_pieces_sums_to_the_same_bits_on_any_team(workers):
     run_on_gloo(workers, compare_with_one_process)
@@ -60,8 +82,8 @@ def test_a_sparse_gradient_is_summed_like_a_dense_one():
     for piece in range(2):
         table(torch.tensor([piece, 3])).sum().backward()
         total.collect(piece)
-    total.exchange([range(2)])
-    total.assign(total.unused)
+    total.exchange([range(2)], None)
+    total.assign()
     assert table.weight.grad[:, 0].tolist() == [1, 1, 0, 2]
 
 
@@ -74,8 +96,8 @@ def test_gradients_that_autograd_made_of_one_tensor_are_scaled_once(alone):
     joined = (weights[0].view(-1) + weights[1].view(-1)) * torch.full((4,), 3.0)
     (joined.sum() + table(torch.tensor([0, 0, 0, 1, 1, 1])).sum()).backward()
     total.collect(0)
-    total.exchange([range(1)])
-    gradients = total.assign(total.unused)
+    total.exchange([range(1)], None)
+    gradients = total.assign()
     assert joint_norm(gradients) == pytest.approx(3 * 12**0.5)
     torch._foreach_mul_(gradients, 0.5)
     assert [weight.grad.unique().item() for weight in weights] == [1.5] * 3

@@ -51,7 +51,7 @@ class Batches(Dataset[Any]):
         dataset = self.dataset
         if type(dataset) is TensorDataset and self._collate is None:
             rows = torch.from_numpy(request.indices)
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+            return [_take(tensor, rows) for tensor in dataset.tensors]
         seed_generators(*request.key)
         indices = request.indices.tolist()
         with _one_thread():
@@ -77,6 +77,12 @@ class Batches(Dataset[Any]):
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # or starting would draw from the global one
         )
+
+
+def _take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu:
+        rows = rows.to(tensor.device, non_blocking=True)  # or the host would wait for the GPU
+    return tensor.index_select(0, rows)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -1,7 +1,6 @@
 """The workers of one run, and the few ways in which they talk."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,15 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from unbroken.errors import WorkerLostError
+from unbroken.reduction import messages
 from unbroken.reduction.tree import TreeSum
 
 T = TypeVar("T")
 
-_HEADER = 8  # bytes that give a message's length
-
 
 @contextlib.contextmanager
-def _talking() -> Iterator[None]:
+def talking() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -40,22 +38,19 @@ class Team:
         """Everyone's message, by rank. One collective, unless messages have outgrown their slot."""
         if self.size == 1:
             return [message]
-        data = pickle.dumps(message)
-        framed = len(data).to_bytes(_HEADER, "little") + data
-        slots = self._gather_bytes(framed, self._message_size)
-        needed = _HEADER + max(int.from_bytes(slot[:_HEADER], "little") for slot in slots)
-        if needed > self._message_size:
-            slots = self._gather_bytes(framed, needed)
+        slots = self._gather_slots(message, self._message_size)
+        while (everyone := messages.unpack(slots)) is None:
+            needed = messages.size_needed(slots)
+            slots = self._gather_slots(message, needed)
             self._message_size = min(2 * needed, 4096)
-        return [pickle.loads(slot[_HEADER:]) for slot in slots]
+        return everyone
 
-    def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
-        slot = bytearray(data[:size].ljust(size, b"\0"))
-        mine = torch.frombuffer(slot, dtype=torch.uint8).to(self._device)
-        everyone = mine.new_empty(self.size, size)
-        with _talking():
-            dist.all_gather(list(everyone), mine, self._group)
-            return [row.tobytes() for row in everyone.cpu().numpy()]
+    def _gather_slots(self, message: object, size: int) -> Tensor:
+        mine = messages.pack(message, size).to(self._device)
+        slots = mine.new_empty(self.size, size)
+        with talking():
+            dist.all_gather(list(slots), mine, self._group)
+            return slots.cpu()
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite `tensors` with rank 0's."""
@@ -63,7 +58,7 @@ class Team:
             return
         as_bytes = [t.detach().contiguous().view(-1).view(torch.uint8) for t in tensors]
         packed = torch.cat(as_bytes)
-        with _talking():
+        with talking():
             dist.broadcast(packed, group=self._group, group_src=0)
         if self.rank:
             parts = packed.split([len(part) for part in as_bytes])
@@ -81,7 +76,7 @@ class Team:
         Like a ring all-reduce, this is a reduce-scatter and then an all-gather, and moves as many
         bytes. Unlike one, it adds in our order: each worker finishes the tree for one shard.
         """
-        with _talking():
+        with talking():
             if [len(subtrees) for subtrees in owned] == [1, 1] and out is mine[0]:
                 dist.all_reduce(out, group=self._group)  # two numbers add alike in either order
                 return

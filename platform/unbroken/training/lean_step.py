@@ -27,7 +27,7 @@ class LeanStep:
         means, squares, steps = self._state
         beta1, beta2 = group["betas"]
         with torch.no_grad():
-            self._steps.add_(1)
+            self._steps.add_(self._ones)
             torch._fused_adamw_(
                 weights,
                 gradients,
@@ -46,6 +46,7 @@ class LeanStep:
 
     def _take_state(self, states: list[dict[str, Tensor]]) -> None:
         self._steps = torch.stack([state["step"] for state in states])  # one addition counts all
+        self._ones = torch.ones_like(self._steps)
         for state, step in zip(states, self._steps, strict=True):
             state["step"] = step
         keys = ("exp_avg", "exp_avg_sq", "step")

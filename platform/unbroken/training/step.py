@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from unbroken.batches.loading import Request, to_device
 from unbroken.batches.pieces import cut_batch
@@ -53,6 +53,7 @@ class Stepper:
         trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
         is_alone = settings.microbatches == team.size == 1
         self._gradients = LoneGradient(trainable) if is_alone else GradientSum(trainable, team)
+        self._has_before_step = overrides(state.recipe, "before_step")
         self._has_own_optimizer = overrides(state.recipe, "build_optimizer")
         self._apply = state.optimizer.step if self._has_own_optimizer else LeanStep(state.optimizer)
         self._buffers = Buffers(state.model, team)
@@ -71,7 +72,7 @@ class Stepper:
     def step(self, probe: Probe | None = None) -> tuple[StepResult, Stop | None]:
         """Update the state, all but its counters. Also returns a stop that any worker asked for."""
         recipe, step = self._state.recipe, self._state.progress.step
-        if overrides(recipe, "before_step"):
+        if self._has_before_step:
             self._gradients.begin()  # it would see the last step's, unless it follows a resume
             run_before_step(recipe, self._state.model, self._team)
         length = self._order.batch_length(step)
@@ -79,17 +80,18 @@ class Stepper:
 
         self._gradients.begin()
         self._buffers.begin()
-        mine = shares[self._team.rank]
-        with self._watchdog.around_pieces():
-            losses = [self._backward(step, i, len(pieces[i]) / length, probe) for i in mine]
-        self._gradients.exchange(shares)
+        self._watchdog.before_pieces()
+        parts = [
+            (len(pieces[i]), self._backward(step, i, len(pieces[i]) / length, probe))
+            for i in shares[self._team.rank]
+        ]
+        self._watchdog.after_pieces()
 
-        parts = [(len(pieces[i]), as_floats(loss)) for i, loss in zip(mine, losses, strict=True)]
-        everyone = self._team.gather((parts, self._gradients.unused, self._worker.should_stop()))
-        values = mean_over_examples([part for parts, _, _ in everyone for part in parts])
-        gradients = self._gradients.assign(set.intersection(*(unused for _, unused, _ in everyone)))
-        stop = next((stop for *_, stop in everyone if stop), None)
-        return self._update(values, gradients, probe), stop
+        if self._team.size > 1:
+            parts = [(size, as_floats(losses)) for size, losses in parts]
+        everyone = self._gradients.exchange(shares, (parts, self._worker.should_stop()))
+        stop = next((stop for _, stop in everyone if stop), None)
+        return self._update([part for parts, _ in everyone for part in parts], probe), stop
 
     def _cut(self, length: int) -> tuple[list[range], list[range]]:
         settings = self._settings
@@ -113,7 +115,7 @@ class Stepper:
         with autocast(self._settings, device):
             returned = probe.loss(piece, model, batch) if probe else recipe.loss(model, batch)
         losses = named_losses(returned)
-        loss = losses["loss"].to(torch.promote_types(losses["loss"].dtype, torch.float32))
+        loss = losses["loss"] if losses["loss"].itemsize >= 4 else losses["loss"].float()
         self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
         if probe:
             probe.after_backward(piece, losses, weight)
@@ -122,7 +124,7 @@ class Stepper:
         return losses
 
     def _update(
-        self, values: dict[str, float], gradients: list[Tensor], probe: Probe | None
+        self, parts: list[tuple[int, Mapping[str, Any]]], probe: Probe | None
     ) -> StepResult:
         state, settings = self._state, self._settings
         step, examples = state.progress.step, state.progress.examples
@@ -130,10 +132,12 @@ class Stepper:
         factor *= state.recipe.lr_factor()
         for group, peak in zip(state.optimizer.param_groups, state.peak_lrs, strict=True):
             group["lr"] = peak * factor
+        gradients = self._gradients.assign()
         state.scaler.unscale_(state.optimizer)
         if probe:
             probe.before_update()
-        norm = joint_norm(gradients)
+        norm = joint_norm(gradients)  # a lone worker waits for its GPU here, and not before
+        values = mean_over_examples([(size, as_floats(losses)) for size, losses in parts])
         finite = math.isfinite(norm) and math.isfinite(values["loss"])
         if finite:
             if settings.max_grad_norm is not None and norm + 1e-6 > settings.max_grad_norm:

@@ -1,8 +1,5 @@
 """Noticing a model that changes itself in ways that the promises cannot cover."""
 
-import contextlib
-from collections.abc import Iterator
-
 from torch import nn
 
 from unbroken.errors import InputError
@@ -15,13 +12,14 @@ class Watchdog:
         self._report = report
         self._weights = dict(model.named_parameters())
         self._keys: set[str] | None = set(model.state_dict())
+        self._versions: list[int] = []
 
-    @contextlib.contextmanager
-    def around_pieces(self) -> Iterator[None]:
-        versions = [weight._version for weight in self._weights.values()]
-        yield
-        if versions != [weight._version for weight in self._weights.values()]:
-            self._warn_of_changed_weight(versions)
+    def before_pieces(self) -> None:
+        self._versions = [weight._version for weight in self._weights.values()]
+
+    def after_pieces(self) -> None:
+        if self._versions != [weight._version for weight in self._weights.values()]:
+            self._warn_of_changed_weight()
         if self._keys is not None:  # only the first step, as a state dict is slow to make
             keys, self._keys = self._keys, None
             for name in self._model.state_dict().keys() - keys:
@@ -30,8 +28,8 @@ class Watchdog:
                     "Make it in build_model(), or register it with persistent=False."
                 )
 
-    def _warn_of_changed_weight(self, versions: list[int]) -> None:
-        pairs = zip(self._weights.items(), versions, strict=True)
+    def _warn_of_changed_weight(self) -> None:
+        pairs = zip(self._weights.items(), self._versions, strict=True)
         name = next(name for (name, weight), version in pairs if weight._version != version)
         self._weights = {}  # once is enough
         self._report(
