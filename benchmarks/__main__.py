@@ -13,6 +13,7 @@ from tests.support.offline import stay_on_this_machine
 
 BENCHMARKS = {
     "step": "steps:one_process",
+    "unet": "steps:unet",
     "workers": "steps:two_workers",
     "save": "checkpoints:saving",
     "start": "startup:locally",

@@ -19,7 +19,7 @@ from benchmarks import peers
 from benchmarks.loops import adamw
 from benchmarks.recipe import Autoencoder, settings_for
 from benchmarks.timing import interleave, scratch, show
-from benchmarks.work import DEVICE, Work, examples, loss_of
+from benchmarks.work import DEVICE, Work, loss_of
 from unbroken.checkpointing.retention import Retention
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.store import Store
@@ -39,7 +39,7 @@ Save = Callable[[Path], Callable[[], object] | None]
 def trained_state() -> State:
     config = resolve(Autoencoder.Options, {}, settings_for(WORK))
     state = State(instantiate(Autoencoder, config, DEVICE), Team(0, 1, DEVICE))
-    loss_of(state.model, examples(8).to(DEVICE)).backward()
+    loss_of(state.model, WORK.examples(8).to(DEVICE)).backward()
     state.optimizer.step()
     state.optimizer.zero_grad()
     return state
@@ -91,7 +91,7 @@ def with_accelerate() -> Save:
     model, _, optimizer = accelerator.prepare(
         model, copy.deepcopy(model), adamw(WORK, model.parameters())
     )
-    accelerator.backward(loss_of(model, examples(8).to(DEVICE)))
+    accelerator.backward(loss_of(model, WORK.examples(8).to(DEVICE)))
     optimizer.step()
     optimizer.zero_grad()
 

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.work import DEVICE, EXAMPLES, LOG_EVERY, Clock, Work, examples, flat, loss_of
+from benchmarks.clock import Clock
+from benchmarks.work import DEVICE, EXAMPLES, LOG_EVERY, Work, flat, loss_of
 from unbroken.batches.order import DataOrder
 
 
@@ -24,7 +25,7 @@ def batch_indices(work: Work) -> list[Tensor]:
 
 def loader(work: Work) -> DataLoader:
     batches = [indices.tolist() for indices in batch_indices(work)]
-    return DataLoader(TensorDataset(examples()), batch_sampler=batches)
+    return DataLoader(TensorDataset(work.examples()), batch_sampler=batches)
 
 
 def adamw(work: Work, weights: Iterable[Tensor], fused: bool | None = None) -> torch.optim.AdamW:
@@ -57,18 +58,20 @@ def plain(work: Work, folder: Path) -> Tensor:
 
 
 def tuned(work: Work, folder: Path) -> Tensor:
-    return flat(tuned_ema(work, folder).state_dict())
+    return flat(tuned_ema(work, folder, timed=True).state_dict())
 
 
-def tuned_ema(work: Work, folder: Path) -> nn.Module:
+def tuned_ema(work: Work, folder: Path, timed: bool = False) -> nn.Module:
     """Fused AdamW, a foreach EMA and the data in one tensor. In a process group, under DDP."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    model, data = work.model().to(DEVICE), examples().to(DEVICE)
+    model, data = work.model().to(DEVICE), work.examples().to(DEVICE)
     ema, optimizer = copy.deepcopy(model), adamw(work, model.parameters(), fused=True)
     averages, weights = list(ema.parameters()), list(model.parameters())
     if size > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    clock, total = Clock(work.max_steps, None if rank else folder), torch.zeros((), device=DEVICE)
+    torch.backends.cudnn.benchmark = True
+    clock = Clock(work.max_steps, folder if timed and rank == 0 else None)
+    total = torch.zeros((), device=DEVICE)
     batches = [indices.chunk(size)[rank].to(DEVICE) for indices in batch_indices(work)]
     with (folder / f"log-{rank}.jsonl").open("w") as log:
         for step, indices in enumerate(batches, 1):

@@ -12,8 +12,9 @@ from accelerate import Accelerator
 from lightning.pytorch.loggers import CSVLogger
 from torch import Tensor
 
+from benchmarks.clock import Clock
 from benchmarks.loops import adamw, loader, update_ema
-from benchmarks.work import LOG_EVERY, Clock, Work, flat, loss_of
+from benchmarks.work import LOG_EVERY, Work, flat, loss_of
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")

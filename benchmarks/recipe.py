@@ -9,24 +9,28 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import unbroken
-from benchmarks.work import LOG_EVERY, Clock, Work, examples, flat, loss_of
+from benchmarks.clock import Clock
+from benchmarks.work import LOG_EVERY, Work, flat, loss_of
 
 
 class Autoencoder(unbroken.Recipe):
     class Options(unbroken.Options):
         width: int = 8
         depth: int = 1
+        unet: bool = False
         clock: unbroken.Free[Path | None] = None
 
     def __init__(self) -> None:
+        self._work = Work(self.options.width, self.options.depth, 1, 1, unet=self.options.unet)
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         self._clock = Clock(self.settings.max_steps, self.options.clock if is_first else None)
 
     def datasets(self) -> tuple[TensorDataset, TensorDataset]:
-        return TensorDataset(examples()), TensorDataset(examples(256, seed=1))
+        train, validation = self._work.examples(), self._work.examples(256, seed=1)
+        return TensorDataset(train.to(self.device)), TensorDataset(validation)
 
     def build_model(self) -> nn.Module:
-        return Work(self.options.width, self.options.depth, 1, 1).model()
+        return self._work.model()
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         if model.training:
@@ -39,7 +43,10 @@ def settings_for(work: Work, clock: Path | None = None) -> dict[str, Any]:
     return dataclasses.asdict(work) | quiet | {"log_every_updates": LOG_EVERY, "clock": clock}
 
 
-def train(work: Work, folder: Path, **placement: Any) -> Tensor:
+def train(work: Work, folder: Path, workers: int | None = None, **changes: Any) -> Tensor:
     """Returns the final EMA, as the other loops do."""
-    unbroken.train(Autoencoder, settings_for(work, folder), run_dir=folder / "run", **placement)
+    settings = settings_for(work, folder) | changes
+    unbroken.train(
+        Autoencoder, settings, run_dir=folder / "run", workers=workers, local=not workers
+    )
     return flat(torch.load(folder / f"run/checkpoints/step-{work.max_steps:08d}/model-ema.th"))

@@ -8,31 +8,43 @@ import torch
 from torch import Tensor
 
 from benchmarks import loops, recipe
-from benchmarks.timing import interleave, show
-from benchmarks.work import Work, require_same, seconds_per_step
+from benchmarks.clock import TURNS
+from benchmarks.timing import scratch, show
+from benchmarks.turns import take_turns
+from benchmarks.work import DEVICE, Work, require_same
 
 Loop = Callable[[Work, Path], Tensor]
 
-SHORT = Work(width=192, depth=3, batch_size=128, max_steps=300)
-LONG = Work(width=512, depth=3, batch_size=256, max_steps=60)
-ONE_MILLION = Work(width=512, depth=4, batch_size=256, max_steps=400)
-MANY_MILLION = Work(width=2048, depth=6, batch_size=256, max_steps=20, lr=1e-4)
+SHORT = Work(width=192, depth=3, batch_size=128, max_steps=800)
+LONG = Work(width=512, depth=3, batch_size=256, max_steps=160)
+SHORT_ON_GPU = Work(width=4096, depth=3, batch_size=256, max_steps=400, lr=1e-5)
+LONG_ON_GPU = Work(width=4096, depth=3, batch_size=4096, max_steps=120, lr=1e-5)
+UNET = Work(width=128, depth=4, batch_size=64, max_steps=120, lr=1e-5, unet=True)
+ONE_MILLION = Work(width=512, depth=4, batch_size=256, max_steps=800)
+MANY_MILLION = Work(width=2048, depth=6, batch_size=256, max_steps=40, lr=1e-4)
 
 
-def race(title: str, work: Work, field: Mapping[str, Loop], rounds: int, *baselines: str) -> None:
-    endings = {}
-
-    def run(name: str, folder: Path) -> float:
-        endings[name] = field[name](work, folder)
-        return seconds_per_step(folder)
-
-    seconds = interleave({name: functools.partial(run, name) for name in field}, rounds)
-    require_same(work, endings)
+def race(
+    title: str, work: Work, field: Mapping[str, Loop], rounds: int, one_core: bool = False
+) -> dict[str, list[float]]:
+    contenders = {name: functools.partial(_run, loop, work) for name, loop in field.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in field}
+    for _ in range(rounds):
+        with scratch() as folder:
+            for name, turn in take_turns(contenders, folder, one_core).items():
+                seconds[name].append(turn / (work.max_steps // TURNS))
+            require_same(work, {name: torch.load(folder / name / "ending.th") for name in field})
     count = sum(weight.numel() for weight in work.model().parameters())
+    baselines = [name for name in field if name in ("plain", "tuned", "DDP")]
     show(f"{title}, {count / 1e6:.2g}M weights, batch {work.batch_size}", seconds, *baselines)
+    return seconds
 
 
-def one_process(rounds: int = 15) -> None:
+def _run(loop: Loop, work: Work, folder: Path) -> None:
+    torch.save(loop(work, folder), folder / "ending.th")
+
+
+def one_process(rounds: int = 7) -> None:
     from benchmarks import peers
 
     field = {
@@ -40,28 +52,41 @@ def one_process(rounds: int = 15) -> None:
         "tuned": loops.tuned,
         "Accelerate": peers.with_accelerate,
         "Lightning": peers.with_lightning,
-        "Unbroken": functools.partial(recipe.train, local=True),
+        "Unbroken": recipe.train,
     }
-    for work in (SHORT, LONG):
-        race("A step", work, field, rounds, "plain", "tuned")
+    on_cpu = DEVICE.type == "cpu"
+    for work in (SHORT, LONG) if on_cpu else (SHORT, SHORT_ON_GPU, LONG_ON_GPU):
+        race("A step", work, field, rounds, one_core=on_cpu)
+
+
+def unet(rounds: int = 3) -> None:
+    """What deterministic kernels cost a real model."""
+    if DEVICE.type == "cpu":
+        print("\nThe U-Net needs a GPU.")
+        return
+    field = {
+        "tuned": loops.tuned,
+        "Unbroken": recipe.train,
+        "Unbroken, deterministic=false": functools.partial(recipe.train, deterministic=False),
+    }
+    race("A step of a U-Net in bf16", UNET, field, rounds)
 
 
 def two_workers(rounds: int = 3) -> None:
-    from benchmarks.on_ray import fit, private_ray
-
     if torch.cuda.device_count() == 1:
         print("\nTwo workers need two GPUs, or none: set CUDA_VISIBLE_DEVICES to nothing.")
         return
+    field = {"DDP": _under_ddp, "Unbroken": functools.partial(recipe.train, workers=2)}
+    for work in (ONE_MILLION, MANY_MILLION):
+        race("A step on two workers", work, field, rounds)
 
-    def ddp(work: Work, folder: Path) -> Tensor:
-        fit(lambda: torch.save(loops.tuned(work, folder), _ending(folder)), 2, folder)
-        return torch.load(folder / "ending-0.th")
+
+def _under_ddp(work: Work, folder: Path) -> Tensor:
+    from benchmarks.on_ray import fit, private_ray
+
+    def train() -> None:
+        torch.save(loops.tuned(work, folder), folder / f"rank-{torch.distributed.get_rank()}.th")
 
     with private_ray():
-        for work in (ONE_MILLION, MANY_MILLION):
-            field = {"DDP": ddp, "Unbroken": functools.partial(recipe.train, workers=2)}
-            race("A step on two workers", work, field, rounds, "DDP")
-
-
-def _ending(folder: Path) -> Path:
-    return folder / f"ending-{torch.distributed.get_rank()}.th"
+        fit(train, 2, folder)
+    return torch.load(folder / "rank-0.th")

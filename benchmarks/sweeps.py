@@ -13,12 +13,14 @@ import pyarrow.parquet
 import torch
 
 import unbroken
-from benchmarks.loops import tuned_ema
+from benchmarks.clock import TURNS
+from benchmarks.loops import tuned, tuned_ema
 from benchmarks.on_ray import CPUS, fit, private_ray
 from benchmarks.recipe import Autoencoder, settings_for
 from benchmarks.steps import LONG
 from benchmarks.timing import interleave, scratch, show
-from benchmarks.work import DEVICE, Work, examples, loss_of, seconds_per_step
+from benchmarks.turns import take_turns
+from benchmarks.work import DEVICE, Work, loss_of
 
 AXES = {"lr": [1e-4, 3e-4, 1e-3], "warmup_steps": [0, 50, 200], "ema_halflife_kimg": [1, 4, 16, 64]}
 TRIAL_SECONDS = 20
@@ -30,7 +32,7 @@ def trial(work: Work, folder: Path) -> None:
     """The tuned loop, then what our trials also do: validate and save."""
     ema = tuned_ema(work, folder)
     with torch.no_grad():
-        loss = loss_of(ema, examples(256, seed=1).to(DEVICE)).item()
+        loss = loss_of(ema, work.examples(256, seed=1).to(DEVICE)).item()
     torch.save(ema.state_dict(), folder / "ema.th")
     (folder / "loss").write_text(repr(loss))
 
@@ -72,8 +74,8 @@ def ours(work: Work, folder: Path) -> Losses:
 
 def sweeping(rounds: int = 1) -> None:
     with scratch() as folder:
-        tuned_ema(LONG, folder)
-        steps = math.ceil(TRIAL_SECONDS / seconds_per_step(folder))
+        turn = take_turns({"tuned": functools.partial(tuned, LONG)}, folder, False)["tuned"]
+    steps = math.ceil(TRIAL_SECONDS / turn * (LONG.max_steps // TURNS))
     work = dataclasses.replace(LONG, max_steps=steps)
     field: dict[str, Callable[[Path], Losses]] = {
         "Unbroken": functools.partial(ours, work),

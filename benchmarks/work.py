@@ -1,15 +1,28 @@
-"""The work that every contender does: an MLP autoencoder, AdamW, an EMA, and a log."""
+"""The work that every contender does: an autoencoder, AdamW, an EMA, and a log."""
 
-import json
-import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 FEATURES, EXAMPLES, LOG_EVERY = 64, 8192, 50
+IMAGE = (3, 32, 32)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class UNetAutoencoder(nn.Module):
+    """The U-Net of the CIFAR-10 settings in bf16, without dropout, so that endings compare."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        from train_fns.unet import UNet
+
+        super().__init__()
+        self.unet = UNet(IMAGE, 0, width, (2, 2, 2), depth, attention=[16], dropout=0)
+
+    def forward(self, images: Tensor) -> Tensor:
+        level = images.new_zeros(len(images))
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return self.unet(images, level, level.long()).float()
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,7 @@ class Work:
     lr: float = 1e-3
     warmup_steps: int = 0
     ema_halflife_kimg: float = 10.0
+    unet: bool = False  # else an MLP
 
     @property
     def ema_rate(self) -> float:
@@ -29,46 +43,20 @@ class Work:
     def model(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
+            if self.unet:
+                return UNetAutoencoder(self.width, self.depth)
             layers = [nn.Linear(FEATURES, self.width), nn.SiLU()]
             for _ in range(self.depth):
                 layers += [nn.Linear(self.width, self.width), nn.SiLU()]
             return nn.Sequential(*layers, nn.Linear(self.width, FEATURES))
 
-
-def examples(count: int = EXAMPLES, seed: int = 0) -> Tensor:
-    return torch.randn(count, FEATURES, generator=torch.Generator().manual_seed(seed))
+    def examples(self, count: int = EXAMPLES, seed: int = 0) -> Tensor:
+        shape = IMAGE if self.unet else (FEATURES,)
+        return torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed))
 
 
 def loss_of(model: nn.Module, batch: Tensor) -> Tensor:
     return nn.functional.mse_loss(model(batch), batch)
-
-
-class Clock:
-    """Ticks in each step's forward pass, so that start-up and the last save are left out."""
-
-    def __init__(self, steps: int, folder: Path | None) -> None:
-        self._marks = (steps // 10, steps - 1)
-        self._folder = folder
-        self._count = 0
-        self._times: list[float] = []
-
-    def tick(self) -> None:
-        if self._count in self._marks and self._folder:
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
-            self._times.append(time.perf_counter())
-            if self._count == self._marks[1]:
-                (self._folder / "clock.json").write_text(json.dumps([self._marks, self._times]))
-        self._count += 1
-
-
-def seconds_per_step(folder: Path) -> float:
-    (first, last), (start, end) = json.loads((folder / "clock.json").read_text())
-    return (end - start) / (last - first)
-
-
-def time_of_last_step(folder: Path) -> float:
-    return json.loads((folder / "clock.json").read_text())[1][-1]
 
 
 def flat(state: dict[str, Tensor]) -> Tensor:

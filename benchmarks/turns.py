@@ -1,0 +1,98 @@
+"""Loops in processes of their own, which take turns of a few steps each.
+
+A shared machine's speed drifts by a quarter within seconds. Loops that alternate several times a
+second see the same drift, so the ratio of their times is steady. Between its turns a loop is
+suspended with all that it started, so that each pays for its own background work.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import psutil
+
+from benchmarks.clock import SOCKET, TURNS
+
+Contender = Callable[[Path], object]  # gives that folder to a Clock
+
+_UNTIMED_TURNS = 4  # the first ones, which allocate and pick kernels
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["torch._dynamo"])
+
+
+def take_turns(field: Mapping[str, Contender], folder: Path, one_core: bool) -> dict[str, float]:
+    """Each contender's mean seconds for a turn. Each works in `folder / name`."""
+    cores = sorted(os.sched_getaffinity(0))
+    seconds = dict.fromkeys(field, 0.0)
+    with contextlib.ExitStack() as stack:
+        loops = [
+            (name, stack.enter_context(running(contender, folder / name)))
+            for name, contender in field.items()
+        ]
+        for turn in range(TURNS - 1):
+            # Cores differ in speed from moment to moment, so all take a turn on the same one.
+            place = {cores[turn % len(cores)]} if one_core else None
+            for name, loop in loops[:: 1 if turn % 4 < 2 else -1]:
+                taken = loop.take_turn(place)
+                seconds[name] += taken if turn >= _UNTIMED_TURNS else 0
+    return {name: total / (TURNS - 1 - _UNTIMED_TURNS) for name, total in seconds.items()}
+
+
+class Loop:
+    """A contender that has come to its first step, and waits."""
+
+    def __init__(self, process: multiprocessing.Process, clock: Connection) -> None:
+        self._process, self._clock = process, clock
+        self.first_step_at: float = clock.recv()
+        root = psutil.Process(process.pid)
+        self._family = [root, *root.children(recursive=True)]
+        self.tell_family(psutil.Process.suspend)
+
+    def take_turn(self, cores: set[int] | None) -> float:
+        self.tell_family(psutil.Process.resume)
+        start = time.perf_counter()
+        self._clock.send(cores)
+        end = self._clock.recv()
+        self.tell_family(psutil.Process.suspend)
+        return end - start
+
+    def finish(self) -> None:
+        self.tell_family(psutil.Process.resume)
+        with contextlib.suppress(EOFError, OSError):  # it is past its last tick
+            while True:
+                self._clock.send(None)
+                self._clock.recv()
+        self._process.join()
+
+    def tell_family(self, action: Callable[[psutil.Process], None]) -> None:
+        for member in self._family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(member)
+
+
+@contextlib.contextmanager
+def running(contender: Contender, folder: Path) -> Iterator[Loop]:
+    folder.mkdir(exist_ok=True)
+    process = _FORKS.Process(target=_quietly, args=(contender, folder))
+    with socket.create_server(str(folder / SOCKET), family=socket.AF_UNIX) as server:
+        process.start()
+        if server not in wait([server, process.sentinel]):
+            raise SystemExit(f"{folder.name} ended before its first step.")
+        loop = Loop(process, Connection(server.accept()[0].detach()))
+    try:
+        yield loop
+        loop.finish()
+    finally:
+        loop.tell_family(psutil.Process.kill)
+    if process.exitcode:
+        raise SystemExit(f"{folder.name} failed.")
+
+
+def _quietly(contender: Contender, folder: Path) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    contender(folder)
