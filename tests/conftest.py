@@ -11,6 +11,9 @@ from tests.support.offline import stay_on_this_machine
 _HOME = tempfile.mkdtemp(prefix="home-")
 stay_on_this_machine(_HOME)
 os.environ["UNBROKEN_CACHE_DIR"] = f"{_HOME}/cache"
+# Tests compare runs here with CPU workers, and this process must stay fit to fork.
+_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,12 +28,22 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
-    import torch
-
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
         pytest.skip("runs with --thorough")
+
+
+@pytest.fixture(autouse=True)
+def _gpus_for_the_processes_of_gpu_tests(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        return
+    import torch
+
+    if _GPUS is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", _GPUS)
+    if not torch.cuda.device_count():  # this does not start CUDA
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

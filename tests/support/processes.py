@@ -9,7 +9,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from unbroken import cli
@@ -20,6 +19,7 @@ from unbroken.recipes.reference import find_recipe
 from unbroken.rundir.directory import write_record
 from unbroken.rundir.ownership import own
 from unbroken.storage import open_folder
+from unbroken.training.arithmetic import local_device
 from unbroken.training.function import run_job
 from unbroken.training.job import Job, Worker
 
@@ -136,7 +136,7 @@ def work(job):
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     switch = StopSwitch()
     with switch.listening():
-        outcome = run_job(job, Worker(rank, size, torch.device("cpu"), Display(), switch))
+        outcome = run_job(job, Worker(rank, size, local_device(), Display(), switch))
     print(outcome.status, "at", outcome.step)
 
 
