@@ -3,7 +3,6 @@
 The names in `__all__` are the whole public API. Every submodule is private.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -69,7 +68,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'unbroken' has no attribute {name!r}")
-    return getattr(import_module(f"unbroken.{_HOMES[name]}"), name)
+    from unbroken.imports import import_quickly
+
+    return getattr(import_quickly(f"unbroken.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from unbroken import __version__
 from unbroken.errors import InputError
+from unbroken.imports import import_quickly
 from unbroken.randomness import generators_preserved
 from unbroken.settings.schema import Settings
 
@@ -43,12 +44,12 @@ def arithmetic(settings: Settings, device: torch.device) -> Iterator[None]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.enter_context(threadpool_limits(settings.threads))  # NumPy's and SciPy's libraries
         torch.set_num_threads(settings.threads)
-        undo.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        torch.use_deterministic_algorithms(settings.deterministic)
+        was_on = torch.are_deterministic_algorithms_enabled()
+        if was_on or settings.deterministic:
+            import_quickly("torch._inductor.config")  # torch would, below; it takes seconds
+            only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+            undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
+            torch.use_deterministic_algorithms(settings.deterministic)
         yield
 
 

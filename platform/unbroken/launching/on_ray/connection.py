@@ -15,6 +15,7 @@ from typing import Any
 
 from unbroken.errors import InputError
 from unbroken.events import Report, Said
+from unbroken.imports import import_quickly
 from unbroken.launching.on_ray.embedded import PRIVATE, embedded_ray, environment
 from unbroken.launching.on_ray.shipping import py_modules
 
@@ -48,7 +49,7 @@ def connect(
             report(Said("Starting Ray on this machine."))
             stack.enter_context(environment(PRIVATE))
             when_ready = stack.enter_context(embedded_ray(embedded_cpus))
-            importlib.import_module("ray.train.torch")  # takes seconds, while Ray starts
+            import_quickly("ray.train.torch")  # takes seconds, while Ray starts
             stack.enter_context(_as_private_client())
             stack.enter_context(_session(when_ready(), None))
         elif "://" in address:

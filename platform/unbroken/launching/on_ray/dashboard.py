@@ -5,7 +5,6 @@ Ray is given a pointer to each checkpoint, never the folder: it must not prune o
 """
 
 import contextlib
-import json
 import queue
 import secrets
 import threading
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import ray.train
-from ray.train import Checkpoint, CheckpointUploadMode, UserCallback
+from ray.train import Checkpoint, CheckpointUploadMode
 from ray.train.collective import broadcast_from_rank_zero
 
 from unbroken.checkpointing.shelf import path_of
@@ -77,16 +76,3 @@ class Dashboard:
         name = f"step-{step:08d}-{secrets.token_hex(2)}"  # Ray deletes a name that comes twice
         uri = self._folder.show(path_of(step))
         return self._metrics | {"checkpoint_name": name, "checkpoint_uri": uri}
-
-
-class WritePointers(UserCallback):
-    """Runs in Ray's controller, on the node that has Ray's own run folder."""
-
-    def after_report(
-        self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
-    ) -> None:
-        if checkpoint:
-            with contextlib.suppress(OSError):  # nothing of ours depends on it
-                Path(checkpoint.path).mkdir(exist_ok=True)
-                pointer = json.dumps({"uri": metrics[0]["checkpoint_uri"]})
-                Path(checkpoint.path, "pointer.json").write_text(pointer)

@@ -46,7 +46,8 @@ def run_on_ray(
         report(Warned(f"{limit}. Starting {workers}, not {request.workers}."))
     if will_embed(request.address):
         check_this_machine(workers.least if workers else 1, request.hardware)
-        with arithmetic(settings, CPU):  # bad data is found before Ray starts
+        # Bad data is found before Ray starts. No bit is kept, so spare the compiler's import.
+        with arithmetic(settings.model_copy(update={"deterministic": False}), CPU):
             Data(instantiate(job.recipe.load(), config, CPU))
     cpus = (workers.most if workers else 1) * (request.hardware.cpus or settings.threads)
     with connect(request.address, job.recipe.search_path, embedded_cpus(cpus), report):

@@ -20,6 +20,7 @@ _SOCKET_ROOM = 40  # characters that Ray's socket names leave of the 107 that a 
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray binds the routable address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # nobody drains this node
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
@@ -49,6 +50,9 @@ def embedded_ray(cpus: int) -> Iterator[Callable[[], str]]:
     variables = {
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
+        # Else Ray starts a process for each core, and ends them unused.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         **os.environ,
         **PRIVATE,
         "HOME": str(scratch),

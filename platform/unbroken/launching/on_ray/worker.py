@@ -1,7 +1,9 @@
 """A TorchTrainer worker: the training function, joined to Ray."""
 
 import logging
+import secrets
 import threading
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +11,43 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+import torch.distributed as dist
 from ray.train.v2._internal.execution.context import get_train_context
 
 from unbroken.errors import InputError, WorkerLostError, explain
 from unbroken.events import PREEMPTED, REGROUPING, Event, Stop, Warned
+from unbroken.launching.on_ray.controller import (
+    COLLECTIVE_SECONDS,
+    WIND_DOWN_SECONDS,
+    GpuFailure,
+    PermanentFailure,
+)
 from unbroken.launching.on_ray.dashboard import Dashboard
-from unbroken.launching.on_ray.link import Link, switch
+from unbroken.launching.on_ray.link import Link, prepare_process, switch
 from unbroken.launching.on_ray.relay import Failure
 from unbroken.storage import open_folder
 from unbroken.training.function import run_job
 from unbroken.training.job import Job, Worker
 
-WIND_DOWN_SECONDS = 120.0
-
 _training = threading.Lock()  # held while the training function runs
 
 
-class PermanentFailure(Exception):
-    """Tells the controller not to restart. The driver has the details already."""
+def prepare(working_directory: str) -> None:
+    prepare_process(working_directory)
+
+
+def has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
+def meeting_file() -> str:
+    session = ray.get_runtime_context().worker.node.get_session_dir_path()
+    return f"{session}/unbroken-meeting-{secrets.token_hex(8)}"
+
+
+def join(backend: str, meeting: str, size: int, rank: int) -> None:
+    store, timeout = dist.FileStore(meeting, size), timedelta(seconds=COLLECTIVE_SECONDS)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def train_on_worker(job: Job, relay: Any) -> None:
@@ -48,8 +69,10 @@ def train_on_worker(job: Job, relay: Any) -> None:
     with dashboard.reporting(), _training, link.open():
         try:
             outcome = run_job(job, Worker(rank, context.get_world_size(), device, report, switch))
-        except (WorkerLostError, torch.AcceleratorError):
-            raise  # another worker or a GPU failed, so Ray restarts the group
+        except WorkerLostError:
+            raise  # Ray restarts the group
+        except torch.AcceleratorError as error:
+            raise GpuFailure(str(error).partition("\n")[0]) from error
         except (Exception, SystemExit) as error:  # noqa: BLE001
             link.send(Failure(explain(error), isinstance(error, InputError)))
             raise PermanentFailure from None
