@@ -31,7 +31,7 @@ from unbroken.training.arithmetic import arithmetic
 from unbroken.training.job import Job
 from unbroken.training.state import Data
 
-COLLECT_SECONDS = 0.1
+COLLECT_SECONDS = 0.25
 _TEARDOWN_SECONDS = 15.0
 _WAITING_NOTICE_SECONDS = 60.0
 

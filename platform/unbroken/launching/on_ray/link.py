@@ -17,7 +17,9 @@ from unbroken.launching.on_ray.relay import Message
 from unbroken.launching.on_ray.shipping import find_users_modules
 from unbroken.launching.signals import STOP_SIGNALS, StopSwitch
 
-_POST_SECONDS = 0.2
+# Calls take CPU from training, and all go to one actor. Only a run's first worker has progress to
+# show, and the others also hear of a stop from it in every step.
+_POST_SECONDS, _FOLLOWER_POST_SECONDS = 0.3, 1.0
 
 switch = StopSwitch()  # this process's own
 
@@ -37,8 +39,9 @@ class Link:
     """Talks to the relay from a thread of its own, so that no step waits for Ray."""
 
     def __init__(
-        self, relay: Any, sender: int, also_watch: Callable[[], Stop | None] = lambda: None
+        self, relay: Any, sender: int, also_watch: Callable[[], Stop | None], follows: bool = False
     ) -> None:
+        self._period = _FOLLOWER_POST_SECONDS if follows else _POST_SECONDS
         self._relay = relay
         self._sender = sender
         self._also_watch = also_watch
@@ -70,7 +73,7 @@ class Link:
             self._post()
 
     def _keep_posting(self) -> None:
-        while not self._closing.wait(_POST_SECONDS):
+        while not self._closing.wait(self._period):
             self._post()
 
     def _post(self) -> None:

@@ -54,7 +54,7 @@ def train_on_worker(job: Job, relay: Any) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
     _keep_rays_log_off_the_console()
-    link = Link(relay, rank, also_watch=_preemption)
+    link = Link(relay, rank, also_watch=_preemption, follows=rank > 0)
     dashboard = Dashboard(open_folder(job.location))
 
     def report(event: Event) -> None:
