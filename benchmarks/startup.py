@@ -63,7 +63,7 @@ def ours(placement: str) -> functools.partial[float]:
     )
 
 
-def locally(rounds: int = 15) -> None:
+def locally(rounds: int = 11) -> None:
     field = {"a bare script": script(SCRIPT), "Unbroken, --local": ours("--local")}
     show("Time to the first step", interleave(field, rounds), "a bare script")
     exits = {

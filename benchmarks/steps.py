@@ -26,7 +26,7 @@ MANY_MILLION = Work(width=2048, depth=6, batch_size=256, max_steps=40, lr=1e-4)
 
 def race(
     title: str, work: Work, field: Mapping[str, Loop], rounds: int, one_core: bool = False
-) -> dict[str, list[float]]:
+) -> None:
     contenders = {name: functools.partial(_run, loop, work) for name, loop in field.items()}
     seconds: dict[str, list[float]] = {name: [] for name in field}
     for _ in range(rounds):
@@ -37,19 +37,19 @@ def race(
     count = sum(weight.numel() for weight in work.model().parameters())
     baselines = [name for name in field if name in ("plain", "tuned", "DDP")]
     show(f"{title}, {count / 1e6:.2g}M weights, batch {work.batch_size}", seconds, *baselines)
-    return seconds
 
 
 def _run(loop: Loop, work: Work, folder: Path) -> None:
     torch.save(loop(work, folder), folder / "ending.th")
 
 
-def one_process(rounds: int = 7) -> None:
+def one_process(rounds: int = 5) -> None:
     from benchmarks import peers
 
     field = {
         "plain": loops.plain,
         "tuned": loops.tuned,
+        "tuned, again": loops.tuned,  # shows how small a difference can be told
         "Accelerate": peers.with_accelerate,
         "Lightning": peers.with_lightning,
         "Unbroken": recipe.train,

@@ -18,7 +18,7 @@ from benchmarks.loops import tuned, tuned_ema
 from benchmarks.on_ray import CPUS, fit, private_ray
 from benchmarks.recipe import Autoencoder, settings_for
 from benchmarks.steps import LONG
-from benchmarks.timing import interleave, scratch, show
+from benchmarks.timing import interleave, scratch, show, spread
 from benchmarks.turns import take_turns
 from benchmarks.work import DEVICE, Work, loss_of
 
@@ -30,11 +30,13 @@ Losses = dict[tuple[float, ...], float]
 
 def trial(work: Work, folder: Path) -> None:
     """The tuned loop, then what our trials also do: validate and save."""
+    start = time.perf_counter()
     ema = tuned_ema(work, folder)
     with torch.no_grad():
         loss = loss_of(ema, work.examples(256, seed=1).to(DEVICE)).item()
     torch.save(ema.state_dict(), folder / "ema.th")
     (folder / "loss").write_text(repr(loss))
+    (folder / "seconds").write_text(repr(time.perf_counter() - start))
 
 
 def on_tune(work: Work, with_trainer: bool, folder: Path) -> Losses:
@@ -82,15 +84,17 @@ def sweeping(rounds: int = 1) -> None:
         "Tune, reused actors": functools.partial(on_tune, work, False),
         "Tune, a TorchTrainer a trial": functools.partial(on_tune, work, True),
     }
-    losses = {}
+    losses, trial_seconds = {}, []
 
     def timed(name: str, folder: Path) -> float:
         start = time.perf_counter()
         losses[name] = field[name](folder)
+        trial_seconds.extend(float(file.read_text()) for file in folder.glob("*/seconds"))
         return time.perf_counter() - start
 
     seconds = interleave({name: functools.partial(timed, name) for name in field}, rounds)
     show(f"A 3 × 3 × 4 sweep, {work.max_steps} steps a trial", seconds, "Unbroken")
+    print(f"\nA peer's trial took {spread(trial_seconds)} s.")
     for name, own in losses.items():
         gaps = [abs(own[point] / loss - 1) for point, loss in losses["Unbroken"].items()]
         if len(own) != math.prod(map(len, AXES.values())) or statistics.median(gaps) > 0.02:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from unbroken.batches.order import Indices
 from unbroken.errors import InputError
-from unbroken.randomness import seed_generators
+from unbroken.randomness import CPU, seed_generators
 
 Collate = Callable[[list[Any]], Any]
 
@@ -86,7 +86,7 @@ def _take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
+    if device == CPU:
         return batch
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=True)

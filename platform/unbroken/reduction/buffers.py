@@ -28,19 +28,18 @@ class Buffers:
         return [getattr(module, name).detach() for module, name in self._places]
 
     def begin(self) -> None:
-        _copy(self._at_start, self._current())
+        if self._places:
+            torch._foreach_copy_(self._at_start, self._current())
 
     def after_piece(self, piece: int) -> None:
-        if piece == 0:
-            _copy(self._after_first, self._current())
-        _copy(self._current(), self._at_start)
+        if self._places:
+            current = self._current()
+            if piece == 0:
+                torch._foreach_copy_(self._after_first, current)
+            torch._foreach_copy_(current, self._at_start)
 
     def commit(self) -> None:
         """Take on piece 0's buffers. A skipped step does not, so a NaN cannot get into them."""
-        self._team.copy_from_first(self._after_first)
-        _copy(self._current(), self._after_first)
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+        if self._places:
+            self._team.copy_from_first(self._after_first)
+            torch._foreach_copy_(self._current(), self._after_first)

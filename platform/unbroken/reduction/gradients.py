@@ -169,9 +169,11 @@ class LoneGradient:
 
 def joint_norm(gradients: Sequence[Tensor]) -> float:
     """Tensor by tensor, so that it does not matter whether they lie in a flat buffer."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for gradient in gradients:
+        by_dtype.setdefault(gradient.dtype, []).append(gradient)
     norms: list[float] = []
-    for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
-        alike = [gradient for gradient in gradients if gradient.dtype == dtype]
+    for dtype, alike in by_dtype.items():
         wider = torch.float32 if dtype.itemsize < 4 else None
         found = torch._foreach_norm(alike, 2, dtype=wider)
         norms += map(Tensor.item, found) if alike[0].is_cpu else torch.stack(found).tolist()
