@@ -43,7 +43,7 @@ def _run(loop: Loop, work: Work, folder: Path) -> None:
     torch.save(loop(work, folder), folder / "ending.th")
 
 
-def one_process(rounds: int = 5) -> None:
+def one_process(rounds: int = 7) -> None:
     from benchmarks import peers
 
     field = {

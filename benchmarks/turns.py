@@ -8,6 +8,7 @@ suspended with all that it started, so that each pays for its own background wor
 import contextlib
 import multiprocessing
 import os
+import random
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -27,17 +28,18 @@ _FORKS.set_forkserver_preload(["torch._dynamo"])
 
 def take_turns(field: Mapping[str, Contender], folder: Path, one_core: bool) -> dict[str, float]:
     """Each contender's mean seconds for a turn. Each works in `folder / name`."""
-    cores = sorted(os.sched_getaffinity(0))
+    cores = sorted(os.sched_getaffinity(0))[:2]
     seconds = dict.fromkeys(field, 0.0)
     with contextlib.ExitStack() as stack:
         loops = [
             (name, stack.enter_context(running(contender, folder / name)))
-            for name, contender in field.items()
+            for name, contender in random.sample(list(field.items()), len(field))
         ]
         for turn in range(TURNS - 1):
             # Cores differ in speed from moment to moment, so all take a turn on the same one.
             place = {cores[turn % len(cores)]} if one_core else None
-            for name, loop in loops[:: 1 if turn % 4 < 2 else -1]:
+            first = turn // 2 % len(loops)  # the first finds the core cold
+            for name, loop in loops[first:] + loops[:first]:
                 taken = loop.take_turn(place)
                 seconds[name] += taken if turn >= _UNTIMED_TURNS else 0
     return {name: total / (TURNS - 1 - _UNTIMED_TURNS) for name, total in seconds.items()}
