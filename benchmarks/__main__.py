@@ -6,6 +6,7 @@ python -m benchmarks [NAME ...] [--rounds N]
 import argparse
 import importlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -26,6 +27,7 @@ ALIKE = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "OMP_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU would spoil it for forks
     "PYTHONPATH": str(Path(__file__).parents[1]),
 }
 
@@ -39,6 +41,9 @@ def main() -> None:
         parser.error(f"there is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
     if not ALIKE.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | ALIKE)
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that no contender is left suspended
+        signal.signal(number, signal.default_int_handler)
 
     from benchmarks.timing import scratch
 

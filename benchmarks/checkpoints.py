@@ -27,6 +27,7 @@ from unbroken.recipes.recipe import instantiate
 from unbroken.reduction.team import Team
 from unbroken.settings.config import resolve
 from unbroken.storage import open_folder
+from unbroken.training.arithmetic import local_device
 from unbroken.training.state import State
 
 WORK = Work(width=2048, depth=6, batch_size=8, max_steps=1)
@@ -38,7 +39,8 @@ Save = Callable[[Path], Callable[[], object] | None]
 
 def trained_state() -> State:
     config = resolve(Autoencoder.Options, {}, settings_for(WORK))
-    state = State(instantiate(Autoencoder, config, DEVICE), Team(0, 1, DEVICE))
+    device = local_device()
+    state = State(instantiate(Autoencoder, config, device), Team(0, 1, device))
     loss_of(state.model, WORK.examples(8).to(DEVICE)).backward()
     state.optimizer.step()
     state.optimizer.zero_grad()

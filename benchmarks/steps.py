@@ -18,8 +18,8 @@ Loop = Callable[[Work, Path], Tensor]
 SHORT = Work(width=192, depth=3, batch_size=128, max_steps=800)
 LONG = Work(width=512, depth=3, batch_size=256, max_steps=160)
 SHORT_ON_GPU = Work(width=4096, depth=3, batch_size=256, max_steps=400, lr=1e-5)
-LONG_ON_GPU = Work(width=4096, depth=3, batch_size=4096, max_steps=120, lr=1e-5)
-UNET = Work(width=128, depth=4, batch_size=64, max_steps=120, lr=1e-5, unet=True)
+LONG_ON_GPU = Work(width=4096, depth=3, batch_size=4096, max_steps=200, lr=1e-5)
+UNET = Work(width=128, depth=4, batch_size=64, max_steps=200, lr=1e-5, unet=True)
 ONE_MILLION = Work(width=512, depth=4, batch_size=256, max_steps=800)
 MANY_MILLION = Work(width=2048, depth=6, batch_size=256, max_steps=40, lr=1e-4)
 
@@ -33,10 +33,11 @@ def race(
         with scratch() as folder:
             for name, turn in take_turns(contenders, folder, one_core).items():
                 seconds[name].append(turn / (work.max_steps // TURNS))
-            require_same(work, {name: torch.load(folder / name / "ending.th") for name in field})
+            endings = {name: torch.load(folder / name / "ending.th") for name in field}
     count = sum(weight.numel() for weight in work.model().parameters())
     baselines = [name for name in field if name in ("plain", "tuned", "DDP")]
     show(f"{title}, {count / 1e6:.2g}M weights, batch {work.batch_size}", seconds, *baselines)
+    require_same(work, endings)
 
 
 def _run(loop: Loop, work: Work, folder: Path) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -97,5 +96,6 @@ def sweeping(rounds: int = 1) -> None:
     print(f"\nA peer's trial took {spread(trial_seconds)} s.")
     for name, own in losses.items():
         gaps = [abs(own[point] / loss - 1) for point, loss in losses["Unbroken"].items()]
-        if len(own) != math.prod(map(len, AXES.values())) or statistics.median(gaps) > 0.02:
-            raise SystemExit(f"{name} did other work: its losses are {max(gaps):.1%} off.")
+        print(f"{name}: {len(own)} losses, at most {max(gaps):.2%} from ours.")
+        if len(own) != math.prod(map(len, AXES.values())) or not all(gap < 0.05 for gap in gaps):
+            raise SystemExit(f"{name} did other work.")

@@ -2,7 +2,7 @@
 
 A shared machine's speed drifts by a quarter within seconds. Loops that alternate several times a
 second see the same drift, so the ratio of their times is steady. Between its turns a loop is
-suspended with all that it started, so that each pays for its own background work.
+suspended with all that it started, so that none is slowed by another's background work.
 """
 
 import contextlib
@@ -46,32 +46,49 @@ def take_turns(field: Mapping[str, Contender], folder: Path, one_core: bool) -> 
 
 
 class Loop:
-    """A contender that has come to its first step, and waits."""
+    """A contender in a process of its own."""
 
-    def __init__(self, process: multiprocessing.Process, clock: Connection) -> None:
-        self._process, self._clock = process, clock
-        self.first_step_at: float = clock.recv()
-        root = psutil.Process(process.pid)
-        self._family = [root, *root.children(recursive=True)]
-        self.tell_family(psutil.Process.suspend)
+    def __init__(self, contender: Contender, folder: Path) -> None:
+        self._name = folder.name
+        self._server = socket.create_server(str(folder / SOCKET), family=socket.AF_UNIX)
+        self._process = _FORKS.Process(target=_quietly, args=(contender, folder))
+        self._process.start()
+        self._family = [psutil.Process(self._process.pid)]
+
+    def hold_at_first_step(self) -> None:
+        if self._server not in wait([self._server, self._process.sentinel]):
+            raise SystemExit(f"{self._name} ended before its first step.")
+        self._clock = Connection(self._server.accept()[0].detach())
+        self.first_step_at: float = self._clock.recv()
+        self._family += self._family[0].children(recursive=True)
+        self._tell_family(psutil.Process.suspend)
 
     def take_turn(self, cores: set[int] | None) -> float:
-        self.tell_family(psutil.Process.resume)
+        self._tell_family(psutil.Process.resume)
         start = time.perf_counter()
         self._clock.send(cores)
         end = self._clock.recv()
-        self.tell_family(psutil.Process.suspend)
+        self._tell_family(psutil.Process.suspend)
         return end - start
 
     def finish(self) -> None:
-        self.tell_family(psutil.Process.resume)
-        with contextlib.suppress(EOFError, OSError):  # it is past its last tick
+        self._tell_family(psutil.Process.resume)
+        with self._clock, contextlib.suppress(EOFError, OSError):  # it is past its last tick
             while True:
                 self._clock.send(None)
                 self._clock.recv()
         self._process.join()
+        if self._process.exitcode:
+            raise SystemExit(f"{self._name} failed.")
 
-    def tell_family(self, action: Callable[[psutil.Process], None]) -> None:
+    def close(self) -> None:
+        self._server.close()
+        self._tell_family(psutil.Process.resume)
+        self._process.kill()
+        psutil.wait_procs(self._family, timeout=5)  # an embedded Ray clears up after its driver
+        self._tell_family(psutil.Process.kill)
+
+    def _tell_family(self, action: Callable[[psutil.Process], None]) -> None:
         for member in self._family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 action(member)
@@ -79,20 +96,12 @@ class Loop:
 
 @contextlib.contextmanager
 def running(contender: Contender, folder: Path) -> Iterator[Loop]:
+    """Holds the contender at its first step, and afterwards lets it run to its end."""
     folder.mkdir(exist_ok=True)
-    process = _FORKS.Process(target=_quietly, args=(contender, folder))
-    with socket.create_server(str(folder / SOCKET), family=socket.AF_UNIX) as server:
-        process.start()
-        if server not in wait([server, process.sentinel]):
-            raise SystemExit(f"{folder.name} ended before its first step.")
-        loop = Loop(process, Connection(server.accept()[0].detach()))
-    try:
+    with contextlib.closing(Loop(contender, folder)) as loop:
+        loop.hold_at_first_step()
         yield loop
         loop.finish()
-    finally:
-        loop.tell_family(psutil.Process.kill)
-    if process.exitcode:
-        raise SystemExit(f"{folder.name} failed.")
 
 
 def _quietly(contender: Contender, folder: Path) -> None:

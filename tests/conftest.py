@@ -14,6 +14,7 @@ os.environ["UNBROKEN_CACHE_DIR"] = f"{_HOME}/cache"
 # Tests compare runs here with CPU workers, and this process must stay fit to fork.
 _GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -21,6 +21,12 @@ def test_a_key_decides_every_generator_whatever_came_before():
     assert draws_for(1, "loss", 2, 3) == first
 
 
+def test_the_streams_are_pinned_because_stored_runs_resume_into_them():
+    seed_generators(0, "loss", 1, 2)
+    found = random.getrandbits(32), np.random.randint(2**31), torch.randint(2**31, ()).item()
+    assert found == (4105116889, 1542837, 77918159)
+
+
 def test_the_order_and_the_borders_of_a_key_matter():
     streams = [draws_for(*key) for key in [(1, 2), (2, 1), (12,), (1, 23), (12, 3)]]
     for generator in zip(*streams, strict=True):

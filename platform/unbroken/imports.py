@@ -15,6 +15,7 @@ def import_quickly(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     finally:
-        gc.freeze()
-        gc.unfreeze()  # into the oldest generation, unexamined
+        if not gc.get_freeze_count():  # else this would thaw what someone else has frozen
+            gc.freeze()
+            gc.unfreeze()  # into the oldest generation, unexamined
         gc.enable()

@@ -76,6 +76,13 @@ def test_an_error_in_the_recipe_is_shown_and_not_retried():
     assert steps("run")[-1] == 5
 
 
+@pytest.mark.thorough
+def test_a_failed_gpu_is_named_and_the_group_restarts(unbroken_bits):
+    output = start("trouble=gpu@7", "--workers", 1).succeeds()
+    assert "The GPU of worker 0 failed: CUDA error: uncorrectable ECC error\n" in output
+    assert bits("run") == unbroken_bits
+
+
 def test_ctrl_c_while_ray_starts():
     with start("--workers", 2) as driver:
         wait_for(lambda: "Starting Ray" in driver.output, unless_dead=driver)

@@ -46,7 +46,7 @@ class Awkward(unbroken.Recipe):
     """53 examples in batches of 24: the last batch has 5, which leaves most pieces empty."""
 
     class Options(unbroken.Options):
-        # "kill@7", "term@7", "raise@7" or "wait@7", once each, in step 7 or in its validation.
+        # "kill@7", "term@7", "raise@7", "gpu@7" or "wait@7", once each, in step 7 or validation.
         trouble: unbroken.Free[str | None] = None
         trouble_in_validation: unbroken.Free[bool] = False
         trouble_rank: unbroken.Free[int] = 0
@@ -123,5 +123,7 @@ class Awkward(unbroken.Recipe):
                 if kind == "wait":
                     while not Path("go").exists():
                         time.sleep(0.02)
+                elif kind == "gpu":
+                    raise torch.AcceleratorError("CUDA error: uncorrectable ECC error\nmore")
                 else:
                     os.kill(os.getpid(), getattr(signal, f"SIG{kind.upper()}"))

@@ -5,22 +5,24 @@ import signal
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 from tests.support.processes import Process, command, train_on_gloo
 from tests.support.runs import AWKWARD, bits, log, part
+from unbroken.batches.loading import Batches, Request
 from unbroken.checkpointing.staging import Staging
 
 pytestmark = pytest.mark.gpu
 
 
 def train(run, *arguments):
-    return command("train", AWKWARD, *arguments, "--run-dir", run).succeeds()
+    assert "(cpu)" not in command("train", AWKWARD, *arguments, "--run-dir", run).succeeds()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
 def test_a_resume_is_exact(precision):
     settings = [f"precision={precision}", "loader_workers=1", "--local"]
-    assert "(cpu)" not in train("whole", *settings)
+    train("whole", *settings)
     train("broken", *settings, "--stop-at", 4)
     train("broken", *settings)
     assert bits("broken") == bits("whole")
@@ -30,11 +32,12 @@ def test_a_resume_is_exact(precision):
 
 
 @pytest.mark.parametrize("setting", ["microbatches=1", "microbatches=7", "compile=true"])
-def test_a_kill_and_a_skipped_step_change_nothing(setting):
+def test_a_kill_and_a_skipped_step_change_nothing(setting, monkeypatch, tmp_path):
     settings = [setting, "nan_steps=[3,8]", "--local"]
     train("whole", *settings)
     killed = command("train", AWKWARD, "trouble=kill@9", *settings, "--run-dir", "broken")
     assert killed.wait() == -signal.SIGKILL
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))  # as on another node
     train("broken", *settings)
     assert bits("broken") == bits("whole")
     assert [row["step"] for row in log("whole", "skip")] == [3, 8]
@@ -66,12 +69,20 @@ def test_the_commands_that_use_a_finished_run():
 
 
 @pytest.mark.ray
-def test_workers_over_nccl_equal_one_gpu():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
+def test_a_ray_worker_on_each_gpu_equals_one_process():
     train("alone", "--local")
     train("together", "--workers", min(torch.cuda.device_count(), 4))
     assert bits("together") == bits("alone")
+
+
+def fetch_from_the_gpu():
+    batches = Batches(TensorDataset(torch.arange(9, device="cuda")))
+    ((batch,),) = batches.stream([Request(("key",), np.array([7, 2]))], processes=1)
+    assert batch.tolist() == [7, 2]
+
+
+def test_data_on_the_gpu_goes_with_loader_workers():
+    Process(fetch_from_the_gpu).succeeds()
 
 
 def stage_twice():

@@ -63,7 +63,8 @@ class Batches(Dataset[Any]):
         self, requests: Iterable[Request], processes: int, pin: bool = False
     ) -> Generator[Any, None, None]:
         """The batches in order, prefetched by `processes` loader workers if that is not 0."""
-        if not processes:
+        tensors = self.dataset.tensors if isinstance(self.dataset, TensorDataset) else ()
+        if not processes or not all(tensor.is_cpu for tensor in tensors):  # forks cannot use CUDA
             yield from map(self.__getitem__, requests)
             return
         yield from DataLoader(

@@ -19,6 +19,8 @@ T = TypeVar("T")
 def talking() -> Iterator[None]:
     try:
         yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise  # this worker's own trouble
     except RuntimeError as error:
         raise WorkerLostError(f"Lost contact with another worker: {error}") from error
 

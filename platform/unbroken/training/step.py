@@ -90,8 +90,10 @@ class Stepper:
         if self._team.size > 1:
             parts = [(size, as_floats(losses)) for size, losses in parts]
         everyone = self._gradients.exchange(shares, (parts, self._worker.should_stop()))
-        stop = next((stop for _, stop in everyone if stop), None)
-        return self._update([part for parts, _ in everyone for part in parts], probe), stop
+        result = self._update([part for parts, _ in everyone for part in parts], probe)
+        if self._team.size == 1:  # it has waited for its GPU since, and needs nobody's consent
+            return result, self._worker.should_stop()
+        return result, next((stop for _, stop in everyone if stop), None)
 
     def _cut(self, length: int) -> tuple[list[range], list[range]]:
         settings = self._settings
