@@ -10,15 +10,14 @@ from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, 
 
 from unbroken.launching.on_ray.capacity import Resources
 from unbroken.launching.on_ray.controller import GroupConfig, OnWorkerFailure, WritePointers
-from unbroken.launching.on_ray.worker import (
-    train_on_worker,
-)
+from unbroken.launching.on_ray.worker import train_on_worker
 from unbroken.launching.request import Workers
 from unbroken.training.job import Job
 
 # Ray reads these when `fit` starts.
 TRAIN_ENVIRONMENT = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    # Ends and restarts wait for the next poll, but each poll takes CPU from every worker.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
     # How long a placement may wait before it is planned anew, as it must be after a node is lost.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
