@@ -39,6 +39,9 @@ soak: install
 quality: install
 	$(BIN)/python -m benchmarks.quality
 
-bench: install
+$(INSTALLED)-peers: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+bench: $(INSTALLED)-peers
 	$(BIN)/python -m benchmarks $(ONLY)
