@@ -26,6 +26,7 @@ BENCHMARKS = {
 ALIKE = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(64 * 2**20),  # a thread's heaps, as in a Ray worker, heed only this
     "OMP_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU would spoil it for forks
     "PYTHONPATH": str(Path(__file__).parents[1]),

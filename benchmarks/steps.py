@@ -73,7 +73,7 @@ def unet(rounds: int = 3) -> None:
     race("A step of a U-Net in bf16", UNET, field, rounds)
 
 
-def two_workers(rounds: int = 3) -> None:
+def two_workers(rounds: int = 5) -> None:
     if torch.cuda.device_count() == 1:
         print("\nTwo workers need two GPUs, or none: set CUDA_VISIBLE_DEVICES to nothing.")
         return
