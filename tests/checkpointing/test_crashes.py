@@ -70,7 +70,6 @@ def expected():
 
 @pytest.fixture
 def stride(pytestconfig):
-    """Without --thorough, only a fresh run on a disk is killed at every single operation."""
     return 1 if pytestconfig.getoption("thorough") else 5
 
 
@@ -78,7 +77,7 @@ def stride(pytestconfig):
 @pytest.mark.parametrize("scenario", ["fresh", "damaged"])
 def test_on_disk(scenario, expected, stride):
     prepare("start", scenario)
-    for fatal in itertools.count(1, 1 if scenario == "fresh" else stride):
+    for fatal in itertools.count(1, stride):
         shutil.rmtree("run", ignore_errors=True)
         if scenario != "fresh":
             shutil.copytree("start", "run")

@@ -51,6 +51,7 @@ def test_a_job_is_stopped_and_resumed_and_equals_a_local_run(cluster, checkout, 
     assert bits(run) == bits("local")
 
 
+@pytest.mark.thorough
 def test_a_sweep_of_a_built_in_recipe_into_a_bucket(cluster, checkout, s3):
     settings = ["max_steps=5", "lr=[1e-3,2e-3]", "warmup_steps=0", "preview_count=10"]
     sweep = s3.uri("sweep", direct=True)

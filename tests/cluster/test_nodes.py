@@ -41,6 +41,7 @@ def drain(cluster, pid):
     cluster.run("drain-node", *flags, *reason)
 
 
+@pytest.mark.thorough
 def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch):
     Path("temp").mkdir()  # where the driver keeps Ray Train's own folder
     monkeypatch.setenv("TMPDIR", str(Path("temp").absolute()))

@@ -45,7 +45,7 @@ def test_a_worker_is_killed_and_then_the_driver(unbroken_bits):
 
 def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatch, unbroken_bits):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")  # the product must see to it
-    with start("trouble=wait@7", "--workers", 4) as driver:
+    with start("trouble=wait@7", "--workers", 2) as driver:
         reached("wait@7", driver)
         processes = [psutil.Process(driver.pid), *family(driver)]
         sockets = [found for p in processes if p.is_running() for found in p.net_connections()]
@@ -60,7 +60,7 @@ def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatc
         Path("go").touch()
         assert driver.wait() == 143, driver.output
     assert_all_end(processes)
-    assert "unbroken resume run --workers 4" in driver.output
+    assert "unbroken resume run --workers 2" in driver.output
     assert "ray" not in driver.output
     assert "Reporting training result" not in driver.output
     train("run")

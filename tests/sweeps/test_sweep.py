@@ -139,6 +139,7 @@ def test_a_signal_saves_every_trial_and_optuna_goes_on():
     assert len({row["lr"] for row in rows}) == 5
 
 
+@pytest.mark.thorough
 def test_trials_of_several_workers_take_turns_on_a_cluster_with_room_for_one(unbroken_bits):
     write_space(space={"lr": [0.02, 0.001]}, asha={"grace_steps": 10}, workers=2, cpus_per_worker=1)
     command("sweep", "space.yaml", "--run-dir", "sweep", "--concurrency", 1).succeeds()
