@@ -17,7 +17,7 @@ _NOT_AFFECTING_EVALUATION = (
     *("val_every_updates", "val_extra_steps", "log_loss_every_epochs", "log_every_updates"),
     *("sample_every_updates", "checkpoint_every_updates", "checkpoint_every_seconds"),
     *("keep_last", "keep_best", "keep_best_metric", "keep_best_mode", "keep_every_updates"),
-    PREFIX + "save_frozen",
+    *(PREFIX + name for name in ("save_frozen", "audit_every_updates", "hang_timeout")),
 )
 
 

@@ -180,6 +180,13 @@ class Settings(Options):
         None, "Also save at multiples of this, and never prune those checkpoints."
     )
 
+    audit_every_updates: Free[Count | None] = _setting(
+        500, "Compute a microbatch twice and compare the replicas this often. null ends all audits."
+    )
+    hang_timeout: Free[Positive | None] = _setting(
+        1800.0, "Restart the workers after this many seconds without progress. null never does."
+    )
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         for first, second in EXCLUSIVE_KEYS:
