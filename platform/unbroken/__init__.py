@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from unbroken.evaluation.trained import TrainedModel as TrainedModel
     from unbroken.evaluation.trained import load_model as load_model
     from unbroken.launching.launch import Result as Result
+    from unbroken.randomness import reseed as reseed
     from unbroken.recipes.phase import Phase as Phase
     from unbroken.recipes.recipe import Recipe as Recipe
     from unbroken.samples.returned import Audio as Audio
@@ -50,6 +51,7 @@ _HOMES = {
     "check": "debugging.check.command",
     "load_images": "datasets.images.loading",
     "load_model": "evaluation.trained",
+    "reseed": "randomness",
     "resume": "api",
     "sweep": "api",
     "train": "api",

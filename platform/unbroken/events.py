@@ -43,6 +43,10 @@ class Warned:
     text: str
 
 
+class MachineFailed(Warned):
+    """An audit has blamed a machine, and recorded that with the run."""
+
+
 Event = Started | Stepped | Validated | Saved | Info | Warned
 EventSink = Callable[[Event], None]
 
@@ -62,6 +66,7 @@ class Stop:
 AT_STEP = Stop("--stop-at")
 PREEMPTED = Stop("preemption", int(SIGTERM))
 REGROUPING = Stop("the group changes size")
+FAULTY_NODE = Stop("a node is faulty")
 
 
 @dataclass(frozen=True)
@@ -74,3 +79,7 @@ class Outcome:
     signal: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     first_bad_step: int | None = None  # of a run that diverged
+
+    @classmethod
+    def stopped(cls, stop: Stop, step: int) -> "Outcome":
+        return cls("stopped", step, stop.reason, stop.signal)

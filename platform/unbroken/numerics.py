@@ -1,9 +1,11 @@
 """torch's process-wide switches that affect the bits, and a description of the machine."""
 
 import contextlib
+import gc
 import os
 import platform
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -81,6 +83,15 @@ def caveats(settings: Settings, device: torch.device) -> Iterator[str]:
             f"torch {torch.__version__} picks compiled GPU kernels by timing them, so with "
             "compile=true the same bits are not promised. Use torch 2.11 or newer."
         )
+
+
+def release_memory() -> None:
+    """Between two trainings in one process: drop the first one's tensors and compiled code."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def autocast(settings: Settings, device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -6,17 +6,23 @@ No generator's state is carried from step to step, so a resume on any worker dra
 import contextlib
 import ctypes
 import hashlib
+import logging
 import random
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from unbroken.errors import UnbrokenError
+from unbroken.errors import InputError, UnbrokenError
+
+T = TypeVar("T")
 
 CPU = torch.device("cpu")
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_SCALARS = (str, int, float, type(None))
 
 # torch and NumPy use Mersenne Twisters. torch's `manual_seed` keeps only 32 bits, so hashed seeds
 # would repeat within some 100,000 microbatches. We therefore set all 624 words of each state. We
@@ -84,6 +90,45 @@ def seed_generators(*key: int | str) -> None:
     set_bit_generator(_NUMPY_TWISTER)  # which also drops a cached normal
     for generator in _cuda_generators():
         generator.manual_seed(nominal_seed)
+
+
+def reseed(holder: T) -> T:
+    """Seed a private random generator, or all that an object holds, from the keyed streams.
+
+    Call it before each use, as in `reseed(self.augment)(image=image)`. Returns its argument.
+    """
+    if not (generators := list(_generators_in(holder, set()))):
+        raise InputError(f"reseed() found no random generator in a {type(holder).__name__}.")
+    key = random.getrandbits(128)
+    for index, generator in enumerate(generators):
+        seed = int.from_bytes(key_bytes((key, index), 16), "little")
+        match generator:
+            case random.Random():
+                generator.seed(seed)
+            case torch.Generator():
+                generator.manual_seed(seed >> 65)
+            case np.random.Generator():
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            case np.random.RandomState():
+                fresh = np.random.RandomState(type(generator._bit_generator)(seed))
+                generator.set_state(fresh.get_state(legacy=False))
+    return holder
+
+
+def _generators_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Through attributes, lists, tuples and dicts, in an order that every process shares."""
+    if id(value) in seen or isinstance(value, type | types.ModuleType | logging.Logger):
+        return
+    seen.add(id(value))
+    if isinstance(value, GENERATORS):
+        yield value
+        return
+    held = list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, dict | list | tuple):
+        held += value.values() if isinstance(value, dict) else value
+    for item in held:
+        if not isinstance(item, _SCALARS):
+            yield from _generators_in(item, seen)
 
 
 def generator_states() -> dict[str, Any]:

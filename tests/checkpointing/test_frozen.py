@@ -16,7 +16,7 @@ from tests.support.runs import all_files, bits, file_digests, part, path_of, tra
 from unbroken.checkpointing import frozen, reader
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.staging import Staging
-from unbroken.debugging.bits import digest, leaves
+from unbroken.digests import digest, leaves
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import DamageError
 from unbroken.randomness import CPU

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -71,6 +72,36 @@ def test_an_elastic_run_loses_a_node_regains_one_and_keeps_its_bits(monkeypatch)
     train("local", stop_at=steps("run")[-1] + 1, **ENDLESS)
     train("run", stop_at=steps("run")[-1] + 1, **ENDLESS)
     assert bits("run") == bits("local")
+
+
+FAULTY_NODE = """
+import time, ray, torch
+from pathlib import Path
+from recipes import Awkward
+
+class OnAFaultyNode(Awkward):
+    def loss(self, model, batch):
+        node = ray.get_runtime_context().get_node_id()
+        is_faulty = any("faulty" in n["Resources"] for n in ray.nodes() if n["NodeID"] == node)
+        time.sleep(0.3 * (self.step in (10, 11)))  # for the driver to act on the second fault
+        if is_faulty and self.step in (3, 6, 12) and not (mark := Path(f"{self.step}")).exists():
+            mark.touch()
+            model.enter.bias.data.view(torch.int32)[2] ^= 1 << 22
+        return super().loss(model, batch)
+"""
+
+
+@pytest.mark.thorough
+def test_a_node_that_flips_bits_twice_is_left_out(monkeypatch, unbroken_bits):
+    shutil.copy(AWKWARD, "recipes.py")
+    Path("faulty.py").write_text(FAULTY_NODE)
+    with Cluster(1) as cluster:
+        cluster.add_node(1, resources={"faulty": 1})
+        output = start(cluster, monkeypatch, "faulty.py", "--workers=2").succeeds()
+    assert output.count("A machine made a fault") == 2
+    assert re.search("twice blamed .* on 1 worker.*Resuming at .* on 1 worker", output, re.S)
+    assert not Path("12").exists()
+    assert bits("run") == unbroken_bits
 
 
 # A worker imports its recipe before it finds that it cannot use its GPU.

@@ -53,8 +53,8 @@ class Talkative(Curriculum):
 
 def work_as_on_gpus(job):
     class GpuGroup(WorkerGroup):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
             self.has_gpus = True
 
     training_function.WorkerGroup = GpuGroup
@@ -86,7 +86,7 @@ def test_the_next_batch_is_fetched_before_the_step_is_waited_for():
 def test_buffers_are_copied_one_dtype_at_a_time(monkeypatch):
     calls, copy = [], torch._foreach_copy_
     monkeypatch.setattr(torch, "_foreach_copy_", lambda a, b: calls.append(a) or copy(a, b))
-    Buffers(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(3)), WorkerGroup(0, 1, CPU)).begin()
+    Buffers(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(3)), WorkerGroup(0, 1, CPU)).restore()
     dtypes = [[tensor.dtype for tensor in call] for call in calls]
     assert dtypes == [[torch.float32] * 4, [torch.int64] * 2]
 

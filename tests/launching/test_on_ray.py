@@ -31,14 +31,13 @@ def assert_all_end(processes):
 def test_a_worker_is_killed_and_then_the_driver(unbroken_bits):
     with start("trouble=wait@7+wait@13", "trouble_rank=1", "--workers", 3) as driver:
         worker = reached("wait@7", driver)
-        wait_for(lambda: 5 in steps("run"))
         os.kill(worker, signal.SIGKILL)
         reached("wait@13", driver)
         wait_for(lambda: "step 10 " in driver.output)
         processes = descendants(driver)
         driver.kill()
     assert "Worker 1 died" in driver.output or "Lost contact" in driver.output
-    assert "Resuming at step 5 of 14 on 3 workers" in driver.output
+    assert "Resuming at step 7 of 14 on 3 workers" in driver.output
     train("run")  # at once, while Ray is still dying
     assert_all_end(processes)
     assert bits("run") == unbroken_bits
@@ -74,7 +73,7 @@ def test_an_error_in_the_recipe_is_shown_and_not_retried():
     assert "Starting 2, not 5" in driver.output
     assert 'raise ZeroDivisionError("the recipe\'s own fault")' in driver.output
     assert Path("raised").read_text() == "once\n"
-    assert steps("run")[-1] == 5
+    assert steps("run")[-1] >= 6  # rank 0 saved what it had
 
 
 @pytest.mark.thorough

@@ -22,6 +22,7 @@ def stay_on_this_machine(home, variables=os.environ):
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
+        NO_ALBUMENTATIONS_UPDATE="1",  # importing it would ask PyPI for a newer version
         AWS_EC2_METADATA_DISABLED="true",
         GCE_METADATA_ROOT="127.0.0.1:9",
         AWS_ACCESS_KEY_ID="test",

@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from unbroken import cli
 from unbroken.launching.display import Display
+from unbroken.launching.job import Job, Worker
 from unbroken.launching.plan import plan_train
 from unbroken.launching.signals import StopFlag
-from unbroken.launching.training_function import Job, Worker, run_job
+from unbroken.launching.training_function import run_job
 from unbroken.numerics import local_device
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.ownership import own

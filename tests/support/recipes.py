@@ -1,5 +1,6 @@
 """A recipe with everything that makes exactness hard."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -53,7 +54,8 @@ class Awkward(unbroken.Recipe):
     """53 examples in batches of 24: the last batch has 5, which leaves most microbatches empty."""
 
     class Options(unbroken.Options):
-        # "kill@7", "term@7", "gpu@7" or "wait@7", once each, in step 7 or its validation.
+        # "kill@7", "stop@7", "gpu@7", "wait@7", "flip@7" and so on, once each, in step 7 or its
+        # validation.
         # Those in _EVERY_TIME, such as "raise@7", come again after a restart.
         trouble: unbroken.Free[str | None] = None
         trouble_in_validation: unbroken.Free[bool] = False
@@ -98,7 +100,7 @@ class Awkward(unbroken.Recipe):
         self.drift = state["drift"]
 
     def loss(self, model, batch):
-        self._make_trouble(model.training)
+        self._make_trouble(model, batch)
         x = batch["x"]
         noisy = x + torch.randn_like(x) / 5 + self.drift.to(self.device) + np.random.rand() / 10
         error = model(noisy, rare=0 in batch["index"]) - x
@@ -112,7 +114,8 @@ class Awkward(unbroken.Recipe):
         points = model(torch.randn(count, 6, device=self.device), rare=False)
         return points.sigmoid().view(count, 1, 2, 3)
 
-    def _make_trouble(self, training):
+    def _make_trouble(self, model, batch):
+        training = model.training
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         options = self.options
         if not options.trouble or rank != options.trouble_rank:
@@ -133,6 +136,12 @@ class Awkward(unbroken.Recipe):
                 if kind == "wait":
                     while not Path("go").exists():
                         time.sleep(0.02)
+                elif kind == "flip":
+                    model.enter.bias.data.view(torch.int32)[2] ^= 1 << 22
+                elif kind == "glitch":  # in a result, which leaves the replicas equal
+                    batch["x"].view(torch.int32)[0, 0] ^= 1 << 20
+                elif kind == "loader":
+                    multiprocessing.active_children()[0].kill()
                 elif kind == "gpu":
                     raise torch.AcceleratorError(
                         "CUDA error: uncorrectable ECC error" + _CUDA_ADVICE

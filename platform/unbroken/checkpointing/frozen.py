@@ -18,6 +18,7 @@ from unbroken.checkpointing.manifest import FileRecord
 from unbroken.checkpointing.parts import read_verified, record_of, write_part
 from unbroken.checkpointing.reader import FROZEN, Checkpoint, frozen_path
 from unbroken.checkpointing.state_dicts import plain_state_dict
+from unbroken.digests import is_plain
 from unbroken.errors import DamageError
 from unbroken.storage.folder import Folder
 from unbroken.weight_sets import weights_in
@@ -35,7 +36,7 @@ def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 class FrozenWeights:
-    """Rank 0's record of which of the `names` still equal the run's file of frozen weights."""
+    """A record of which of the `names` still equal the run's file of frozen weights."""
 
     def __init__(
         self, model: nn.Module, names: Collection[str], folder: Folder, guard: Guard, recheck: bool
@@ -43,24 +44,26 @@ class FrozenWeights:
         """With `recheck`, every save hashes the weights, even if they show no sign of a change."""
         self._model, self._names, self._recheck = model, set(names), recheck
         self._folder, self._guard = folder, guard
-        self._record: FileRecord | None = None
+        self.record: FileRecord | None = None
         self._unwritten: dict[str, Tensor | None] | None = None
         self._stored: dict[str, str] = {}  # the digests of the file's tensors
         # Each tensor is held, so that its address cannot pass to another with the same stamp.
         self._seen: dict[str, tuple[Tensor, tuple[Any, ...], str]] = {}
 
-    def begin(self, resumed: Checkpoint | None) -> None:
-        """Go on with the file of the checkpoint, or else make one of the weights as they are."""
+    def remove_unfinished(self) -> None:
         if (entry := self._folder.list().get(FROZEN)) and entry.is_folder:
             with self._guard():
                 self._folder.clear_unfinished(FROZEN)
+
+    def begin(self, resumed: Checkpoint | None) -> None:
+        """Go on with the file of the checkpoint, or else make one of the weights as they are."""
         if not self._names:
             return
         state = plain_state_dict(self._model)
         if resumed and resumed.frozen is not None:
-            self._record, weights = resumed.manifest.frozen, resumed.frozen
+            self.record, weights = resumed.manifest.frozen, resumed.frozen
         else:
-            self._record = None
+            self.record = None
             self._unwritten = weights = _host_copy(state, self._names)
         self._stored = {
             name: _digest(weight)
@@ -90,8 +93,13 @@ class FrozenWeights:
                 read_verified(self._folder, path, record)
             except DamageError:
                 write_part(self._folder, path, self._unwritten)
-            self._record, self._unwritten = record, None
-        return self._record
+            self.record, self._unwritten = record, None
+        return self.record
+
+    def adopt(self, record: FileRecord | None) -> None:
+        """Learn that another worker has stored the file, and free the copy that awaited that."""
+        if record:
+            self.record, self._unwritten = record, None
 
     def _unchanged(self, state: Mapping[str, Any]) -> list[str]:
         return [
@@ -108,8 +116,7 @@ class FrozenWeights:
 
 
 def _is_dense(value: Any) -> bool:
-    is_plain = isinstance(value, Tensor) and type(value.detach()) is Tensor
-    return is_plain and value.layout == torch.strided and not (value.is_quantized or value.is_meta)
+    return isinstance(value, Tensor) and is_plain(value)
 
 
 def _host_copy(state: Mapping[str, Any], names: Collection[str]) -> dict[str, Tensor | None]:

@@ -108,6 +108,10 @@ class CheckpointReader:
                 return self.manifest(step)
         return None
 
+    def newest_step(self) -> int:
+        """From which a resume would go on."""
+        return newest.step if (newest := self.newest_manifest()) else 0
+
     def load(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
         """Verify and load all parts, or `only` those named."""
         manifest, parts, frozen = self._read_files(step, only, read_part, self._load_frozen)

@@ -36,6 +36,7 @@ class Saver:
         self._replaced = False
         self._failures = 0
         self._fatal: Exception | None = None
+        self.committed = -1  # the step of the latest save that succeeded
 
     @property
     def busy(self) -> bool:
@@ -48,8 +49,8 @@ class Saver:
         score: float | None = None,
         details: Details | None = None,
     ) -> None:
-        """Copy `parts` and return. First waits for the previous save, unless that is failing."""
-        self._join(replace=True)
+        """Copy `parts` and return."""
+        self.make_room()
         staged = self._staging.copy(parts)
 
         def commit() -> None:
@@ -58,6 +59,10 @@ class Saver:
 
         self._thread = threading.Thread(target=self._write, args=(step, commit), name="saver")
         self._thread.start()
+
+    def make_room(self) -> None:
+        """Wait for the previous save. One that is failing is given up, as another is to follow."""
+        self._join(replace=True)
 
     def check(self) -> None:
         """Raise if saving has been given up."""
@@ -101,7 +106,7 @@ class Saver:
                 ) from error
             self._report(Warned(f"Could not save step {step}: {error}. Will try again."))
             return False
-        self._failures = 0
+        self._failures, self.committed = 0, step
         self._report(Saved(step))
         try:
             self._writer.prune(self._retention)

@@ -3,21 +3,16 @@
 import contextlib
 import copy
 import dataclasses
-import io
-import os
-import pickle
-import signal
-import sys
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
+from unbroken.datasets.loader_workers import prefetched
 from unbroken.datasets.order import Indices
 from unbroken.errors import InputError
+from unbroken.events import EventSink, ignore
 from unbroken.randomness import CPU, seed_generators
 
 Collate = Callable[[list[Any]], Any]
@@ -60,24 +55,18 @@ class Batches(Dataset[Any]):
             return (self._collate or default_collate)(examples)
 
     def stream(
-        self, requests: Iterable[BatchRequest], processes: int, pin: bool = False
+        self,
+        requests: Iterable[BatchRequest],
+        processes: int,
+        pin: bool = False,
+        report: EventSink = ignore,
     ) -> Generator[Any, None, None]:
         """The batches in order, prefetched by `processes` loader workers if that is not 0."""
         tensors = self.dataset.tensors if isinstance(self.dataset, TensorDataset) else ()
         if not processes or not all(tensor.is_cpu for tensor in tensors):  # forks cannot use CUDA
             yield from map(self.__getitem__, requests)
-            return
-        yield from DataLoader(
-            self,
-            sampler=requests,
-            batch_size=None,
-            collate_fn=_require_picklable,
-            num_workers=processes,
-            pin_memory=pin,
-            worker_init_fn=_ignore_outside_signals,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
-        )
+        else:
+            yield from prefetched(self, requests, processes, pin, report)
 
 
 def _pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -121,36 +110,3 @@ def _one_thread() -> Iterator[None]:
     finally:
         if threads > 1:
             torch.set_num_threads(threads)
-
-
-class _PicklerWithoutArrays(pickle.Pickler):
-    def persistent_id(self, value: Any) -> str | None:
-        return "array" if isinstance(value, torch.Tensor | np.ndarray) else None
-
-
-def _require_picklable(batch: Any) -> Any:
-    """A loader worker drops a batch that it cannot pickle, and training would wait for ever."""
-    try:
-        _PicklerWithoutArrays(io.BytesIO()).dump(batch)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(
-            f"A loader worker cannot send this batch: {error}. "
-            "Define its class at the top of an importable module, or set loader_workers=0."
-        ) from None
-    return batch
-
-
-def _ignore_outside_signals(_: int) -> None:
-    """Terminals and SLURM signal every process, but the parent needs batches until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    if sys.platform != "linux":
-        return
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-    def exit_on_sigterm_from_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            continue
-        os._exit(0)
-
-    threading.Thread(target=exit_on_sigterm_from_parent, daemon=True).start()

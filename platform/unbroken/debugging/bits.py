@@ -1,37 +1,12 @@
-"""Flattening nested values and hashing their bits, so that NaN equals NaN and -0.0 is not 0.0."""
+"""The values in a checkpoint's parts, as `diff` and `check` name, order and compare them."""
 
-import dataclasses
-import random
-from collections import UserDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-import xxhash
-from torch import Tensor
+from unbroken.digests import KeyPath, leaves
 
-KeyPath = tuple[Any, ...]  # the keys and positions that lead to a value
-
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_MAX_DEPTH = 16  # a user's container may hold itself
 # These running sums depend on how often a run logs. The log comparison covers their results.
 _WINDOWS = ("since_log", "since_validation", "this_epoch")
-
-
-def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    # Other Mappings are not entered, since they may load a file for every key.
-    if isinstance(value, dict | UserDict | list | tuple | deque) and len(path) < _MAX_DEPTH:
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, (*path, key))
-    else:
-        yield path, value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def comparable_leaves(part: str, state: Any) -> dict[KeyPath, Any]:
@@ -41,48 +16,6 @@ def comparable_leaves(part: str, state: Any) -> dict[KeyPath, Any]:
     return dict(leaves(state))
 
 
-def name_of(part: str, path: KeyPath) -> str:
-    return f"{part}.th {'.'.join(map(str, path))}".rstrip()
-
-
 def part_sort_key(part: str) -> tuple[bool, bool, str]:
     """Puts the raw weights first, and counters last."""
     return part != "model", part in ("progress", "sched", "scaler"), part
-
-
-def dense(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().cpu()
-    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-
-
-def element_bytes(tensor: Tensor) -> Tensor:
-    """A row of bytes for each element."""
-    flat = dense(tensor).flatten().clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).view(len(flat), flat.element_size())
-
-
-def digest(leaf: Any) -> str:
-    """Equal bits give equal digests in any process. An unknown object gives its type's name."""
-    match leaf:
-        case Tensor() if not (leaf.is_nested or leaf.is_meta):
-            content = xxhash.xxh3_128_hexdigest(element_bytes(leaf).numpy().data)
-            return f"{leaf.dtype} {leaf.shape} {content}"
-        case np.ndarray() | np.generic() if not leaf.dtype.hasobject:
-            return f"{leaf.dtype} {leaf.shape} {xxhash.xxh3_128_hexdigest(leaf.tobytes())}"
-        case None | int() | float() | complex() | str() | bytes() | torch.dtype() | torch.device():
-            return repr(leaf)
-        case set() | frozenset():
-            return joint_digest(sorted(map(joint_digest, leaf)))
-        case random.Random() if not isinstance(leaf, random.SystemRandom):
-            return joint_digest(repr(leaf.getstate()))
-        case np.random.RandomState():
-            return joint_digest(leaf.get_state(legacy=False))
-        case np.random.Generator():
-            return joint_digest(leaf.bit_generator.state)
-        case torch.Generator():
-            return digest(leaf.get_state())
-    return type(leaf).__name__
-
-
-def joint_digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii([digest(leaf) for _, leaf in leaves(value)]).encode())

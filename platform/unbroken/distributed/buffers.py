@@ -5,12 +5,14 @@ microbatch 0. With one microbatch per worker, that is what DistributedDataParall
 With `buffer_rule=mean`, floating-point buffers get their mean over the microbatches instead.
 """
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from unbroken.activity import Interrupted
 from unbroken.distributed.gradients import HEADER_BYTES, GradientSum
 from unbroken.distributed.group import WorkerGroup
 
@@ -35,11 +37,18 @@ class Buffers:
     def _current(self) -> list[Tensor]:
         return [getattr(module, name).detach() for module, name in self._places]
 
-    def begin(self) -> None:
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Wrap a phase's microbatches. The buffers end as they began, even after a hang."""
         if self._places:
             _copy(self._at_start, self._current())
         if self._mean:
             self._mean.begin()
+        try:
+            yield
+        except Interrupted:
+            self.restore()
+            raise
 
     def after_microbatch(self, microbatch: int, weight: float) -> None:
         if self._places:
@@ -50,12 +59,21 @@ class Buffers:
                 self._mean.add(microbatch, weight, current)
             _copy(current, self._at_start)
 
-    def commit(self, shares: Sequence[range]) -> None:
-        """Apply the rule. A skipped step does not call this, so no NaN gets in."""
+    def restore(self) -> None:
+        """Undo a forward pass that does not count."""
+        if self._places:
+            _copy(self._current(), self._at_start)
+
+    def exchange(self, shares: Sequence[range]) -> None:
+        """Apply the rule, to get the values that `commit` will store."""
         if self._places:
             self._group.broadcast(self._after_first)
             if self._mean:
                 self._mean.finish(shares, self._after_first)
+
+    def commit(self) -> None:
+        """A skipped step does not call this, so no NaN gets in."""
+        if self._places:
             _copy(self._current(), self._after_first)
 
 

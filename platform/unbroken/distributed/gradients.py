@@ -1,12 +1,14 @@
 """Summing the gradients of a step's microbatches, in flat buffers that every step reuses."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from unbroken.distributed.group import WorkerGroup, collective_errors
+from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.tree import TreeSum, subtrees_of
 
 # x + -0.0 is x to the bit for every x, which is not true of +0.0.
@@ -50,7 +52,8 @@ class GradientSum:
     def __init__(self, weights: Sequence[nn.Parameter], group: WorkerGroup) -> None:
         self._weights = weights
         self._group = group
-        self._total = _FlatBuffer(weights, group.size)
+        self._new_buffer = functools.partial(_FlatBuffer, weights, group.size)
+        self._total = self._new_buffer()
         self._spare: list[_FlatBuffer] = []
         self.begin()
 
@@ -75,6 +78,13 @@ class GradientSum:
             range(microbatch, microbatch + 1), gradients if has_sibling else self._store(gradients)
         )
 
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Wrap a backward pass that repeats a microbatch, and must not add to the sum."""
+        yield
+        for weight in self._weights:
+            weight.grad = None
+
     def all_reduce(self, shares: Sequence[range], header: Tensor) -> Tensor:
         """Finish the sum with the other workers. `shares` are the microbatches that each computed.
 
@@ -91,7 +101,7 @@ class GradientSum:
         for dtype, total in self._total.tensors.items():
             self._group.finish_tree(owned, [flat.tensors[dtype] for flat in mine], total)
         self._spare += mine
-        with collective_errors():  # on a GPU, this is where a failed collective shows
+        with self._group.exchanging():  # on a GPU, this is where a failed collective shows
             return self._total.headers.real.to("cpu", torch.uint8)
 
     def assign(self, unused: Collection[int]) -> list[Tensor]:
@@ -104,7 +114,7 @@ class GradientSum:
 
     def _store(self, gradients: _Gradients) -> _FlatBuffer:
         # `_total` is popped first, and sums go into the left operand, so it ends up with the root.
-        flat = self._spare.pop() if self._spare else _FlatBuffer(self._weights, self._group.size)
+        flat = self._spare.pop() if self._spare else self._new_buffer()
         views, present = flat.paired_with(gradients)
         if present:
             torch._foreach_copy_(views, present)
@@ -138,6 +148,12 @@ class InPlaceGradients:
 
     def collect(self, microbatch: int) -> None:
         """The gradients stay where autograd put them."""
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """The repeat's gradients replace their equals, as there may be no room for both."""
+        self.begin()
+        yield
 
     def assign(self, unused: Collection[int]) -> list[Tensor]:
         gradients, memories = [], set()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from unbroken.activity import Activity, ActivityClock
 from unbroken.distributed.tree import TreeSum
 from unbroken.errors import NoContactError, WorkerLostError
 
@@ -21,27 +22,23 @@ _LENGTH_BYTES = 8  # a packed message starts with its length
 _all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-@contextlib.contextmanager
-def collective_errors() -> Iterator[None]:
-    """Turn a failed collective into a WorkerLostError, after which a restart may help."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise  # these are this worker's own faults
-    except RuntimeError as error:
-        raise WorkerLostError(f"Lost contact with another worker: {error}") from error
-
-
 class WorkerGroup:
     """Every worker must make the same calls in the same order. A group of one sends nothing."""
 
     def __init__(
-        self, rank: int, size: int, device: torch.device, process_group: Any = None
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        process_group: Any = None,
+        clock: ActivityClock | None = None,
     ) -> None:
         self.rank = rank
         self.size = size
         self.device = device
         self._process_group = process_group
+        self.clock = clock or ActivityClock()
+        self.recipe_communicates = False  # whether any loss has been seen to call a collective
         self.has_gpus = device.type == "cuda"  # NCCL and gloo are fast at different collectives
         self._message_size = 256
         self._inboxes: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -50,10 +47,35 @@ class WorkerGroup:
     def single(cls, device: torch.device) -> Self:
         return cls(0, 1, device)
 
-    def connect(self) -> None:
-        """NCCL connects in the first collective. Make that at once, before any data is loaded."""
+    def go_on_alone(self) -> None:
+        """Become a group of one, after another worker was lost."""
+        self.rank, self.size = 0, 1
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Wrap collectives, and the wait for their results. A failure is a WorkerLostError."""
+        before = self.clock.activity
+        self.clock.enter(Activity.EXCHANGE)
         try:
-            self.gather(None)
+            yield
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise  # these are this worker's own faults
+        except RuntimeError as error:
+            raise WorkerLostError(f"Lost contact with another worker: {error}") from error
+        if self.clock.is_cut_off:  # an aborted NCCL collective raises nothing, and returns rubbish
+            raise WorkerLostError("Lost contact with another worker.")
+        self.clock.enter(before)
+
+    def collectives_so_far(self) -> int:
+        """How many this process has begun, in any of torch's process groups."""
+        groups: Any = dist.distributed_c10d._world.pg_map if self.size > 1 else ()
+        counting = (group for group in groups if group.name() in ("gloo", "nccl"))
+        return sum(group._get_sequence_number_for_group() for group in counting)
+
+    def connect(self, name: str) -> list[str]:
+        """Gather each worker's name. Do so before loading data, as NCCL only now connects."""
+        try:
+            return self.gather(name)
         except WorkerLostError as error:
             backend = dist.get_backend(self._process_group)
             hint = " NCCL_DEBUG=INFO shows more." if backend == "nccl" else ""
@@ -75,7 +97,7 @@ class WorkerGroup:
     def _gather_slots(self, message: object, size: int) -> Tensor:
         mine = pack_message(message, size).to(self.device)
         slots = mine.new_empty(self.size, size)
-        with collective_errors():
+        with self.exchanging():
             _all_gather_single(slots.view(-1), mine, self._process_group)
             return slots.cpu()
 
@@ -85,12 +107,24 @@ class WorkerGroup:
             return
         as_bytes = [t.detach().contiguous().view(-1).view(torch.uint8) for t in tensors]
         packed = torch.cat(as_bytes)
-        with collective_errors():
+        with self.exchanging():
             dist.broadcast(packed, group=self._process_group, group_src=0)
         if self.rank:
             parts = packed.split([len(part) for part in as_bytes])
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.detach().copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def from_rank_0(self, value: T) -> T:
+        """Rank 0's `value`, on every worker. Unlike a gathered message, it may be large."""
+        if self.size == 1:
+            return value
+        data = bytearray(b"" if self.rank else pickle.dumps(value))
+        length = self.gather(len(data))[0]
+        sent = torch.frombuffer(data or bytearray(length), dtype=torch.uint8).to(self.device)
+        with self.exchanging():
+            dist.broadcast(sent, group=self._process_group, group_src=0)
+            received = sent.cpu()
+        return pickle.loads(received.numpy().data) if self.rank else value
 
     def finish_tree(
         self, owned: Sequence[Sequence[range]], mine: list[Tensor], out: Tensor
@@ -103,7 +137,7 @@ class WorkerGroup:
         Like a ring all-reduce, this is a reduce-scatter and then an all-gather, and moves as many
         bytes. Unlike one, it adds in our order: each worker finishes the tree for one shard.
         """
-        with collective_errors():
+        with self.exchanging():
             if [len(subtrees) for subtrees in owned] == [1, 1] and out is mine[0]:
                 dist.all_reduce(out, group=self._process_group)  # a + b equals b + a to the bit
                 return

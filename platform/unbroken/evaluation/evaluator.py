@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from unbroken.activity import Activity
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.datasets.batches import Batches, BatchRequest, to_device
 from unbroken.datasets.order import Indices
@@ -197,13 +198,17 @@ class Evaluator:
         if not batches:
             return []
         results, stop = [], None
+        group, own = self._group, share(len(batches), self._group.rank, self._group.size)
         with self._track(title, batches[-1].stop) as advance:
-            for index in share(len(batches), self._group.rank, self._group.size):
-                if stop := self._should_stop():
+            for index in own:
+                if (stop := self._should_stop()) and not group.recipe_communicates:
                     break
+                group.clock.enter(Activity.VALIDATION)
                 results.append(work(index))
                 advance(len(batches[index]))
-        everyone = self._group.gather((results, stop))
+        if group.recipe_communicates and len(own) * group.size < len(batches):
+            work(0)  # a stand-in, so that the collectives of the busier workers are answered
+        everyone = group.gather((results, stop))
         if stop := next((stop for _, stop in everyone if stop), None):
             raise EvaluationInterrupted(stop)
         return [result for results, _ in everyone for result in results]

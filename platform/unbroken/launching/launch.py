@@ -4,17 +4,21 @@ import contextlib
 import math
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from unbroken.errors import DivergedError, InputError, UnbrokenError
 from unbroken.events import Event, EventSink, Info, Outcome, Stepped, Warned
+from unbroken.launching.job import Job, Worker
 from unbroken.launching.on_ray.driver import run_on_ray
 from unbroken.launching.options import LaunchOptions
 from unbroken.launching.plan import Plan, using_storage
-from unbroken.launching.signals import StopFlag
-from unbroken.launching.training_function import Job, Worker, run_job
+from unbroken.launching.signals import STOP_SIGNALS, StopFlag
+from unbroken.launching.training_function import run_job
+from unbroken.launching.watchdog.last_resort import last_resort
+from unbroken.launching.watchdog.local import run_watched
 from unbroken.numerics import local_device
 from unbroken.run.layout import discard, next_numbered
 from unbroken.run.ownership import as_owner, own
@@ -116,7 +120,10 @@ def _own_and_run(
                 return run_on_ray(job, plan.config, options, report_and_note_steps, stop_flag)
             gpus = options.hardware.gpus
             device = local_device(None if gpus is None else gpus > 0)
-            return run_job(job, Worker(0, 1, device, report_and_note_steps, stop_flag))
+            worker = Worker(0, 1, device, report_and_note_steps, stop_flag)
+            limits = plan.config.settings.hang_timeout, options.max_failures
+            with _bounded_stop(stop_flag) as keep_in_touch:
+                return run_watched(run_job, job, worker, *limits, keep_in_touch)
         except Exception:  # discard a new run that failed before its first step
             with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
                 first = plan.lineage.first_step if plan.lineage else 0
@@ -124,6 +131,12 @@ def _own_and_run(
                 if plan.record is None and is_untrained:
                     discard(folder)
             raise
+
+
+def _bounded_stop(stop_flag: StopFlag) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    if stop_flag.is_listening:
+        return last_resort(STOP_SIGNALS, stop_flag.on_signal, stop_flag.seconds_left)
+    return contextlib.nullcontext(lambda: None)  # as in a sweep's trial, which its driver ends
 
 
 def _report_outcome(

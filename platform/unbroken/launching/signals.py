@@ -1,6 +1,7 @@
 """Turning signals and a time limit into a request to stop."""
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -19,11 +20,16 @@ class StopFlag:
     def __init__(self, seconds: float | None = None) -> None:
         self._deadline = None if seconds is None else time.monotonic() + seconds
         self._stop: Stop | None = None
+        self.is_listening = False
 
     def __call__(self) -> Stop | None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
             self.request(Stop("--stop-after"))
         return self._stop
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self._deadline is None else self._deadline - time.monotonic()
 
     def request(self, stop: Stop) -> None:
         self._stop = self._stop or stop
@@ -51,8 +57,10 @@ class StopFlag:
                 os.write(2, f"\nStopping after this step.{again}\n".encode())
 
         previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+        self.is_listening = True
         try:
             yield
         finally:
+            self.is_listening = False
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

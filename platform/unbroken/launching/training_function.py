@@ -1,162 +1,105 @@
 """The training function: what each worker runs, whether on Ray, in a sweep or with --local."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import shlex
 
-import torch
-
-from unbroken.checkpointing.frozen import FrozenWeights
-from unbroken.checkpointing.manifest import Manifest, Provenance
-from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
-from unbroken.checkpointing.staging import Staging
-from unbroken.checkpointing.writer import CheckpointWriter, Retention
+from unbroken.activity import Interrupted
 from unbroken.distributed.group import WorkerGroup
-from unbroken.errors import UnbrokenError
+from unbroken.errors import SupersededError, UnbrokenError, WorkerLostError
 from unbroken.evaluation.evaluator import Evaluator
-from unbroken.events import EventSink, Info, Outcome, Started, Stop, Warned
-from unbroken.init_from.commit import commit_first_checkpoint
-from unbroken.init_from.lineage import Lineage
-from unbroken.numerics import caveats, numerics
-from unbroken.recipes.reference import RecipeReference
+from unbroken.events import REGROUPING, Event, Outcome, Warned, ignore
+from unbroken.launching.job import Job, Worker
+from unbroken.launching.opening import restore_and_record
+from unbroken.numerics import caveats, numerics, release_memory
 from unbroken.recipes.setup import Setup
-from unbroken.run.attempts import Attempt
-from unbroken.run.ownership import Fence, require_launch
+from unbroken.run.attempts import Audits
+from unbroken.run.layout import CONFIG
+from unbroken.run.ownership import require_launch
 from unbroken.run.run import Run
 from unbroken.settings.config import resolve
-from unbroken.storage.location import Location
+from unbroken.training.audit.auditor import Auditor, Mismatch, Suspicion
 from unbroken.training.cadence import Cadence
 from unbroken.training.control import Votes
-from unbroken.training.frozen import frozen_weights, saving_advice
+from unbroken.training.keeper import Keeper
 from unbroken.training.loop import Loop
-from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
 from unbroken.training.recorder import Recorder
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 
 
-@dataclass(frozen=True)
-class Job:
-    """What to train, and where to store it. Every worker gets the same job."""
-
-    location: Location
-    launch: str  # the ticket with which the launcher owns the run directory
-    recipe: RecipeReference
-    values: dict[str, Any]  # every setting and option, resolved
-    stop_at: int | None = None
-    changes: tuple[str, ...] = ()  # what this launch changed, for the record
-    lineage: Lineage | None = None  # where the first checkpoint comes from
-
-
-@dataclass(frozen=True)
-class Worker:
-    """What differs between workers. Several workers share torch.distributed's default group."""
-
-    rank: int
-    world_size: int
-    device: torch.device
-    report: EventSink  # may be called from any thread
-    should_stop: Callable[[], Stop | None]
-
-
-TrainingFunction = Callable[[Job, Worker], Outcome]
-
-
 def run_job(job: Job, worker: Worker) -> Outcome:
     """Take the run from its newest good checkpoint to its end, or to a stop."""
+    suspicions: list[Suspicion] = []
+    warnings: set[Event] = set()
+
+    def report(event: Event) -> None:
+        if type(event) is Warned and not suspicions:
+            warnings.add(event)
+        elif type(event) is Warned and event in warnings:  # a second try would repeat it
+            return
+        worker.report(event)
+
+    while True:
+        try:
+            return _attempt(job, dataclasses.replace(worker, report=report), suspicions)
+        except Mismatch:
+            worker.clock.restart()
+        except SupersededError:
+            require_launch(Run(job.location).folder, job.launch)
+            raise WorkerLostError("Another worker has taken over the run's writing.") from None
+        release_memory()
+
+
+def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
     run, report = Run(job.location), worker.report
+    report_once = ignore if worker.rank else report  # for what every worker would say
     require_launch(run.folder, job.launch)
     recipe_type = job.recipe.load()
     config = resolve(recipe_type.Options, {}, job.values)
     settings = config.settings
-    group = WorkerGroup(worker.rank, worker.world_size, worker.device)
-    for caveat in caveats(settings, worker.device) if worker.rank == 0 else ():
-        report(Warned(caveat))
+    group = WorkerGroup(worker.rank, worker.world_size, worker.device, clock=worker.clock)
+    for caveat in caveats(settings, worker.device):
+        report_once(Warned(caveat))
 
     with numerics(settings, worker.device), contextlib.ExitStack() as cleanup:
-        group.connect()
+        nodes = group.connect(worker.node)
         setup = Setup(recipe_type, config, worker.device)
         state = State(setup, group)
-        provenances = group.gather(provenance_of(setup))
-
-        # Rank 0 becomes the run's writer, then picks the checkpoint and tells the others.
-        recorder = None
-        if worker.rank == 0:
-            check_workers(provenances, report)
-            guard = Fence(run.folder, job.launch).guard
-            writer = CheckpointWriter(run.checkpoints, guard)
-            if not run.last_attempt() and (advice := saving_advice(state)):
-                report(Info(advice))
-            frozen = frozen_weights(state, run.folder, guard)
-            resumed = _restore(job, run, writer, frozen, state, report)
-            group.gather(resumed.step if resumed else None)  # sends the step to the others
-            attempt = _attempt(job, resumed, group.size, provenances[0])
-            keep = settings.keep_last, settings.keep_best, settings.keep_every_updates
-            retention = Retention(*keep, keep_step=job.lineage.first_step if job.lineage else None)
-            recorder = Recorder(
-                run, guard, writer, retention, frozen, state, resumed, attempt, report
-            )
-            cleanup.enter_context(recorder)
-            device = attempt.environment["device"]
-            report(Started(state.step, settings.max_steps, group.size, device))
-        else:
-            step = group.gather(None)[0]  # receives rank 0's step
-            resumed = None if step is None else _load(run.checkpoints.load(step), state)
+        store, resumed, audits = restore_and_record(job, state, group, cleanup, report)
+        recorder = store if isinstance(store, Recorder) else None
 
         def vote() -> Votes:
             return Votes(worker.should_stop(), recorder is not None and recorder.save_is_overdue())
 
+        def record(audits: Audits) -> None:
+            if recorder:
+                recorder.attempt.update(audits=audits)
+
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
         stepper = Stepper(state, group, last, report, vote)
         cleanup.callback(stepper.close)
+        first = job.lineage.first_step if job.lineage else 0
+        check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
+        auditor = Auditor(
+            state, group, nodes, audits, suspicions, first, shlex.join(check), record, report_once
+        )
+        keeper = Keeper(state, group, stepper, store, resumed, report)
         evaluator = Evaluator(setup, group, worker.should_stop)
-        first = 1 + (job.lineage.first_step if job.lineage else 0)
-        loop = Loop(state, Cadence.of(setup), stepper, evaluator, recorder, report, first)
-        outcome = loop.run(last, observed=resumed is not None and resumed.run_details.observed)
-        if recorder:
-            recorder.close(outcome)
+        cadence = Cadence.of(setup)
+        loop = Loop(
+            state, group, cadence, stepper, evaluator, auditor, keeper, report_once, first + 1
+        )
+        try:
+            keeper.close(outcome := loop.run(last))
+        except (WorkerLostError, Interrupted) as error:
+            cause = "it hung" if isinstance(error, Interrupted) else "a worker was lost"
+            stop = None if (stop := worker.should_stop()) == REGROUPING else stop
+            try:
+                keeper.rescue(cause, stop, is_sound=not loop.divergence())
+            except SupersededError:
+                pass  # the standby has taken over
+            except (OSError, UnbrokenError) as failure:  # the restart may fare better
+                report(Warned(f"The last step could not be saved: {failure}"))
+            raise
     return outcome
-
-
-def _restore(
-    job: Job,
-    run: Run,
-    writer: CheckpointWriter,
-    frozen: FrozenWeights,
-    state: State,
-    report: EventSink,
-) -> Manifest | None:
-    """Load the newest whole checkpoint into `state`. After --init-from, make the first one."""
-    checkpoint = writer.recover(report)
-    if not checkpoint and (earlier := run.last_attempt()):
-        if earlier.checkpoint is not None:
-            raise UnbrokenError(
-                f"The run had a checkpoint at step {earlier.checkpoint}, but "
-                f"{run.folder.show(CHECKPOINTS)} holds none now. "
-                "Restore it, or train in a new --run-dir."
-            )
-        report(Info("The run has no checkpoint yet, so it starts again from step 0."))
-    if not checkpoint and job.lineage:
-        commit_first_checkpoint(job.lineage, state, writer, frozen, report)
-        checkpoint = writer.recover(report)  # read it back, as the other workers and resumes will
-    if checkpoint:
-        check_checkpoint(checkpoint.manifest, state.setup, report)
-        _load(checkpoint, state)
-    else:  # a recipe state that cannot be saved should fail now, not at the first save
-        Staging().copy({"state_dict()": state.setup.recipe.state_dict()})
-    frozen.begin(checkpoint)
-    return checkpoint.manifest if checkpoint else None
-
-
-def _load(checkpoint: Checkpoint, state: State) -> Manifest:
-    state.setup.follow(checkpoint.manifest.details)
-    state.load_state_dict(checkpoint.parts)
-    return checkpoint.manifest
-
-
-def _attempt(job: Job, resumed: Manifest | None, workers: int, here: Provenance) -> Attempt:
-    step = resumed.step if resumed else None
-    return Attempt(
-        checkpoint=step, from_step=step or 0, workers=workers, changes=job.changes, **dict(here)
-    )

@@ -45,6 +45,11 @@ class RecipeReference:
         name = self.target if self.kind == "name" else self.class_name
         return re.sub(r"[^\w.-]", "-", name.lower())
 
+    @property
+    def argument(self) -> str:
+        """As a command takes it."""
+        return self.target if self.kind == "name" else f"{self.target}:{self.class_name}"
+
     def stored(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("kind", "target", "class_name", "search_path")}
 

@@ -24,9 +24,10 @@ from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
 from unbroken.sweeps.formatting import print_table, show_rounded
-from unbroken.wording import printable
+from unbroken.wording import printable, printable_lines
 
 _MAX_CHECKPOINTS = 8
+_COUNTS = ("checkpoints", "restarts", "exact")
 _IGNORED = re.compile(r"\..*|lost\+found")
 
 
@@ -147,15 +148,20 @@ def _print_run(run: RunStatus) -> None:
         "Recipe": run.recipe,
         "Started from": run.origin,
         "State": f"{run.state} ({run.reason})" if run.reason else run.state,
+        "Stalled": str(run.stall or ""),
         "Step": f"{run.step} of {run.max_steps}",
         "Best": f"{best.metric} {show_rounded(best.value)} at step {best.step}"
         if best
         else "none yet",
         "Checkpoints": ", ".join(steps) or "none",
         "Restarts": str(run.restarts),
+        "Exact": run.verdict,
+        "Faults mended": "; ".join(map(str, run.audits.faults)),
         "Resume with": f"unbroken resume {shlex.quote(str(run.folder))}" if can_resume else None,
     }
     _print_fields(fields)
+    if run.stall:
+        print(f"\n{printable_lines(run.stall.stack)}")
 
 
 def _print_sweep(sweep: SweepStatus) -> None:
@@ -171,7 +177,7 @@ def _print_sweep(sweep: SweepStatus) -> None:
     _print_fields(fields)
     if sweep.trials:
         print()
-        columns = ["trial", "state", "step", sweep.metric, *sweep.axes, "checkpoints", "restarts"]
+        columns = ["trial", "state", "step", sweep.metric, *sweep.axes, *_COUNTS]
         print_table(columns, (_trial_row(trial, sweep) for trial in sweep.trials.values()))
 
 
@@ -186,11 +192,12 @@ def _trial_row(trial: TrialStatus, sweep: SweepStatus) -> list[str]:
 
 
 def _counts(run: RunStatus) -> list[str]:
-    return [str(len(run.checkpoints)), str(run.restarts)]
+    exact = {True: "yes", False: "no", None: ""}[run.audits.exact]
+    return [str(len(run.checkpoints)), str(run.restarts), exact]
 
 
 def _print_folder(folder: FolderStatus) -> None:
-    columns = ["name", "recipe", "state", "step", "best", "checkpoints", "restarts"]
+    columns = ["name", "recipe", "state", "step", "best", *_COUNTS]
     print_table(columns, ([name, *_entry_row(entry)] for name, entry in folder.entries.items()))
 
 
@@ -202,4 +209,10 @@ def _entry_row(entry: RunStatus | SweepStatus | Unreadable) -> list[str]:
         best = f"{entry.metric} {show_rounded(entry.best.score)}" if entry.best else ""
         return [entry.recipe, entry.state, f"{ended}/{entry.planned} trials", best]
     best = f"{entry.best.metric} {show_rounded(entry.best.value)}" if entry.best else ""
-    return [entry.recipe, entry.state, f"{entry.step}/{entry.max_steps}", best, *_counts(entry)]
+    return [
+        entry.recipe,
+        entry.shown_state,
+        f"{entry.step}/{entry.max_steps}",
+        best,
+        *_counts(entry),
+    ]

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 from unbroken.checkpointing.manifest import best_first
 from unbroken.errors import UnbrokenError
 from unbroken.events import Event, Warned
-from unbroken.run.attempts import Attempt
+from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import is_owned
 from unbroken.run.run import Run
+from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.storage.folder import Folder, read_errors_as_input
 from unbroken.sweeps.records import (
     RESULTS,
@@ -75,11 +76,24 @@ class RunStatus:
     best: BestScore | None
     checkpoints: list[int]
     damage: list[str]
-    attempts: list[Attempt]
+    attempts: list[Attempt]  # of groups of workers
+    audits: Audits
+    stall: Stall | None
+
+    @property
+    def verdict(self) -> str:
+        """What the audits found, in words."""
+        if self.audits.exact is None:
+            return "not audited"
+        return "yes, as audits found" if self.audits.exact else f"no: {self.audits.finding}"
 
     @property
     def restarts(self) -> int:
         return max(len(self.attempts) - 1, 0)
+
+    @property
+    def shown_state(self) -> str:
+        return "stalled" if self.stall else self.state
 
     @property
     def origin(self) -> str | None:
@@ -104,6 +118,10 @@ class RunStatus:
             "best_step": step,
             "checkpoints": self.checkpoints,
             "restarts": self.restarts,
+            "exact": self.audits.exact,
+            "inexact_because": self.audits.finding,
+            "machine_faults": [fault.model_dump(mode="json") for fault in self.audits.faults],
+            "stall": self.stall and self.stall.model_dump(),
             "lineage": self.lineage,
             "damage": self.damage,
         }
@@ -116,6 +134,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         return None
     lineage = record.lineage
     is_live, attempts = _liveness_and_attempts(run)
+    attempts = _without_takeovers(attempts)
     damage: list[str] = []
     manifests = run.checkpoints.manifests(damage.append)
     last = attempts[-1] if attempts else Attempt()
@@ -145,6 +164,8 @@ def run_status(folder: Folder) -> RunStatus | None:
         checkpoints=list(manifests),
         damage=damage,
         attempts=attempts,
+        audits=last.audits,
+        stall=read_stall(folder) if is_live else None,
     )
 
 
@@ -154,6 +175,18 @@ def _liveness_and_attempts(run: Run) -> tuple[bool, list[Attempt]]:
         attempts, is_live = run.attempts(), run.is_live()
         if is_live or run.last_attempt() == (attempts[-1] if attempts else Attempt()):
             return is_live, attempts
+
+
+def _without_takeovers(attempts: list[Attempt]) -> list[Attempt]:
+    """A survivor that saved in rank 0's place only ended the attempt before."""
+    groups: list[Attempt] = []
+    for attempt in attempts:
+        if not (attempt.is_takeover and groups):
+            groups.append(attempt)
+        elif not groups[-1].status:
+            ending = attempt.model_dump(include={"ended", "status", "step", "reason", "checkpoint"})
+            groups[-1] = groups[-1].model_copy(update=ending)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -176,6 +209,10 @@ class TrialStatus:
         if isinstance(self.run, RunStatus) and not self.best.trial.is_settled:
             return self.run.step
         return self.best.trial.step
+
+    @property
+    def is_inexact(self) -> bool:
+        return isinstance(self.run, RunStatus) and self.run.audits.exact is False
 
     @property
     def values(self) -> dict[str, Any]:

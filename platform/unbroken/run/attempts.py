@@ -5,6 +5,7 @@ Starts, stops and changed settings are recorded here, so that the logs equal an 
 
 import json
 import re
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,6 +15,34 @@ from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.manifest import Provenance
 from unbroken.run.layout import ATTEMPTS
 from unbroken.storage.folder import Folder
+from unbroken.wording import printable
+
+
+class MachineFault(BaseModel):
+    """A mismatch that went away when the steps ran again."""
+
+    step: int
+    tensor: str
+    workers: dict[int, str]  # each rank that may have made it, with its node
+
+    def __str__(self) -> str:
+        who = " or ".join(f"worker {rank} on {node}" for rank, node in self.workers.items())
+        return printable(f"{who} had {self.tensor} wrong at step {self.step}")
+
+
+class Audits(BaseModel):
+    """What a run's audits have found so far. Each attempt takes this over from the one before."""
+
+    exact: bool | None = None
+    finding: str | None = None  # why the run is not exact
+    tensor: str | None = None  # the one that the finding is about
+    faults: tuple[MachineFault, ...] = ()
+
+    def faulty_nodes(self) -> set[str]:
+        """Those that have beyond doubt made two faults."""
+        blamed = (set(fault.workers.values()) for fault in self.faults)
+        counts = Counter(nodes.pop() for nodes in blamed if len(nodes) == 1)
+        return {node for node, count in counts.items() if count > 1}
 
 
 class Attempt(BaseModel):
@@ -29,6 +58,9 @@ class Attempt(BaseModel):
     environment: dict[str, str] = {}
     train_size: int | None = None
     fingerprints: dict[str, str] = {}
+    audits: Audits = Audits()
+    is_rescuing: bool = False  # rank 0 has outlived another worker, and saves the last step
+    is_takeover: bool = False  # no new workers started: a survivor saves in rank 0's place
     # The rest is unset while the attempt runs, and stays so if it is killed.
     ended: str | None = None
     status: str | None = None  # finished, stopped, diverged or failed
@@ -68,12 +100,12 @@ class AttemptWriter:
         self._guard = guard
         self.number = max(attempt_numbers(folder), default=0) + 1
         self._attempt = attempt
-        self._write(started=_now())
+        self.update(started=_now())
 
     def end(self, **fields: Any) -> None:
-        self._write(ended=_now(), **fields)
+        self.update(ended=_now(), **fields)
 
-    def _write(self, **fields: Any) -> None:
+    def update(self, **fields: Any) -> None:
         self._attempt = self._attempt.model_copy(update=fields)
         content = json.dumps(self._attempt.model_dump(exclude_unset=True), indent=1)
         with self._guard():

@@ -14,13 +14,15 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from unbroken.errors import UnbrokenError
-from unbroken.events import Info
+from unbroken.events import Info, Warned
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.capacity import Capacity, Resources, describe_workers, embedded_cpus
 from unbroken.launching.on_ray.connection import connect, environment
-from unbroken.launching.on_ray.driver import COLLECT_SECONDS, collect_messages, in_background
+from unbroken.launching.on_ray.driver import COLLECT_SECONDS, collect_mail, in_background
 from unbroken.launching.on_ray.relay import start_relay
+from unbroken.launching.on_ray.roster import Roster
 from unbroken.launching.options import Hardware, LaunchOptions, WorkerRange
+from unbroken.launching.watchdog.stalls import WakingTime
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.trainable import TrialActor, TrialContext
@@ -66,11 +68,20 @@ def run_trials(
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         bundle = resources if space.workers == 1 else _DRIVER_ONLY
         tuned = in_background(lambda: _tuner(context, bundle, manager, at_once, scratch).fit())
+        roster = Roster(WakingTime())
+        restarts = plan.config(plan.trainings[0]).settings.hang_timeout is not None
         while True:
             ended = bool(wait([tuned], COLLECT_SECONDS).done)
-            display.update(collect_messages(relay, manager.stop_flag))
+            mail = collect_mail(relay, stop := manager.stop_flag())
+            display.update(mail.messages)
             if ended:
                 break
+            for number, presence in mail.presences.items():
+                roster.note(number, presence)
+            # A trial watches its own progress, but cannot notice that its process is frozen.
+            if restarts and (frozen := roster.find_frozen(is_stopping=bool(stop))):
+                display(Warned(f"Trial {frozen.sender} {frozen.symptom} It is killed."))
+                roster.kill(frozen.sender)
     if error := tuned.exception():
         raise UnbrokenError(f"The sweep failed: {error}\nRun the same command to resume it.")
 

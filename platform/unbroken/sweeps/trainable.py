@@ -7,7 +7,6 @@ bit, and when Tune stops a trial there is no running training to kill or to leak
 import contextlib
 import dataclasses
 import functools
-import gc
 import json
 import os
 import pickle
@@ -30,6 +29,7 @@ from unbroken.launching.on_ray.relay import RelayClient, process_stop_flag
 from unbroken.launching.on_ray.shipping import find_users_modules, prepare_process
 from unbroken.launching.options import LaunchOptions
 from unbroken.launching.plan import plan_train
+from unbroken.numerics import release_memory
 from unbroken.recipes.reference import RecipeReference, imported_from
 from unbroken.run.ownership import require_launch
 from unbroken.run.run import Run
@@ -94,8 +94,7 @@ class TrialActor(tune.Trainable):
         recipe = dataclasses.replace(recipe, loaded=recipe.load())
         plan = plan_train(recipe, json.loads(self.config["settings"]), folder, None)
 
-        saved = Run(folder).checkpoints.newest_manifest()
-        first = max(saved.step if saved else 0, self._reported_step + 1)
+        first = max(Run(folder).checkpoints.newest_step(), self._reported_step + 1)
         rung = next((r for r in context.rungs if first <= r < plan.config.settings.max_steps), None)
         options = dataclasses.replace(context.options, stop_at=rung)
         _, outcome = execute_plan(plan, options, client.send, process_stop_flag)
@@ -121,11 +120,7 @@ def _restoring_process_state(search_path: str | None) -> Iterator[None]:
         os.environ.clear()
         os.environ.update(variables)
         _forget_users_modules(search_path)
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
-        gc.collect()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        release_memory()
 
 
 def _forget_users_modules(search_path: str | None) -> None:

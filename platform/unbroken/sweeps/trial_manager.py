@@ -83,8 +83,7 @@ class TrialManager:
     def has_advanced(self, number: int) -> bool:
         """Whether the trial has saved a later step since the last call."""
         before = self._saved_steps.get(number, 0)
-        saved = self._run(number).checkpoints.newest_manifest()
-        self._saved_steps[number] = saved.step if saved else 0
+        self._saved_steps[number] = self._run(number).checkpoints.newest_step()
         return self._saved_steps[number] > before
 
     def has_stopped(self) -> bool:

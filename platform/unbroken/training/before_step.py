@@ -1,29 +1,41 @@
 """A recipe's `before_step`, and the work that it may share among the workers."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
+from unbroken.activity import Activity
 from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.microbatches import share
 from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.setup import Setup
 
 
-def run_before_step(setup: Setup, group: WorkerGroup) -> None:
+def run_before_step(
+    setup: Setup, group: WorkerGroup, or_alone: Callable[[Callable[[], Any]], Any] = operator.call
+) -> None:
+    """`or_alone` wraps the shared work, as `Stepper` wraps a step's."""
     recipe = setup.recipe
     key, calls = (setup.settings.seed, "before_step", recipe.step), itertools.count()
 
     def share_work(task: Callable[[int], Any], count: int) -> list[Any]:
-        call, results = next(calls), []
         recipe._share = None  # a task runs on one worker, so it has nobody to share with
+        results = or_alone(functools.partial(run_tasks, task, count, next(calls)))
+        recipe._share = share_work
+        return results
+
+    def run_tasks(task: Callable[[int], Any], count: int, call: int) -> Any:
+        results = []
         with generators_preserved():  # or later draws would depend on which tasks ran here
             for index in share(count, group.rank, group.size):
+                group.clock.enter(Activity.BEFORE_STEP)
                 seed_generators(*key, call, index)
                 results.append(task(index))
-        recipe._share = share_work
         return [result for results in group.gather(results) for result in results]
 
+    group.clock.enter(Activity.BEFORE_STEP)
     seed_generators(*key)
     recipe._share = share_work
     try:

@@ -27,19 +27,22 @@ class ControlMessage(NamedTuple):
     losses: list[BatchMeans]  # of each microbatch, in order
     unused: set[int]  # the indices of the parameters that got no gradient
     votes: Votes
+    communicated: bool  # whether the recipe called a collective in these microbatches
 
     def encode(self) -> Tensor:
         """As a header for the gradients' all-reduce, so that it costs no collective of its own."""
-        return pack_message((self.losses, self.unused, tuple(self.votes)), HEADER_BYTES)
+        plain = (self.losses, self.unused, tuple(self.votes), self.communicated)
+        return pack_message(plain, HEADER_BYTES)
 
     def merge(self, headers: Tensor, group: WorkerGroup) -> "ControlMessage":
         """Every worker's message as one, given the headers that the all-reduce returned."""
         if decoded := unpack_messages(headers):
-            everyone = [ControlMessage(losses, unused, Votes(*v)) for losses, unused, v in decoded]
+            everyone = [ControlMessage(m[0], m[1], Votes(*m[2]), m[3]) for m in decoded]
         else:  # a message was too long, or a worker had no gradients to carry its header
             everyone = group.gather(self)
         return ControlMessage(
             [means for message in everyone for means in message.losses],
             set.intersection(*(message.unused for message in everyone)),
             Votes.merge([message.votes for message in everyone]),
+            any(message.communicated for message in everyone),
         )

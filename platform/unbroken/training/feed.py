@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unbroken.activity import Activity
 from unbroken.datasets.batches import BatchRequest, to_device
 from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.microbatches import cut_batch
-from unbroken.events import EventSink, Warned
+from unbroken.events import EventSink, Warned, ignore
 from unbroken.recipes.losses import count_targets
 from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
@@ -37,9 +38,11 @@ class MicrobatchFeed:
             (request for step in steps for request in self.requests(step)),
             setup.settings.loader_workers,
             pin=setup.device.type == "cuda",
+            report=report,
         )
+        self.targets: list[float] = []  # of every microbatch in the step that was taken last
         self._read_ahead: list[Any] = []
-        self._report = report
+        self._report = report = ignore if group.rank else report  # all would say the same
         self._counts_targets = setup.counts_targets
         can_count = overrides(setup.recipe, "count_targets")
         self._left_to_search = 0 if can_count else _SEARCHED_FOR_IGNORED_LABELS
@@ -61,16 +64,13 @@ class MicrobatchFeed:
 
     def requests(self, step: int) -> Iterator[BatchRequest]:
         """The examples of each of this worker's microbatches."""
-        indices, (positions, shares) = self._setup.data.order.batch(step), self.cut(step)
-        for microbatch in shares[self._group.rank]:
-            key, own = (self._setup.settings.seed, "data", step, microbatch), positions[microbatch]
-            yield BatchRequest(key, indices[own.start : own.stop])
+        for number in self.cut(step)[1][self._group.rank]:
+            yield self._request(step, number)
 
-    def take(self, step: int, passes: int) -> tuple[list[Microbatch], bool]:
-        """This worker's microbatches, and whether the whole batch has any target.
+    def take(self, step: int, passes: int) -> list[Microbatch]:
+        """This worker's microbatches. Each will be fetched `passes` times, in order.
 
-        Each will be fetched `passes` times, in order. Where they are counted or used again, all
-        are read now and wait in host memory.
+        Where they are counted or used again, all are read now and wait in host memory.
         """
         positions, shares = self.cut(step)
         numbers = shares[self._group.rank]
@@ -83,11 +83,28 @@ class MicrobatchFeed:
         if self._counts_targets:  # before any backward pass, so fp16 sees a plain batch's scale
             own = [count_targets(self._setup.recipe, batch) for batch in held]
             counts = [count for counts in self._group.gather(own) for count in counts]
-        total = math.fsum(counts)
-        pairs = zip(numbers, fetches, strict=True)
-        return [Microbatch(n, counts[n], counts[n] / (total or 1), f) for n, f in pairs], total > 0
+        self.targets, self._total = counts, math.fsum(counts) or 1
+        return [self._microbatch(*pair) for pair in zip(numbers, fetches, strict=True)]
+
+    def take_again(self, step: int, number: int) -> Microbatch:
+        """Any worker's microbatch of the step that was taken last, fetched anew in this process."""
+        request = self._request(step, number)
+        return self._microbatch(number, lambda: self._on_device(self._setup.data.train[request]))
+
+    def with_targets(self, step: int) -> list[list[int]]:
+        """For each worker, its microbatches that are computed in the step that was taken last."""
+        return [[n for n in share if self.targets[n]] for share in self.cut(step)[1]]
+
+    def _request(self, step: int, number: int) -> BatchRequest:
+        indices, own = self._setup.data.order.batch(step), self.cut(step)[0][number]
+        key = (self._setup.settings.seed, "data", step, number)
+        return BatchRequest(key, indices[own.start : own.stop])
+
+    def _microbatch(self, number: int, fetch: Callable[[], Any]) -> Microbatch:
+        return Microbatch(number, self.targets[number], self.targets[number] / self._total, fetch)
 
     def _next(self) -> Any:
+        self._group.clock.enter(Activity.FETCH)
         batch = self._read_ahead.pop() if self._read_ahead else next(self._batches)
         if self._left_to_search:
             self._left_to_search -= 1
@@ -110,6 +127,7 @@ class MicrobatchFeed:
         # An earlier phase may have done so, and a short batch may leave this worker none.
         if self._read_ahead or not self.cut(step)[1][self._group.rank]:
             return
+        self._group.clock.enter(Activity.FETCH)
         self._setup.recipe.step = step  # what `collate` would see after a resume
         try:
             self._read_ahead += itertools.islice(self._batches, 1)  # nothing, after the last step

@@ -1,23 +1,30 @@
 """The training loop: take a step, then log, validate, preview and save as due."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from unbroken.errors import UnbrokenError, explain
+from unbroken.activity import Activity
+from unbroken.digests import joint_digest
+from unbroken.distributed.group import WorkerGroup
+from unbroken.errors import UnbrokenError, WorkerLostError, explain
 from unbroken.evaluation.evaluator import EvaluationInterrupted, Evaluator
 from unbroken.evaluation.model_copy import FrozenWeightChanged
 from unbroken.events import AT_STEP, EventSink, Outcome, Stepped, Stop, Validated, Warned
 from unbroken.metrics import Metric, check_ranking, doubt_of_ranking_metric, require_ranking_metric
 from unbroken.recipes.recipe import overrides
+from unbroken.training.audit.auditor import Auditor
 from unbroken.training.cadence import Cadence
 from unbroken.training.control import Votes
+from unbroken.training.keeper import Keeper
 from unbroken.training.progress import Window
-from unbroken.training.recorder import Recorder
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.weight_sets import RAW
 from unbroken.wording import listed
+
+T = TypeVar("T")
 
 _SOON = 10  # steps. What is due by then needs no rehearsal.
 
@@ -25,29 +32,30 @@ _SOON = 10  # steps. What is due by then needs no rehearsal.
 @dataclass
 class Loop:
     state: State
+    group: WorkerGroup
     cadence: Cadence
     stepper: Stepper
     evaluator: Evaluator
-    recorder: Recorder | None  # on rank 0 only
-    report: EventSink
+    auditor: Auditor
+    keeper: Keeper
+    report: EventSink  # only rank 0's shows anything
     first_step: int  # the run's own first, which is not 1 after --keep-progress
     metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
 
-    def run(self, last_step: int, observed: bool) -> Outcome:
-        """Train to `last_step`. `observed` says if this step was already logged and validated."""
+    def run(self, last_step: int) -> Outcome:
         progress, settings = self.state.progress, self.state.settings
-        scorer = self.evaluator.scorer
+        self.group.clock.step, scorer = progress.step, self.evaluator.scorer
         check_ranking(settings, scorer.features.name if scorer else None)
-        stop = None if observed else self._observe()
-        while not stop and not self._divergence() and progress.step < last_step:
+        stop = None if self.keeper.is_observed else self._observe()
+        while not stop and not self.divergence() and progress.step < last_step:
             votes = self._step()
             stop = votes.stop or self._observe(votes.save)
 
         if stop:
             # Time may be short, so the resume does the logging and validation of this step.
             self._save(observed=False)
-            return Outcome("stopped", progress.step, stop.reason, stop.signal)
-        if divergence := self._divergence():
+            return Outcome.stopped(stop, progress.step)
+        if divergence := self.divergence():
             return self._diverge(*divergence)
         self._save()
         if progress.step < settings.max_steps:
@@ -64,11 +72,12 @@ class Loop:
         if self.cadence.ends_epoch(progress.step):
             progress.this_epoch = Window()
 
-        result, votes = self.stepper.step()
+        audit = self.auditor.before_step()
+        result, votes = self.stepper.step(None, audit, self.keeper.may_finish_alone)
         self.metrics = {}
-        if self.recorder:
-            self.report(Stepped(progress.step, result.loss))
-            self.recorder.check()
+        self.report(Stepped(progress.step, result.loss))
+        self.auditor.after_step()
+        self.keeper.check()
         return votes
 
     def _observe(self, save_requested: bool = False) -> Stop | None:
@@ -81,19 +90,19 @@ class Loop:
             if self.cadence.validates(step):
                 self._validate()
             elif self.cadence.logs_epoch(step):
-                losses = self.evaluator.evaluate(self.state.weight_sets(), full=False)
+                losses = self._evaluate(full=False)
                 self._log("epoch", self.state.progress.this_epoch.means() | losses)
-            if self.recorder and self.cadence.previews(step) and self._can_sample:
-                samples = self.evaluator.preview(self.state.weight_sets())
-                self.recorder.log.record_preview(step, samples)
+            if self.cadence.previews(step) and self._can_sample:
+                self.keeper.record_preview(self._from_rank_0(Activity.PREVIEW, self._preview))
         except EvaluationInterrupted as interruption:
             return interruption.stop
         except Exception as error:
             # A fault in sample() should not cost the weights, as long as they are sound.
-            if step and not isinstance(error, FrozenWeightChanged):
-                self._save(observed=False)
+            if step and not isinstance(error, FrozenWeightChanged | WorkerLostError):
+                self.keeper.save_alone()
             raise
-        if (save_requested or self.cadence.saves(step)) and not self._divergence():
+        self.keeper.note_observed(self.metrics)
+        if (save_requested or self.cadence.saves(step)) and not self.divergence():
             self._save()
         return None
 
@@ -105,23 +114,23 @@ class Loop:
         soon, settings = range(self.first_step, self.first_step + _SOON), self.state.settings
         validates = not any(map(self.cadence.validates, soon))
         will_sample = self._can_sample and (settings.sample_every_updates or settings.eval_features)
-        samples = bool(self.recorder and will_sample) and not any(map(self.cadence.previews, soon))
+        samples = bool(self._leads and will_sample) and not any(map(self.cadence.previews, soon))
         if not (validates or samples):
             return
+        self.group.clock.enter(Activity.START)
         try:
             quantities = self.evaluator.rehearse(self.state.weight_sets()[RAW], validates, samples)
         except UnbrokenError:
             raise
         except Exception as error:  # noqa: BLE001 (the recipe's code may raise anything)
-            if self.recorder:
-                self.report(
-                    Warned(
-                        "A trial validation and preview failed. Unless more training cures this, "
-                        f"the first real one will end the run. Mend it now:\n{explain(error)}"
-                    )
+            self.report(
+                Warned(
+                    "A trial validation and preview failed. Unless more training cures this, "
+                    f"the first real one will end the run. Mend it now:\n{explain(error)}"
                 )
+            )
             return
-        if self.recorder and validates:
+        if self._leads and validates:
             names = [str(Metric(q, name)) for name in (RAW, *self.state.emas) for q in quantities]
             trained = self.state.progress.since_validation.means()
             if doubt := doubt_of_ranking_metric(settings, [*trained, *names]):
@@ -137,7 +146,7 @@ class Loop:
             self._log("skip", values | {"skipped_total": progress.skipped})
             is_milestone = progress.skipped in (1, 10, 100, 1000)
             is_normal = self.state.scaler.is_enabled()  # fp16 skips steps to find its loss scale
-            if self.recorder and is_milestone and not is_normal:
+            if is_milestone and not is_normal:
                 what = f"the update of {listed(phases)} " if phases else ""
                 outcome = f"{what}is skipped ({progress.skipped} so far)"
                 self.report(Warned(f"Step {progress.step} was not finite, and {outcome}."))
@@ -152,31 +161,55 @@ class Loop:
         trained = progress.since_validation.means()
         if not trained:  # at step 0
             trained = {"train_loss": self.evaluator.first_batch_loss()}
-        self.metrics = trained | self.evaluator.evaluate(self.state.weight_sets(), full=True)
-        if self.recorder:
+        self.metrics = trained | self._evaluate(full=True)
+        if self._leads:
             require_ranking_metric(self.state.settings, self.metrics)
-            self._log("validation", self.metrics)
-            self.report(Validated(progress.step, self.metrics))
+        self._log("validation", self.metrics)
+        self.report(Validated(progress.step, self.metrics))
+
+    def _evaluate(self, full: bool) -> dict[str, float]:
+        weight_sets = self.state.weight_sets()
+        return self._from_rank_0(
+            Activity.VALIDATION, lambda: self.evaluator.evaluate(weight_sets, full)
+        )
+
+    def _preview(self) -> Any:
+        return self.evaluator.preview(self.state.weight_sets()) if self._leads else None
+
+    def _from_rank_0(self, activity: Activity, evaluate: Callable[[], T]) -> T:
+        """Only rank 0 calls metrics() and preview(), but its standby needs their results too."""
+        group, recipe = self.group, self.state.setup.recipe
+        group.clock.enter(activity)
+        if group.size == 1:
+            return evaluate()
+        before = joint_digest(recipe.state_dict())
+        result, has_changed = group.from_rank_0(
+            (evaluate(), joint_digest(recipe.state_dict()) != before)
+        )
+        if has_changed:  # as in a recipe that keeps its best score
+            self.state.recipe_is_replicated = False
+        return result
 
     def _log(self, event: str, values: dict[str, Any]) -> None:
-        if not self.recorder:
-            return
         progress = self.state.progress
         epoch, batch = divmod(max(progress.step - 1, 0), self.cadence.steps_per_epoch)
         place = {"epoch": epoch + 1, "batch_index": batch + 1 if progress.step else 0}
         lr = progress.last.lr if progress.last else self.state.schedule.first_peak_lr
         row = {"event": event, "step": progress.step, **place, **values, "lr": lr}
-        self.recorder.log.record(row | {"elapsed_s": self.recorder.elapsed()})
+        self.keeper.record(row)
 
     def _save(self, observed: bool = True) -> None:
-        if self.recorder:
-            self.recorder.save(self.metrics if observed else {}, observed)
+        self.keeper.save(observed, before=self.auditor.compare_replicas)
+
+    @property
+    def _leads(self) -> bool:
+        return self.group.rank == 0
 
     @property
     def _can_sample(self) -> bool:
         return any(overrides(self.state.setup.recipe, method) for method in ("sample", "preview"))
 
-    def _divergence(self) -> tuple[str, int] | None:
+    def divergence(self) -> tuple[str, int] | None:
         """The reason, and the first bad step."""
         progress, settings = self.state.progress, self.state.settings
         if (limit := settings.diverge_after_skips) is None:
@@ -198,6 +231,7 @@ class Loop:
 
     def _diverge(self, reason: str, first: int) -> Outcome:
         progress = self.state.progress
+        self.auditor.compare_replicas()  # a flipped bit can also make steps that are not finite
         if not progress.skipped_in_a_row:  # the fault may lie in the evaluation, not the weights
             self._save(observed=False)
         self._log("diverged", {"first_bad_step": first})

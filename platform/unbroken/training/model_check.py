@@ -17,6 +17,7 @@ class ModelCheck:
         self._weights = dict(model.named_parameters())
         self._keys: set[str] | None = set(model.state_dict())
         self._versions: list[int] = []
+        self.saw_weights_change = False
         self._frozen = {name: w for name, w in self._weights.items() if not w.requires_grad}
         self._trainable = {id(weight) for weight in self._weights.values() if weight.requires_grad}
 
@@ -69,7 +70,7 @@ class ModelCheck:
     def _warn_of_changed_weight(self) -> None:
         pairs = zip(self._weights.items(), self._versions, strict=True)
         name = next(name for (name, weight), version in pairs if weight._version != version)
-        self._weights = {}  # warn only once
+        self._weights, self.saw_weights_change = {}, True  # warn only once
         self._report(
             Warned(
                 f"The forward pass changed the parameter {name}. Each worker changes it in its "

@@ -3,15 +3,15 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.frozen import FrozenWeights
-from unbroken.checkpointing.manifest import Details, Manifest, best_first
+from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, best_first
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import UnbrokenError
-from unbroken.events import EventSink, Info, Outcome
+from unbroken.events import EventSink, Info
 from unbroken.metrics import DEFAULT_RANKING, finite_or_none, ranking_metric, score_of
 from unbroken.run.attempts import Attempt, AttemptWriter
 from unbroken.run.log_writer import LogWriter
@@ -41,6 +41,36 @@ def checkpoint_details(
     )
 
 
+def checkpoint_news(
+    state: State, observed: bool, elapsed_s: float, metrics: Mapping[str, float]
+) -> dict[str, Any]:
+    """The details that change from one checkpoint to the next."""
+    return {
+        "observed": observed,
+        "examples": state.progress.examples,
+        "elapsed_s": elapsed_s,
+        "metrics": finite_or_none(metrics),
+        **state.optimizer_details(),
+    }
+
+
+class Stopwatch:
+    """Calling it gives the seconds that went into the steps so far, over all attempts."""
+
+    def __init__(self, resumed: Manifest | None) -> None:
+        self._zero = time.monotonic() - (resumed.run_details.elapsed_s if resumed else 0.0)
+
+    def __call__(self) -> float:
+        return round(time.monotonic() - self._zero, 3)
+
+
+class Stored(NamedTuple):
+    """What is durable by now, so that a Standby can forget it."""
+
+    step: int
+    frozen: FileRecord | None
+
+
 class Recorder:
     def __init__(
         self,
@@ -57,11 +87,12 @@ class Recorder:
         self._state, self._settings = state, state.settings
         self._writer, self._frozen, self._report = writer, frozen, report
         self._cadence = Cadence.of(state.setup)
-        self._attempt = AttemptWriter(run.folder, guard, attempt)
-        observed = resumed is not None and resumed.run_details.observed
-        self._saved = (state.step, observed) if resumed else None
-        logged_until = state.step if observed else state.step - 1
-        self.log = LogWriter(run.folder, guard, report, self._attempt.number, logged_until)
+        self.attempt = AttemptWriter(run.folder, guard, attempt)
+        # The latest save's step, and whether that was observed by then.
+        self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
+        self.logged_until = self._saved[0] if self._saved[1] else self._saved[0] - 1
+        self.log = LogWriter(run.folder, guard, report, self.attempt.number, self.logged_until)
+        self.record, self.record_preview = self.log.record, self.log.record_preview
         if resumed:
             writer.prune(retention)  # a kill may have come between a commit and its pruning
         self._has_validated, self._scores_are_current = False, resumed is None
@@ -69,13 +100,9 @@ class Recorder:
         if state.settings.ema_sigma_rel:
             self._snapshots.remove_unfinished()
         self._saver = Saver(writer, retention, report, self._before_commit, frozen.store)
-        self._saved_at = time.monotonic()
-        self._clock_zero = self._saved_at - (resumed.run_details.elapsed_s if resumed else 0.0)
+        self._saved_at, self.elapsed = time.monotonic(), Stopwatch(resumed)
+        self._is_closed = False
         self._details = checkpoint_details(state, False, 0.0, {})  # most of it never changes
-
-    def elapsed(self) -> float:
-        """Seconds that went into the steps so far, over all attempts."""
-        return round(time.monotonic() - self._clock_zero, 3)
 
     def check(self) -> None:
         """Raise what went wrong in the background."""
@@ -90,44 +117,46 @@ class Recorder:
             and not self._saver.busy
         )
 
-    def save(self, metrics: Mapping[str, float], observed: bool = True) -> None:
-        state = self._state
-        if self._saved in ((state.step, True), (state.step, observed)):
-            return
-        news = {
-            "observed": observed,
-            "examples": state.progress.examples,
-            "elapsed_s": self.elapsed(),
-            "metrics": finite_or_none(metrics),
-            **state.optimizer_details(),
-        }
-        self._has_validated = self._has_validated or bool(metrics)
-        score, details = self._scored(self._details.model_copy(update=news))
-        self._saver.save(state.step, self._frozen.left_out_of(state.state_dict()), score, details)
-        self._saved, self._saved_at = (state.step, observed), time.monotonic()
+    def make_room(self) -> Stored:
+        """Wait for the save that is under way. Another must follow."""
+        self._saver.make_room()
+        return Stored(self._saver.committed, self._frozen.record)
 
-    def close(self, outcome: Outcome) -> None:
-        """Return once everything is durable."""
+    def save(self, metrics: Mapping[str, float], observed: bool) -> None:
+        state = self._state
+        news = checkpoint_news(state, observed, self.elapsed(), metrics)
+        self.store(state.step, self._frozen.left_out_of(state.state_dict()), news)
+
+    def store(self, step: int, parts: Mapping[str, Any], news: Mapping[str, Any]) -> None:
+        if (step, news["observed"]) <= self._saved:
+            return
+        self._has_validated = self._has_validated or bool(news["metrics"])
+        score, details = self._scored(self._details.model_copy(update=news))
+        self._saver.save(step, parts, score, details)
+        self._saved, self._saved_at = (step, news["observed"]), time.monotonic()
+
+    def close(self, status: str, step: int, reason: str) -> int | None:
+        """Once everything is durable, return the step of the last checkpoint."""
         self._saver.wait()
         self.log.close()
-        checkpoint = self._saved and self._saved[0]
-        self._attempt.end(
-            status=outcome.status, step=outcome.step, reason=outcome.reason, checkpoint=checkpoint
-        )
+        checkpoint = self._saved[0] if self._saved[0] >= 0 else None
+        self.attempt.end(status=status, step=step, reason=reason, checkpoint=checkpoint)
+        self._is_closed = True
+        return checkpoint
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """After a failure, save what can be saved. A second failure must not hide the first."""
-        if error is None:
+        if error is None or self._is_closed:
             return
 
         def record_failure() -> None:
             steps = self._writer.manifests()
             newest = {"checkpoint": max(steps)} if steps else {}
             reason = type(error).__name__
-            self._attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
+            self.attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
 
         for action in (self._saver.wait, self.log.close, record_failure):
             with contextlib.suppress(OSError, UnbrokenError):

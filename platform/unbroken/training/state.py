@@ -45,6 +45,7 @@ class State(Mapping[str, Any]):
             )
         self.scaler = torch.amp.GradScaler(setup.device.type, enabled=scales_loss)
         self.progress = Progress()
+        self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers.values(), self.progress)
         self._parts = {
             "model": self.model,

@@ -3,19 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from unbroken.activity import Activity
 from unbroken.distributed.buffers import Buffers
 from unbroken.distributed.gradients import GradientSum, InPlaceGradients, joint_norm
 from unbroken.distributed.group import WorkerGroup
+from unbroken.errors import WorkerLostError
 from unbroken.events import EventSink, Warned, ignore
 from unbroken.numerics import autocast
 from unbroken.randomness import seed_generators
 from unbroken.recipes.losses import as_floats, named_losses, weighted_means
 from unbroken.recipes.recipe import overrides
+from unbroken.training.audit.microbatch import MicrobatchAudit
 from unbroken.training.before_step import run_before_step
 from unbroken.training.control import ControlMessage, Votes
 from unbroken.training.feed import Microbatch, MicrobatchFeed
@@ -23,6 +26,8 @@ from unbroken.training.model_check import ModelCheck
 from unbroken.training.phases import TrainingPhase, training_phases
 from unbroken.training.progress import StepResult
 from unbroken.training.state import State
+
+T = TypeVar("T")
 
 
 class Probe(Protocol):
@@ -57,7 +62,7 @@ class Stepper:
         self._state, self._group, self._vote = state, group, vote
         self._settings = settings = state.settings
         report_once = ignore if group.rank else report  # for what every worker would say
-        self.feed = MicrobatchFeed(state.setup, group, range(state.step, last_step), report_once)
+        self.feed = MicrobatchFeed(state.setup, group, range(state.step, last_step), report)
         # With dynamic shapes, the kernels would depend on which batch sizes this process has seen.
         self._model: Any = (
             torch.compile(state.model, dynamic=False) if settings.compile else state.model
@@ -69,6 +74,10 @@ class Stepper:
         self._model_check = ModelCheck(state.model, report, report_once)
         self._has_before_step = overrides(state.setup.recipe, "before_step")
         self._votes: Votes | None = None  # those that came with the step's latest gradients
+        self.is_midway = False  # whether the state is that of no whole step
+        self.changes_weights = False  # whether a forward pass has been seen to
+        self._is_first = True  # until a step has shown if the recipe calls collectives
+        self._lost: WorkerLostError | None = None  # raised once the step is finished
         # Only for unscale_, which takes an optimizer. The recipe's own may omit some parameters.
         self._all_weights = torch.optim.Optimizer(state.model.parameters(), {})
         state.scaler.scale(torch.ones((), device=group.device))  # its scale is made on first use
@@ -76,89 +85,157 @@ class Stepper:
     def close(self) -> None:
         self.feed.close()
 
-    def step(self, probe: Probe | None = None) -> tuple[StepResult, Votes]:
+    def step(
+        self,
+        probe: Probe | None = None,
+        audit: MicrobatchAudit | None = None,
+        may_finish_alone: Callable[[], bool] = lambda: False,
+    ) -> tuple[StepResult, Votes]:
         """Advance the state by one step. Every worker gets the same result and the same votes."""
         state, self._votes = self._state, None
+        self._probe, self._audit, self._may_finish_alone = probe, audit, may_finish_alone
         if self._has_before_step:
             self._clear_gradients()  # or before_step would see stale ones that a resumed run lacks
-            run_before_step(state.setup, self._group)
+            self.is_midway = True
+            run_before_step(state.setup, self._group, self._or_alone)
         self._model_check.before_phases()
 
-        due = [phase for phase in self._phases if phase.is_due(state.step)]
-        microbatches, has_targets = self.feed.take(state.step, passes=len(due))
-        results = {p.name: self._run_phase(p, microbatches, probe) for p in due if has_targets}
+        results: dict[str, StepResult] = {}
+        self._or_alone(lambda: self._run_phases(results))
+        self.is_midway = True
         if not all(result.skipped for result in results.values()):
             self._update_emas()
 
         result = StepResult.of_phases(results) if results else self._idle()
         state.advance(result, results)
+        self._group.clock.step = state.step
+        self.is_midway = self._is_first = False
+        if self._lost:
+            raise self._lost
         # A single worker has not voted yet. It does so now, after the GPU sync, for late signals.
         return result, self._votes or Votes.merge(self._group.gather(self._vote()))
 
-    def _run_phase(
-        self, phase: TrainingPhase, microbatches: list[Microbatch], probe: Probe | None
-    ) -> StepResult:
+    def _or_alone(self, work: Callable[[], T]) -> T:
+        """Half a step cannot be saved or undone. So if a worker is lost, a survivor finishes it."""
+        try:
+            return work()
+        except WorkerLostError as error:
+            if not (self.is_midway and self._may_finish_alone()):
+                raise
+            self._lost, self._audit, step = error, None, self._state.step
+        self._group.go_on_alone()
+        self.feed.close()
+        self.feed = MicrobatchFeed(self._state.setup, self._group, range(step, step + 1), ignore)
+        return work()
+
+    def _run_phases(self, results: dict[str, StepResult]) -> None:
+        """Run those that are due, and not in `results` yet."""
+        step = self._state.step
+        due = [phase for phase in self._phases if phase.is_due(step) and phase.name not in results]
+        microbatches = self.feed.take(step, passes=len(due))
+        for phase in due if any(self.feed.targets) else ():
+            results[phase.name] = self._run_phase(phase, microbatches)
+
+    def _run_phase(self, phase: TrainingPhase, microbatches: list[Microbatch]) -> StepResult:
         state = self._state
-        with phase.others_frozen():
-            losses = self._forward_backward(phase, microbatches, probe)
-        gradients, losses = self._reduce(phase.gradients, losses)
+        with phase.others_frozen(), self._buffers.changing():
+            losses, communicated = self._forward_backward(phase, microbatches)
+        if self._group.has_gpus and not self._has_before_step:  # before_step may change the data
+            self.feed.read_ahead(state.step + 1)
+        gradients, losses = self._reduce(phase.gradients, losses, communicated)
         lr = state.schedule.apply(phase.optimizers)
 
+        self.is_midway = True
+        self._group.clock.enter(Activity.UPDATE)
         state.scaler.unscale_(self._all_weights)
         norm = joint_norm(gradients)  # a single worker's first wait for its GPU
         means = weighted_means([(count, as_floats(values)) for count, values in losses])
         is_finite = math.isfinite(norm) and math.isfinite(means["loss"])
         result = StepResult(means, norm, lr, skipped=not is_finite)
-        if probe:
-            probe.before_update(phase.name, result)
+        if self._probe:
+            self._probe.before_update(phase.name, result)
         if is_finite:
             self._clip(gradients, norm)
             phase.update_weights()
-            self._buffers.commit(self.feed.cut(state.step)[1])
+            self._buffers.commit()
         state.scaler.update()
         return result
 
     def _forward_backward(
-        self, phase: TrainingPhase, microbatches: list[Microbatch], probe: Probe | None
-    ) -> list[_Losses]:
-        """Add up the gradients of this worker's microbatches."""
-        settings, step = self._settings, self._state.step
+        self, phase: TrainingPhase, microbatches: list[Microbatch]
+    ) -> tuple[list[_Losses], bool]:
+        """Add up this worker's gradients. Also says whether the recipe called a collective."""
+        audit, collectives = self._audit, self._group.collectives_so_far()
         self._clear_gradients()
-        self._buffers.begin()
         self._model_check.before_microbatches()
+        if audit:
+            audit.begin(self.feed.with_targets(self._state.step))
         results: list[_Losses] = []
-        for number, count, weight, fetch in microbatches:
-            if count:  # a mean over no targets would be NaN
-                batch = fetch()
-                seed_generators(settings.seed, "loss", step, number, *phase.key)
-                compute = functools.partial(probe.loss, phase.name, number) if probe else phase.loss
-                with autocast(settings, self._group.device):
-                    losses = named_losses(compute(self._model, batch))
-                loss = losses["loss"] if losses["loss"].itemsize >= 4 else losses["loss"].float()
-                self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
-                if probe:
-                    probe.after_backward(phase.name, number, losses, weight)
-                results.append((count, losses))
-                del batch  # or two microbatches would be in memory during the next fetch
-            phase.gradients.collect(number)
-            self._buffers.after_microbatch(number, weight)
+        for microbatch in microbatches:
+            if microbatch.targets:  # a mean over no targets would be NaN
+                results.append((microbatch.targets, self._backward(phase, microbatch, audit)))
+            phase.gradients.collect(microbatch.number)
+            self._buffers.after_microbatch(microbatch.number, microbatch.weight)
         self._model_check.after_microbatches()
-        if self._group.has_gpus and not self._has_before_step:  # before_step may change the data
-            self.feed.read_ahead(step + 1)
-        return results
+        self.changes_weights |= self._model_check.saw_weights_change
+
+        if self._is_first or self._group.recipe_communicates or self.changes_weights:
+            self._stand_in(phase)
+        communicated = self._group.collectives_so_far() != collectives
+        if audit:
+            audit.finish(phase.name, communicated, lambda n: self._repeat(phase, n, audit))
+            self.changes_weights |= audit.saw_weights_change
+        return results, communicated
+
+    def _backward(
+        self, phase: TrainingPhase, microbatch: Microbatch, audit: MicrobatchAudit | None
+    ) -> Mapping[str, Any]:
+        """Leave one microbatch's gradients on the parameters, and return its losses."""
+        settings, probe, (number, _, weight, fetch) = self._settings, self._probe, microbatch
+        batch = fetch()
+        self._group.clock.enter(Activity.COMPUTE)
+        if audit:
+            audit.note_batch(number, batch)
+        seed_generators(settings.seed, "loss", self._state.step, number, *phase.key)
+        compute = functools.partial(probe.loss, phase.name, number) if probe else phase.loss
+        with autocast(settings, self._group.device):
+            losses = named_losses(compute(self._model, batch))
+        loss = losses["loss"] if losses["loss"].itemsize >= 4 else losses["loss"].float()
+        self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
+        if probe:
+            probe.after_backward(phase.name, number, losses, weight)
+        if audit:
+            audit.note_result(number, loss)
+        return losses
+
+    def _repeat(self, phase: TrainingPhase, number: int, audit: MicrobatchAudit | None) -> None:
+        """Compute any worker's microbatch once more, and let it count for nothing."""
+        with phase.gradients.repeating():
+            self._backward(phase, self.feed.take_again(self._state.step, number), audit)
+        self._buffers.restore()
+
+    def _stand_in(self, phase: TrainingPhase) -> None:
+        """Make as many passes as the busiest worker, whose collectives would wait for ever."""
+        shares = self.feed.with_targets(self._state.step)
+        busiest = max(shares, key=len)
+        for number in busiest[len(shares[self._group.rank]) :]:
+            self._repeat(phase, number, None)
 
     def _reduce(
-        self, gradients: GradientSum | InPlaceGradients, losses: list[_Losses]
+        self, gradients: GradientSum | InPlaceGradients, losses: list[_Losses], communicated: bool
     ) -> tuple[list[Tensor], list[_Losses]]:
-        """Sum the gradients over all workers, and learn the others' losses and votes."""
+        """Sum the gradients over all workers, and learn the others' buffers, losses and votes."""
+        _, shares = self.feed.cut(self._state.step)
         if self._group.size == 1:
+            self._buffers.exchange(shares)
             return gradients.assign(gradients.unused), losses
         assert isinstance(gradients, GradientSum)
         floats = [(count, as_floats(values)) for count, values in losses]
-        mine = ControlMessage(floats, gradients.unused, self._vote())
-        _, shares = self.feed.cut(self._state.step)
+        self._buffers.exchange(shares)
+        mine = ControlMessage(floats, gradients.unused, self._vote(), communicated)
         everyone = mine.merge(gradients.all_reduce(shares, mine.encode()), self._group)
         self._votes = everyone.votes
+        self._group.recipe_communicates |= everyone.communicated
         return gradients.assign(everyone.unused), [*everyone.losses]
 
     def _clip(self, gradients: list[Tensor], norm: float) -> None:

@@ -13,7 +13,7 @@ from unbroken.wording import counted, listed
 LOCAL_WORKERS = 3  # how many workers a check uses without Ray
 _PRIVATE_GENERATOR = (
     "A private generator, which the platform neither seeds nor saves. "
-    "Draw from the global generators of torch, NumPy or random."
+    "Call unbroken.reseed() on it before each use, or draw from the global generators."
 )
 
 

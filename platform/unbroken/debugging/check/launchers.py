@@ -16,13 +16,13 @@ from unbroken.debugging.check.fork_server import ForkServer
 from unbroken.debugging.check.tracing import Trace, Tracer, trace_in_own_process
 from unbroken.errors import UnbrokenError
 from unbroken.events import Event, EventSink, Info, Warned
+from unbroken.launching.job import Job
 from unbroken.launching.on_ray.capacity import Capacity, check_this_machine, embedded_cpus
 from unbroken.launching.on_ray.connection import connect, will_embed
 from unbroken.launching.on_ray.driver import run_on_ray
 from unbroken.launching.options import LaunchOptions, WorkerRange
 from unbroken.launching.plan import Plan, using_storage
 from unbroken.launching.signals import StopFlag
-from unbroken.launching.training_function import Job
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.layout import require_durable
 from unbroken.run.ownership import own

@@ -12,7 +12,7 @@ from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import EventSink
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.run import Run
-from unbroken.settings.config import Config
+from unbroken.settings.config import PREFIX, Config
 from unbroken.wording import counted
 
 _DEFAULT_STEPS = 6
@@ -34,6 +34,7 @@ _FREE_SETTINGS = {
     "preview_count": 2,
     "loader_workers": 0,
     "diverge_after_skips": None,
+    PREFIX + "audit_every_updates": None,  # an audit's second try would blur the comparison
 }
 
 

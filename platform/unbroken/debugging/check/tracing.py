@@ -18,13 +18,16 @@ from pydantic import TypeAdapter
 from torch import nn
 from torch.utils.data import IterableDataset, Subset
 
+from unbroken import digests
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging import bits
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError, WorkerLostError, explain
 from unbroken.events import Event, Outcome, Saved, Started, Stepped, Warned
-from unbroken.launching.training_function import Job, Worker, run_job
+from unbroken.launching.job import Job, Worker
+from unbroken.launching.training_function import run_job
 from unbroken.numerics import local_device
+from unbroken.randomness import GENERATORS
 from unbroken.recipes.losses import as_floats, named_losses
 from unbroken.recipes.phase import Loss, Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
@@ -41,6 +44,7 @@ _MAX_ELEMENTS = 100_000
 
 
 class MicrobatchTrace(NamedTuple):
+    seed: int  # tells it from the step's other microbatches
     batch: str  # a digest
     losses: dict[str, float]
     attributes: dict[str, str]  # digests of the recipe's `_attributes` when loss() was called
@@ -64,7 +68,10 @@ class Trace:
         """Add the trace of the next worker, or of a later resume."""
         for step, phases in other.microbatches.items():
             for phase, microbatches in phases.items():
-                self.microbatches.setdefault(step, {}).setdefault(phase, []).extend(microbatches)
+                known = self.microbatches.setdefault(step, {}).setdefault(phase, [])
+                for microbatch in microbatches:
+                    if all(microbatch.seed != each.seed for each in known):  # else a stand-in
+                        known.append(microbatch)
         self.states |= other.states
         self.generators |= other.generators
         self.warnings += [text for text in other.warnings if text not in self.warnings]
@@ -141,7 +148,7 @@ def trace_in_own_process(tracer: Tracer, job: Job, rank: int, size: int, store_f
 
 def _digests(parts: dict[str, Any]) -> dict[str, str]:
     return {
-        bits.name_of(part, path): bits.digest(leaf)
+        digests.name_of(part, path): digests.digest(leaf)
         for part in sorted(parts, key=bits.part_sort_key)
         for path, leaf in bits.comparable_leaves(part, parts[part]).items()
     }
@@ -158,11 +165,11 @@ def _traced(base: Any, trace: Trace) -> type[Recipe]:
         if recipe.step == 0 and 0 not in trace.states:
             trace.states[0] = _digests({"model": plain_state_dict(model)})
         seen = _attributes(recipe, model, training_set)
-        trace.generators.update(k for k, v in seen.items() if isinstance(v, bits.GENERATORS))
-        data = bits.joint_digest(batch)
-        digests = {name: _quick_digest(value) for name, value in seen.items()}
+        trace.generators.update(k for k, v in seen.items() if isinstance(v, GENERATORS))
+        seed, data = torch.initial_seed(), digests.joint_digest(batch)
+        attributes = {name: _quick_digest(value) for name, value in seen.items()}
         returned = loss(model, batch)
-        microbatch = MicrobatchTrace(data, as_floats(named_losses(returned)), digests)
+        microbatch = MicrobatchTrace(seed, data, as_floats(named_losses(returned)), attributes)
         trace.microbatches.setdefault(recipe.step + 1, {}).setdefault(phase, []).append(microbatch)
         return returned
 
@@ -228,8 +235,8 @@ def _attributes(recipe: Recipe, model: nn.Module, dataset: Any) -> dict[str, Any
 
 def _quick_digest(value: Any) -> str:
     """A digest of the value's first leaves, leaving out the large ones."""
-    some = itertools.islice(bits.leaves(value), _MAX_LEAVES)
-    return bits.joint_digest([leaf for _, leaf in some if _size(leaf) <= _MAX_ELEMENTS])
+    some = itertools.islice(digests.leaves(value), _MAX_LEAVES)
+    return digests.joint_digest([leaf for _, leaf in some if _size(leaf) <= _MAX_ELEMENTS])
 
 
 def _size(leaf: Any) -> int:

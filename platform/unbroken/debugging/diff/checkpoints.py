@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unbroken import digests
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import SUFFIX
 from unbroken.checkpointing.reader import CheckpointReader
@@ -51,7 +52,7 @@ def compare_checkpoints(
             )
             paths = first | second
             values = [
-                ValueDifference(part, bits.name_of(part, path), *found)
+                ValueDifference(part, digests.name_of(part, path), *found)
                 for path in paths
                 if (found := _compare_values(first, second, path))
             ]
@@ -66,12 +67,12 @@ def compare_checkpoints(
 
 
 def _compare_values(
-    first: dict[bits.KeyPath, Any], second: dict[bits.KeyPath, Any], path: bits.KeyPath
+    first: dict[digests.KeyPath, Any], second: dict[digests.KeyPath, Any], path: digests.KeyPath
 ) -> tuple[float, str] | None:
     if (path in first) != (path in second):
         return math.inf, f"only in {'A' if path in first else 'B'}"
     a, b = first[path], second[path]
-    if bits.digest(a) == bits.digest(b):
+    if digests.digest(a) == digests.digest(b):
         return None
     if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype):
         return _distance(a, b)
@@ -79,10 +80,10 @@ def _compare_values(
 
 
 def _distance(a: Tensor, b: Tensor) -> tuple[float, str]:
-    differs = (bits.element_bytes(a) != bits.element_bytes(b)).any(dim=1)
+    differs = (digests.element_bytes(a) != digests.element_bytes(b)).any(dim=1)
     share = f"{int(differs.sum()):,} of {counted(a.numel(), 'element')}"
     wide = torch.complex128 if a.is_complex() else torch.float64
-    a, b = (bits.dense(tensor).flatten().to(wide) for tensor in (a, b))
+    a, b = (digests.dense(tensor).flatten().to(wide) for tensor in (a, b))
     errors = (a[differs] - b[differs]).abs()
     if not errors.isfinite().all():
         return math.inf, f"{share}, some not finite"

@@ -19,8 +19,8 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 import unbroken
-from unbroken.debugging.bits import leaves, tensors_in
 from unbroken.debugging.text import numbered
+from unbroken.digests import leaves, tensors_in
 
 _LIBRARY_DIRS = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, unbroken))
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+), in .*\n(.*)')

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -26,10 +27,11 @@ class Capacity:
     at_most: list[tuple[Resources, float]] | None  # (node type, largest count), or None if unknown
 
     @classmethod
-    def of_cluster(cls) -> Self:
+    def of_cluster(cls, without: Collection[str] = ()) -> Self:
+        """`without` are the ids of nodes to leave out."""
         import ray
 
-        alive = [node for node in ray.nodes() if node["Alive"]]
+        alive = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in without]
         nodes = [node["Resources"] for node in alive]
         if node_types := _launcher_node_types():
             return cls(nodes, node_types + [(n, 1) for n in nodes if private.HEAD_NODE in n])

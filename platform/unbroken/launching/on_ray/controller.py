@@ -4,6 +4,7 @@ Nothing here may import torch: no worker starts until the controller has finishe
 """
 
 import contextlib
+import enum
 import json
 import time
 from collections import Counter
@@ -21,10 +22,16 @@ from unbroken.imports import import_quickly
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.relay import POST_SECONDS, Failure, Restarting
 
-WIND_DOWN_SECONDS = 120.0
-_AFTER_A_DEATH_SECONDS = 15.0
-# Long, since the other ranks wait for rank 0's previews and metrics. Ray detects dead workers.
+_ANSWER_SECONDS = 15.0
+_WIND_DOWN_POLL_SECONDS = 0.05
+# Long, since the other ranks wait for rank 0's previews and metrics. The driver ends real hangs.
 COLLECTIVE_TIMEOUT_SECONDS = 4 * 3600
+
+
+class WindDown(enum.Enum):
+    BUSY = enum.auto()  # it may yet save something
+    DONE = enum.auto()
+    FAILED = enum.auto()
 
 
 class PermanentFailure(Exception):
@@ -140,7 +147,7 @@ class _Backend(Backend):
             return
         on_gpus = worker_group.get_resources_per_worker().get("GPU", 0) > 0
         # If a worker cannot use its GPU, gloo lets it start and say why. NCCL would fail first.
-        use_nccl = on_gpus and all(worker_group.execute(_on_worker, "has_cuda"))
+        use_nccl = on_gpus and all(worker_group.execute(_on_worker, "prepare_for_nccl"))
         backend = "nccl" if use_nccl else "gloo"
         if len({worker.metadata.node_id for worker in worker_group.get_workers()}) > 1:
             from ray.train.torch import TorchConfig
@@ -153,13 +160,19 @@ class _Backend(Backend):
         ray.get([worker_group.execute_single_async(rank, *join, rank) for rank in range(size)])
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
-        # Ray would end the workers at once, and a resize would lose the steps since the last save.
-        calls = worker_group.execute_async(_on_worker, "wind_down")
-        done, _ = ray.wait(calls, num_returns=len(calls), timeout=_AFTER_A_DEATH_SECONDS)
-        # If a worker is dead, the rest may be stuck in a collective, so skip the long wait.
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(done)
-            ray.wait(calls, num_returns=len(calls), timeout=WIND_DOWN_SECONDS)
+        """Ray would end the workers at once, and lose the steps since the last save."""
+        is_broken = False
+        while True:
+            calls = worker_group.execute_async(_on_worker, "wind_down", is_broken)
+            answered, _ = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)
+            states = []
+            for call in answered:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    states.append(ray.get(call))
+            if WindDown.BUSY not in states:
+                return
+            is_broken = is_broken or len(states) < len(calls) or WindDown.FAILED in states
+            time.sleep(_WIND_DOWN_POLL_SECONDS)
 
 
 def _on_worker(function: str, *arguments: Any) -> Any:

@@ -13,7 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import PREEMPTED, REGROUPING, EventSink, Info, Outcome, Started, Warned
+from unbroken.events import (
+    FAULTY_NODE,
+    PREEMPTED,
+    REGROUPING,
+    EventSink,
+    Info,
+    MachineFailed,
+    Outcome,
+    Started,
+    Stop,
+    Warned,
+    ignore,
+)
+from unbroken.launching.job import Job, TrainingFunction
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.capacity import (
     Capacity,
@@ -22,14 +35,18 @@ from unbroken.launching.on_ray.capacity import (
     embedded_cpus,
 )
 from unbroken.launching.on_ray.connection import connect, environment, will_embed
-from unbroken.launching.on_ray.relay import Failure, Message, Restarting, start_relay
+from unbroken.launching.on_ray.placement import Placement, place_workers
+from unbroken.launching.on_ray.relay import Failure, Mail, Message, Restarting, start_relay
+from unbroken.launching.on_ray.supervisor import Supervisor
 from unbroken.launching.options import LaunchOptions, WorkerRange
 from unbroken.launching.signals import StopFlag
-from unbroken.launching.training_function import Job, TrainingFunction, run_job
+from unbroken.launching.training_function import run_job
+from unbroken.launching.watchdog.stalls import Hang
 from unbroken.numerics import numerics
 from unbroken.randomness import CPU
 from unbroken.recipes.setup import Setup
 from unbroken.run.run import Run
+from unbroken.run.stall_notice import stall_notice
 from unbroken.settings.config import Config
 
 COLLECT_SECONDS = 0.25
@@ -81,12 +98,20 @@ def run_on_ray(
         if workers.most > 1 and 0 < resources.get("GPU", 0) < 1:
             raise InputError("The workers of one run cannot share a GPU: NCCL does not allow it.")
         capacity.require(workers.least, resources)
-        while True:  # an elastic run starts again without a node that is being preempted
-            fit = _Fit(function, job, workers, resources, report, stop_flag)
-            outcome = fit.run(options.max_failures)
-            if outcome.reason != PREEMPTED.reason or workers.least == workers.most or stop_flag():
-                return outcome
-            report(Info(f"A node is being taken away. Step {outcome.step} is saved."))
+        run = Run(job.location)
+        with stall_notice(run.folder, job.launch) as publish:
+            supervisor = Supervisor(settings.hang_timeout, report, publish)
+            while True:  # a run starts again without a node that is preempted or faulty
+                placement = place_workers(run, workers, resources, report)
+                fit = _Fit(function, job, placement, resources, supervisor, report, stop_flag)
+                outcome = fit.run(options.max_failures)
+                is_preempted = outcome.reason == PREEMPTED.reason and workers.least < workers.most
+                if not (is_preempted or outcome.reason == FAULTY_NODE.reason):
+                    return outcome
+                if stop := stop_flag():
+                    return Outcome.stopped(stop, outcome.step)
+                if is_preempted:
+                    report(Info(f"A node is being taken away. Step {outcome.step} is saved."))
 
 
 def in_background(work: Callable[[], Any]) -> Future[Any]:
@@ -103,11 +128,11 @@ def in_background(work: Callable[[], Any]) -> Future[Any]:
     return result
 
 
-def collect_messages(relay: Any, stop_flag: StopFlag) -> list[tuple[int, Message]]:
+def collect_mail(relay: Any, stop: Stop | None) -> Mail:
     import ray
 
     try:
-        return ray.get(relay.collect.remote(stop_flag()))
+        return ray.get(relay.collect.remote(stop))
     except ray.exceptions.RayError as error:
         raise _resumable(f"Ray itself failed: {error}") from None
 
@@ -118,12 +143,15 @@ class _Fit:
 
     function: TrainingFunction
     job: Job
-    workers: WorkerRange
+    placement: Placement
     resources: Resources
+    supervisor: Supervisor
     report: EventSink
     stop_flag: StopFlag
     training: bool = False
     next_notice: float = 0.0
+    hang: Hang | None = None  # that is the cause of the coming restart
+    leaves_a_node: bool = False
 
     def run(self, max_failures: int) -> Outcome:
         import ray.train.torch
@@ -147,7 +175,7 @@ class _Fit:
         from unbroken.launching.on_ray.worker import train_on_worker
 
         function = self.function
-        least, most = self.workers
+        least, most = self.placement.workers
         job = dataclasses.replace(self.job, recipe=self.job.recipe.portable())
         private.start_autoscaling_coordinator()
 
@@ -163,6 +191,7 @@ class _Fit:
                 num_workers=most if least == most else (least, most),
                 use_gpu="GPU" in self.resources,
                 resources_per_worker=self.resources,
+                label_selector=self.placement.label_selector,
                 elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
             ),
             run_config=config.RunConfig(  # type: ignore[arg-type]
@@ -178,21 +207,43 @@ class _Fit:
     def _watch(self, fitted: Future[Any], relay: Any) -> Outcome:
         while True:
             ended = bool(wait([fitted], COLLECT_SECONDS).done)
-            for _, message in collect_messages(relay, self.stop_flag):
+            for _, message in self._collect(relay):
                 if last := self._handle(message):
-                    # Give rank 0 time to finish its commit, and Ray time to free the workers.
-                    wait([fitted], _TEARDOWN_SECONDS)
-                    if isinstance(last, Failure):
-                        raise (InputError if last.is_bad_input else UnbrokenError)(last.text)
-                    return last
+                    return self._end(last, fitted, relay)
+            stop = self.stop_flag()
+            if hang := self.supervisor.check(is_stopping=bool(stop)):
+                self.hang, self.training = hang, False
+                if hang.is_hopeless:
+                    return self._end(Failure(hang.cause, is_bad_input=False), fitted, relay)
+            if stop and not self.training:  # nothing is left to save, so wait for no new workers
+                self._wait_for_survivors(fitted, relay)
+                return Outcome.stopped(stop, Run(self.job.location).checkpoints.newest_step())
             if ended:
                 raise _resumable(_explain_end(fitted))
             if not self.training:
-                if stop := self.stop_flag():  # there is nothing to save, so do not wait for workers
-                    newest = Run(self.job.location).checkpoints.newest_manifest()
-                    step = newest.step if newest else 0
-                    return Outcome("stopped", step, stop.reason, stop.signal)
                 self._say_why_waiting(Capacity.why_too_small)
+
+    def _collect(self, relay: Any) -> list[tuple[int, Message]]:
+        mail = collect_mail(
+            relay, self.stop_flag() or (FAULTY_NODE if self.leaves_a_node else None)
+        )
+        for rank, presence in mail.presences.items():
+            self.supervisor.note(rank, presence)
+        return mail.messages
+
+    def _end(self, last: Outcome | Failure, fitted: Future[Any], relay: Any) -> Outcome:
+        self.supervisor.retire_group()
+        self._wait_for_survivors(fitted, relay)
+        if not self.hang:  # else Ray may be starting new workers
+            wait([fitted], _TEARDOWN_SECONDS)  # for Ray to free the workers
+        if isinstance(last, Failure):
+            raise (InputError if last.is_bad_input else UnbrokenError)(last.text)
+        return last
+
+    def _wait_for_survivors(self, fitted: Future[Any], relay: Any) -> None:
+        """One may be saving the last step. The controller's `on_shutdown` limits their time."""
+        while self.supervisor.has_survivors() and not wait([fitted], COLLECT_SECONDS).done:
+            self._collect(relay)
 
     def _handle(self, message: Message) -> Outcome | Failure | None:
         """Report a message, or return it if it ends the run."""
@@ -200,11 +251,20 @@ class _Fit:
             case Outcome(reason=REGROUPING.reason):
                 self.training = False
                 self.report(Info(f"The worker group changes size. Step {message.step} is saved."))
+            case Failure(text) if self.hang:  # the controller saw only that a worker died
+                causes = [self.hang.cause, *text.splitlines()[1:]]
+                return Failure("\n".join(causes), is_bad_input=False)
             case Outcome() | Failure():
                 return message
             case Restarting(cause):
-                self.training, self.next_notice = False, 0.0
-                self.report(Warned(cause))
+                self.supervisor.retire_group()
+                self.report(Warned(f"{self.hang.cause} It was killed." if self.hang else cause))
+                self.training, self.next_notice, self.hang = False, 0.0, None
+            case MachineFailed():
+                self.report(message)
+                run, workers = Run(self.job.location), self.placement.workers
+                better = place_workers(run, workers, self.resources, ignore)
+                self.leaves_a_node = bool(better.avoided - self.placement.avoided)
             case _:
                 self.training = self.training or isinstance(message, Started)
                 self.report(message)
@@ -213,7 +273,7 @@ class _Fit:
     def _say_why_waiting(self, ask: Callable[[Capacity, int, Resources], str | None]) -> None:
         if time.monotonic() < self.next_notice:
             return
-        reason = ask(Capacity.of_cluster(), self.workers.least, self.resources)
+        reason = ask(Capacity.of_cluster(), self.placement.workers.least, self.resources)
         self.next_notice = time.monotonic() + (_WAITING_NOTICE_SECONDS if reason else 2.0)
         if reason:
             self.report(Info(reason))

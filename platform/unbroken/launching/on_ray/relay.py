@@ -6,14 +6,17 @@ driver. This module imports Ray late, for --local, and never torch, for Ray Trai
 """
 
 import contextlib
+import dataclasses
 import io
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from unbroken.activity import ActivityClock, Reading
 from unbroken.events import Event, Info, Outcome, Started, Stepped, Stop
 from unbroken.launching.signals import StopFlag
 
@@ -36,18 +39,45 @@ class Restarting:
     cause: str
 
 
+@dataclass(frozen=True)
+class Presence:
+    """Comes with every post, as a sign of life."""
+
+    node: str  # for people
+    node_id: str
+    pid: int
+    actor: Any
+    reading: Reading | None = None
+    has_ended: bool = False
+
+
 Message = Event | Outcome | Failure | Restarting
+
+
+def node_name(hostname: str, node_id: str) -> str:
+    """With a part of Ray's id, since one machine or pod name can serve several nodes."""
+    return f"{hostname} (node {node_id[:8]})"
+
+
+class Mail(NamedTuple):
+    messages: list[tuple[int, Message]]  # with their senders
+    presences: dict[int, Presence]
 
 
 class Relay:
     def __init__(self) -> None:
         self._messages: list[tuple[int, Message]] = []
+        self._presences: dict[int, Presence] = {}  # only the newest of each sender
         self._stop: Stop | None = None
         self._last_step: int | None = None
 
-    def post(self, sender: int, messages: list[Message]) -> Stop | None:
+    def post(
+        self, sender: int, messages: list[Message], presence: Presence | None = None
+    ) -> Stop | None:
         """Called by a worker or a trial. Stores its messages, and returns any stop request."""
         self._messages += [(sender, message) for message in messages]
+        if presence:
+            self._presences[sender] = presence
         for message in messages:
             if isinstance(message, Started | Stepped):
                 self._last_step = message.step
@@ -58,11 +88,12 @@ class Relay:
         step, self._last_step = self._last_step, None
         return step
 
-    def collect(self, stop: Stop | None) -> list[tuple[int, Message]]:
+    def collect(self, stop: Stop | None) -> Mail:
         """Called by the driver. Stores its stop request, and hands over the messages."""
         self._stop = stop
-        messages, self._messages = self._messages, []
-        return messages
+        mail = Mail(self._messages, self._presences)
+        self._messages, self._presences = [], {}
+        return mail
 
 
 def start_relay() -> Any:
@@ -81,8 +112,19 @@ class RelayClient:
     """A worker's or trial's client of the relay. A thread posts, so that no step waits for Ray."""
 
     def __init__(
-        self, relay: Any, sender: int, also_watch: Callable[[], Stop | None], quiet: bool = False
+        self,
+        relay: Any,
+        sender: int,
+        also_watch: Callable[[], Stop | None],
+        quiet: bool = False,
+        clock: ActivityClock | None = None,
     ) -> None:
+        import ray
+
+        context = ray.get_runtime_context()
+        self.node = node_name(socket.gethostname(), node_id := context.get_node_id())
+        self._presence = Presence(self.node, node_id, os.getpid(), context.current_actor)
+        self._clock = clock
         self._period = _QUIET_POST_SECONDS if quiet else POST_SECONDS
         self._relay = relay
         self._sender = sender
@@ -123,8 +165,10 @@ class RelayClient:
 
         with self._lock:
             messages, self._outbox = self._outbox, []
+        reading, has_ended = self._clock.read() if self._clock else None, self._closing.is_set()
+        presence = dataclasses.replace(self._presence, reading=reading, has_ended=has_ended)
         try:
-            self.driver_stop = ray.get(self._relay.post.remote(self._sender, messages))
+            self.driver_stop = ray.get(self._relay.post.remote(self._sender, messages, presence))
         except ray.exceptions.RayError:
             self.driver_stop = Stop("the driver is gone")
         if stop := self.driver_stop or self._also_watch():

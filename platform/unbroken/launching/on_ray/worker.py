@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,20 @@ import torch.distributed as dist
 from ray.train import Checkpoint, CheckpointUploadMode
 from ray.train.collective import broadcast_from_rank_zero
 
+from unbroken.activity import Activity, ActivityClock
+from unbroken.distributed import nccl
 from unbroken.errors import InputError, NoContactError, WorkerLostError, explain
 from unbroken.events import PREEMPTED, REGROUPING, Event, Saved, Stepped, Stop, Validated
+from unbroken.launching.job import Job, TrainingFunction, Worker
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.controller import (
     COLLECTIVE_TIMEOUT_SECONDS,
-    WIND_DOWN_SECONDS,
     GpuFailure,
     PermanentFailure,
+    WindDown,
 )
 from unbroken.launching.on_ray.relay import Failure, RelayClient, process_stop_flag
 from unbroken.launching.on_ray.shipping import prepare_process  # noqa: F401 (called by name)
-from unbroken.launching.training_function import Job, TrainingFunction, Worker
 from unbroken.randomness import CPU
 from unbroken.run.run import Run
 from unbroken.storage import open_folder
@@ -44,11 +47,32 @@ _ASSERT_HINT = (
     "A kernel refused its input, such as a label or an index that is out of range. "
     "`unbroken replay` with CUDA_LAUNCH_BLOCKING=1 shows the line."
 )
+_WIND_DOWN_SECONDS, _WIND_DOWN_SAVE_SECONDS = 120.0, 900.0
 
-_training = threading.Lock()  # held while the training function runs
+
+@dataclass
+class _Training:
+    """What the controller's calls need to know of this process's training thread."""
+
+    worker: Worker | None = None  # while the training function runs
+    has_failed: bool = False
+    asked_to_end_at: float | None = None
+
+    @contextlib.contextmanager
+    def running(self, worker: Worker) -> Iterator[None]:
+        self.worker = worker
+        try:
+            yield
+        finally:
+            self.worker = None
 
 
-def has_cuda() -> bool:
+_training = _Training()
+
+
+def prepare_for_nccl() -> bool:
+    """Returns whether this worker can use it."""
+    nccl.leave_errors_to_us()
     return torch.cuda.is_available()
 
 
@@ -67,7 +91,14 @@ def train_on_worker(function: TrainingFunction, job: Job, relay: Any) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
     _keep_rays_log_off_the_console()
-    relay_client = RelayClient(relay, rank, also_watch=_preemption, quiet=rank > 0)
+    clock = ActivityClock()
+
+    def watch() -> Stop | None:
+        if nccl.has_failed():
+            nccl.abort(clock)
+        return PREEMPTED if private.has_preemption_notice() else None
+
+    relay_client = RelayClient(relay, rank, watch, quiet=rank > 0, clock=clock)
     dashboard = _DashboardReporter(open_folder(job.location))
 
     def report(event: Event) -> None:
@@ -75,15 +106,23 @@ def train_on_worker(function: TrainingFunction, job: Job, relay: Any) -> None:
         dashboard.note(event)
 
     device = ray.train.torch.get_device() if ray.get_gpu_ids() else CPU
-    with dashboard.reporting(), _training, relay_client.open():
+    size, node = context.get_world_size(), relay_client.node
+    worker = Worker(rank, size, device, report, process_stop_flag, clock, node)
+    with dashboard.reporting(), _training.running(worker), relay_client.open():
         try:
-            outcome = function(
-                job, Worker(rank, context.get_world_size(), device, report, process_stop_flag)
-            )
+            outcome = function(job, worker)
         except (Exception, SystemExit) as error:  # noqa: BLE001
+            _training.has_failed = True
+            _hang_up()
             raise _for_the_controller(error, relay_client) from None
         if rank == 0:
             relay_client.send(outcome)
+
+
+def _hang_up() -> None:
+    """Close gloo's connections, so that a worker which waits for this one learns of the failure."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        threading.Thread(target=dist.destroy_process_group, daemon=True).start()
 
 
 def _for_the_controller(error: BaseException, relay_client: RelayClient) -> BaseException:
@@ -101,11 +140,19 @@ def _for_the_controller(error: BaseException, relay_client: RelayClient) -> Base
     return PermanentFailure()
 
 
-def wind_down() -> None:
-    """Before Ray ends the group: let a save finish, and make one if the group is still whole."""
+def wind_down(is_broken: bool) -> WindDown:
+    """Polled before Ray ends the group, which first saves: together, or through one survivor."""
     process_stop_flag.request(REGROUPING)
-    if _training.acquire(timeout=WIND_DOWN_SECONDS):
-        _training.release()
+    if not (worker := _training.worker):
+        return WindDown.FAILED if _training.has_failed else WindDown.DONE
+    clock, now = worker.clock, time.monotonic()
+    if is_broken:
+        nccl.abort(clock)
+    _training.asked_to_end_at = _training.asked_to_end_at or now
+    limit = _WIND_DOWN_SAVE_SECONDS if clock.activity is Activity.SAVE else _WIND_DOWN_SECONDS
+    is_needed = not is_broken or worker.rank in (0, worker.world_size - 1)
+    is_busy = is_needed and clock.step is not None and now - _training.asked_to_end_at < limit
+    return WindDown.BUSY if is_busy else WindDown.DONE
 
 
 def _keep_rays_log_off_the_console() -> None:
@@ -114,10 +161,6 @@ def _keep_rays_log_off_the_console() -> None:
     for handler in (*logging.getLogger().handlers, *logging.getLogger("ray.train").handlers):
         if handler.name == "console":
             handler.addFilter(lambda record: not record.pathname.startswith(rays_own + "/"))
-
-
-def _preemption() -> Stop | None:
-    return PREEMPTED if private.has_preemption_notice() else None
 
 
 class _DashboardReporter:

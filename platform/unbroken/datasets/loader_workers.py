@@ -1,0 +1,132 @@
+"""Prefetching batches in DataLoader's worker processes, and replacing those that die."""
+
+import collections
+import io
+import itertools
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import wait
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
+
+from unbroken.errors import InputError, UnbrokenError
+from unbroken.events import EventSink, Warned
+from unbroken.wording import listed
+
+if TYPE_CHECKING:
+    from unbroken.datasets.batches import BatchRequest
+
+_MOST_DEATHS = 3  # while waiting for one batch
+_DYING_SECONDS = 0.5  # a worker's pipes can fail just before its death shows
+
+
+def prefetched(
+    batches: Dataset[Any],
+    requests: Iterable["BatchRequest"],
+    processes: int,
+    pin: bool,
+    report: EventSink,
+) -> Iterator[Any]:
+    """A batch depends on its request alone, so new workers can redo whatever was under way."""
+    requests, deaths = iter(requests), 0
+    pending: collections.deque[BatchRequest] = collections.deque()
+
+    def new_requests() -> Iterator["BatchRequest"]:
+        for request in requests:
+            pending.append(request)
+            yield request
+
+    while True:
+        loader = _start(batches, itertools.chain(list(pending), new_requests()), processes, pin)
+        try:
+            for batch in loader:
+                pending.popleft()
+                deaths = 0
+                yield batch
+            return
+        except Exception:
+            if not (death := _describe_death(loader._workers)):
+                raise
+        finally:
+            loader._shutdown_workers()
+            for worker in loader._workers:
+                worker.kill()  # a frozen one ignores the shutdown
+        deaths += 1
+        if deaths == _MOST_DEATHS:
+            raise UnbrokenError(
+                f"{death}, {deaths} times before it could load the examples "
+                f"{listed(pending[0].indices)}. One of them may crash a decoder, or memory may be "
+                "short. With loader_workers=0, the fault shows in the training process."
+            )
+        report(Warned(f"{death}. New ones take over, and no batch changes."))
+
+
+def _start(batches: Dataset[Any], requests: Iterable[Any], processes: int, pin: bool) -> Any:
+    loader: Any = iter(
+        DataLoader(
+            batches,
+            sampler=requests,
+            batch_size=None,
+            collate_fn=_require_picklable,
+            num_workers=processes,
+            pin_memory=pin,
+            worker_init_fn=_ignore_outside_signals,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
+        )
+    )
+    # Or torch's SIGCHLD handler would raise wherever the main thread is, even in an update.
+    _remove_worker_pids(id(loader))
+    loader._worker_pids_set = False
+    return loader
+
+
+def _describe_death(workers: list[Any]) -> str | None:
+    ended = wait([worker.sentinel for worker in workers], _DYING_SECONDS)
+    for worker in (worker for worker in workers if worker.sentinel in ended):
+        worker.join()
+        if code := worker.exitcode:
+            how = f"status {code}" if code > 0 else signal.Signals(-code).name
+            return f"A loader worker ended with {how}"
+    return None
+
+
+class _PicklerWithoutArrays(pickle.Pickler):
+    def persistent_id(self, value: Any) -> str | None:
+        return "array" if isinstance(value, torch.Tensor | np.ndarray) else None
+
+
+def _require_picklable(batch: Any) -> Any:
+    """A loader worker drops a batch that it cannot pickle, and training would wait for ever."""
+    try:
+        _PicklerWithoutArrays(io.BytesIO()).dump(batch)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"A loader worker cannot send this batch: {error}. "
+            "Define its class at the top of an importable module, or set loader_workers=0."
+        ) from None
+    return batch
+
+
+def _ignore_outside_signals(_: int) -> None:
+    """Terminals and SLURM signal every process, but the parent needs batches until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.platform != "linux":
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def exit_on_sigterm_from_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            continue
+        os._exit(0)
+
+    threading.Thread(target=exit_on_sigterm_from_parent, daemon=True).start()

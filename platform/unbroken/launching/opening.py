@@ -1,0 +1,140 @@
+"""How workers open a run. Rank 0 becomes its writer and picks the checkpoint, and all load that."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.checkpointing.commit import Guard
+from unbroken.checkpointing.frozen import FrozenWeights
+from unbroken.checkpointing.manifest import Manifest, Provenance
+from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
+from unbroken.checkpointing.staging import Staging
+from unbroken.checkpointing.writer import CheckpointWriter, Retention
+from unbroken.distributed.group import WorkerGroup
+from unbroken.errors import UnbrokenError
+from unbroken.events import EventSink, Info, Started
+from unbroken.init_from.commit import commit_first_checkpoint
+from unbroken.launching.job import Job
+from unbroken.run.attempts import Attempt, Audits
+from unbroken.run.ownership import Fence
+from unbroken.run.run import Run
+from unbroken.training.frozen import frozen_weights, saving_advice
+from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
+from unbroken.training.recorder import Recorder
+from unbroken.training.standby import Standby
+from unbroken.training.state import State
+
+
+def restore_and_record(
+    job: Job, state: State, group: WorkerGroup, cleanup: contextlib.ExitStack, report: EventSink
+) -> tuple[Recorder | Standby | None, Manifest | None, Audits]:
+    """Returns where this worker's rows and saves go, what it loaded, and the audits' verdicts."""
+    opener = _Opener(job, Run(job.location), state, cleanup, report)
+    provenances = group.gather(provenance_of(state.setup))
+    return opener.follow(group) if group.rank else opener.lead(group, provenances)
+
+
+@dataclass
+class _Opener:
+    job: Job
+    run: Run
+    state: State
+    cleanup: contextlib.ExitStack
+    report: EventSink
+
+    def lead(
+        self, group: WorkerGroup, provenances: list[Provenance]
+    ) -> tuple[Recorder, Manifest | None, Audits]:
+        run, state = self.run, self.state
+        check_workers(provenances, self.report)
+        guard = Fence(run.folder, self.job.launch).guard
+        writer, earlier = CheckpointWriter(run.checkpoints, guard), run.last_attempt()
+        if not earlier and (advice := saving_advice(state)):
+            self.report(Info(advice))
+        frozen = frozen_weights(state, run.folder, guard)
+        frozen.remove_unfinished()
+        resumed = self._restore(writer, frozen, earlier)
+        attempt = _attempt(resumed, group.size, provenances[0], earlier, changes=self.job.changes)
+        recorder = self._recorder(guard, writer, frozen, resumed, attempt)
+        group.gather((attempt.checkpoint, recorder.attempt.number, attempt.audits))
+        device = attempt.environment["device"]
+        self.report(Started(state.step, state.settings.max_steps, group.size, device))
+        return recorder, resumed, attempt.audits
+
+    def follow(self, group: WorkerGroup) -> tuple[Standby | None, Manifest | None, Audits]:
+        from_rank_0: Any = group.gather(None)[0]
+        (step, attempt, audits), state = from_rank_0, self.state
+        # It only ever writes a file that is named by its content, so it needs no guard.
+        frozen = frozen_weights(state, self.run.folder, contextlib.nullcontext)
+        checkpoint = None if step is None else self.run.checkpoints.load(step)
+        resumed = _load(checkpoint, state) if checkpoint else None
+        if group.rank < group.size - 1:
+            return None, resumed, audits
+        frozen.begin(checkpoint)
+        take_over = functools.partial(self._take_over, frozen)
+        return Standby(self.run, state, frozen, resumed, attempt, take_over), resumed, audits
+
+    def _take_over(
+        self, frozen: FrozenWeights, newest: Manifest | None, earlier: Attempt
+    ) -> Recorder:
+        guard = Fence(self.run.folder, self.job.launch).guard
+        writer = CheckpointWriter(self.run.checkpoints, guard)
+        writer.remove_unfinished()
+        attempt = _attempt(newest, 1, provenance_of(self.state.setup), earlier, is_takeover=True)
+        return self._recorder(guard, writer, frozen, newest, attempt)
+
+    def _recorder(
+        self,
+        guard: Guard,
+        writer: CheckpointWriter,
+        frozen: FrozenWeights,
+        resumed: Manifest | None,
+        attempt: Attempt,
+    ) -> Recorder:
+        settings, lineage = self.state.settings, self.job.lineage
+        keep = settings.keep_last, settings.keep_best, settings.keep_every_updates
+        retention = Retention(*keep, keep_step=lineage.first_step if lineage else None)
+        recorder = Recorder(
+            self.run, guard, writer, retention, frozen, self.state, resumed, attempt, self.report
+        )
+        return self.cleanup.enter_context(recorder)
+
+    def _restore(
+        self, writer: CheckpointWriter, frozen: FrozenWeights, earlier: Attempt
+    ) -> Manifest | None:
+        """Load the newest whole checkpoint into the state. After --init-from, make the first."""
+        state, report = self.state, self.report
+        checkpoint = writer.recover(report)
+        if not checkpoint and earlier:
+            if earlier.checkpoint is not None:
+                raise UnbrokenError(
+                    f"The run had a checkpoint at step {earlier.checkpoint}, but "
+                    f"{self.run.folder.show(CHECKPOINTS)} holds none now. "
+                    "Restore it, or train in a new --run-dir."
+                )
+            report(Info("The run has no checkpoint yet, so it starts again from step 0."))
+        if not checkpoint and self.job.lineage:
+            commit_first_checkpoint(self.job.lineage, state, writer, frozen, report)
+            checkpoint = writer.recover(report)  # read it back, as other workers and resumes will
+        if checkpoint:
+            check_checkpoint(checkpoint.manifest, state.setup, report)
+            _load(checkpoint, state)
+        else:  # a recipe state that cannot be saved should fail now, not at the first save
+            Staging().copy({"state_dict()": state.setup.recipe.state_dict()})
+        frozen.begin(checkpoint)
+        return checkpoint.manifest if checkpoint else None
+
+
+def _load(checkpoint: Checkpoint, state: State) -> Manifest:
+    state.setup.follow(checkpoint.manifest.details)
+    state.load_state_dict(checkpoint.parts)
+    return checkpoint.manifest
+
+
+def _attempt(
+    resumed: Manifest | None, workers: int, here: Provenance, earlier: Attempt, **more: Any
+) -> Attempt:
+    step = resumed.step if resumed else None
+    more |= {"workers": workers, "audits": earlier.audits, **dict(here)}
+    return Attempt(checkpoint=step, from_step=step or 0, **more)

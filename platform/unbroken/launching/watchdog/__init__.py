@@ -1,0 +1,1 @@
+"""Noticing workers that hang or lag, and ending a hang. Start at `stalls.py`."""

@@ -1,0 +1,1 @@
+"""A run's checks of its own promise. Start at `auditor.py`."""

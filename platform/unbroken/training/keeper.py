@@ -1,0 +1,118 @@
+"""Keeping the work that is done: the loop's rows and saves, and the rescue after a lost worker."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+
+from unbroken.activity import Activity
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.distributed.group import WorkerGroup
+from unbroken.errors import WorkerLostError
+from unbroken.events import EventSink, Info, Outcome, Stop
+from unbroken.run.log_format import Row
+from unbroken.samples import Samples
+from unbroken.training.recorder import Recorder
+from unbroken.training.standby import Standby
+from unbroken.training.state import State
+from unbroken.training.step import Stepper
+
+_ALONE_SECONDS = 60.0  # a step that would take one worker longer is not worth the others' wait
+
+
+class Keeper:
+    """Every worker has one. Rank 0's holds the Recorder, and the last rank's the Standby."""
+
+    def __init__(
+        self,
+        state: State,
+        group: WorkerGroup,
+        stepper: Stepper,
+        store: Recorder | Standby | None,
+        resumed: Manifest | None,
+        report: EventSink,
+    ) -> None:
+        self._state, self._group, self._stepper = state, group, stepper
+        self._store, self._report = store, report
+        self._recorder = store if isinstance(store, Recorder) else None
+        self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
+        self._observed_step = self._saved[0] if self._saved[1] else -1
+        self._metrics: Mapping[str, float] = {}  # of that step, if it was validated
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether the current step has been logged, validated and previewed, as due."""
+        return self._observed_step == self._state.step
+
+    def note_observed(self, metrics: Mapping[str, float]) -> None:
+        self._observed_step, self._metrics = self._state.step, metrics
+
+    def record(self, row: Row) -> None:
+        if self._store:
+            self._store.record(row | {"elapsed_s": self._store.elapsed()})
+
+    def record_preview(self, samples: Samples) -> None:
+        if self._store:
+            self._store.record_preview(self._state.step, samples)
+
+    def check(self) -> None:
+        """Raise what went wrong in the background."""
+        if self._recorder:
+            self._recorder.check()
+
+    def save(self, observed: bool, before: Callable[[], None]) -> None:
+        """All workers call this alike. `before` may still object, by raising."""
+        if (self._state.step, observed) <= self._saved:
+            return
+        self._group.clock.enter(Activity.SAVE)
+        before()
+        stored = self._group.gather(self._recorder and self._recorder.make_room())[0]
+        if stored and isinstance(self._store, Standby):
+            self._store.forget(stored)
+        if self._store:
+            self._store.save(self._metrics if observed else {}, observed)
+        self._saved = self._state.step, observed
+
+    def save_alone(self) -> None:
+        """After an error that the other workers know nothing of."""
+        if self._recorder:
+            self._group.clock.enter(Activity.SAVE)
+            self._recorder.save({}, observed=False)
+
+    def close(self, outcome: Outcome) -> None:
+        """Return once everything is durable."""
+        self._group.clock.enter(Activity.SAVE)
+        if self._recorder:
+            self._recorder.close(outcome.status, outcome.step, outcome.reason)
+        # The standby stays until then, in case rank 0 is lost in its last save.
+        with contextlib.suppress(*([] if isinstance(self._store, Standby) else [WorkerLostError])):
+            self._group.gather(None)
+
+    def may_finish_alone(self) -> bool:
+        """Asked when a worker is lost in the middle of a step."""
+        reading, microbatches = self._group.clock.read(), self._state.settings.microbatches
+        seconds = reading.microbatch_seconds / max(reading.microbatches, 1) * microbatches
+        is_possible = not (self._group.recipe_communicates or self._stepper.changes_weights)
+        return is_possible and seconds < _ALONE_SECONDS and self._rescuer is not None
+
+    def rescue(self, cause: str, stop: Stop | None, is_sound: bool) -> None:
+        """After a lost worker or a hang: commit the last finished step, if that falls to us."""
+        state, stepper = self._state, self._stepper
+        self._group.clock.is_interrupted = False
+        self._group.clock.enter(Activity.SAVE)
+        if not (recorder := self._rescuer):
+            return
+        if is_sound and state.step and not (stepper.is_midway or stepper.changes_weights):
+            recorder.save(self._metrics if self.is_observed else {}, self.is_observed)
+        status, reason = ("stopped", stop.reason) if stop else ("failed", cause)
+        if (step := recorder.close(status, state.step, reason)) is not None:
+            self._report(Info(f"Step {step} is saved."))
+
+    @functools.cached_property
+    def _rescuer(self) -> Recorder | None:
+        """Rank 0 if it lives, and else its standby."""
+        if self._recorder:
+            self._recorder.attempt.update(is_rescuing=True)
+            return self._recorder
+        if isinstance(self._store, Standby) and self._state.recipe_is_replicated:
+            return self._store.take_over()
+        return None

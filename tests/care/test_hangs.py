@@ -1,0 +1,170 @@
+"""Real hangs and dead loader workers, with --local and on Ray."""
+
+import ctypes
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import unbroken
+from tests.support.processes import Process, command, reached, run_command, wait_for
+from tests.support.recipes import Augmented, Awkward
+from tests.support.runs import AWKWARD, bits, steps, train
+from unbroken.launching.on_ray import roster
+from unbroken.launching.watchdog import last_resort, local, stalls
+from unbroken.reports.status import read_status
+
+
+def once(name):
+    """Whether this is the first call with that name, in any process."""
+    try:
+        Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Plain(Awkward):
+    before_step = unbroken.Recipe.before_step
+
+
+class HangsAfterAForwardPass(Plain):
+    def loss(self, model, batch):
+        losses = super().loss(model, batch)  # which has changed BatchNorm's buffers
+        if model.training and self.step == 8 and once("hung"):
+            try:  # noqa: SIM105
+                time.sleep(1000)
+            except BaseException:  # noqa: BLE001
+                pass
+        return losses
+
+
+class SlowPreview(Plain):
+    def sample(self, model, count, labels):
+        time.sleep(1.5 * (self.step >= 7 and Path("slow").exists()))
+        return super().sample(model, count, labels)
+
+
+class StuckInC(Plain):
+    def loss(self, model, batch):
+        if self.step == 8:
+            Path("stuck").touch()
+            library = ctypes.PyDLL(None) if "HOLD_GIL" in os.environ else ctypes.CDLL(None)
+            mutex = ctypes.create_string_buffer(64)
+            library.pthread_mutex_lock(mutex)
+            library.pthread_mutex_lock(mutex)
+        return super().loss(model, batch)
+
+
+class Crashing(Augmented):
+    def __getitem__(self, index):
+        if index == 40 and torch.utils.data.get_worker_info():
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return super().__getitem__(index)
+
+
+class BadExample(Awkward):
+    def datasets(self):
+        return Crashing(53, seed=1), None
+
+
+def run_impatiently(arguments):
+    stalls.WARNING_SECONDS = stalls.STOP_SECONDS = stalls.STOP_GRACE_SECONDS = 1.5
+    local.UNWIND_SECONDS = last_resort.SILENT_SECONDS = 2
+    roster.FROZEN_SECONDS = 6
+    torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data.__defaults__ = (0.1,)
+    run_command(arguments)
+
+
+def start(recipe, *arguments):
+    """With the watchdog's waits, and DataLoader's, cut to a few seconds."""
+    name = recipe if isinstance(recipe, str) else f"{__file__}:{recipe.__name__}"
+    return Process(run_impatiently, ["train", name, *map(str, arguments), "--run-dir", "run"])
+
+
+@pytest.fixture(scope="module")
+def plain_bits(tmp_path_factory):
+    train(run := tmp_path_factory.mktemp("plain") / "run", Plain)
+    return bits(run)
+
+
+def test_a_local_run_restarts_from_the_step_before_the_hang(plain_bits):
+    output = start(HangsAfterAForwardPass, "hang_timeout=2", "--local").succeeds()
+    assert "in forward and backward at step 9." in output
+    assert "time.sleep(1000)" in output
+    assert "Resuming at step 8" in output
+    assert bits("run") == plain_bits
+
+
+def test_slow_previews_are_not_killed_in_a_loop(plain_bits):
+    Path("slow").touch()
+    output = start(SlowPreview, "hang_timeout=0.8", "--local").succeeds()
+    assert output.count("in preview after step 7. Training starts again") == 1
+    assert "after step 14. Training starts again" not in output
+    assert bits("run") == plain_bits
+
+
+def test_status_shows_a_stall_and_a_signal_ends_it_with_no_step_lost(plain_bits):
+    with start(Plain, "trouble=wait@9", "--local") as process:
+        wait_for(lambda: (found := read_status("run")) and found.stall, unless_dead=process)
+        shown = command("status", "run").succeeds()
+        assert json.loads(command("status", "run", "--json").succeeds())["stall"]["worker"] == 0
+        os.kill(process.pid, signal.SIGTERM)
+        assert process.wait() == 143, process.output
+    assert "in forward and backward at step 9, since" in shown
+    assert "in _make_trouble" in shown
+    status = read_status("run")
+    assert (status.state, status.reason, status.stall) == ("stopped", "SIGTERM", None)
+    assert steps("run")[-1] == 8
+    train("run", Plain, trouble=None)
+    assert bits("run") == plain_bits
+
+
+@pytest.mark.parametrize(
+    ("holds_gil", "ending", "status"),
+    [(False, "signal", 143), (True, "signal", -9), (True, "--stop-after=4s", -9)],
+)
+def test_a_call_that_never_returns_to_python_cannot_outlast_a_stop(
+    holds_gil, ending, status, monkeypatch
+):
+    if holds_gil:
+        monkeypatch.setenv("HOLD_GIL", "1")
+    with start(StuckInC, "--local", *[ending] * (ending != "signal")) as process:
+        wait_for(Path("stuck").exists, unless_dead=process)
+        if ending == "signal":
+            time.sleep(0.2)
+            os.kill(process.pid, signal.SIGTERM)
+        assert process.wait(60) == status, process.output
+    assert "can be resumed" in process.output
+
+
+def test_dead_loader_workers_are_replaced(unbroken_bits):
+    output = start(AWKWARD, "trouble=loader@2+loader@7", "loader_workers=2", "--local").succeeds()
+    assert output.count("A loader worker ended with SIGKILL. New ones take over") == 2
+    assert bits("run") == unbroken_bits
+
+
+def test_an_example_that_always_kills_its_loader_worker_is_named():
+    process = start(BadExample, "loader_workers=1", "shuffle=false", "--local")
+    assert process.wait() == 1
+    assert "SIGSEGV, 3 times before it could load the examples " in process.output
+    assert "39, 40 and 41" in process.output
+
+
+@pytest.mark.ray
+def test_on_ray_a_frozen_rank_0_is_replaced_and_a_signal_ends_a_hang(unbroken_bits):
+    with start(AWKWARD, "trouble=stop@7+wait@13", "--workers", 2) as driver:
+        reached("wait@13", driver)
+        wait_for(lambda: "at step 13" in str(read_status("run").stall), unless_dead=driver)
+        os.kill(driver.pid, signal.SIGTERM)
+        assert driver.wait() == 143, driver.output
+    assert "is frozen, and has not answered" in driver.output
+    assert "Resuming at step 7 of 14 on 2 workers" in driver.output
+    assert "in _make_trouble" in driver.output
+    assert "Stopped at step 13 (SIGTERM)" in driver.output
+    train("run")
+    assert bits("run") == unbroken_bits
