@@ -151,8 +151,7 @@ def test_dead_loader_workers_are_replaced(unbroken_bits):
 def test_an_example_that_always_kills_its_loader_worker_is_named():
     process = start(BadExample, "loader_workers=1", "shuffle=false", "--local")
     assert process.wait() == 1
-    assert "SIGSEGV, 3 times before it could load the examples " in process.output
-    assert "39, 40 and 41" in process.output
+    assert "SIGSEGV, 3 times, last while it loaded the examples 38, 39, 40 and 41" in process.output
 
 
 @pytest.mark.ray

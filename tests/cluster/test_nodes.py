@@ -84,9 +84,10 @@ class OnAFaultyNode(Awkward):
         node = ray.get_runtime_context().get_node_id()
         is_faulty = any("faulty" in n["Resources"] for n in ray.nodes() if n["NodeID"] == node)
         time.sleep(0.3 * (self.step in (10, 11)))  # for the driver to act on the second fault
-        if is_faulty and self.step in (3, 6, 12) and not (mark := Path(f"{self.step}")).exists():
+        is_due = is_faulty and model.training and self.step in (3, 6, 12)
+        if is_due and not (mark := Path(str(self.step))).exists():
             mark.touch()
-            model.enter.bias.data.view(torch.int32)[2] ^= 1 << 22
+            model.enter.weight.data.view(torch.int32)[2, 1] ^= 1 << 22
         return super().loss(model, batch)
 """
 
@@ -98,7 +99,7 @@ def test_a_node_that_flips_bits_twice_is_left_out(monkeypatch, unbroken_bits):
     with Cluster(1) as cluster:
         cluster.add_node(1, resources={"faulty": 1})
         output = start(cluster, monkeypatch, "faulty.py", "--workers=2").succeeds()
-    assert output.count("A machine made a fault") == 2
+    assert output.count("A machine made a fault") == 2, output
     assert re.search("twice blamed .* on 1 worker.*Resuming at .* on 1 worker", output, re.S)
     assert not Path("12").exists()
     assert bits("run") == unbroken_bits

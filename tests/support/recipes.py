@@ -137,7 +137,7 @@ class Awkward(unbroken.Recipe):
                     while not Path("go").exists():
                         time.sleep(0.02)
                 elif kind == "flip":
-                    model.enter.bias.data.view(torch.int32)[2] ^= 1 << 22
+                    model.enter.weight.data.view(torch.int32)[2, 1] ^= 1 << 22
                 elif kind == "glitch":  # in a result, which leaves the replicas equal
                     batch["x"].view(torch.int32)[0, 0] ^= 1 << 20
                 elif kind == "loader":

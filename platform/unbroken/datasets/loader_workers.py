@@ -2,13 +2,12 @@
 
 import collections
 import io
-import itertools
 import os
 import pickle
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ from unbroken.wording import listed
 if TYPE_CHECKING:
     from unbroken.datasets.batches import BatchRequest
 
-_MOST_DEATHS = 3  # while waiting for one batch
+_MOST_DEATHS = 3  # over the same few batches
 _DYING_SECONDS = 0.5  # a worker's pipes can fail just before its death shows
 
 
@@ -36,7 +35,7 @@ def prefetched(
     report: EventSink,
 ) -> Iterator[Any]:
     """A batch depends on its request alone, so new workers can redo whatever was under way."""
-    requests, deaths = iter(requests), 0
+    requests = iter(requests)
     pending: collections.deque[BatchRequest] = collections.deque()
 
     def new_requests() -> Iterator["BatchRequest"]:
@@ -44,43 +43,49 @@ def prefetched(
             pending.append(request)
             yield request
 
-    while True:
-        loader = _start(batches, itertools.chain(list(pending), new_requests()), processes, pin)
+    def load(
+        requests: Iterable["BatchRequest"], **options: Any
+    ) -> Generator[Any, None, str | None]:
+        """Returns how a worker died, if one did."""
+        loader = _start(batches, requests, pin_memory=pin, **options)
         try:
             for batch in loader:
                 pending.popleft()
-                deaths = 0
                 yield batch
-            return
         except Exception:
             if not (death := _describe_death(loader._workers)):
                 raise
+            return death
         finally:
             loader._shutdown_workers()
             for worker in loader._workers:
                 worker.kill()  # a frozen one ignores the shutdown
-        deaths += 1
-        if deaths == _MOST_DEATHS:
-            raise UnbrokenError(
-                f"{death}, {deaths} times before it could load the examples "
-                f"{listed(pending[0].indices)}. One of them may crash a decoder, or memory may be "
-                "short. With loader_workers=0, the fault shows in the training process."
-            )
+        return None
+
+    while death := (yield from load(new_requests(), num_workers=processes)):
         report(Warned(f"{death}. New ones take over, and no batch changes."))
+        # One at a time, so that a death now shows which batch causes it.
+        deaths = 1
+        while death := (yield from load(list(pending), num_workers=1, prefetch_factor=1)):
+            if (deaths := deaths + 1) == _MOST_DEATHS:
+                raise UnbrokenError(
+                    f"{death}, {deaths} times, last while it loaded the examples "
+                    f"{listed(pending[0].indices)}. One of them may crash a decoder, or memory may "
+                    "be short. With loader_workers=0, the fault shows in the training process."
+                )
 
 
-def _start(batches: Dataset[Any], requests: Iterable[Any], processes: int, pin: bool) -> Any:
+def _start(batches: Dataset[Any], requests: Iterable[Any], **options: Any) -> Any:
     loader: Any = iter(
         DataLoader(
             batches,
             sampler=requests,
             batch_size=None,
             collate_fn=_require_picklable,
-            num_workers=processes,
-            pin_memory=pin,
             worker_init_fn=_ignore_outside_signals,
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
+            **options,
         )
     )
     # Or torch's SIGCHLD handler would raise wherever the main thread is, even in an update.
