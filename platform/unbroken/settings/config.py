@@ -13,14 +13,16 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from unbroken.errors import InputError
+from unbroken.settings.bounds import check_extent
 from unbroken.settings.schema import EXCLUSIVE_KEYS, NAMED_FEATURES, Options, Settings
 from unbroken.settings.text import show_value
 from unbroken.storage.location import portable_path, without_credentials
-from unbroken.wording import did_you_mean
+from unbroken.wording import did_you_mean, shortened
 
 Model = TypeVar("Model", bound=Options)
 
 PREFIX = "unbroken."
+_LONGEST_AS_YAML = 1000
 
 # The settings of the first release, which no recipe could ever declare. Never add to this.
 RESERVED = frozenset(
@@ -62,12 +64,13 @@ def resolve(
             if any(layer.get(key) is not None for key in exclusive):
                 values |= {key: layer.get(key) for key in exclusive}
     values = {key: _normalise(key, value) for key, value in {**values, **given}.items()}
+    check_extent(values)
     of_settings = setting_keys(options_type)
     of_options = {name: name for name in options_type.model_fields}
     known = [*of_settings.values(), *of_options]
     for key in values:
         if key not in known:
-            raise InputError(f"There is no setting {key!r}.{did_you_mean(key, known)}")
+            raise InputError(f"There is no setting {shortened(key)!r}.{did_you_mean(key, known)}")
     settings = _validate(Settings, of_settings, values)
     return Config(settings, _validate(options_type, of_options, values))
 
@@ -109,7 +112,7 @@ def _validate(model: type[Model], keys: Mapping[str, str], values: Mapping[str, 
 
 
 def _describe(error: ValidationError, keys: Mapping[str, str], values: Mapping[str, Any]) -> str:
-    problems = error.errors()
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
     place = problems[0]["loc"]
     # A value-or-list setting fails in both forms. The deepest error is about the form typed.
     problem = max((p for p in problems if p["loc"][:1] == place[:1]), key=lambda p: len(p["loc"]))
@@ -128,8 +131,11 @@ def _describe(error: ValidationError, keys: Mapping[str, str], values: Mapping[s
     elif problem["type"] in ("string_type", "path_type"):
         reason = "it should be text; put it in quotes"
     value = values[key]
-    shown = show_value(value) if isinstance(value, str | int | float | list | None) else repr(value)
-    return f"{key}={shown}: {reason[0].lower()}{reason[1:]}."
+    shown = repr(value)
+    # YAML is slow to write, and most of a long value is cut off anyway.
+    if len(shown) < _LONGEST_AS_YAML and isinstance(value, str | int | float | list | None):
+        shown = show_value(value)
+    return f"{key}={shortened(shown)}: {reason[0].lower()}{shortened(reason[1:], 500)}."
 
 
 def setting_keys(options_type: type[Options]) -> dict[str, str]:

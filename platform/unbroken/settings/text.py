@@ -7,9 +7,13 @@ from typing import Any
 
 import yaml
 
+from unbroken import limits
 from unbroken.errors import InputError, os_errors_as_input
+from unbroken.settings.yaml_extent import check_yaml
 from unbroken.storage import open_parent
+from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
+from unbroken.wording import shortened
 
 _DIGITS = r"[0-9][0-9_]*"
 # PyYAML follows YAML 1.1, where 1e-5 is text, 010 is 8, 1:30 is 90 and "no" is false.
@@ -39,6 +43,13 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, ArithmeticError, LookupError, AttributeError):  # as for `!!int x`
+            problem = f"this is no valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from None
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever either we or a YAML 1.1 reader would take for something other than text."""
@@ -48,15 +59,18 @@ class _Dumper(yaml.SafeDumper):
 
 def _parse(document: bytes | str, origin: str) -> Any:
     try:
+        check_yaml(document, origin)
         return yaml.load(document, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark and isinstance(document, bytes) and error.problem_mark.line + 1
-        raise InputError(f"{origin}{f', line {line}' if line else ''}: {error.problem}.") from None
+        place = f"{origin}, line {line}" if line else origin
+        raise InputError(f"{place}: {shortened(error.problem)}.") from None
     except yaml.YAMLError:
         raise InputError(f"{origin} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
 
 
 def parse_mapping(document: bytes, origin: str) -> dict[str, Any]:
+    limits.YAML_BYTES.check(len(document), origin)
     # Text pasted from a web page has no-break spaces, which YAML takes for letters.
     values = _parse(re.sub(rb"(?<=[:,])\xc2\xa0", b" ", document), origin)
     if values is None:
@@ -69,8 +83,13 @@ def parse_mapping(document: bytes, origin: str) -> dict[str, Any]:
 def read_mapping(location: LocationLike) -> dict[str, Any]:
     folder, name = open_parent(location)
     with os_errors_as_input(f"Cannot read {folder.show(name)}"):
-        document = folder.read(name)
-    return parse_mapping(document, folder.show(name))
+        return read_mapping_in(folder, name)
+
+
+def read_mapping_in(folder: Folder, name: str) -> dict[str, Any]:
+    """Reads only enough of a huge file to tell that it is past the limit. May raise OSError."""
+    with folder.open(name) as file:
+        return parse_mapping(file.read(limits.YAML_BYTES.most + 1), folder.show(name))
 
 
 def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
@@ -79,17 +98,22 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = (part.strip() for part in argument.partition("="))
         if not (key and equals):
-            raise InputError(f"Expected KEY=VALUE, as in lr=1e-3, but got {argument!r}.")
+            raise InputError(f"Expected KEY=VALUE, as in lr=1e-3, but got {shortened(argument)!r}.")
         if not text:
             raise InputError(f"{key}= has no value. Write {key}=null to turn it off.")
         is_yaml = text[0] in "[{'\"" or any(form.match(text) for _, form in _RESOLVERS[None][:-1])
-        values[key] = _parse(text, argument) if is_yaml else text  # a path may hold ": " or " #"
+        # Other text is taken as it is, since a path may hold ": " or " #".
+        values[key] = _parse(text, shortened(argument, 60)) if is_yaml else text
     return values
 
 
 def dump_mapping(values: Mapping[str, Any]) -> bytes:
     lines = (f"{key}: {show_value(value)}\n" for key, value in values.items())
-    return "".join(lines).encode()
+    document = "".join(lines).encode()
+    origin = "The YAML file of these settings"  # past a limit, it could not be read back
+    limits.YAML_BYTES.check(len(document), origin)
+    check_yaml(document, origin)
+    return document
 
 
 def show_value(value: Any) -> str:
