@@ -24,6 +24,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.run.layout import CONFIG, require_durable, require_vacant
 from unbroken.run.record import RunRecord, code_path, read_config
 from unbroken.run.run import Run
+from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, refused_on_resume
 from unbroken.settings.config import Config, resolve, with_stored_keys
 from unbroken.settings.text import show_value
@@ -40,6 +41,9 @@ class Plan:
     changes: tuple[Change, ...] = ()
     warnings: tuple[str, ...] = ()
     lineage: Lineage | None = None
+
+    def __post_init__(self) -> None:
+        check_counts(self.config.settings, self.record.settings if self.record else {})
 
 
 def using_storage(place: object) -> contextlib.AbstractContextManager[None]:

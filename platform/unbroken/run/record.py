@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from unbroken.errors import InputError, newer_format
 from unbroken.run.layout import CODE, CONFIG, RECORD
-from unbroken.settings.text import dump_mapping, parse_mapping
+from unbroken.settings.text import dump_mapping, read_mapping_in
 from unbroken.storage.folder import Folder
 
 if TYPE_CHECKING:  # it imports torch, which `status` should not wait for
@@ -83,4 +83,7 @@ def write_record(
 
 def read_config(folder: Folder) -> dict[str, Any]:
     """config.yaml as it is now. Someone may have edited it."""
-    return parse_mapping(folder.read_if_present(CONFIG) or b"", folder.show(CONFIG))
+    try:
+        return read_mapping_in(folder, CONFIG)
+    except FileNotFoundError:
+        return {}

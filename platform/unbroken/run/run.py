@@ -19,6 +19,7 @@ from unbroken.run.layout import ATTEMPTS, RECORD, SNAPSHOTS
 from unbroken.run.log_reader import LogReader, read_logged_step
 from unbroken.run.ownership import is_owned
 from unbroken.run.record import RunRecord, code_path, read_config
+from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import refused_on_reading
 from unbroken.settings.config import Config, resolve
 from unbroken.storage import open_folder, open_parent
@@ -117,6 +118,7 @@ class Run:
         config = resolve(recipe_type.Options, stored, changes)
         if refused := refused_on_reading(stored, config):
             raise InputError(f"{refused[0].key} shaped the training, so it cannot change now.")
+        check_counts(config.settings, stored)
         return recipe_type, config
 
 
