@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
+from unbroken import limits
 from unbroken.errors import InputError
+from unbroken.wording import shortened
 
 DEFAULT_MAX_FAILURES = 10
 
@@ -30,6 +32,7 @@ class Hardware:
     accelerator_type: str | None = None
 
     def __post_init__(self) -> None:
+        limits.THREADS.check(self.cpus or 0, "--cpus-per-worker")
         if self.gpus is not None and not 0 <= self.gpus <= 1:
             raise InputError(
                 f"A worker uses at most one GPU, not {self.gpus:g}. For more, add workers."
@@ -51,6 +54,7 @@ class LaunchOptions:
     hardware: Hardware = Hardware()
 
     def __post_init__(self) -> None:
+        limits.WORKERS.check(self.workers.most if self.workers else 0, "--workers")
         if self.local and self.workers and self.workers.most > 1:
             raise InputError(
                 "--local is one process, so it takes no --workers. "
@@ -84,10 +88,13 @@ def parse_workers(workers: int | str | tuple[int, int] | None) -> WorkerRange | 
         return None
     text = ":".join(map(str, workers)) if isinstance(workers, tuple) else str(workers)
     if match := re.fullmatch(r"(\d+)(?::(\d+))?", text.strip()):
-        least, most = int(match[1]), int(match[2] or match[1])
+        least, most = float(match[1]), float(match[2] or match[1])  # these take any length
+        limits.WORKERS.check(most, "--workers")
         if 1 <= least <= most:
-            return WorkerRange(least, most)
-    raise InputError(f"--workers takes a count such as 4, or a range such as 2:8, not {text!r}.")
+            return WorkerRange(int(least), int(most))
+    raise InputError(
+        f"--workers takes a count such as 4, or a range such as 2:8, not {shortened(text)!r}."
+    )
 
 
 def parse_duration(duration: str | float | timedelta | None) -> float | None:
@@ -104,5 +111,5 @@ def parse_duration(duration: str | float | timedelta | None) -> float | None:
     else:
         seconds = float(duration) if duration.replace(".", "", 1).isdecimal() else 0
     if not seconds > 0:
-        raise InputError(f"Expected a time such as 3h50m or 90s, not {duration!r}.")
+        raise InputError(f"Expected a time such as 3h50m or 90s, not {shortened(repr(duration))}.")
     return seconds

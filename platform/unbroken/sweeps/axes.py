@@ -8,9 +8,10 @@ from ray import tune
 from ray.tune.search import sample
 
 from unbroken.errors import InputError
+from unbroken.settings.bounds import check_extent
 from unbroken.settings.text import show_value
 from unbroken.sweeps.formatting import is_numeric
-from unbroken.wording import did_you_mean
+from unbroken.wording import did_you_mean, shortened
 
 _RANGES = {"uniform": tune.uniform, "loguniform": tune.loguniform, "randint": tune.randint}
 _FORMS = [*_RANGES, "choice"]
@@ -27,6 +28,7 @@ class Axis:
     def parse(cls, key: str, written: Any) -> Self:
         if hasattr(written, "tolist"):
             written = written.tolist()
+        check_extent({key: written})
         if isinstance(written, dict) and set(written) == {"grid_search"}:
             written = list(written["grid_search"])
         if isinstance(written, list | tuple | range):
@@ -118,7 +120,7 @@ def _distinct(key: str, values: list[Any]) -> list[Any]:
 def _sampler(key: str, form: str, arguments: Any) -> Any:
     if form not in _FORMS:
         hint = did_you_mean(str(form), _FORMS) or f" There are {', '.join(_FORMS)}."
-        raise InputError(f"space: {key} has an unknown sampler {form!r}.{hint}")
+        raise InputError(f"space: {key} has an unknown sampler {shortened(repr(form))}.{hint}")
     if not isinstance(arguments, list | tuple):
         raise InputError(f"space: {key} needs a list after {form}.")
     if form == "choice":

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from unbroken import limits
 from unbroken.errors import InputError
 from unbroken.launching.options import Hardware, parse_duration
+from unbroken.settings.bounds import check_extent
 from unbroken.settings.text import read_mapping
 from unbroken.storage.location import Location, is_uri, local_path
-from unbroken.wording import did_you_mean
+from unbroken.wording import did_you_mean, shortened
 
 _SUFFIXES = (".yaml", ".yml", ".py")
 
@@ -130,16 +132,32 @@ def _validate(
     for key in values:
         if key not in _KEYS:
             hint = did_you_mean(key, _KEYS, likeness=0.7) or " Settings go under `settings:`."
-            raise InputError(f"{source} has an unknown key {key!r}.{hint}")
+            raise InputError(f"{source} has an unknown key {shortened(key)!r}.{hint}")
     given = {key: value for key, value in flags.items() if value is not None}
+    check_extent(values | given)
     try:
-        return Space.model_validate(values | given | origin)
+        space = Space.model_validate(values | given | origin)
     except ValidationError as error:
-        problem = error.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
+        raise _describe(error, source) from None
+    limits.WORKERS.check(space.workers, "workers")
+    limits.THREADS.check(space.cpus_per_worker or 0, "cpus_per_worker")
+    factor = space.asha and space.asha.reduction_factor
+    counts = {
+        "samples": space.samples,
+        "concurrency": space.concurrency,
+        "reduction_factor": factor,
+    }
+    for key, count in counts.items():
+        limits.SWEEP_COUNT.check(count or 0, key)
+    return space
+
+
+def _describe(error: ValidationError, source: str) -> InputError:
+    problem = error.errors()[0]
+    key = shortened(".".join(map(str, problem["loc"])))
     if problem["type"] == "missing":
-        raise InputError(f"{source} needs `{key}:`.")
+        return InputError(f"{source} needs `{key}:`.")
     if problem["type"] == "extra_forbidden":
         hint = did_you_mean(str(problem["loc"][-1]), Asha.model_fields)
-        raise InputError(f"{source} has an unknown key {key!r}.{hint}")
-    raise InputError(f"{source}: {key} {problem['msg'].removeprefix('Input ').lower()}.")
+        return InputError(f"{source} has an unknown key {key!r}.{hint}")
+    return InputError(f"{source}: {key} {problem['msg'].removeprefix('Input ').lower()}.")
