@@ -37,7 +37,8 @@ def run_trials(
 ) -> None:
     plan, space = manager.plan, manager.plan.space
     threads = max(plan.config(values).settings.threads for values in plan.trainings)
-    cpus = (space.concurrency or 1) * space.workers * (space.cpus_per_worker or threads)
+    trials = min(space.concurrency or 1, plan.trial_count)  # Ray starts a process for each CPU
+    cpus = trials * space.workers * (space.cpus_per_worker or threads)
     with contextlib.ExitStack() as stack:
         stack.enter_context(connect(address, plan.recipe.search_path, embedded_cpus(cpus), display))
         capacity = Capacity.of_cluster()

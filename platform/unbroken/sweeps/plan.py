@@ -13,6 +13,7 @@ import numpy as np
 from ray import cloudpickle
 from ray.tune.search.variant_generator import generate_variants
 
+from unbroken import limits
 from unbroken.errors import InputError
 from unbroken.launching.plan import plan_train
 from unbroken.metrics import Metric
@@ -26,7 +27,6 @@ from unbroken.sweeps.space import Space
 
 Values = dict[str, Any]  # the swept keys of one training
 
-_MAX_TRAININGS = 10_000
 _DEFAULT_SAMPLES = 10
 _DEFAULT_EMA_SAMPLES = 8
 _DRAWS_PER_EMA = 51
@@ -185,11 +185,8 @@ def _draw(plan: SweepPlan) -> list[Values]:
     as_grid = space.search == "grid"
     grid = [len(axis.values or ()) for axis in axes if as_grid and not axis.sampler]
     wanted = plan.sample_count * math.prod(grid)
-    if wanted > _MAX_TRAININGS:
-        raise InputError(
-            f"That is {wanted:,} trainings, and the limit is {_MAX_TRAININGS:,}. "
-            "Shorten the lists, or use `search: random` with `samples:`."
-        )
+    amount = f"of {wanted:,} trainings" if wanted < 10**12 else "this large"
+    limits.TRAININGS.check(wanted, f"A sweep {amount}")
     domains = {axis.key: axis.for_tune(as_grid) for axis in axes}
     distinct: dict[str, Values] = {}
     # Repeated draws are replaced, up to a limit, since a small space may run out of new values.
