@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from unbroken import limits
 from unbroken.cli import options
 from unbroken.cli.options import display, key_values, option, parse_settings
 
@@ -84,6 +85,8 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Score a run: losses, Fréchet distance, precision and recall."""
+    limits.SCORED_SAMPLES.check(count or 0, "--count")
+
     from unbroken.evaluation.evaluator import format_scores, score_run
 
     flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}

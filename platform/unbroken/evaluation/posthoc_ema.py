@@ -27,6 +27,7 @@ from unbroken.numerics import local_device
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import write_output
 from unbroken.run.run import Run
+from unbroken.settings.bounds import check_counts
 from unbroken.settings.config import Config, resolve
 from unbroken.settings.schedules import EMA_SETTINGS, EmaProfile, alike_halflives, ema_profiles
 from unbroken.settings.schema import Settings
@@ -163,7 +164,9 @@ def _target_settings(config: Config, wanted: Mapping[str, Any]) -> Settings:
     profiles = dict.fromkeys(EMA_SETTINGS) | dict(wanted)
     if all(profiles[key] is None for key in EMA_SETTINGS):
         profiles["ema_sigma_rel"] = _DEFAULT_WIDTHS
-    return resolve(type(config.options), {}, config.values() | profiles).settings
+    settings = resolve(type(config.options), {}, config.values() | profiles).settings
+    check_counts(settings, config.values())
+    return settings
 
 
 def _fit(run: Run, setup: Setup, targets: Settings, steps: list[int]) -> dict[EmaProfile, Fit]:

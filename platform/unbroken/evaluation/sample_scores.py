@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unbroken import limits
 from unbroken.datasets.batches import BatchRequest, to_device
 from unbroken.datasets.order import permute
 from unbroken.distributed.group import WorkerGroup
@@ -33,6 +34,7 @@ class SampleScorer:
         require_sample(setup.recipe)
         self._setup, self._group, self._map = setup, group, map_
         settings, size = setup.settings, setup.data.order.size
+        limits.SCORED_SAMPLES.check(settings.eval_samples, "eval_samples")  # a stored one too
         if size <= NEIGHBOURS:
             raise InputError(f"{size} training images are too few to compare samples with.")
         self.real_count = min(size, settings.eval_real_images or settings.eval_samples)

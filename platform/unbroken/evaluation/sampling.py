@@ -1,5 +1,6 @@
 """Drawing samples from a model, for previews, for sample scores and for `unbroken sample`."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from unbroken import limits
 from unbroken.errors import InputError
 from unbroken.evaluation.sample_output import sample_writer
 from unbroken.evaluation.trained import ModelLoader
@@ -45,7 +47,7 @@ class Sampler:
 
     def __iter__(self) -> Iterator[Samples]:
         form = None
-        for positions in self.batches:
+        for positions in _each_batch(self.count, self.setup.settings.sample_batch_size):
             batch = as_samples(self._draw(positions), len(positions), self.method)
             if form not in (None, batch.form):
                 raise InputError(f"{self.method}() returned {form}, and then {batch.form}.")
@@ -81,7 +83,13 @@ def draw_preview(setup: Setup, model: nn.Module, count: int) -> Samples:
     settings, method = setup.settings, preview_method(type(setup.recipe))
     prompts = settings.preview_prompts or ()
     count = max(count, len(prompts))
-    samples = Samples.join(Sampler(setup, model, count, settings.val_seed, (), prompts, method))
+    # A trial draws fewer than a real preview, and must still find that a real one is too large.
+    full_count = max(count, settings.preview_count)
+    limits.SHOWN_SAMPLES.check(full_count, "preview_count")
+    batches = iter(Sampler(setup, model, count, settings.val_seed, (), prompts, method))
+    if isinstance(first := next(batches), Images):
+        first.check_room(full_count, ".png", "preview_count")
+    samples = Samples.join(itertools.chain([first], batches))
     # A run tries a preview at its start, which is the first chance to see what `sample` returns.
     if settings.eval_features and method == "sample" and not isinstance(samples, Images):
         raise _cannot_score(samples)
@@ -89,7 +97,11 @@ def draw_preview(setup: Setup, model: nn.Module, count: int) -> Samples:
 
 
 def batch_ranges(count: int, size: int) -> list[range]:
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+    return list(_each_batch(count, size))
+
+
+def _each_batch(count: int, size: int) -> Iterator[range]:
+    return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def _cycle(values: Sequence[T], positions: range) -> list[T]:
@@ -117,12 +129,13 @@ def sample_to(
     report: EventSink,
 ) -> None:
     """`unbroken sample`. It only reads the run, so the run may be live."""
-    write = sample_writer(out)
+    subject = "The number of prompts" if prompts and not count else "--count"
+    count = count or len(prompts) or _DEFAULT_COUNT
+    write = sample_writer(out, count, subject)
     loader = ModelLoader(Run(location), changes)
     check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
     if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
         raise InputError("preview_prompts is for training. Here, give --prompt or --prompts.")
-    count = count or len(prompts) or _DEFAULT_COUNT
     if count < len(prompts):
         report(Warned(f"With --count {count}, not all of the {len(prompts):,} prompts are used."))
     weights = weights or loader.default_weights(report)

@@ -5,15 +5,18 @@ import itertools
 import json
 import re
 import wave
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
+from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from unbroken.samples.pictures import as_png, captioned_grid, grid
+from unbroken import limits
+from unbroken.samples.pictures import as_png, captioned_grid, check_grid, grid
 
 _PAUSE_SECONDS = 0.5  # between the clips of one WAV file
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
@@ -46,9 +49,17 @@ class Samples(ABC):
         """What batches must share in order to be joined, in words."""
         return f"captioned {self.noun}" if self.captions else self.noun
 
+    def check_room(self, count: int, ending: str, subject: str) -> None:  # noqa: B027
+        """Refuse `count` samples like these if no file with this ending should hold them."""
+
+    @classmethod
     @abstractmethod
+    def write(cls, batches: Iterable[Self], count: int, ending: str, file: IO[bytes]) -> None:
+        """`count` samples in one file, with one of `endings`. Only a grid needs all in memory."""
+
     def encode(self, ending: str) -> bytes:
-        """All samples in one file, with one of `endings`."""
+        self.write([self], len(self.items), ending, file := io.BytesIO())
+        return file.getvalue()
 
     @abstractmethod
     def encode_item(self, index: int) -> bytes:
@@ -66,10 +77,10 @@ class Samples(ABC):
             for index in range(len(self.items))
         ]
 
-    def _words(self) -> dict[str, bytes]:
+    def _words(self, first: int = 0) -> dict[str, bytes]:
         """The texts and captions: .txt to read, and .jsonl, which has them exactly."""
         records, blocks = self.records(), []
-        for number, record in enumerate(records):
+        for number, record in enumerate(records, first):
             label = f", class {record['label']}" if "label" in record else ""
             caption = f": {record['caption']}" if "caption" in record else ""
             text = f"{record['text']}\n\n" if "text" in record else ""
@@ -89,17 +100,18 @@ class Images(Samples):
         height, width, channels = self.items[0].shape
         return f"{super().form} of shape {(channels, height, width)}"
 
-    def encode(self, ending: str) -> bytes:
-        images = np.stack(self.items)
+    def check_room(self, count: int, ending: str, subject: str) -> None:
+        if ending == ".png":
+            check_grid(self.items[0], count, subject)
+
+    @classmethod
+    def write(cls, batches: Iterable[Self], count: int, ending: str, file: IO[bytes]) -> None:
         if ending == ".npz":
-            arrays: dict[str, Any] = {"images": images}
-            arrays |= {"labels": np.array(self.labels, np.int64)} if self.labels else {}
-            arrays |= {"captions": np.array(self.captions)} if self.captions else {}
-            np.savez_compressed(archive := io.BytesIO(), **arrays)
-            return archive.getvalue()
-        if self.captions:
-            return as_png(captioned_grid(images, list(map(visible, self.captions))))
-        return as_png(grid(images, len(set(self.labels)) or 1))
+            _write_npz(batches, count, file)
+        elif (whole := cls.join(batches)).captions:
+            file.write(as_png(captioned_grid(whole.items, list(map(visible, whole.captions)))))
+        else:
+            file.write(as_png(grid(whole.items, len(set(whole.labels)) or 1)))
 
     def encode_item(self, index: int) -> bytes:
         return as_png(self.items[index])
@@ -114,8 +126,12 @@ class Texts(Samples):
     noun = "text"
     endings = (".txt", ".jsonl")
 
-    def encode(self, ending: str) -> bytes:
-        return self._words()[ending]
+    @classmethod
+    def write(cls, batches: Iterable[Self], count: int, ending: str, file: IO[bytes]) -> None:
+        written = 0
+        for batch in batches:
+            file.write(batch._words(written)[ending])
+            written += len(batch.items)
 
     def encode_item(self, index: int) -> bytes:
         return self.items[index].encode()
@@ -139,11 +155,22 @@ class Clips(Samples):
     def form(self) -> str:
         return f"{super().form} with {self.items[0].shape[1]} channels at {self.sample_rate} Hz"
 
-    def encode(self, ending: str) -> bytes:
-        shape = (int(_PAUSE_SECONDS * self.sample_rate), self.items[0].shape[1])
-        pause = np.zeros(shape, np.int16)
-        parts = list(itertools.chain.from_iterable((pause, clip) for clip in self.items))
-        return as_wav(np.concatenate(parts[1:]), self.sample_rate)
+    @property
+    def _pause(self) -> NDArray[np.int16]:
+        return np.zeros((int(_PAUSE_SECONDS * self.sample_rate), self.items[0].shape[1]), np.int16)
+
+    def check_room(self, count: int, ending: str, subject: str) -> None:
+        """Clips may differ in length, so this assumes the shortest. `write` has the last word."""
+        shortest = min(clip.nbytes for clip in self.items)
+        limits.WAV_BYTES.check(count * shortest + (count - 1) * self._pause.nbytes, subject)
+
+    @classmethod
+    def write(cls, batches: Iterable[Self], count: int, ending: str, file: IO[bytes]) -> None:
+        first = next(rest := iter(batches))
+        clips = (clip for batch in itertools.chain([first], rest) for clip in batch.items)
+        pause = first._pause
+        parts = itertools.chain.from_iterable((pause, clip) for clip in clips)
+        _write_wav(itertools.islice(parts, 1, None), pause.shape[1], first.sample_rate, file)
 
     def encode_item(self, index: int) -> bytes:
         return as_wav(self.items[index], self.sample_rate)
@@ -153,12 +180,41 @@ class Clips(Samples):
         return files | self._words() if self.captions or self.labels else files
 
 
-def as_wav(frames: NDArray[np.int16], sample_rate: int) -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setnchannels(frames.shape[1])
+def _write_npz(batches: Iterable[Images], count: int, file: IO[bytes]) -> None:
+    """What np.savez_compressed writes, but without holding more than one batch of images."""
+    labels: list[int] = []
+    captions: list[str] = []
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        with archive.open("images.npy", "w", force_zip64=True) as member:
+            for number, batch in enumerate(batches):
+                if number == 0:
+                    shape = (count, *batch.items[0].shape)
+                    header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+                    npy_format.write_array_header_1_0(member, header)
+                member.write(np.stack(batch.items).tobytes())
+                labels += batch.labels
+                captions += batch.captions
+        for name, values, dtype in (("labels", labels, np.int64), ("captions", captions, str)):
+            if values:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, np.array(values, dtype))
+
+
+def _write_wav(
+    parts: Iterable[NDArray[np.int16]], channels: int, sample_rate: int, file: IO[bytes]
+) -> None:
+    with wave.open(file, "wb") as sound:
+        sound.setnchannels(channels)
         sound.setsampwidth(2)
         sound.setframerate(sample_rate)
-        sound.writeframes(frames.tobytes())
+        size = 0
+        for frames in parts:
+            limits.WAV_BYTES.check(size := size + frames.nbytes, "The audio")
+            sound.writeframesraw(frames.tobytes())
+
+
+def as_wav(frames: NDArray[np.int16], sample_rate: int) -> bytes:
+    _write_wav([frames], frames.shape[1], sample_rate, file := io.BytesIO())
     return file.getvalue()
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]  # H×W×C, or N×H×W×C for several images
+from unbroken import limits
+
+Pixels = NDArray[np.uint8]  # H×W×C
 
 _LEGIBLE_HEIGHT = 32  # smaller images are enlarged in grids
 _GAP = 2
@@ -26,22 +28,34 @@ def as_png(image: Pixels) -> bytes:
     return picture.getvalue()
 
 
-def grid(images: Pixels, classes: int = 1) -> Pixels:
+def check_grid(image: Pixels, count: int, subject: str, zoom: int | None = None) -> None:
+    """Refuse a grid of `count` images like this one. That is known before they are drawn."""
+    height, width, _ = image.shape
+    zoom = zoom or _legible_zoom(image)
+    limits.GRID_PIXELS.check(count * height * width * zoom**2, subject)
+
+
+def _legible_zoom(image: Pixels) -> int:
+    return math.ceil(_LEGIBLE_HEIGHT / len(image))
+
+
+def grid(images: Sequence[Pixels], classes: int = 1) -> Pixels:
     """A squarish grid. If the images cycle through a few `classes`, each column has one class."""
     count, side = len(images), math.ceil(math.sqrt(len(images)))
     columns = side if classes > max(side, 16) else min(count, math.ceil(side / classes) * classes)
-    return _tile(_enlarged(images, math.ceil(_LEGIBLE_HEIGHT / images.shape[1])), columns)
+    return _tile(images, columns, _legible_zoom(images[0]))
 
 
-def captioned_grid(images: Pixels, captions: Sequence[str]) -> Pixels:
+def captioned_grid(images: Sequence[Pixels], captions: Sequence[str]) -> Pixels:
     """A small grid for each distinct caption, with the caption above it."""
     import matplotlib
     from PIL import Image, ImageDraw, ImageFont
 
     groups = _grouped(captions)
     columns = math.ceil(math.sqrt(max(len(own) for _, own in groups)))
-    zoom = max(_LEGIBLE_HEIGHT / images.shape[1], _CAPTION_WIDTH / (columns * images.shape[2]))
-    blocks = [_tile(_enlarged(images[own], math.ceil(zoom)), columns) for _, own in groups]
+    zoom = max(_legible_zoom(images[0]), math.ceil(_CAPTION_WIDTH / (columns * images[0].shape[1])))
+    check_grid(images[0], len(images), "The grid with its captions", zoom)
+    blocks = [_tile([images[index] for index in own], columns, zoom) for _, own in groups]
     height, width, channels = max(block.shape for block in blocks)
 
     # Pillow's own font lacks accents, and its other layout engine depends on system libraries.
@@ -59,7 +73,7 @@ def captioned_grid(images: Pixels, captions: Sequence[str]) -> Pixels:
         card[:top, :width] = np.asarray(heading)[..., None]
         card[:top, :, 3:] = 255  # opaque, where there is an alpha channel
         card[top : top + len(block), :width] = block
-    return _tile(cards, math.ceil(math.sqrt(len(cards))))
+    return _tile(list(cards), math.ceil(math.sqrt(len(cards))))
 
 
 def _grouped(captions: Sequence[str]) -> list[tuple[str, list[int]]]:
@@ -75,18 +89,15 @@ def _grouped(captions: Sequence[str]) -> list[tuple[str, list[int]]]:
     ]
 
 
-def _enlarged(images: Pixels, zoom: int) -> Pixels:
-    return images.repeat(zoom, axis=1).repeat(zoom, axis=2)
-
-
-def _tile(tiles: Pixels, columns: int) -> Pixels:
-    count, height, width, channels = tiles.shape
+def _tile(tiles: Sequence[Pixels], columns: int, zoom: int = 1) -> Pixels:
+    count, (height, width, channels) = len(tiles), tiles[0].shape
+    height, width = height * zoom, width * zoom
     down, across = height + _GAP, width + _GAP
     shape = (math.ceil(count / columns) * down + _GAP, columns * across + _GAP, channels)
     picture = np.full(shape, _BACKGROUND, np.uint8)
     for index, tile in enumerate(tiles):
         top, left = index // columns * down + _GAP, index % columns * across + _GAP
-        picture[top : top + height, left : left + width] = tile
+        picture[top : top + height, left : left + width] = tile.repeat(zoom, 0).repeat(zoom, 1)
     return picture
 
 
