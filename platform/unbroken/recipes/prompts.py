@@ -1,7 +1,9 @@
 """Whether a recipe takes prompts, and reading them from a file."""
 
 import inspect
+import io
 
+from unbroken import limits
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.settings.schema import Settings
@@ -40,13 +42,17 @@ def check_preview_prompts(recipe: type[Recipe], settings: Settings) -> None:
 def read_prompts(location: str) -> list[str]:
     """One prompt a line, in UTF-8. Blank lines are skipped."""
     folder, name = open_parent(location)
-    failure = f"--prompts takes a file, and --prompt a text. Cannot read {folder.show(name)}"
-    with os_errors_as_input(failure), folder.open(name) as file:  # `read` would refuse a pipe
-        data = file.read()
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{folder.show(name)} is not UTF-8 text. Save it as UTF-8.") from None
-    if not (prompts := [line.strip() for line in text.splitlines() if line.strip()]):
-        raise InputError(f"{folder.show(name)} holds no prompts. Write one on each line.")
+    shown = folder.show(name)
+    failure = f"--prompts takes a file, and --prompt a text. Cannot read {shown}"
+    prompts: list[str] = []
+    with os_errors_as_input(failure), io.TextIOWrapper(folder.open(name), "utf-8-sig") as file:
+        try:
+            while line := file.readline(limits.PROMPT_LENGTH.most + 1):
+                limits.PROMPT_LENGTH.check(len(line.rstrip("\n")), shown)
+                prompts += filter(None, map(str.strip, line.splitlines()))
+                limits.SAMPLES.check(len(prompts), shown)
+        except UnicodeDecodeError:
+            raise InputError(f"{shown} is not UTF-8 text. Save it as UTF-8.") from None
+    if not prompts:
+        raise InputError(f"{shown} holds no prompts. Write one on each line.")
     return prompts
