@@ -25,6 +25,7 @@ from unbroken.randomness import CPU
 from unbroken.recipes.reference import find_recipe
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import require_fit_for_output
+from unbroken.settings.bounds import check_counts
 from unbroken.settings.config import resolve
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
@@ -135,5 +136,6 @@ def trainable_names_of(recipe_name: str, given: Mapping[str, Any]) -> list[str]:
     """For `--recipe`: the names of the parameters that it trains, in their order."""
     recipe_type = find_recipe(recipe_name).load()
     config = resolve(recipe_type.Options, recipe_type.defaults, given)
+    check_counts(config.settings, {})
     with numerics(config.settings, CPU):
         return trainable_names(Setup(recipe_type, config, CPU).model)

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 import xxhash
 
+from unbroken import limits
 from unbroken.errors import InputError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
@@ -56,7 +57,7 @@ class CheckpointFiles:
         with self.folder.open(name) as file:
             size = file.seek(0, 2)
             kind = _detect_format(file, size, shown)
-            entries = _zip_entries(file, shown) if kind == "zip" else []
+            entries = _zip_entries(file, size, shown) if kind == "zip" else []
             # A zip lists each tensor's checksum. Other formats go by size and time, to save a read.
             checks = [e.CRC for e in entries if e.CRC] or (self.folder.stamp(name) or ())[:2]
             self.fingerprints[name] = xxhash.xxh3_128_hexdigest(str([size, *checks]).encode())
@@ -97,11 +98,13 @@ def _detect_format(file: IO[bytes], size: int, shown: str) -> FileFormat:
     )
 
 
-def _zip_entries(file: IO[bytes], shown: str) -> list[zipfile.ZipInfo]:
+def _zip_entries(file: IO[bytes], size: int, shown: str) -> list[zipfile.ZipInfo]:
     try:
         entries = zipfile.ZipFile(file).infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise _truncated_error(shown) from None
+    if any(limits.declares_too_much(entry, size) for entry in entries):
+        raise _truncated_error(shown, "it declares more than it can hold")
     names = {entry.filename.partition("/")[2] for entry in entries}
     if "constants.pkl" in names:
         raise InputError(f"{shown} is a TorchScript program, not weights. Save its state_dict().")
@@ -143,6 +146,34 @@ def _local_copy(file: IO[bytes], size: int, holes: list[range]) -> Iterator[Path
 
 
 def _load_local(path: Path, kind: FileFormat, mappable: bool, shown: str) -> Any:
+    content = _parse(path, kind, mappable, shown)
+    # A tensor with a stride of 0 repeats what is stored, and takes its full size once it is copied.
+    repeated = (
+        max(t.numel() * t.itemsize - t.untyped_storage().nbytes(), 0)
+        for t in _dense_tensors(content)
+    )
+    limits.REPEATED_BYTES.check(sum(repeated), shown)
+    return content
+
+
+def _dense_tensors(content: Any) -> Iterator[torch.Tensor]:
+    """Each of them once, also where a container holds itself."""
+    pending, seen = [content], set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+        elif type(value) in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
+            yield value
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _parse(path: Path, kind: FileFormat, mappable: bool, shown: str) -> Any:
     try:
         if kind == "safetensors":
             return safetensors.torch.load_file(path)

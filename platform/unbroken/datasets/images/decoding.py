@@ -1,5 +1,6 @@
 """Decoding all images into a cache entry: one pass chooses their shape, and one converts them."""
 
+import array
 import collections
 import itertools
 import math
@@ -37,6 +38,7 @@ _MAX_DEFAULT_SIDE = 256  # photos at full size would fill the disk, and no model
 _OVERSHOOT = 0.1  # how far bicubic scaling may leave a value outside its range, as a share of white
 _THREADS = 8  # Pillow and the object stores' clients release the GIL
 _CHUNK = 16  # examples per task
+_CHUNK_BYTES = 2**24  # large images come in smaller chunks, since several are held at once
 _MAX_ERRORS = 10
 
 
@@ -75,7 +77,7 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
         validation = []
     whole = ExampleStream.chain([train, *validation])
     encoder = CaptionEncoder() if options.captions else LabelEncoder(train.class_names)
-    digests = np.empty(whole.size, "<u8")
+    hashes = array.array("Q")  # it grows with the images, whatever count the files declare
     is_dark = True
 
     with warnings.catch_warnings():
@@ -85,11 +87,14 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
         if needed > shutil.disk_usage(files.scratch).free:
             raise OSError(f"it has no room for {needed / 1e9:,.1f} GB of pixels")
         decoded = _map_examples(
-            whole, lambda e: (with_caption_read(e), convert_image(e, target)), "Decoding images"
+            whole,
+            lambda e: (with_caption_read(e), convert_image(e, target)),
+            "Decoding images",
+            min(math.ceil(_CHUNK_BYTES / math.prod(target.shape)), _CHUNK),
         )
-        for row, (example, pixels) in enumerate(decoded):
+        for example, pixels in decoded:
             encoder.add(example.name, example.label if wanted else None)
-            digests[row] = xxhash.xxh3_64_intdigest(pixels)
+            hashes.append(xxhash.xxh3_64_intdigest(pixels))
             is_dark = is_dark and not pixels.strip(_DARK)
             sink.write(pixels)
     if is_dark:
@@ -108,6 +113,7 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
         stored = numbers.tobytes()
     sink.write(stored)
 
+    digests = np.asarray(hashes, "<u8")
     layout = np.array([*target.shape, len(classes)], "<i8").tobytes()
     fingerprints = [
         xxhash.xxh3_128_hexdigest(layout + digests[rows].tobytes() + numbers[rows].tobytes())
@@ -167,7 +173,9 @@ def _value_range(files: DataFiles, least: float, greatest: float) -> ValueRange:
     raise InputError(f"{found}. Store them as uint8, or scale them to [0, 1] or [-1, 1].")
 
 
-def _map_examples(stream: ExampleStream, work: Callable[[Example], T], title: str) -> Iterator[T]:
+def _map_examples(
+    stream: ExampleStream, work: Callable[[Example], T], title: str, chunk_size: int = _CHUNK
+) -> Iterator[T]:
     """Yield `work(example)` in order. Continue past bad images, so that one error names several."""
 
     def try_chunk(chunk: list[Example]) -> tuple[list[T], list[str]]:
@@ -186,7 +194,7 @@ def _map_examples(stream: ExampleStream, work: Callable[[Example], T], title: st
         progress_bar(title, stream.size, always=True) as advance,
         ThreadPoolExecutor(_THREADS) as pool,
     ):
-        for results, failures in _map_chunks(pool, try_chunk, stream.examples()):
+        for results, failures in _map_chunks(pool, try_chunk, stream.examples(), chunk_size):
             advance(len(results) + len(failures))
             errors += failures
             if len(errors) >= _MAX_ERRORS:
@@ -198,11 +206,14 @@ def _map_examples(stream: ExampleStream, work: Callable[[Example], T], title: st
 
 
 def _map_chunks(
-    pool: ThreadPoolExecutor, work: Callable[[list[Example]], T], examples: Iterator[Example]
+    pool: ThreadPoolExecutor,
+    work: Callable[[list[Example]], T],
+    examples: Iterator[Example],
+    size: int,
 ) -> Iterator[T]:
     """Unlike `pool.map`, this reads only a few chunks ahead, which bounds the memory in use."""
     pending: collections.deque[Future[T]] = collections.deque()
-    while chunk := list(itertools.islice(examples, _CHUNK)):
+    while chunk := list(itertools.islice(examples, size)):
         if not pending and isinstance(chunk[0].image, np.ndarray):
             yield work(chunk)  # arrays need no decoding, so threads would only slow them down
             continue

@@ -7,6 +7,7 @@ import gzip
 import io
 import re
 import shutil
+import sys
 import tarfile
 import tempfile
 import threading
@@ -15,12 +16,14 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, NamedTuple, Self
 
 from unbroken.errors import InputError, UnbrokenError
+from unbroken.limits import declares_too_much
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder, Stamp
 from unbroken.storage.location import LocationLike
+from unbroken.wording import shortened
 
 FileOpener = Callable[[], IO[bytes]]
 
@@ -29,6 +32,7 @@ _ZIPS = (".zip", ".npz")
 _TARS = (".tar", ".tar.gz", ".tgz")
 ARCHIVES = (*_ZIPS, *_TARS)
 _NAME_IS_UTF8 = 0x800  # a flag of a zip's member
+_TAR_READ_BYTES = 2**21  # at a time, since each seek in a bucket is a new request
 _IGNORED = (
     *("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("lost+found", "@eadir", CACHE_FOLDER),  # @eaDir holds the thumbnails of a Synology drive
@@ -36,6 +40,12 @@ _IGNORED = (
 _RECORDS = ("run.json", "sweep.json")
 _RECORD_START = re.compile(rb'{\s*"format_version": \d+,\s*"(recipe|identity)":')
 _IDX_IMAGES = re.compile(r"(.*)images([-._]idx)3(.*?)(\.gz)?")
+
+
+class _File(NamedTuple):
+    name: str
+    size: int  # the most that it can hold
+    open: FileOpener
 
 
 @contextlib.contextmanager
@@ -48,7 +58,9 @@ def reading(name: str) -> Iterator[None]:
     except Exception as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise  # the cache is full, and the file is fine
-        reason = str(getattr(error, "strerror", None) or error) or type(error).__name__
+        reason = shortened(getattr(error, "strerror", None) or error, 300) or type(error).__name__
+        if isinstance(error, MemoryError):
+            reason = "it declares or holds more than fits in memory"
         where = getattr(error, "filename", None) or name
         raise InputError(f"Cannot read {where}: {reason.rstrip('.')}. Mend or remove it.") from None
 
@@ -106,29 +118,30 @@ def _without_runs(folder: Folder, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
 class DataFiles:
     """The data's files, under normalised names and in sorted order."""
 
-    def __init__(
-        self, root: str, found: Iterable[tuple[str, FileOpener]], scratch: Path, notes: list[str]
-    ) -> None:
+    def __init__(self, root: str, found: Iterable[_File], scratch: Path, notes: list[str]) -> None:
         self.scratch = scratch  # a folder to unpack into, since /tmp is often held in memory
         self.notes = notes  # warnings about what was left out or assumed
-        openers: dict[str, FileOpener] = {}
-        for raw_name, opener in found:
-            name = normalized_name(raw_name)
-            if name in openers:
+        files: dict[str, _File] = {}
+        for file in found:
+            name = normalized_name(file.name)
+            if name in files:
                 raise InputError(f"{root} holds {name} twice. Remove or rename one.")
             if not any(map(_is_ignored, name.split("/"))):
-                openers[name] = opener
-        wrapper = common_folders(openers)  # archives often wrap everything in one folder
+                files[name] = file
+        wrapper = common_folders(files)  # archives often wrap everything in one folder
         self._folder = f"{root}/{wrapper}".rstrip("/")
-        self._openers = {name.removeprefix(wrapper): openers[name] for name in sorted(openers)}
-        self.names = list(self._openers)
+        self._files = {name.removeprefix(wrapper): files[name] for name in sorted(files)}
+        self.names = list(self._files)
         self.root = self.show(self.names[0] if len(self.names) == 1 else "")  # for messages
 
     def show(self, name: str) -> str:
         return f"{self._folder}/{name}".rstrip("/")
 
     def open(self, name: str) -> IO[bytes]:
-        return self._openers[name]()
+        return self._files[name].open()
+
+    def size(self, name: str) -> int:
+        return self._files[name].size
 
 
 def normalized_name(name: str) -> str:
@@ -171,14 +184,20 @@ def open_files(listing: FileListing, scratch: Path) -> Iterator[DataFiles]:
                     notes.append(f"{root} has no end mark. It may have been cut short.")
             else:
                 root = folder.location.without_query()
-                found = [(each, functools.partial(folder.open, each)) for each in listing.stamps]
+                found = [
+                    _File(each, stamp[0], functools.partial(folder.open, each))
+                    for each, stamp in listing.stamps.items()
+                ]
         yield DataFiles(root, found, scratch, notes)
 
 
-def _in_zip(file: IO[bytes]) -> Iterator[tuple[str, FileOpener]]:
+def _in_zip(file: IO[bytes]) -> Iterator[_File]:
+    size = file.seek(0, io.SEEK_END)
     archive, lock = zipfile.ZipFile(file), threading.Lock()
 
     def open_member(member: zipfile.ZipInfo) -> IO[bytes]:
+        if declares_too_much(member, size):
+            raise ValueError("its declared size is more than the archive can hold")
         with lock:
             return archive.open(member)
 
@@ -188,21 +207,49 @@ def _in_zip(file: IO[bytes]) -> Iterator[tuple[str, FileOpener]]:
             with contextlib.suppress(UnicodeError):
                 name = name.encode("cp437").decode()
         if not member.is_dir():
-            yield name, functools.partial(open_member, member)
+            yield _File(name, member.file_size, functools.partial(open_member, member))
 
 
-def _in_tar(archive: tarfile.TarFile) -> Iterator[tuple[str, FileOpener]]:
+class _SharedReader(io.RawIOBase):
+    """Reads a file whose position other threads also move, without holding it in memory."""
+
+    def __init__(self, file: IO[bytes], lock: threading.Lock) -> None:
+        self._file, self._lock = file, lock
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        with self._lock:
+            return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with self._lock:
+            data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _in_tar(archive: tarfile.TarFile) -> Iterator[_File]:
     lock = threading.Lock()  # members share the archive's position
 
     def open_member(member: tarfile.TarInfo) -> IO[bytes]:
         with lock:
             if (file := archive.extractfile(member)) is None:
                 raise OSError("it is not a regular file")
-            return io.BytesIO(file.read())
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0)
+            if size <= _TAR_READ_BYTES:
+                return io.BytesIO(file.read())
+        return io.BufferedReader(_SharedReader(file, lock), _TAR_READ_BYTES)
 
     for member in archive:
         if not member.isdir():
-            yield member.name, functools.partial(open_member, member)
+            size = member.size if member.isfile() else sys.maxsize  # a link declares none
+            yield _File(member.name, size, functools.partial(open_member, member))
 
 
 def _has_end_mark(file: IO[bytes], offset: int) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from unbroken import limits
 from unbroken.datasets.images.examples import Example
 from unbroken.datasets.images.files import FileOpener, reading
 from unbroken.errors import InputError
@@ -16,7 +17,7 @@ Shape = tuple[int, int, int]  # channels, height, width
 Size = tuple[int, int]  # height, width
 ValueRange = tuple[float, float]
 
-MAX_PIXELS = 80_000_000
+MAX_PIXELS = limits.IMAGE_PIXELS.most
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
@@ -39,6 +40,12 @@ _CHANNEL_COUNTS = (1, 3, 4)
 class TooLargeError(InputError):
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink or remove it.")
+
+
+def check_values(count: int, where: str) -> None:
+    """For an array or a table, whose header says how many values each image has."""
+    if count > MAX_PIXELS * max(_CHANNEL_COUNTS):
+        raise TooLargeError(f"Each image in {where}")
 
 
 class ImageInfo(NamedTuple):

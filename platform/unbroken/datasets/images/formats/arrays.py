@@ -2,6 +2,8 @@
 
 import contextlib
 import gzip
+import io
+import itertools
 import math
 import re
 import shutil
@@ -14,6 +16,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from unbroken import limits
 from unbroken.datasets.images.examples import (
     Example,
     ExampleStream,
@@ -22,18 +25,40 @@ from unbroken.datasets.images.examples import (
     words_in,
 )
 from unbroken.datasets.images.files import DataFiles, is_gzip, reading
-from unbroken.datasets.images.pixels import MAX_PIXELS, TooLargeError
+from unbroken.datasets.images.pixels import MAX_PIXELS, TooLargeError, check_values
 from unbroken.errors import InputError
-from unbroken.wording import listed
+from unbroken.wording import listed, shortened
 
 LABEL_WORDS = frozenset(("label", "labels", "class", "category", "target", "targets", "y"))
 IDX_NAME = re.compile(r".*([-._]idx\d?([-._]\w*byte)?|-ubyte)(\.gz)?", re.IGNORECASE)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_NPY_HEADER_BYTES = 2**14  # NumPy refuses a header of more than 10,000
 
 
 class StoredArray(NamedTuple):
     shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    room: int  # the most bytes that the file can hold after its header
     rows: Callable[[], Iterator[NDArray[Any]]]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def _check_header(array: StoredArray, where: str) -> None:
+    """Nothing may be allocated or counted through on a header's word alone."""
+    if array.dtype.hasobject:
+        raise InputError(
+            f"{where} holds pickled objects, which could run code. "
+            "Save it as numbers, or as text with .astype(str)."
+        )
+    with reading(where):
+        if min(array.shape) < 0 or (array.shape[0] and not array.row_bytes):
+            raise ValueError(f"its header declares the shape {shortened(array.shape)}")
+        if array.shape[0] * array.row_bytes > array.room:
+            held, declared = array.room // array.row_bytes, shortened(f"{array.shape[0]:,}")
+            raise EOFError(f"it ends after {held:,} of {declared} declared rows, or sooner")
 
 
 def _read_rows(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[Any]:
@@ -53,7 +78,7 @@ def _pair_with_labels(
     if not stacks:
         raise InputError(
             f"{files.root} has no array of images, only "
-            f"{listed([f'{name} {array.shape}' for name, array in arrays.items()])}. "
+            f"{listed([f'{name} {shortened(array.shape)}' for name, array in arrays.items()])}. "
             "Store them as N×H×W, N×H×W×C or N×C×H×W."
         )
     streams, unused = [], set(arrays)
@@ -83,7 +108,8 @@ def _labels_of(files: DataFiles, images: str, arrays: Mapping[str, StoredArray])
         raise InputError(f"{files.root} has several label arrays: {listed(found)}. Keep one.")
     if found and (shape := arrays[found[0]].shape)[0] != count:
         raise InputError(
-            f"{files.show(found[0])} has the shape {shape}, but there are {count:,} images. "
+            f"{files.show(found[0])} has the shape {shortened(shape)}, but there are "
+            f"{shortened(f'{count:,}')} images. "
             "Store one label for each, or do without them: labels=false."
         )
     return found[0] if found else None
@@ -96,11 +122,19 @@ def _stream(
     where = files.show(images)
     if math.prod(sorted(shape)[-2:]) > MAX_PIXELS:
         raise TooLargeError(f"Each image in {where}")
+    check_values(math.prod(shape), where)
+    _check_header(arrays[images], where)
+    if (dtype := arrays[images].dtype).kind not in "biuf":
+        raise InputError(f"{where} holds no pixels, but {shortened(dtype)}. Store numbers.")
+    if labels:
+        _check_header(arrays[labels], files.show(labels))
+        limits.LABEL_BYTES.check(arrays[labels].row_bytes, files.show(labels))
     if len(shape) == 2 and shape[1] == 3 and shape[0] > 3:
         raise InputError(f"{where} looks like one colour image. Store a stack, as N×H×W×3.")
 
     def examples() -> Iterator[Example]:
-        values = (row.tolist() for row in arrays[labels].rows()) if labels else [None] * count
+        unlabelled = itertools.repeat(None, count)
+        values = (row.tolist() for row in arrays[labels].rows()) if labels else unlabelled
         for row, (image, label) in enumerate(zip(arrays[images].rows(), values, strict=True)):
             yield Example(f"{where} row {row}", image, label)
 
@@ -114,18 +148,14 @@ def read_npy(files: DataFiles, names: list[str], labels: bool | str) -> list[Exa
 def _npy_array(files: DataFiles, name: str) -> StoredArray:
     where = files.show(name)
     with reading(where), files.open(name) as file:
-        is_old = npy_format.read_magic(file) == (1, 0)
+        head = io.BytesIO(file.read(_NPY_HEADER_BYTES))  # the header declares its own length
+        is_old = npy_format.read_magic(head) == (1, 0)
         header = npy_format.read_array_header_1_0 if is_old else npy_format.read_array_header_2_0
-        shape, is_fortran, dtype = header(file)
-        start = file.tell()
+        shape, is_fortran, dtype = header(head)
+        start = head.tell()
 
     def rows() -> Iterator[Any]:
         with reading(where), files.open(name) as file:
-            if dtype.hasobject:
-                raise InputError(
-                    f"{where} holds pickled objects, which could run code. "
-                    "Save it as numbers, or as text with .astype(str)."
-                )
             file.seek(start)
             if not is_fortran:
                 yield from _read_rows(file, shape, dtype)
@@ -135,7 +165,7 @@ def _npy_array(files: DataFiles, name: str) -> StoredArray:
                 copy.flush()
                 yield from map(np.array, np.memmap(copy, dtype, "r", shape=shape, order="F"))
 
-    return StoredArray(shape, rows)
+    return StoredArray(shape, dtype, files.size(name) - start, rows)
 
 
 def read_idx(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
@@ -162,5 +192,6 @@ def _idx_array(files: DataFiles, name: str) -> StoredArray:
         with _open_idx(files, name) as opened:
             yield from _read_rows(*opened)
 
-    with _open_idx(files, name) as (_, shape, _):
-        return StoredArray(shape, rows)
+    with _open_idx(files, name) as (file, shape, dtype):
+        ratio = limits.DEFLATE_RATIO if isinstance(file, gzip.GzipFile) else 1
+        return StoredArray(shape, dtype, ratio * files.size(name) - file.tell(), rows)

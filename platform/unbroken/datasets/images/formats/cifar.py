@@ -1,6 +1,9 @@
 """CIFAR-10's batches, from its Python or its binary archive."""
 
+import contextlib
+import io
 import pickle
+import pickletools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -54,8 +57,18 @@ def read(files: DataFiles, names: list[str], labels: bool | str) -> list[Example
 
 def _unpickle(files: DataFiles, name: str) -> dict[str, Any]:
     with files.open(name) as file:
-        content = _SafeUnpickler(file, encoding="bytes").load()
+        data = file.read()
+    _check_declared_sizes(data)
+    content = _SafeUnpickler(io.BytesIO(data), encoding="bytes").load()
     return {_text(key): value for key, value in content.items()}
+
+
+def _check_declared_sizes(data: bytes) -> None:
+    """An unpickler allocates whatever a length or an index asks for. `genops` checks lengths."""
+    with contextlib.suppress(UnicodeError):  # it cannot read protocol 0's binary strings
+        for opcode, argument, _ in pickletools.genops(data):
+            if opcode.name.endswith("PUT") and (argument or 0) > len(data):
+                raise ValueError("it declares more objects than it can hold")
 
 
 def _text(value: str | bytes) -> str:

@@ -24,6 +24,7 @@ from unbroken.datasets.images.examples import (
 )
 from unbroken.datasets.images.files import DataFiles, FileOpener, reading
 from unbroken.datasets.images.formats.arrays import LABEL_WORDS
+from unbroken.datasets.images.pixels import check_values
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
@@ -32,6 +33,7 @@ SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(-\w+)?\.parquet")  # as Hugging Face 
 
 _LFS_POINTER = b"version https://git-lfs"
 _BATCH_ROWS = 64
+_BATCH_VALUES = 2**24  # large images that are stored as lists come in smaller batches
 _BUFFER_BYTES = 2**20  # without a buffer, a whole row group is read at once
 
 
@@ -172,19 +174,37 @@ def _stream(
         size, schema = file.metadata.num_rows, file.schema_arrow
         if not set(columns) <= set(schema.names) or _class_names(schema, label) != class_names:
             raise InputError(f"{where} has other columns or classes than the rest. Remove it.")
+        values_per_row = _values_per_row(file.metadata, image)
+    check_values(values_per_row, where)
+    batch_rows = min(max(_BATCH_VALUES // values_per_row, 1), _BATCH_ROWS)
 
     def examples() -> Iterator[Example]:
         rows = itertools.count()
         with _opened(files, name) as file:
-            for batch in file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
+            for batch in file.iter_batches(batch_rows, columns=columns, use_threads=False):
                 values = batch[label].to_pylist() if label else [None] * len(batch)
                 for index, value in enumerate(values):
                     row = f"{where} row {next(rows)}"
                     with reading(row):
                         pixels = _image(batch[image].slice(index, 1))
                     yield Example(row, pixels, value)
+            if (count := next(rows)) != size:
+                raise ValueError(f"it declares {size:,} rows, and holds {count:,}")
 
     return ExampleStream(size, examples, class_names)
+
+
+def _values_per_row(metadata: pyarrow.parquet.FileMetaData, column: str) -> int:
+    """On average, and at least 1. Compression has no bound, so counts only check one another."""
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    if metadata.num_rows != (rows := sum(group.num_rows for group in groups)):
+        raise ValueError(f"it declares {metadata.num_rows:,} rows, and holds {rows:,}")
+    leaves = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
+    own = [index for index, path in enumerate(leaves) if f"{path}.".startswith(f"{column}.")]
+    values = sum(group.column(index).num_values for group in groups for index in own)
+    if values < rows:
+        raise ValueError(f"it declares {rows:,} rows, and holds at most {values:,}")
+    return max(values // max(rows, 1), 1)
 
 
 def _image(cell: pyarrow.Array) -> NDArray[Any] | FileOpener:
