@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import unbroken
 from train_fns.guidance import Guidance, Guided, GuidedRecipe, LabelDropout
+from train_fns.image_recipe import SamplerSteps
 from train_fns.network_choice import DenoiserOptions
 
 SIGMA_DATA = 0.5
@@ -52,7 +53,9 @@ class EDM(GuidedRecipe):
     class Options(DenoiserOptions):
         label_dropout: LabelDropout = 0.1
         guidance: Guidance = 0.5
-        sampler_steps: unbroken.Free[int] = Field(18, ge=2, description="Noise levels to sample.")
+        sampler_steps: unbroken.Free[SamplerSteps] = Field(
+            18, ge=2, description="Noise levels to sample."
+        )
 
     load_data_summary = GuidedRecipe.load_data_summary  # nothing else of the data is needed
     options: Options

@@ -18,7 +18,7 @@ import unbroken
 from train_fns import digits
 from train_fns.dit import DiT, Text
 from train_fns.guidance import Guidance, GuidedRecipe, extrapolate
-from train_fns.image_recipe import ConditionalOptions, Splits
+from train_fns.image_recipe import BlockCount, ConditionalOptions, LayerSize, SamplerSteps, Splits
 from train_fns.pretrained import LatentCoder, Source, TextEncoder
 
 MOST_CACHED_CAPTIONS = 1024  # data with more distinct captions is encoded anew in each step
@@ -63,8 +63,8 @@ class Flow(GuidedRecipe):
             None, description="Work in the latents of this diffusers VAE: a hub name or folder."
         )
         patch_size: PositiveInt = Field(2, description="Side of the square that makes a token.")
-        width: int = Field(64, gt=0, multiple_of=4, description="Width of the transformer.")
-        blocks: PositiveInt = Field(2, description="Its blocks, each with attention.")
+        width: LayerSize = Field(64, multiple_of=4, description="Width of the transformer.")
+        blocks: BlockCount = Field(2, description="Its blocks, each with attention.")
         heads: PositiveInt = Field(4, description="Attention heads in each block.")
         time_distribution: Literal["uniform", "logit_normal"] = Field(
             "logit_normal", description="How training draws t: `uniform` or `logit_normal`."
@@ -76,7 +76,7 @@ class Flow(GuidedRecipe):
         sampler: unbroken.Free[Literal["euler", "heun"]] = Field(
             "heun", description="`euler`, or `heun`, which takes two passes a step."
         )
-        sampler_steps: unbroken.Free[int] = Field(12, gt=0, description="Steps of the sampler.")
+        sampler_steps: unbroken.Free[SamplerSteps] = Field(12, description="Steps of the sampler.")
 
         @model_validator(mode="after")
         def _check_together(self) -> Self:

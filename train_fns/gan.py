@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 
 import unbroken
 from train_fns.coders import halved, halvings_to
-from train_fns.image_recipe import ConditionalOptions, ImageRecipe
+from train_fns.image_recipe import ConditionalOptions, ImageRecipe, LayerSize
 from train_fns.network_choice import CoderOptions
 
 CRITIC_DEPTH = 16  # channels of the critic's last grid, which is at most 4×4
@@ -42,7 +42,7 @@ class Players(nn.Module):
 
 class GAN(ImageRecipe):
     class Options(CoderOptions, ConditionalOptions):
-        latent_size: PositiveInt = Field(32, description="Values in a latent.")
+        latent_size: LayerSize = Field(32, description="Values in a latent.")
         r1_gamma: float = Field(1.0, ge=0, description="γ of the R1 penalty. 0 leaves it out.")
         r1_every: PositiveInt = Field(4, description="Apply R1 in one step out of this many.")
 

@@ -15,6 +15,10 @@ from train_fns import digits
 Shape = tuple[int, int, int]
 Splits = tuple[Dataset[Any], Dataset[Any] | None]
 
+# These limits lie far above real use. Past them, a typing error would fill the memory.
+LayerSize = Annotated[int, Field(gt=0, le=100_000)]
+BlockCount = Annotated[int, Field(gt=0, le=1000)]
+SamplerSteps = Annotated[int, Field(gt=0, le=1_000_000)]
 Flip = Annotated[bool, Field(description="Mirror half of the training images left to right.")]
 
 

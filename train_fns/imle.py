@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 import unbroken
-from train_fns.image_recipe import ImageRecipe, Splits
+from train_fns.image_recipe import ImageRecipe, LayerSize, Splits
 from train_fns.nearest import Nearest, nearest, nearest_of_all
 from train_fns.network_choice import CoderOptions
 
@@ -40,9 +40,11 @@ class Numbered(Dataset[tuple[Tensor, int]]):
 
 class IMLE(ImageRecipe):
     class Options(CoderOptions):
-        latent_size: PositiveInt = Field(12, description="Dimensions of the normal latent.")
+        latent_size: LayerSize = Field(12, description="Dimensions of the normal latent.")
         match_every_epochs: PositiveInt = Field(5, description="Epochs between two matchings.")
-        pool_factor: PositiveFloat = Field(5.0, description="Candidates per training example.")
+        pool_factor: PositiveFloat = Field(
+            5.0, le=10_000, description="Candidates per training example."
+        )
         projection_size: PositiveInt | None = Field(
             256, description="Match larger images in a random projection to so many values."
         )

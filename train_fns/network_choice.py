@@ -8,14 +8,14 @@ from torch import nn
 
 import unbroken
 from train_fns import coders
-from train_fns.image_recipe import ConditionalOptions, ImageOptions, Shape
+from train_fns.image_recipe import BlockCount, ConditionalOptions, ImageOptions, LayerSize, Shape
 from train_fns.networks import ResidualMlp
 from train_fns.unet import UNet, level_sides
 
 MOST_VALUES_FOR_MLP = 192  # the MLP's default width: a larger image's noise cannot fit through
 
-Width = Annotated[int, Field(gt=0, description="Width of the MLP.")]
-Blocks = Annotated[int, Field(gt=0, description="Residual blocks of the MLP.")]
+Width = Annotated[LayerSize, Field(description="Width of the MLP.")]
+Blocks = Annotated[BlockCount, Field(description="Residual blocks of the MLP.")]
 Dropout = Annotated[float, Field(ge=0, lt=1, description="Dropout inside each block.")]
 
 
@@ -45,11 +45,11 @@ class DenoiserOptions(ConditionalOptions):
     )
     width: Width = 192
     blocks: Blocks = 3
-    unet_width: int = Field(32, gt=0, multiple_of=8, description="Base channels of the U-Net.")
-    unet_multipliers: tuple[PositiveInt, ...] = Field(
+    unet_width: LayerSize = Field(32, multiple_of=8, description="Base channels of the U-Net.")
+    unet_multipliers: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(
         (1, 2, 2), min_length=1, description="Each level's channels, in `unet_width`s."
     )
-    unet_blocks: int = Field(1, gt=0, description="Residual blocks at each level.")
+    unet_blocks: BlockCount = Field(1, description="Residual blocks at each level.")
     unet_attention: tuple[PositiveInt, ...] | None = Field(
         None, description="Also attend at the levels with these sides. The middle always does."
     )
@@ -77,10 +77,10 @@ class CoderOptions(ImageOptions):
     )
     width: Width = 192
     blocks: Blocks = 2
-    conv_width: int = Field(
-        16, gt=0, multiple_of=8, description="Channels at full size. Smaller levels have up to 4×."
+    conv_width: LayerSize = Field(
+        16, multiple_of=8, description="Channels at full size. Smaller levels have up to 4×."
     )
-    conv_blocks: int = Field(1, gt=0, description="Residual blocks at each level.")
+    conv_blocks: BlockCount = Field(1, description="Residual blocks at each level.")
 
     def build_encoder(self, shape: Shape, depth: int, halvings: int) -> nn.Module:
         if self._is_mlp(shape):

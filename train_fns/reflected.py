@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import unbroken
 from train_fns.guidance import Guidance, Guided, GuidedRecipe, LabelDropout
+from train_fns.image_recipe import SamplerSteps
 from train_fns.network_choice import DenoiserOptions, Dropout
 
 SIGMA_MIN, SIGMA_MAX = 0.01, 5.0
@@ -88,7 +89,9 @@ class Reflected(GuidedRecipe):
         )
         label_dropout: LabelDropout = 0.2
         guidance: Guidance = 0.5
-        sampler_steps: unbroken.Free[int] = Field(1000, gt=0, description="Steps of the sampler.")
+        sampler_steps: unbroken.Free[SamplerSteps] = Field(
+            1000, description="Steps of the sampler."
+        )
 
     load_data_summary = GuidedRecipe.load_data_summary  # nothing else of the data is needed
     options: Options

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import unbroken
 from train_fns.guidance import Guidance, GuidedRecipe, LabelDropout, extrapolate
-from train_fns.image_recipe import ConditionalOptions, Splits
+from train_fns.image_recipe import BlockCount, ConditionalOptions, LayerSize, Splits
 from train_fns.network_choice import Dropout
 from train_fns.transformer import Cache, Transformer
 from train_fns.vae import VAE, Autoencoder, build_autoencoder
@@ -41,8 +41,8 @@ class Seq(GuidedRecipe):
         vae: Uri | Path | None = Field(
             None, union_mode="left_to_right", description="The run of stage one: a path or URI."
         )
-        width: PositiveInt = Field(64, description="Width of the transformer.")
-        blocks: PositiveInt = Field(2, description="Its blocks, each with attention.")
+        width: LayerSize = Field(64, description="Width of the transformer.")
+        blocks: BlockCount = Field(2, description="Its blocks, each with attention.")
         heads: PositiveInt = Field(4, description="Attention heads in each block.")
         dropout: Dropout = 0.1
         label_dropout: LabelDropout = 0.1
