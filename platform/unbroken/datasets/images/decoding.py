@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from unbroken.datasets.images.captions import CaptionEncoder, with_caption_read
 from unbroken.datasets.images.examples import Example, ExampleStream, LabelEncoder, split_rows
@@ -31,6 +32,8 @@ from unbroken.progress_bar import progress_bar
 from unbroken.storage.folder import Sink
 
 T = TypeVar("T")
+# Two rows: a hash of each image, and its label or a hash of its caption.
+Digests = NDArray[np.uint64]
 
 _DARK = bytes(range(17))  # all that masks of 0 and 1 hold, or 12-bit images stored in 16 bits
 _MAX_DEFAULT_SIDE = 256  # photos at full size would fill the disk, and no model takes them
@@ -61,7 +64,16 @@ class CacheIndex:
     captioned: bool = False
 
 
-def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
+def fingerprints_of(
+    digests: Digests, shape: Shape, classes: list[str], own_validation: int
+) -> list[str]:
+    """Those of the training and the validation data."""
+    layout = np.array([*shape, len(classes)], "<i8").tobytes()
+    splits = split_rows(digests.shape[1], own_validation)
+    return [xxhash.xxh3_128_hexdigest(layout + digests[:, rows].tobytes()) for rows in splits]
+
+
+def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> tuple[CacheIndex, Digests]:
     """Write the pixels of all images to `sink`, and then all labels or all captions."""
     train, *validation = read_images(files, options.labels, options.captions)
     if not train.size:
@@ -75,7 +87,7 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
         validation = []
     whole = ExampleStream.chain([train, *validation])
     encoder = CaptionEncoder() if options.captions else LabelEncoder(train.class_names)
-    digests = np.empty(whole.size, "<u8")
+    digests = np.empty((2, whole.size), "<u8")
     is_dark = True
 
     with warnings.catch_warnings():
@@ -89,7 +101,7 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
         )
         for row, (example, pixels) in enumerate(decoded):
             encoder.add(example.name, example.label if wanted else None)
-            digests[row] = xxhash.xxh3_64_intdigest(pixels)
+            digests[0, row] = xxhash.xxh3_64_intdigest(pixels)
             is_dark = is_dark and not pixels.strip(_DARK)
             sink.write(pixels)
     if is_dark:
@@ -108,15 +120,13 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> CacheIndex:
         stored = numbers.tobytes()
     sink.write(stored)
 
-    layout = np.array([*target.shape, len(classes)], "<i8").tobytes()
-    fingerprints = [
-        xxhash.xxh3_128_hexdigest(layout + digests[rows].tobytes() + numbers[rows].tobytes())
-        for rows in splits
-    ]
+    digests[1] = numbers
+    fingerprints = fingerprints_of(digests, target.shape, classes, own_validation)
     captioned = bool(options.captions)
-    return CacheIndex(
+    index = CacheIndex(
         whole.size, own_validation, target.shape, classes, fingerprints, files.notes, captioned
     )
+    return index, digests
 
 
 def _has_labels(stream: ExampleStream) -> bool:
