@@ -1,10 +1,7 @@
 """Decoded images on this node's disk. One process decodes, and the rest wait for it.
 
-Each location and choice of options has one folder. In it, KEY.bin holds the images, and KEY.json
-is written last to mark them complete. KEY is a hash of the names, sizes and times of the files.
-
-In KEY.bin, an int64 for each image follows the pixels. It is the image's label or, with captions,
-where its caption ends in the UTF-8 text that comes last.
+Each location and choice of options has one folder, which holds one entry. KEY is a hash of the
+names, sizes and times of the data's files. KEY.json is written after KEY.bin, to mark it complete.
 """
 
 import contextlib
@@ -13,19 +10,21 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from unbroken.datasets.images.decoding import CacheIndex, DecodeOptions, decode
+from unbroken.datasets.images.decoding import CacheIndex, DecodeOptions, Digests, decode
+from unbroken.datasets.images.entry import CacheDamage, CacheEntry
 from unbroken.datasets.images.files import CACHE_FOLDER, FileListing, open_files
-from unbroken.errors import InputError
+from unbroken.errors import InputError, UnbrokenError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Sink
 from unbroken.storage.location import local_path
+
+T = TypeVar("T")
 
 _VARIABLE = "UNBROKEN_CACHE_DIR"
 
@@ -34,25 +33,30 @@ _LOCK = "lock"
 _SILENT_WAIT = 5.0  # seconds
 
 
-class CacheEntry:
-    """Decoded images in a memory map. All processes of a node share one copy in the page cache."""
+class CachedImages:
+    """A location's cache entry, which is decoded again if a read finds it damaged."""
 
-    def __init__(self, file: Path, index: CacheIndex) -> None:
-        self.file, self.index = file, index
-        content = np.asarray(np.memmap(file, mode="r"))
-        size = index.count * math.prod(index.shape)
-        self.images: NDArray[np.uint8] = content[:size].reshape(index.count, *index.shape)
-        numbers, self._text = np.split(content[size:], [8 * index.count])
-        self.labels: NDArray[np.int64] = numbers.view("<i8").reshape(index.count)
-        if len(self._text) != (self.labels[-1] if index.captioned else 0):
-            raise ValueError(f"{file} has the wrong size")
+    def __init__(self, listing: FileListing, options: DecodeOptions) -> None:
+        self._location, self._options = listing.folder.location.child(listing.file), options
+        self._entry = _load(listing, options)
+        self.index = self._entry.index
 
-    def caption(self, row: int) -> str:
-        ends = self.labels
-        return self._text[ends[row - 1] if row else 0 : ends[row]].tobytes().decode()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return CacheEntry, (self.file, self.index)  # otherwise pickle would copy every pixel
+    def read(self, take: Callable[[CacheEntry], T]) -> T:
+        with contextlib.suppress(CacheDamage):
+            return take(self._entry)
+        entry = _load(FileListing.of(self._location), self._options, take)
+        if entry.index.fingerprints != self.index.fingerprints:
+            raise InputError(
+                f"{self._entry.file} was damaged, and {self._location} has changed since it was "
+                "loaded. Restore the data, or start a new run."
+            )
+        self._entry = entry
+        try:
+            return take(entry)
+        except CacheDamage as damage:
+            raise UnbrokenError(
+                f"{damage}, though it was just written. Set {_VARIABLE} to another disk."
+            ) from None
 
 
 def _cache_root() -> Path:
@@ -60,22 +64,39 @@ def _cache_root() -> Path:
     return Path(local_path(os.environ.get(_VARIABLE) or str(usual)))
 
 
-def load_cached(listing: FileListing, options: DecodeOptions) -> CacheEntry:
+def _load(
+    listing: FileListing,
+    options: DecodeOptions,
+    failed_read: Callable[[CacheEntry], object] | None = None,
+) -> CacheEntry:
+    """A `failed_read` is repeated, and passes if another process has mended the entry since."""
     place = listing.folder.uri(""), listing.file
     folder_name = _key(_FORMAT, place, list(_without_defaults(options).values()))
     folder = DiskFolder(_cache_root() / CACHE_FOLDER / folder_name)
-    key = _key(sorted(listing.stamps.items()))
+    file = folder.path / f"{_key(sorted(listing.stamps.items()))}.bin"
+    sums = file.with_suffix(".sums")
+
+    def stored(may_hash: bool) -> CacheEntry | None:
+        """None if it is absent or damaged."""
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, IndexError):
+            entry = CacheEntry.open(file, hash_anew=may_hash and not sums.exists())
+            if failed_read:
+                failed_read(entry)
+            return entry
+        return None
+
     try:
-        if entry := _read(folder, key):
+        # One process hashes an earlier release's entry for all, unless the cache is read-only.
+        if entry := stored(may_hash=not os.access(folder.path, os.W_OK)):
             return entry
         with _locked(folder, listing) as has_lock:
-            if entry := _read(folder, key):
+            if not (entry := stored(may_hash=True)):
+                _clear(folder, file, has_lock)
+                entry = _build(folder, file, listing, options)
+            elif sums.exists():
                 return entry
-            if has_lock:  # delete what a kill left, and entries for files that have changed
-                for name in folder.list().keys() - {_LOCK}:
-                    with contextlib.suppress(OSError):  # NFS cannot delete a file that is mapped
-                        folder.delete(name)
-            return _build(folder, key, listing, options)
+            folder.write(sums.name, entry.sums())
+        return stored(may_hash=False) or entry  # with its digests mapped, so that all share them
     except OSError as error:
         raise InputError(
             f"Cannot cache the images in {_cache_root()}: {error.strerror or error}. "
@@ -105,23 +126,26 @@ def _locked(folder: DiskFolder, listing: FileListing) -> Iterator[bool]:
         yield has_lock
 
 
-def _read(folder: DiskFolder, key: str) -> CacheEntry | None:
-    try:
-        index = CacheIndex(**json.loads(folder.read(f"{key}.json")))
-        return CacheEntry(folder.path / f"{key}.bin", index)
-    except (FileNotFoundError, ValueError, TypeError):  # absent, or cut short
-        return None
+def _clear(folder: DiskFolder, file: Path, has_lock: bool) -> None:
+    """Delete a damaged entry, what a kill left, and entries for files that have changed."""
+    if (index := file.with_suffix(".json")).exists():
+        print(f"Warning: {file} is damaged, and is decoded again.", file=sys.stderr, flush=True)
+        folder.delete(index.name)  # first, so that after a kill the next load decodes at once
+    for name in folder.list().keys() - {_LOCK} if has_lock else ():
+        with contextlib.suppress(OSError):  # NFS cannot delete a file that is mapped
+            folder.delete(name)
 
 
 def _build(
-    folder: DiskFolder, key: str, listing: FileListing, options: DecodeOptions
+    folder: DiskFolder, file: Path, listing: FileListing, options: DecodeOptions
 ) -> CacheEntry:
-    indexes: list[CacheIndex] = []
+    decoded: list[tuple[CacheIndex, Digests]] = []
 
     def write(sink: Sink) -> None:
         with open_files(listing, folder.path) as files:
-            indexes.append(decode(files, options, sink))
+            decoded.append(decode(files, options, sink))
 
-    folder.write(f"{key}.bin", write)
-    folder.write(f"{key}.json", json.dumps(_without_defaults(indexes[-1])).encode())
-    return CacheEntry(folder.path / f"{key}.bin", indexes[-1])
+    folder.write(file.name, write)
+    index, digests = decoded[-1]
+    folder.write(file.with_suffix(".json").name, json.dumps(_without_defaults(index)).encode())
+    return CacheEntry(file, index, digests)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from unbroken.datasets.images.cache import CacheEntry, load_cached
+from unbroken.datasets.images.cache import CachedImages
 from unbroken.datasets.images.decoding import DecodeOptions
 from unbroken.datasets.images.examples import split_rows
 from unbroken.datasets.images.files import FileListing
@@ -33,17 +33,19 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     fingerprint: str
     """A hash of the decoded images and their labels or captions, in order."""
 
-    def __init__(self, entry: CacheEntry, rows: Indices, fingerprint: str) -> None:
-        self._entry, self._rows = entry, rows
-        channels, height, width = entry.index.shape
+    def __init__(self, cache: CachedImages, rows: Indices, fingerprint: str) -> None:
+        self._cache, self._rows = cache, rows
+        channels, height, width = cache.index.shape
         self.shape = channels, height, width
-        self.classes = tuple(entry.index.classes)
+        self.classes = tuple(cache.index.classes)
         self.fingerprint = fingerprint
 
     @functools.cached_property
     def captions(self) -> tuple[str, ...]:
         """Each image's caption, in order. Empty if captions were not asked for."""
-        return tuple(map(self._entry.caption, self._rows)) if self._entry.index.captioned else ()
+        if not self._cache.index.captioned:
+            return ()
+        return tuple(self._cache.read(lambda entry: entry.captions(self._rows)))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -53,14 +55,16 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, Any]]:
         rows = self._rows.take(indices)
-        images = torch.from_numpy(self._entry.images[rows])  # a copy
-        if self._entry.index.captioned:
-            return list(zip(images, map(self._entry.caption, rows), strict=True))
-        return list(zip(images, torch.from_numpy(self._entry.labels[rows]), strict=True))
+        images = torch.from_numpy(self._cache.read(lambda entry: entry.images(rows)))
+        if self._cache.index.captioned:
+            captions = self._cache.read(lambda entry: entry.captions(rows))
+            return list(zip(images, captions, strict=True))
+        labels = torch.from_numpy(self._cache.read(lambda entry: entry.labels(rows)))
+        return list(zip(images, labels, strict=True))
 
     def __repr__(self) -> str:
         shape = "×".join(map(str, self.shape))
-        kind = "with captions" if self._entry.index.captioned else f"{len(self.classes)} classes"
+        kind = "with captions" if self._cache.index.captioned else f"{len(self.classes)} classes"
         return f"<ImageSet of {len(self):,} images, {shape}, {kind}>"
 
 
@@ -89,14 +93,14 @@ def load_images(
     size = _height_and_width(image_size)
     options = DecodeOptions(size, channels, False if captions else labels, captions or False)
     try:
-        entry = load_cached(FileListing.of(location), options)
+        cache = CachedImages(FileListing.of(location), options)
     except InputError as error:  # file names and labels may hold terminal escape codes
         raise InputError(printable_lines(str(error))) from None
-    index = entry.index
+    index = cache.index
     for note in index.notes:
         print(f"Warning: {printable_lines(note)}", file=sys.stderr, flush=True)
     splits = zip(split_rows(index.count, index.own_validation), index.fingerprints, strict=True)
-    train, validation = (ImageSet(entry, rows, fingerprint) for rows, fingerprint in splits)
+    train, validation = (ImageSet(cache, rows, fingerprint) for rows, fingerprint in splits)
     return train, validation if len(validation) else None
 
 
