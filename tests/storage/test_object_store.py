@@ -189,3 +189,4 @@ def test_a_segmented_log_behaves_like_a_file(actions):
             log.append(len(expected), action)
             expected += action
         assert (log.size(), log.read(), log.read(5)) == (len(expected), expected, expected[5:])
+        assert log.read(2, 7) == expected[2:7]

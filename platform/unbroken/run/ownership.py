@@ -33,9 +33,11 @@ _LEGACY_TOKEN = "token"
 def own(folder: Folder) -> Iterator[str]:
     """Own the run, or refuse if a live process does. Yields the launch's ticket."""
     with contextlib.ExitStack() as stack:
+        stack.callback(folder.anchor, None)
         is_locked = _lock_launch(folder, stack)
         while (launch := _try_to_own(folder, is_locked, stack)) is None:
             time.sleep(secrets.randbelow(1000) / 1000)  # so that two do not bid at once again
+        folder.anchor(OWNER)
         yield launch
 
 
@@ -69,7 +71,7 @@ def is_owned(folder: Folder) -> bool:
 @contextlib.contextmanager
 def as_owner(folder: Folder, launch: str) -> Iterator[Claims]:
     """Wrap a launch's own changes in this. It raises if another launch has taken over."""
-    with folder.lock(_WRITE_LOCK, _WRITE_TIMEOUT):
+    with _write_lock(folder):
         yield require_launch(folder, launch)
 
 
@@ -89,8 +91,10 @@ class Fence:
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """Wrap each change in this. Where there are locks, no takeover can come in between."""
-        with self._folder.lock(_WRITE_LOCK, _WRITE_TIMEOUT):
+        with _write_lock(self._folder):
             claims = Claims.read(self._folder)
+            if not claims.tickets(_LAUNCH):
+                raise _gone(self._folder)
             holders = claims.holder(_LAUNCH), claims.holder(self._role)
             # The first release ignores claims, so if its token has appeared, we yield to it.
             if holders != (self._launch, self._ticket) or _LEGACY_TOKEN in claims.names:
@@ -104,11 +108,24 @@ def require_launch(folder: Folder, launch: str) -> Claims:
     if claims.holder(_LAUNCH) is None:
         raise InputError(
             f"{folder} cannot be seen from the worker on {socket.gethostname()}. "
-            "Give a --run-dir that every node shares: a mounted file system, s3:// or gs://."
+            "Give a --run-dir that every node shares: a mounted file system, s3:// or gs://. "
+            "If it was just moved, resume it at its new place."
         )
     if claims.holder(_LAUNCH) != launch:
         raise _superseded(folder)
+    folder.anchor(OWNER)
     return claims
+
+
+@contextlib.contextmanager
+def _write_lock(folder: Folder) -> Iterator[None]:
+    try:
+        with folder.lock(_WRITE_LOCK, _WRITE_TIMEOUT):
+            yield
+    except FileNotFoundError:
+        if Claims.read(folder).names:
+            raise
+        raise _gone(folder) from None
 
 
 def _lock_launch(folder: Folder, stack: contextlib.ExitStack) -> bool:
@@ -135,6 +152,13 @@ def _in_use(folder: Folder, launch: str | None) -> InputError:
     launcher = Launcher.read(folder, launch) if launch else None
     who = f"process {launcher.pid} on {launcher.host}" if launcher else "another process"
     return InputError(f"{folder} is in use by {who}. Stop that first, or choose another --run-dir.")
+
+
+def _gone(folder: Folder) -> SupersededError:
+    return SupersededError(
+        f"{folder}, or its {OWNER}/, was moved or deleted while in use, so this process stops. "
+        "After a move, all that it saved is there. Repeat the command with the new place."
+    )
 
 
 def _superseded(folder: Folder) -> SupersededError:

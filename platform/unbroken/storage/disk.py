@@ -44,15 +44,17 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _read(path: Path, start: int) -> bytes:
+def _read(path: Path, start: int, stop: int | None) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
-        return file.read()
+        return file.read(None if stop is None else max(stop - start, 0))
 
 
-def _make_folder(path: Path) -> None:
+def _make_folder(path: Path, anchor: Path | None) -> None:
     if not path.is_dir():
-        _make_folder(path.parent)
+        if anchor and not anchor.is_dir():
+            raise FileNotFoundError(errno.ENOENT, "the folder is gone", str(anchor.parent))
+        _make_folder(path.parent, anchor)
         path.mkdir(exist_ok=True)
         _sync(path.parent)
 
@@ -81,17 +83,18 @@ def _walk(
 
 
 class DiskLog(Log):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, anchor: Path | None) -> None:
         self._path = path
+        self._anchor = anchor
 
     def size(self) -> int:
         return self._path.stat().st_size if self._path.exists() else 0
 
-    def read(self, start: int = 0) -> bytes:
-        return _read(self._path, start) if self._path.exists() else b""
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        return _read(self._path, start, stop) if self._path.exists() else b""
 
     def append(self, offset: int, data: bytes) -> None:
-        _make_folder(self._path.parent)
+        _make_folder(self._path.parent, self._anchor)
         with self._path.open("ab") as file:
             if file.tell() > offset:  # an earlier try got part of the way
                 file.truncate(offset)
@@ -109,27 +112,38 @@ class DiskLog(Log):
     def compact(self) -> None:
         """On a disk, the log is always one file."""
 
+    def stranded(self) -> list[str]:
+        return []
+
 
 class DiskFolder(Folder):
     moves_atomically = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, anchor: Path | None = None) -> None:
         self.path = path
+        self._anchor = anchor
         self.location = Location(str(path))
 
     def child(self, name: str) -> Folder:
-        return DiskFolder(self.path / name)
+        return DiskFolder(self.path / name, self._anchor)
+
+    def anchor(self, name: str | None) -> None:
+        self._anchor = None if name is None else self.path / name
 
     def list(self, name: str = "") -> dict[str, Entry]:
         entries = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path / name) as found:
             for entry in found:
-                with contextlib.suppress(FileNotFoundError):  # a live run may have just renamed it
+                try:
                     entries[entry.name] = Entry(entry.stat().st_size, entry.is_dir())
+                except OSError as error:
+                    # A live run may have just renamed it, or it is a link that leads nowhere.
+                    if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+                        raise
         return entries
 
-    def read(self, name: str, start: int = 0) -> bytes:
-        return _read(self.path / name, start)
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        return _read(self.path / name, start, stop)
 
     def open(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb")
@@ -143,7 +157,7 @@ class DiskFolder(Folder):
 
     def write(self, name: str, content: Content, cached: bool = True) -> None:
         target = self.path / name
-        _make_folder(target.parent)
+        _make_folder(target.parent, self._anchor)
         draft = target.with_name(f"{UNFINISHED}-{secrets.token_hex(4)}")
         try:
             with draft.open("wb") as file:
@@ -168,16 +182,16 @@ class DiskFolder(Folder):
             shutil.rmtree(self.path / name)
 
     def move(self, source: str, target: str) -> None:
-        _make_folder((self.path / target).parent)
+        _make_folder((self.path / target).parent, self._anchor)
         (self.path / source).rename(self.path / target)
         _sync((self.path / target).parent)
 
     def log(self, name: str) -> Log:
-        return DiskLog(self.path / name)
+        return DiskLog(self.path / name, self._anchor)
 
     @contextlib.contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[bool]:
-        _make_folder((self.path / name).parent)
+        _make_folder((self.path / name).parent, self._anchor)
         descriptor = os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o666)
         _lock_descriptors.add(descriptor)
         try:

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
@@ -13,6 +15,7 @@ from unbroken.storage.location import Location
 # Starts the name of anything half written or half deleted. Readers ignore such names, and the
 # next writer removes them.
 UNFINISHED = ".unfinished"
+BLOCK_BYTES = 4 * 2**20  # how much of a long file is read at a time
 
 
 class Sink(Protocol):
@@ -39,8 +42,8 @@ class Log(ABC):
     def size(self) -> int: ...
 
     @abstractmethod
-    def read(self, start: int = 0) -> bytes:
-        """Everything from byte `start` on. A log that does not exist is empty."""
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """The bytes `[start:stop]`. A log that does not exist is empty."""
 
     @abstractmethod
     def append(self, offset: int, data: bytes) -> None:
@@ -56,6 +59,16 @@ class Log(ABC):
     @abstractmethod
     def compact(self) -> None:
         """Leave the log as one plain file."""
+
+    @abstractmethod
+    def stranded(self) -> list[str]:
+        """Files with later parts of the log, which a lost part has cut off from it."""
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """What `read` gives, a little at a time. For a log that nobody is changing."""
+        stop = self.size() if stop is None else stop
+        for offset in range(start, stop, BLOCK_BYTES):
+            yield self.read(offset, min(offset + BLOCK_BYTES, stop))
 
 
 class Folder(ABC):
@@ -85,7 +98,7 @@ class Folder(ABC):
         """What a sub-folder holds; nothing if it does not exist."""
 
     @abstractmethod
-    def read(self, name: str, start: int = 0) -> bytes: ...
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes]:
@@ -128,6 +141,25 @@ class Folder(ABC):
 
         Raises TimeoutError if someone else holds it for `timeout` seconds.
         """
+
+    @abstractmethod
+    def anchor(self, name: str | None) -> None:
+        """From now on, create a folder only while the sub-folder `name` exists. None ends that.
+
+        A write to a folder that was moved away then fails, and does not make it again.
+        """
+
+    def write_blocks(self, name: str, blocks: Iterable[bytes]) -> None:
+        """Replace a file atomically, in little memory. `blocks` may be read from that file."""
+        with tempfile.SpooledTemporaryFile(BLOCK_BYTES) as spool:
+            for block in blocks:  # all of them first, so that a failed read leaves no partial file
+                spool.write(block)
+
+            def copy(sink: Sink) -> None:
+                spool.seek(0)
+                shutil.copyfileobj(spool, sink)
+
+            self.write(name, copy)
 
     def read_if_present(self, name: str) -> bytes | None:
         try:

@@ -162,6 +162,9 @@ class ObjectFolder(Folder):
     def child(self, name: str) -> Folder:
         return ObjectFolder(self.location.child(name))
 
+    def anchor(self, name: str | None) -> None:
+        """An object store has no folders to create."""
+
     def list(self, name: str = "") -> dict[str, Entry]:
         # On GCS, Arrow's flat listing leaves out the folders that have no marker object.
         entries = {}
@@ -178,10 +181,10 @@ class ObjectFolder(Folder):
         found = _retried(lambda: self._filesystem.get_file_info(selector))
         return {info.path[len(base) + 1 :]: info for info in found}
 
-    def read(self, name: str, start: int = 0) -> bytes:
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         def download() -> bytes:
             with self._filesystem.open_input_file(self._path(name)) as file:
-                return _read_range(file, start, file.size())
+                return _read_range(file, start, file.size() if stop is None else stop - start)
 
         return _retried(download)
 

@@ -42,12 +42,14 @@ class SegmentedLog(Log):
     def size(self) -> int:
         return sum(segment.size for segment in self._segments()[0])
 
-    def read(self, start: int = 0) -> bytes:
-        return b"".join(
-            self._folder.read(segment.name, max(start - segment.offset, 0))
-            for segment in self._segments()[0]
-            if segment.offset + segment.size > start
-        )
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        pieces = []
+        for offset, size, name in self._segments()[0]:
+            # No more than was listed, since a compaction may have made the first segment longer.
+            first, last = max(start - offset, 0), size if stop is None else min(stop - offset, size)
+            if first < last:
+                pieces.append(self._folder.read(name, first, last))
+        return b"".join(pieces)
 
     def append(self, offset: int, data: bytes) -> None:
         self._folder.write(self._segment_name(offset), data)
@@ -60,8 +62,7 @@ class SegmentedLog(Log):
             if segment.offset >= size:
                 self._folder.delete(segment.name)
             elif segment.offset + segment.size > size:
-                kept = self._folder.read(segment.name)[: size - segment.offset]
-                self._folder.write(segment.name, kept)
+                self._folder.write_blocks(segment.name, self.blocks(segment.offset, size))
 
     def sync(self) -> None:
         """An upload that returned is durable."""
@@ -70,6 +71,15 @@ class SegmentedLog(Log):
         chain, leftovers = self._segments()
         appended = [segment.name for segment in chain if segment.name != self._name]
         if appended:
-            self._folder.write(self._name, self.read())
+            self._folder.write_blocks(self._name, self.blocks())
+        stranded = self._beyond(chain, leftovers)
         for name in appended + leftovers:
-            self._folder.delete(name)
+            if name not in stranded:
+                self._folder.delete(name)
+
+    def stranded(self) -> list[str]:
+        return self._beyond(*self._segments())
+
+    def _beyond(self, chain: list[_Segment], leftovers: list[str]) -> list[str]:
+        end = self._segment_name(sum(segment.size for segment in chain))
+        return sorted(name for name in leftovers if name > end)
