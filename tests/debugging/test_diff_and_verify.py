@@ -70,6 +70,19 @@ def test_free_settings_that_shape_previews_and_scores(unbroken, finished):
     }
 
 
+def test_a_newer_free_setting_is_told_from_an_option_of_its_name(unbroken, finished):
+    train("other", hang_timeout=99, audit_every_updates=None)
+    status, output = unbroken("diff", finished, "other")
+    assert (status, "left out" in output, output.count("never touches")) == (0, False, 3), output
+
+    option = "class Options(Options):\n        hang_timeout: int = 1"
+    source = "from tests.support.recipes import Awkward\nOptions = Awkward.Options\n"
+    Path("own.py").write_text(f"{source}class Own(Awkward):\n    {option}")
+    for value in (1, 2):
+        train(f"own{value}", "own.py:Own", stop_at=1, hang_timeout=value)
+    assert "left out, because of hang_timeout" in unbroken("diff", "own1", "own2")[1]
+
+
 def test_runs_that_diverged(unbroken):
     settings = {"fault": "loss", "diverge_after_skips": 1}
     train("stopped", NON_FINITE, stop_at=1, **settings)
@@ -99,7 +112,7 @@ def test_runs_that_diverged(unbroken):
         (lambda log: log.unlink(), "log.jsonl is missing"),
         (
             lambda log: log.write_text("".join(log.read_text().splitlines(True)[-3:])),
-            "log.jsonl lacks steps 4, 5, 8",
+            "log.jsonl lacks steps 0, 4, 5, 8",
         ),
         (lambda log: shutil.rmtree(log.parent / "samples"), "step-00000007.png is missing"),
     ],

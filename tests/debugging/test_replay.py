@@ -137,7 +137,8 @@ def test_damage_and_pruning_make_the_replay_start_further_back(unbroken, run, mo
 
 def test_a_run_that_started_from_existing_weights_needs_a_checkpoint(unbroken, run):
     record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"lineage": {"source": "elsewhere"}}))
+    forked = {"lineage": {"source": "elsewhere"}, "checksum": None}
+    (run / "run.json").write_text(json.dumps(record | forked))
     shutil.rmtree(run / "checkpoints/step-00000000")
     status, output = unbroken("replay", run, "--step", 5)
     assert status == 2

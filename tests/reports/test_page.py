@@ -87,7 +87,7 @@ def test_users_text_is_escaped(run, sweep):
 
 
 def test_a_long_log_keeps_its_spikes_and_makes_a_small_page(run, monkeypatch):
-    monkeypatch.setattr("unbroken.run.log_reader._TABLE_BYTES", 100_000)
+    monkeypatch.setattr("unbroken.run.log_reader.BLOCK_BYTES", 100_000)
     losses = [1.0] * 40_000
     losses[12_344], losses[30_000] = 777.0, 0.125
     write_log(run, losses)

@@ -25,7 +25,8 @@ def report(*paths):
 
 
 def edit(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    content = json.loads(file.read_text()) | changes
+    file.write_text(json.dumps({k: v for k, v in content.items() if k != "checksum"}))
 
 
 class Page(HTMLParser):

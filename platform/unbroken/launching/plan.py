@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unbroken.checkpointing.manifest import Manifest
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.events import EventSink, ignore
@@ -21,14 +22,17 @@ from unbroken.randomness import CPU
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
-from unbroken.run.layout import CONFIG, require_durable, require_vacant
+from unbroken.run.damage import CONFIG_MEND, examine_logs
+from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
 from unbroken.run.record import RunRecord, code_path, read_config
 from unbroken.run.run import Run
-from unbroken.settings.changes import Change, changes_between, refused_on_resume
+from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
 from unbroken.settings.config import Config, resolve, with_stored_keys
+from unbroken.settings.schema import Options
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
 from unbroken.training.state import State
+from unbroken.wording import listed
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Plan:
     changes: tuple[Change, ...] = ()
     warnings: tuple[str, ...] = ()
     lineage: Lineage | None = None
+    mends: bool = False  # whether it writes a lost or damaged file again, even in a finished run
 
 
 def using_storage(place: object) -> contextlib.AbstractContextManager[None]:
@@ -75,12 +80,12 @@ def plan_train(
             "Choose another --run-dir."
         )
     # `train` does not read config.yaml, so without this check it would silently undo an edit there.
-    edited = resolve(recipe_type.Options, record.settings, read_config(folder))
+    edited = _with_edits(folder, record, recipe_type.Options)
     for edit in changes_between(record.settings, edited):
         if config.values()[edit.key] not in (edit.new, given.get(edit.key, edit.new)):
             raise InputError(
                 f"{folder.show(CONFIG)} was edited ({edit}), and `train` does not read it. "
-                "Use `resume`, or give that setting too."
+                "Use `resume`, or give that setting too. If nobody edited it, delete the file."
             )
     return _plan_existing_run(folder, record, recipe, config)
 
@@ -91,21 +96,36 @@ def plan_resume(folder: Folder, given: Mapping[str, Any]) -> Plan:
     record = run.record
     recipe, from_copy = run.find_recipe()
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
-    edited = resolve(recipe.load().Options, {}, record.settings | read_config(folder))
+    edited = _with_edits(folder, record, recipe.load().Options)
     config = resolve(recipe.load().Options, edited.values(), given)
     check_preview_prompts(recipe.load(), config.settings)
     plan = _plan_existing_run(folder, record, recipe, config)
     if from_copy:
         warning = f"{recipe.target} is gone, so the run's own copy is used: {record.code}."
-        return dataclasses.replace(plan, warnings=(warning,))
+        return dataclasses.replace(plan, warnings=(warning, *plan.warnings))
     return plan
+
+
+def _with_edits(folder: Folder, record: RunRecord, options_type: type[Options]) -> Config:
+    """The stored settings, and over them whatever config.yaml says now."""
+    resolve(options_type, {}, record.settings)  # what fails here is not the fault of config.yaml
+    try:
+        with using_storage(folder):
+            edits = read_config(folder)
+    except InputError as error:
+        raise InputError(f"{error} {CONFIG_MEND}") from None
+    try:
+        return resolve(options_type, record.settings, edits)
+    except InputError as error:
+        raise InputError(f"{folder.show(CONFIG)}: {error} {CONFIG_MEND}") from None
 
 
 def _plan_existing_run(
     folder: Folder, record: RunRecord, recipe: RecipeReference, config: Config
 ) -> Plan:
+    run = Run(folder)
     with using_storage(folder):
-        newest = Run(folder).checkpoints.newest_manifest()
+        newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
     done = (newest.step, newest.run_details.examples) if newest else (0, 0)
     if refused := refused_on_resume(record.settings, config, *done):
         lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
@@ -114,17 +134,44 @@ def _plan_existing_run(
                 "max_steps can only be raised, and under a cosine only during the warmup. "
                 "--stop-at ends a run early."
             )
+        if edited := [c.key for c in refused if in_config.get(c.key, c.old) != c.old]:
+            lines.append(f"{folder.show(CONFIG)} has changed {listed(edited)}. {CONFIG_MEND}")
         lines.append(_fork_advice(folder, record, recipe, config, newest.step if newest else None))
         raise InputError("\n".join(lines))
     warnings = []
+    if record.is_stand_in:
+        warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
     if record.code and record.code != code_path(recipe):
         warnings.append(
             f"{recipe.target} differs from the code that trained the run so far ({record.code}). "
             "The bits stay the same only if the edit leaves training as it was."
         )
     changes = changes_between(record.settings, config)
+    mends = record.is_stand_in or not record.settings.keys() <= in_config.keys()
+    with using_storage(folder):
+        changes += _unrecorded_changes(run, newest, record, config) if newest else []
+        # Otherwise workers start, and the one that rewinds the logs examines them.
+        if newest and newest.step == config.settings.max_steps and not (mends or changes):
+            of_log, of_table = examine_logs(run)
+            mends = bool(of_table)
+            warnings += [] if mends else of_log
     lineage = Lineage.from_stored(record.lineage) if record.lineage else None
-    return Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage)
+    return Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage, mends)
+
+
+def _unrecorded_changes(
+    run: Run, newest: Manifest, record: RunRecord, config: Config
+) -> list[Change]:
+    """What a launch put in run.json, and then ended before an attempt could record it."""
+    saved = newest.run_details.settings
+    changes = [
+        Change(key, saved[key], new)
+        for key, new in config.values().items()
+        if saved.get(key, new) != new == record.settings.get(key) and is_free(key, config.options)
+    ]
+    since = (a for a in (run.attempts() if changes else ()) if (a.from_step or 0) >= newest.step)
+    recorded = {key for attempt in since for key in attempt.changed_keys}
+    return [change for change in changes if change.key not in recorded]
 
 
 def _fork_advice(
@@ -156,7 +203,8 @@ def with_lineage(
 ) -> Plan:
     """Choose and check the --init-from source. A run that has trained never opens it again."""
     if plan.folder and plan.record:
-        _require_same_init(plan, init)
+        if not plan.record.is_stand_in:  # the command that mends a record needs no --init-from
+            _require_same_init(plan, init)
         run = Run(plan.folder)
         if not plan.lineage or run.checkpoints.steps() or run.last_attempt():
             return plan

@@ -1,8 +1,10 @@
 """The names in a run directory, and the checks on where a run or an output may be put."""
 
 import contextlib
+import itertools
 import re
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
 from unbroken.checkpointing.reader import CHECKPOINTS, FROZEN
 from unbroken.errors import InputError, os_errors_as_input
@@ -17,6 +19,7 @@ TRAIN_LOG = "train_log.csv"
 LOG = "log.jsonl"
 ATTEMPTS = "attempts"
 CODE = "code"
+DAMAGED = "damaged"
 SAMPLES = "samples"
 SNAPSHOTS = "snapshots"
 TENSORBOARD = "tensorboard"
@@ -76,6 +79,15 @@ def discard(folder: Folder) -> None:
             folder.delete(name)
     folder.delete(RECORD)
     forget_claims(folder)
+
+
+def set_aside(folder: Folder, name: str, blocks: Iterable[bytes]) -> str:
+    """Keep what cannot be read of the file `name`, before that is replaced. Returns where."""
+    file, taken = PurePosixPath(name.replace("/", "-")), folder.list(DAMAGED)
+    names = (f"{file.stem}-{number}{file.suffix}" for number in itertools.count(1))
+    path = f"{DAMAGED}/{next(name for name in names if name not in taken)}"
+    folder.write_blocks(path, blocks)
+    return folder.show(path)
 
 
 def write_output(location: LocationLike, content: Content) -> str:

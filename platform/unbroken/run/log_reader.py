@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from unbroken.errors import UnbrokenError
 from unbroken.run.layout import LOG
-from unbroken.run.log_format import Row, logged_step, parse_row
-from unbroken.storage.folder import Folder, Log
+from unbroken.run.log_format import Row, parse_row
+from unbroken.storage.folder import BLOCK_BYTES, Folder, Log
 
 if TYPE_CHECKING:
     import pyarrow
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TRIES = 5
-_TABLE_BYTES = 1 << 22
-_WHOLE_LINE = re.compile(rb'^\{"event": "(\w+)", "step": (\d+),.*\}\r?\n', re.MULTILINE)
+_TAIL_BYTES = 1 << 16
+_WHOLE_LINE = re.compile(rb'^\{"event": "(\w+)", "step": (\d{1,18}),.*\}\r?\n', re.MULTILINE)
 
 
 class LogLine(NamedTuple):
@@ -32,61 +32,87 @@ class LogLine(NamedTuple):
 
 
 class LogReader:
-    """The log as it was at one moment. It may have millions of rows, so parsing is lazy."""
+    """A log, as far as it went at one moment. It may have millions of rows, so it is streamed."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(
+        self, head: bytes, size: int = 0, read: Callable[[int, int], bytes] | None = None
+    ) -> None:
+        """`head` is the first block, which most logs fit in. `read(start, stop)` gives the rest."""
+        self._head, self._read = head, read
+        self.size = max(size, len(head))
 
     @classmethod
-    def read(cls, folder: Folder) -> Self:
-        def read_unless_duplicated(log: Log) -> bytes | None:
-            # During compaction a segment can be read twice, which makes the data too long.
-            return data if len(data := log.read()) <= log.size() else None
+    def read(cls, folder: Folder, name: str = LOG) -> Self:
+        def read(start: int, stop: int) -> bytes:
+            return _beside_writer(folder, name, lambda log: log.read(start, stop))
 
-        return cls(_beside_writer(folder, read_unless_duplicated))
+        head = read(0, BLOCK_BYTES)
+        return cls(head, folder.log(name).size() if len(head) == BLOCK_BYTES else 0, read)
+
+    def blocks(self) -> Iterator[bytes]:
+        """A few megabytes of whole lines at a time. Only damage makes a line too long for one."""
+        start, block = 0, self._head
+        while block:
+            if start + len(block) < self.size:
+                block = block[: block.rfind(b"\n") + 1] or block
+            yield block
+            start += len(block)
+            stop = min(start + BLOCK_BYTES, self.size)
+            block = self._read(start, stop) if self._read and start < stop else b""
+
+    def lines(self) -> Iterator[bytes]:
+        """Every line, whether damaged or not."""
+        for block in self.blocks():
+            yield from io.BytesIO(block)
 
     def after(self, step: int) -> Iterator[LogLine]:
-        def step_from(offset: int) -> int:
-            match = _WHOLE_LINE.search(self._data, offset)
-            return int(match[2]) if match else step + 1
-
-        start = bisect.bisect_right(range(len(self._data)), step, key=step_from)
-        return map(_line, _WHOLE_LINE.finditer(self._data, start))
+        """The lines that look like rows. Parsing them is left to the caller."""
+        for block in self.blocks():
+            yield from map(_line, _WHOLE_LINE.finditer(block, _offset_after(step, block)))
 
     def skipped_steps(self) -> set[int]:
         return {line.step for line in self.after(0) if line.event == "skip"}
 
-    def numbered(self) -> Iterator[tuple[int, LogLine | None]]:
-        """Every line but a torn last one. None stands for a line that does not look like a row."""
-        for number, text in enumerate(io.BytesIO(self._data), 1):
-            if text.endswith(b"\n"):
-                yield number, _line(match) if (match := _WHOLE_LINE.match(text)) else None
-
     def tables(self) -> Iterator["pyarrow.Table"]:
         """All rows in bulk, a few megabytes at a time. Damaged lines are left out."""
-        start = 0
-        while start < len(self._data):
-            end = self._data.find(b"\n", start + _TABLE_BYTES) + 1 or len(self._data)
-            yield from _parse_together(self._data[start:end])
-            start = end
+        for block in self.blocks():
+            yield from _parse_together(block)
 
 
 def read_logged_step(folder: Folder) -> int:
-    """The step of the last row, or 0. It reads only the end of the log."""
-    return _beside_writer(folder, logged_step)
+    """The step of the last whole row, or 0. It reads only the end of the log."""
+    return _beside_writer(folder, LOG, _last_step)
+
+
+def _last_step(log: Log) -> int:
+    stop, span = log.size(), _TAIL_BYTES
+    while stop > 0:
+        for line in reversed(log.read(max(stop - span, 0), stop).split(b"\n")[:-1]):
+            if row := parse_row(line):
+                return row["step"]
+        # The reads overlap, so that each row is whole in one of them.
+        stop, span = stop - span + _TAIL_BYTES // 2 if stop > span else 0, BLOCK_BYTES
+    return 0
+
+
+def _offset_after(step: int, block: bytes) -> int:
+    def step_from(offset: int) -> int:
+        match = _WHOLE_LINE.search(block, offset)
+        return int(match[2]) if match else step + 1
+
+    return bisect.bisect_right(range(len(block)), step, key=step_from) if step >= 0 else 0
 
 
 def _line(match: re.Match[bytes]) -> LogLine:
     return LogLine(int(match[2]), match[1].decode(), match[0])
 
 
-def _beside_writer(folder: Folder, read: Callable[[Log], T | None]) -> T:
-    """Retries, since segments vanish or come twice while a run in a bucket compacts its log."""
+def _beside_writer(folder: Folder, name: str, read: Callable[[Log], T]) -> T:
+    """Retries, since segments vanish while a run in a bucket compacts its log."""
     for _ in range(_TRIES):
         with contextlib.suppress(FileNotFoundError):
-            if (found := read(folder.log(LOG))) is not None:
-                return found
-    raise UnbrokenError(f"{folder.show(LOG)} keeps being rewritten. Try again.")
+            return read(folder.log(name))
+    raise UnbrokenError(f"{folder.show(name)} keeps being rewritten. Try again.")
 
 
 def _parse_together(lines: bytes) -> Iterator["pyarrow.Table"]:

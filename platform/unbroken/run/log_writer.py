@@ -4,35 +4,54 @@ A slow or failing store therefore never holds up a step, and nothing is dropped 
 """
 
 import collections
+import contextlib
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import xxhash
 
 from unbroken.checkpointing.commit import Guard
 from unbroken.events import EventSink, Warned
 from unbroken.run import log_format, tensorboard
-from unbroken.run.layout import ATTEMPTS, CODE, LOG, SAMPLES, TENSORBOARD, TRAIN_LOG
+from unbroken.run.claims import OWNER
+from unbroken.run.layout import ATTEMPTS, CODE, DAMAGED, LOG, SAMPLES, TENSORBOARD, TRAIN_LOG
 from unbroken.run.log_format import Row
+from unbroken.run.log_reader import read_logged_step
 from unbroken.run.previews import preview_stem, stored_previews
+from unbroken.run.rewind import rewind_logs
+from unbroken.run.run import Run
 from unbroken.samples import Samples
 from unbroken.storage.folder import Folder, Log
 
 _DISK_FLUSH_SECONDS = 1.0
 _OBJECT_FLUSH_SECONDS = 60.0  # each flush makes an object
+# The checksums of the logs as an attempt left them whole. They save the next one from parsing them.
+_RECEIPT = f"{OWNER}/logs"
 
 
 @dataclass
 class _Stream:
     log: Log
-    size: int
+    size: int = 0
     unwritten: bytes = b""
+    checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)  # of the first `size` bytes
     _tried: int = 0  # bytes of `unwritten` whose append has not succeeded yet
+
+    @classmethod
+    def after_stored(cls, log: Log) -> "_Stream":
+        stream = cls(log)
+        for block in log.blocks():
+            stream.size += len(block)
+            stream.checksum.update(block)
+        return stream
 
     def write(self) -> None:
         while self.unwritten:
             # A failed append may still land, so a second try sends the same bytes and no more.
             self._tried = self._tried or len(self.unwritten)
-            self.log.append(self.size, self.unwritten[: self._tried])
+            self.log.append(self.size, data := self.unwritten[: self._tried])
             self.size += self._tried
+            self.checksum.update(data)
             self.unwritten, self._tried = self.unwritten[self._tried :], 0
 
 
@@ -44,16 +63,16 @@ class LogWriter:
         self._folder = folder
         self._guard = guard
         self._report = report
-        json_log, csv_log = folder.log(LOG), folder.log(TRAIN_LOG)
+        self._attempt = attempt
+        self._is_whole = True
+        if not self._are_as_left(last_step):
+            self._is_whole = rewind_logs(Run(folder), guard, report, attempt, last_step)
+            self._open_logs()
         with guard():
-            self._json = _Stream(
-                json_log, log_format.rewind(json_log, log_format.json_step, last_step)
-            )
-            self._csv = _Stream(csv_log, log_format.rewind(csv_log, log_format.csv_step, last_step))
             for step, paths in stored_previews(folder).items():
                 for path in paths if step > last_step else ():
                     folder.delete(path)
-            for name in ("", ATTEMPTS, CODE, SAMPLES):
+            for name in ("", ATTEMPTS, CODE, DAMAGED, SAMPLES):
                 folder.clear_unfinished(name)
         if self._csv.size == 0:
             self._csv.unwritten = log_format.CSV_HEADER
@@ -69,6 +88,24 @@ class LogWriter:
             target=self._keep_flushing, daemon=True, name="unbroken-log"
         )
         self._thread.start()
+
+    def _open_logs(self) -> None:
+        self._json = _Stream.after_stored(self._folder.log(LOG))
+        self._csv = _Stream.after_stored(self._folder.log(TRAIN_LOG))
+
+    def _receipt(self, attempt: int) -> bytes:
+        checksums = (stream.checksum.hexdigest() for stream in (self._json, self._csv))
+        return " ".join([str(attempt), *checksums]).encode()
+
+    def _are_as_left(self, last_step: int) -> bool:
+        """Whether the attempt before left the logs whole, at `last_step`, and they are still so."""
+        receipt = self._folder.read_if_present(_RECEIPT) or b""
+        if not receipt.startswith(b"%d " % (self._attempt - 1)):
+            return False
+        self._open_logs()
+        is_same = receipt == self._receipt(self._attempt - 1)
+        has_strays = self._json.log.stranded() or self._csv.log.stranded()
+        return is_same and not has_strays and read_logged_step(self._folder) <= last_step
 
     def record(self, row: Row) -> None:
         self._queue.append((row, None))
@@ -95,6 +132,9 @@ class LogWriter:
         for stream in self._streams:
             with self._guard():
                 stream.log.compact()
+        if self._is_whole:
+            with contextlib.suppress(OSError), self._guard():  # it only saves time
+                self._folder.write(_RECEIPT, self._receipt(self._attempt))
 
     def _keep_flushing(self) -> None:
         interval = _DISK_FLUSH_SECONDS if self._folder.moves_atomically else _OBJECT_FLUSH_SECONDS

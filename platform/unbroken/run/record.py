@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from unbroken.errors import InputError, newer_format
-from unbroken.run.layout import CODE, CONFIG, RECORD
+from unbroken.checkpointing.reader import CheckpointReader
+from unbroken.errors import InputError
+from unbroken.run.attempts import attempt_numbers, read_attempt
+from unbroken.run.layout import CODE, CONFIG, RECORD, set_aside
+from unbroken.run.sealed import DamagedRecordError, seal, unseal
+from unbroken.settings.changes import is_free
 from unbroken.settings.text import dump_mapping, parse_mapping
 from unbroken.storage.folder import Folder
 
@@ -17,6 +24,15 @@ if TYPE_CHECKING:  # it imports torch, which `status` should not wait for
 
 FORMAT_VERSION = 1
 
+_RECIPE_KEYS = {"kind", "target", "class_name", "search_path"}
+_RECIPE_KINDS = ("name", "module", "file", "object")
+_LINEAGE_KEYS = {
+    *("source", "layout", "step", "best_score"),
+    *("checkpoint", "fingerprint", "first_step", "options"),
+}
+# config.yaml repeats the lineage in a comment, as nothing else could restore it.
+_LINEAGE_COMMENT = b"# lineage: "
+
 
 @dataclass(frozen=True)
 class RunRecord:
@@ -24,30 +40,93 @@ class RunRecord:
     settings: dict[str, Any]
     code: str | None = None  # the copy of a recipe that was given as a file
     lineage: dict[str, Any] | None = None  # of a run that was started with --init-from
+    options: list[str] | None = None  # which settings are the recipe's; None in earlier releases
+    is_stand_in: bool = False  # made from the run's other files, as run.json is damaged or missing
 
     @classmethod
     def read(cls, folder: Folder, recipe: RecipeReference | None = None) -> Self | None:
-        """If the record is damaged, config.yaml and the given `recipe` stand in for it."""
+        """If the record is damaged or missing, one is made for the given `recipe`."""
         data = folder.read_if_present(RECORD)
-        if data is None:
+        if data is None and not _has_attempts(folder):
             return None
-        try:
-            content = json.loads(data)
-            version = content["format_version"]
-            if version > FORMAT_VERSION:
-                raise newer_format(folder.show(RECORD), version, FORMAT_VERSION)
-            lineage = content.get("lineage")
-            return cls(content["recipe"], content["settings"], content["code"], lineage)
-        except (ValueError, TypeError, KeyError):
-            settings = read_config(folder)
-        if "microbatches" not in settings:
-            raise InputError(f"{folder.show(RECORD)} is not the record of a run.")
-        if recipe is None:
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            return cls._decode(data or b"", folder)
+        settings = _surviving_settings(folder)
+        if settings is None:
+            if data is None:
+                return None
             raise InputError(
-                f"{folder.show(RECORD)} is damaged. This writes it again: "
-                f"unbroken train RECIPE --config {folder.uri(CONFIG)} --run-dir {folder}"
+                f"{folder.show(RECORD)} is not the record of a run. If it was one, restore it "
+                "from a copy, or train in a new --run-dir."
             )
-        return cls(recipe.stored(), settings)
+        if recipe is None:
+            raise _damaged_record(folder, "missing" if data is None else "damaged")
+        lineage = _surviving_lineage(folder, data)
+        return cls(recipe.stored(), settings, lineage=lineage, is_stand_in=True)
+
+    @classmethod
+    def _decode(cls, data: bytes, folder: Folder) -> Self:
+        content = unseal(data, folder.show(RECORD), FORMAT_VERSION)
+        recipe, settings = dict(content["recipe"]), dict(content["settings"])
+        # All that can be checked in a record without a checksum.
+        is_recipe = {"target", "class_name"} <= recipe.keys() <= _RECIPE_KEYS
+        has_settings = {"max_steps", "microbatches"} <= settings.keys()
+        if not (is_recipe and recipe["kind"] in _RECIPE_KINDS and has_settings):
+            raise ValueError("it has other keys than a record")
+        lineage, options = content.get("lineage"), content.get("options")
+        if options is None and _is_outvoted(folder, settings):
+            raise ValueError("it has other settings than the run")
+        return cls(recipe, settings, content["code"], lineage, options)
+
+
+def _damaged_record(folder: Folder, state: str) -> DamagedRecordError:
+    words, how = ["--run-dir", str(folder)], "With the run's recipe and settings"
+    if has_our_config(folder):
+        words, how = ["--config", folder.uri(CONFIG), *words], "With the run's recipe"
+    return DamagedRecordError(
+        f"{folder.show(RECORD)} is {state}. {how}, this writes it again and resumes: "
+        f"unbroken train RECIPE {shlex.join(words)}"
+    )
+
+
+def _is_outvoted(folder: Folder, settings: dict[str, Any]) -> bool:
+    """Whether config.yaml and the newest checkpoint agree on a value that no resume has changed."""
+    config = read_config(folder) if has_our_config(folder) else {}
+    disputed = {key for key, value in config.items() if settings.get(key, ...) != value}
+    newest = CheckpointReader(folder).newest_manifest() if disputed else None
+    if not (newest and newest.details):
+        return False
+    changed = {k for n in attempt_numbers(folder) for k in read_attempt(folder, n).changed_keys}
+    return any(
+        newest.details.settings.get(key, ...) == config[key]
+        and not (key in settings and (key == "max_steps" or is_free(key) or key in changed))
+        for key in disputed
+    )
+
+
+def _has_attempts(folder: Folder) -> bool:
+    """A Checkpointer's folder has none, and another trainer's attempts/ has other files."""
+    return any(read_attempt(folder, n).from_step is not None for n in attempt_numbers(folder))
+
+
+def _surviving_settings(folder: Folder) -> dict[str, Any] | None:
+    """The checkpoint's come first: they have a checksum, and config.yaml may have been edited."""
+    newest = CheckpointReader(folder).newest_manifest()
+    if newest and newest.details:
+        return newest.details.settings
+    return read_config(folder) if has_our_config(folder) else None
+
+
+def _surviving_lineage(folder: Folder, record: bytes | None) -> dict[str, Any] | None:
+    config = folder.read_if_present(CONFIG) or b""
+    comments = re.findall(rb"(?m)^%s(.*)" % _LINEAGE_COMMENT, config)
+    # The comment, or else whatever the damaged record of an earlier release still shows.
+    for text in (*comments, (record or b"").partition(b'"lineage": ')[2]):
+        with contextlib.suppress(ValueError, TypeError):
+            lineage = json.JSONDecoder().raw_decode(text.decode(errors="replace"))[0]
+            if set(lineage) == _LINEAGE_KEYS:
+                return lineage
+    return None
 
 
 def code_path(recipe: RecipeReference) -> str | None:
@@ -67,13 +146,18 @@ def write_record(
     lineage: dict[str, Any] | None = None,
 ) -> None:
     code = code_path(recipe)
-    record = {"recipe": recipe.stored(), "code": code, "settings": settings}
+    record: dict[str, Any] = {"recipe": recipe.stored(), "code": code, "settings": settings}
+    record["options"] = list(recipe.load().Options.model_fields)
+    files = {CONFIG: dump_mapping(settings)}
     if lineage:
         record["lineage"] = lineage
-    files = {CONFIG: dump_mapping(settings)}
+        files[CONFIG] += _LINEAGE_COMMENT + json.dumps(lineage).encode() + b"\n"
     if code and recipe.source:
         files[code] = recipe.source.encode()
-    files[RECORD] = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode()
+    files[RECORD] = seal({"format_version": FORMAT_VERSION, **record})
+    old = None if new else RunRecord.read(folder, recipe)
+    if old and old.is_stand_in and (unreadable := folder.read_if_present(RECORD)):
+        set_aside(folder, RECORD, [unreadable])
     # A kill between these writes must leave a run that resumes. So a new run.json is written first.
     # An updated one is written last: until then, the new config.yaml counts as a user's edit.
     for name in reversed(files) if new else files:
@@ -84,3 +168,9 @@ def write_record(
 def read_config(folder: Folder) -> dict[str, Any]:
     """config.yaml as it is now. Someone may have edited it."""
     return parse_mapping(folder.read_if_present(CONFIG) or b"", folder.show(CONFIG))
+
+
+def has_our_config(folder: Folder) -> bool:
+    with contextlib.suppress(InputError):
+        return "microbatches" in read_config(folder)
+    return False

@@ -18,7 +18,7 @@ from unbroken.run.claims import OWNER
 from unbroken.run.layout import ATTEMPTS, RECORD, SNAPSHOTS
 from unbroken.run.log_reader import LogReader, read_logged_step
 from unbroken.run.ownership import is_owned
-from unbroken.run.record import RunRecord, code_path, read_config
+from unbroken.run.record import RunRecord, code_path, has_our_config
 from unbroken.settings.changes import refused_on_reading
 from unbroken.settings.config import Config, resolve
 from unbroken.storage import open_folder, open_parent
@@ -57,7 +57,7 @@ class Run:
     def has_lost_its_record(self) -> bool:
         """A Checkpointer's folder never had one, but may hold the user's own config.yaml."""
         has_none = RECORD not in self.folder.list()
-        return has_none and (bool(self.last_attempt()) or _has_our_config(self.folder))
+        return has_none and (bool(self.last_attempt()) or has_our_config(self.folder))
 
     def attempts(self) -> list[Attempt]:
         """Oldest first."""
@@ -161,13 +161,7 @@ def checkpoints_in(folder: Folder, kind: Kind) -> CheckpointReader:
 def _has_our_record(run: Run) -> bool:
     with contextlib.suppress(InputError):
         return run.read_record() is not None
-    return _has_our_config(run.folder)  # the record is damaged, newer, or another trainer's
-
-
-def _has_our_config(folder: Folder) -> bool:
-    with contextlib.suppress(InputError):
-        return "microbatches" in read_config(folder)
-    return False
+    return has_our_config(run.folder)  # the record is damaged, newer, or another trainer's
 
 
 def _has_a_manifest(reader: CheckpointReader) -> bool:

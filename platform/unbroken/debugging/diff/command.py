@@ -16,6 +16,8 @@ from unbroken.run.attempts import Attempt
 from unbroken.run.record import RunRecord
 from unbroken.run.run import Kind, Run, checkpoints_in, kind_of
 from unbroken.settings.changes import affects_evaluation, is_free
+from unbroken.settings.config import PREFIX, RESERVED
+from unbroken.settings.schema import Settings
 from unbroken.storage.folder import read_errors_as_input
 from unbroken.storage.location import LocationLike
 from unbroken.wording import counted, listed, printable_lines
@@ -111,7 +113,7 @@ def _compare(a: Side, b: Side, until: int | None) -> tuple[bool, list[str]]:
     lines = [f"A: {a}", f"B: {b}", *_setup_lines(a, b, settings)]
     logs = LogComparison()
     if a.is_run and b.is_run:
-        logs, about_logs = _log_lines(a.log(), b.log(), set(settings), until)
+        logs, about_logs = _log_lines(a, b, set(settings), until)
         lines += ["", *about_logs]
 
     in_a, in_b = a.manifest, b.manifest
@@ -157,7 +159,9 @@ def _setup_lines(a: Side, b: Side, settings: Mapping[str, tuple[str, str]]) -> l
     if first and second and first != second:
         rows.append(("recipe", first, second, ""))
     for key, pair in settings.items():
-        rows.append((key, *pair, "never touches the weights" if is_free(key) else ""))
+        rows.append(
+            (key, *pair, "never touches the weights" if is_free(_in_full(key, a, b)) else "")
+        )
     if (of_a := a.provenance()) and (of_b := b.provenance()):
         for role, pair in differences(of_a.fingerprints, of_b.fingerprints).items():
             rows.append((f"{role} data", *pair, ""))
@@ -166,12 +170,20 @@ def _setup_lines(a: Side, b: Side, settings: Mapping[str, tuple[str, str]]) -> l
     return ["", "Set up differently:", *table([("", "A", "B", ""), *rows])] if rows else []
 
 
+def _in_full(key: str, a: Side, b: Side) -> str:
+    """`unbroken.KEY`, if the records show that no recipe's option has this newer setting's name."""
+    records = [side.record for side in (a, b) if key in side.settings() or not side.settings()]
+    is_ours = all(r and r.options is not None and key not in r.options for r in records)
+    return PREFIX + key if is_ours and key in Settings.model_fields.keys() - RESERVED else key
+
+
 def _log_lines(
-    a: RunLog, b: RunLog, differing_keys: set[str], until: int | None
+    a: Side, b: Side, differing_keys: set[str], until: int | None
 ) -> tuple[LogComparison, list[str]]:
-    keys = differing_keys | a.changed_keys | b.changed_keys
-    eval_keys = sorted(filter(affects_evaluation, keys))
-    logs = compare_logs(a, b, until, evaluations=not eval_keys, same_cadence=not keys)
+    of_a, of_b = a.log(), b.log()
+    keys = differing_keys | of_a.changed_keys | of_b.changed_keys
+    eval_keys = sorted(key for key in keys if affects_evaluation(_in_full(key, a, b)))
+    logs = compare_logs(of_a, of_b, until, evaluations=not eval_keys, same_cadence=not keys)
     if logs.first:
         lines = [f"Logs: first differ at step {logs.first.step}: {logs.first.text}."]
     elif logs.rows or logs.previews:

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from unbroken.debugging.text import numbered
-from unbroken.run.layout import LOG
 from unbroken.run.log_format import Row
 from unbroken.run.log_reader import LogLine
+from unbroken.run.log_survey import LogSurvey, due_rows, survey_log
 from unbroken.run.run import Run
 from unbroken.storage.folder import Folder
 
@@ -58,7 +57,7 @@ class RunLog:
         changing = [attempt for attempt in run.attempts() if attempt.changes]
         self.changed_at = {attempt.from_step or 0 for attempt in changing}
         self.changed_keys = {key for attempt in changing for key in attempt.changed_keys}
-        self._constant = {k: v for k, v in settings.items() if k not in self.changed_keys}
+        self._run, self._settings = run, settings
         self._lines = run.read_log()
 
     def entries(self, side: int) -> Iterator[_SideRow]:
@@ -67,31 +66,10 @@ class RunLog:
             yield _SideRow(line.step, side, line, last.get(line.event, 0))
             last[line.event] = line.step
 
-    def problems(self, until: int | None) -> tuple[list[str], set[LogLine | None]]:
-        """Descriptions of what is damaged or missing, and the damaged lines themselves."""
-        damaged, missing = {}, self._due_steps(until)
-        for number, line in self._lines.numbered():
-            if line and until is not None and line.step > until:
-                break
-            if line:
-                missing.discard(line.step)
-            if not (line and line.row()):
-                damaged[number] = line
-        path, problems = self.folder.show(LOG), []
-        if damaged:
-            problems.append(f"{path} is damaged in {numbered('line', damaged)}")
-        if missing:
-            steps = numbered("step", sorted(missing))
-            is_gone = LOG not in self.folder.list()
-            problems.append(f"{path} is missing" if is_gone else f"{path} lacks {steps}")
-        return problems, set(damaged.values())
-
-    def _due_steps(self, until: int | None) -> set[int]:
-        """The steps that must have a row, judging by the settings that no resume has changed."""
-        end = self.covered.stop if until is None else min(self.covered.stop, until + 1)
-        periods = map(self._constant.get, ("log_every_updates", "val_every_updates", "max_steps"))
-        due = (step for period in periods if period for step in range(period, end, period))
-        return {step for step in due if step in self.covered}
+    def survey(self, until: int | None) -> LogSurvey:
+        """What is damaged or missing, up to the step `until`."""
+        last = self.covered.stop - 1 if until is None else min(self.covered.stop - 1, until)
+        return survey_log(self._lines, due_rows(self._run, self._settings, last), until)
 
 
 def compare_logs(
@@ -105,8 +83,10 @@ def compare_logs(
 
     A skip row that only one log has is a difference. With `same_cadence`, so is any other row.
     """
-    (problems_a, damaged_a), (problems_b, damaged_b) = a.problems(until), b.problems(until)
-    result = LogComparison(unreadable=problems_a + problems_b)
+    result = LogComparison()
+    for log in (a, b):
+        result.unreadable += log.survey(until).problems(log.folder)
+    may_be_damaged = bool(result.unreadable)
     resumes = a.changed_at | b.changed_at
     for step, event, in_a, in_b in _pairs(a, b):
         if until is not None and step > until:
@@ -115,7 +95,7 @@ def compare_logs(
         if not (in_a and in_b):
             if (same_cadence or event == "skip") and step in (b if in_a else a).covered:
                 found = f"only {'A' if in_a else 'B'} has a {event} row"
-        elif in_a.line in damaged_a or in_b.line in damaged_b:
+        elif may_be_damaged and not (in_a.line.row() and in_b.line.row()):
             continue
         elif event == "preview":
             if evaluations and "path" in (row := in_a.line.row()):
