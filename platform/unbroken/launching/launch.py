@@ -57,6 +57,8 @@ def execute_plan(
         folder = plan.folder or next_numbered(plan.recipe.name)
         outcome = _already_done(plan, folder, options)
     if announce and outcome:
+        for warning in plan.warnings:
+            report(Warned(warning))
         report(Info("The run is finished already."))
     elif announce:
         report(Info(f"Run directory: {folder.show_relative()}"))
@@ -74,7 +76,7 @@ def _already_done(plan: Plan, folder: Folder, options: LaunchOptions) -> Outcome
         return None
     is_past = options.stop_at is not None and options.stop_at < newest.step
     if newest.step == plan.config.settings.max_steps:
-        is_done = not plan.changes and run.last_attempt().status == "finished"
+        is_done = not (plan.changes or plan.mends) and run.last_attempt().status == "finished"
         if is_done and run.checkpoints.is_whole(newest.step):
             metrics = newest.run_details.metrics.items()
             finite_or_nan = {name: math.nan if value is None else value for name, value in metrics}
