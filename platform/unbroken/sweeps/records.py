@@ -5,19 +5,24 @@ from which a restarted sweep rebuilds ASHA's rungs and Optuna's history. Tune's 
 pickles, and neither atomic nor current, so they go to a temporary folder and are never read.
 """
 
+import contextlib
 import json
 import re
+import shlex
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from unbroken.checkpointing.commit import Guard
-from unbroken.errors import InputError, newer_format
+from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned
 from unbroken.metrics import Metric
+from unbroken.run.claims import OWNER
+from unbroken.run.layout import set_aside
+from unbroken.run.sealed import DamagedRecordError, seal, unseal
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
 from unbroken.storage.folder import Folder
@@ -25,8 +30,12 @@ from unbroken.weight_sets import RAW, named_emas
 
 SWEEP_RECORD = "sweep.json"
 RESULTS = "results.parquet"
+TRIALS = "trials"
+LEDGER_MEND = "The sweep's command writes it again, and that trial goes on from its checkpoint."
 _TRIAL_RECORDS = "ledger"
 _FORMAT_VERSION = 1
+_TRIAL_KEYS = {"number", "values", "status", "step", "metrics", "rungs", "error"}  # of format 1
+_IDENTITY_KEYS = ("recipe", "metric", "mode", *(f"settings.{key}" for key in EMA_SETTINGS))
 
 Status = Literal["unfinished", "finished", "pruned", "diverged", "failed"]
 _STATUS_ORDER = {"finished": 0, "pruned": 1, "unfinished": 2, "diverged": 3, "failed": 4}
@@ -45,21 +54,25 @@ class SweepRecord:
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
-        data = folder.read_if_present(SWEEP_RECORD)
-        if data is None:
-            return None
-        try:
-            content = json.loads(data)
-            if (version := content["format_version"]) > _FORMAT_VERSION:
-                raise newer_format(folder.show(SWEEP_RECORD), version, _FORMAT_VERSION)
+        data, path = folder.read_if_present(SWEEP_RECORD), folder.show(SWEEP_RECORD)
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            content = unseal(data or b"", path, _FORMAT_VERSION)
             identity, trainings = dict(content["identity"]), content.get("trainings", 0)
-            return cls(identity, content.get("code"), trainings, content.get("release"))
-        except (ValueError, TypeError, KeyError):
-            raise InputError(f"{folder.show(SWEEP_RECORD)} is not the record of a sweep.") from None
+            spaces = (f"space.{key}" for key in identity["axes"])
+            if {*_IDENTITY_KEYS, *spaces} <= identity.keys():
+                return cls(identity, content.get("code"), trainings, content.get("release"))
+        if holds_a_sweep(folder):
+            raise DamagedRecordError(
+                f"{path} is {'missing' if data is None else 'damaged'}. With the sweep's space and "
+                "settings, this writes it again and resumes: "
+                f"unbroken sweep SPACE --run-dir {shlex.quote(str(folder))}"
+            )
+        if data is not None:
+            raise InputError(f"{path} is not the record of a sweep.")
+        return None
 
     def write(self, folder: Folder) -> None:
-        content = {"format_version": _FORMAT_VERSION, **asdict(self)}
-        folder.write(SWEEP_RECORD, json.dumps(content, indent=1).encode())
+        folder.write(SWEEP_RECORD, seal({"format_version": _FORMAT_VERSION, **asdict(self)}))
 
     def ema_variants(self) -> EmaVariants:
         emas = Settings(**{key: self.identity[f"settings.{key}"] for key in EMA_SETTINGS})
@@ -85,20 +98,36 @@ class Trial(BaseModel):
 
 
 def trial_path(number: int) -> str:
-    return f"trials/{number:04d}"
+    return f"{TRIALS}/{number:04d}"
+
+
+def ledger_path(number: int) -> str:
+    return f"{_TRIAL_RECORDS}/{number:04d}.json"
+
+
+def holds_a_sweep(folder: Folder) -> bool:
+    """Whole or damaged. Other tools write a sweep.json too, so that name alone is not enough."""
+    names = folder.list()
+    if SWEEP_RECORD in names and names.keys() & {OWNER, _TRIAL_RECORDS}:
+        return True
+    return {TRIALS, _TRIAL_RECORDS} <= names.keys() and bool(_ledger_numbers(folder))
+
+
+def _ledger_numbers(folder: Folder) -> list[int]:
+    matches = (re.fullmatch(r"(\d{4,})\.json", name) for name in folder.list(_TRIAL_RECORDS))
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def read_trials(folder: Folder, report: EventSink) -> dict[int, Trial]:
     trials = {}
-    for name in sorted(folder.list(_TRIAL_RECORDS)):
-        if re.fullmatch(r"\d{4,}\.json", name):
-            path = f"{_TRIAL_RECORDS}/{name}"
-            try:
-                trial = Trial.model_validate_json(folder.read(path))
-                trials[trial.number] = trial
-            except ValidationError:
-                where = folder.show(path)
-                report(Warned(f"{where} is damaged. That trial goes on from its own checkpoint."))
+    for number in _ledger_numbers(folder):
+        path = ledger_path(number)
+        with contextlib.suppress(ValueError):  # pydantic's errors too
+            content = unseal(folder.read(path), folder.show(path))
+            if content.keys() >= _TRIAL_KEYS and content["number"] == number:
+                trials[number] = Trial.model_validate(content)
+        if number not in trials:
+            report(Warned(f"{folder.show(path)} is damaged. {LEDGER_MEND}"))
     return trials
 
 
@@ -112,6 +141,9 @@ class TrialStore:
         self._trials = read_trials(folder, report)
         with guard():
             folder.clear_unfinished(_TRIAL_RECORDS)
+            for path in map(ledger_path, {*_ledger_numbers(folder)} - self._trials.keys()):
+                set_aside(folder, path, [folder.read(path)])
+                folder.delete(path)
 
     def trials(self) -> dict[int, Trial]:
         with self._lock:
@@ -123,8 +155,7 @@ class TrialStore:
     def save(self, trial: Trial, **changes: Any) -> Trial:
         trial = trial.model_copy(update=changes)
         with self._guard():
-            path = f"{_TRIAL_RECORDS}/{trial.number:04d}.json"
-            self._folder.write(path, trial.model_dump_json(indent=1).encode())
+            self._folder.write(ledger_path(trial.number), seal(json.loads(trial.model_dump_json())))
         with self._lock:
             self._trials[trial.number] = trial
         return trial

@@ -91,7 +91,8 @@ def print_summary(
                 value = show_rounded(best.values[axis.key])
                 report(Info(f"The best {axis.key}, {value}, lies on the {edge} edge of its range."))
         best_run = folder.child(trial_path(best.trial.number))
-        report(Info(f"Best run: {shlex.quote(best_run.show_relative())}"))
+        gone = "" if best_run.list() else " (it is missing, and best.yaml trains it again)"
+        report(Info(f"Best run: {shlex.quote(best_run.show_relative())}{gone}"))
     counts = Counter({result.trial.number: result.trial.status for result in results}.values())
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     report(Info(f"Trials: {tally or 'none'}. Results are in {folder.show_relative()}"))

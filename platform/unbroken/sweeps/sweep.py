@@ -10,7 +10,7 @@ from typing import Any
 
 from unbroken import __version__
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import Info, Warned, ignore
+from unbroken.events import EventSink, Info, Warned, ignore
 from unbroken.launching.on_ray.capacity import check_this_machine
 from unbroken.launching.on_ray.connection import will_embed
 from unbroken.launching.plan import using_storage
@@ -18,11 +18,13 @@ from unbroken.launching.signals import StopFlag
 from unbroken.recipes.reference import recipe_names, source_digest
 from unbroken.run import ownership
 from unbroken.run.claims import forget_claims
-from unbroken.run.layout import next_numbered, require_durable, require_vacant
+from unbroken.run.layout import next_numbered, require_durable, require_vacant, set_aside
+from unbroken.run.sealed import DamagedRecordError
 from unbroken.settings.changes import Change, is_free
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.checks import check_plan, ema_warning
+from unbroken.sweeps.damage import deleted_trials
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.driver import run_trials
 from unbroken.sweeps.formatting import print_table, show_rounded
@@ -35,6 +37,7 @@ from unbroken.sweeps.records import (
     best_result,
     read_trials,
 )
+from unbroken.sweeps.recovery import match_trials, restore_ledger
 from unbroken.sweeps.results import SweepResult, print_summary, rank_trials, write_results
 from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
 
@@ -71,10 +74,11 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             launch = stack.enter_context(ownership.own(folder))
             _match_stored(folder, plan)  # another command may have written there meanwhile
             display = stack.enter_context(contextlib.closing(SweepDisplay(plan)))
-            if _recipe_has_changed(folder, plan):
-                display(Warned("The recipe's file has changed. Earlier trials keep their scores."))
-            write_sweep_record(folder, plan)
+            _renew_record(folder, plan, display)
             store = TrialStore(folder, ownership.Fence(folder, launch).guard, display)
+            restore_ledger(folder, plan, store, display)
+            for warning in deleted_trials(folder, store.trials().values()):
+                display(Warned(warning))
         stack.enter_context(stop_flag.listening())
         display.store = store
         display(Info(f"Sweep directory: {folder.show_relative()}"))
@@ -162,6 +166,17 @@ def _recipe_has_changed(folder: Folder, plan: SweepPlan) -> bool:
     return record.code != _recipe_digest(plan)
 
 
+def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
+    try:
+        if _recipe_has_changed(folder, plan):
+            report(Warned("The recipe's file has changed. Earlier trials keep their scores."))
+    except DamagedRecordError:
+        if unreadable := folder.read_if_present(SWEEP_RECORD):
+            set_aside(folder, SWEEP_RECORD, [unreadable])
+        report(Warned(f"{folder.show(SWEEP_RECORD)} was damaged or missing, and is written again."))
+    write_sweep_record(folder, plan)
+
+
 def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
     SweepRecord(_identity(plan), _recipe_digest(plan), plan.trial_count, __version__).write(folder)
 
@@ -169,7 +184,10 @@ def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
 def _match_stored(folder: Folder, plan: SweepPlan) -> SweepPlan:
     """Adapt the plan to the sweep stored in `folder`, if any. Refuse a different sweep."""
     require_durable(folder)
-    record = SweepRecord.read(folder)
+    try:
+        record = SweepRecord.read(folder)
+    except DamagedRecordError:
+        return match_trials(folder, plan)
     if record is None:
         require_vacant(folder, "sweep")
         return plan
@@ -180,18 +198,24 @@ def _match_stored(folder: Folder, plan: SweepPlan) -> SweepPlan:
     now = _identity(plan)
     # A setting that is newer than the record is checked by each trial's own run.
     if changes := [Change(k, old, now.get(k)) for k, old in stored.items() if now.get(k) != old]:
+        advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
         lines = [f"{folder} holds another sweep:", *map(str, changes)]
-        raise InputError("\n  ".join(lines) + "\nChoose another --run-dir.")
+        raise InputError("\n  ".join(lines) + f"\n{advice}")
     return plan
 
 
 def find_unfinished(plan: SweepPlan, name: str) -> Folder | None:
     """The newest `runs/NNN-name` that holds this sweep, with the same code and work left."""
-    for path in sorted(Path("runs").glob(f"[0-9]*-{name}/{SWEEP_RECORD}"), reverse=True):
-        folder = open_folder(path.parent)
-        with contextlib.suppress(InputError):
+    for path in sorted(Path("runs").glob(f"[0-9]*-{name}/"), reverse=True):
+        folder = open_folder(path)
+        try:
             _match_stored(folder, plan)
             left = plan.trials_to_run(read_trials(folder, ignore))
-            if (left or RESULTS not in folder.list()) and not _recipe_has_changed(folder, plan):
+            is_unfinished = left or RESULTS not in folder.list()
+            if is_unfinished and SweepRecord.read(folder) and not _recipe_has_changed(folder, plan):
                 return folder
+        except DamagedRecordError:
+            raise  # its trials fit, but only the user can tell that it is this sweep
+        except InputError:
+            continue
     return None

@@ -1,0 +1,88 @@
+"""Standing in for a sweep's lost records with what the trials' own runs say."""
+
+import contextlib
+import dataclasses
+
+from unbroken.errors import InputError
+from unbroken.events import EventSink, Warned, ignore
+from unbroken.run.record import RunRecord
+from unbroken.run.run import Run
+from unbroken.settings.changes import refused_by_checkpoint
+from unbroken.storage.folder import Folder
+from unbroken.sweeps.damage import started_trials
+from unbroken.sweeps.plan import SweepPlan
+from unbroken.sweeps.records import (
+    SWEEP_RECORD,
+    Trial,
+    TrialStore,
+    ledger_path,
+    read_trials,
+    trial_path,
+)
+
+
+def match_trials(folder: Folder, plan: SweepPlan) -> SweepPlan:
+    """Without sweep.json: adapt the plan to the stored trials, or refuse if they are another's."""
+    trials = read_trials(folder, ignore)
+    for number in sorted({*started_trials(folder), *trials}):
+        record = _record(folder, number, plan)
+        if record and not any(axis.key == "microbatches" for axis in plan.axes):
+            fixed = {"microbatches": record.settings["microbatches"]} | plan.fixed
+            plan = dataclasses.replace(plan, fixed=fixed)  # its default is the worker count
+        if difference := _difference(plan, number, trials.get(number), record):
+            raise InputError(
+                f"{folder.show(SWEEP_RECORD)} is damaged or missing, and this command did not "
+                f"make trial {number} ({difference}). Give the space and settings that began the "
+                "sweep, or choose another --run-dir."
+            )
+    return plan
+
+
+def _difference(
+    plan: SweepPlan, number: int, trial: Trial | None, record: RunRecord | None
+) -> object:
+    if record and record.recipe["class_name"] != plan.recipe.class_name:
+        return f"it is a run of {record.recipe['class_name']}"
+    keys = [axis.key for axis in plan.axes]
+    if trial:
+        values = trial.values
+    elif record:
+        values = {key: value for key, value in record.settings.items() if key in keys}
+    else:
+        return None
+    is_drawn = plan.space.search == "optuna" or number > len(plan.trainings)
+    if values.keys() != {*keys} or not (is_drawn or values == plan.trainings[number - 1]):
+        return f"it has {values}"
+    if trial and not trial.rungs.keys() <= {*plan.rungs()}:
+        return "ASHA judged it at other steps"
+    config = plan.config(values)
+    if record is None:
+        return None
+    if (max_steps := record.settings["max_steps"]) != config.settings.max_steps:
+        return f"it has max_steps={max_steps}"
+    return next(iter(refused_by_checkpoint(record.settings, config)), None)
+
+
+def restore_ledger(folder: Folder, plan: SweepPlan, store: TrialStore, report: EventSink) -> None:
+    """Record again each trial that has only its run, with the scores of the rungs that it passed.
+
+    It counts as unfinished, so the sweep takes it up, and finds in its checkpoint how it ended.
+    """
+    for number in sorted({*started_trials(folder)} - store.trials().keys()):
+        if not (record := _record(folder, number, plan)):
+            continue
+        run = Run(folder.child(trial_path(number)))
+        saved = max(run.checkpoints.steps(), default=0)
+        passed = {rung for rung in plan.rungs() if rung < saved}
+        lines = run.read_log().after(0) if passed else ()
+        rows = (line.row() for line in lines if line.event == "validation" and line.step in passed)
+        rungs = {row["step"]: plan.score(row) for row in rows if row}
+        values = {axis.key: record.settings[axis.key] for axis in plan.axes}
+        store.save(Trial(number=number, values=values, rungs=rungs))
+        report(Warned(f"{folder.show(ledger_path(number))} is written again from its trial's run."))
+
+
+def _record(folder: Folder, number: int, plan: SweepPlan) -> RunRecord | None:
+    with contextlib.suppress(InputError):  # the trial fails with that message when it runs
+        return Run(folder.child(trial_path(number))).read_record(plan.recipe)
+    return None
