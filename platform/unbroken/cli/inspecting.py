@@ -179,9 +179,9 @@ def diff(
 def verify(
     path: Annotated[str, argument("PATH", "A run, a checkpoint, a sweep or a folder of runs.")],
 ) -> None:
-    """Check every checkpoint and snapshot for damage.
+    """Check the checkpoints, snapshots, records and logs for damage.
 
-    Reads each file and compares it with its checksum. Names each damaged file, and then exits 1.
+    Names each damaged or missing file, and then exits 1.
     Changes nothing, so the run may be live.
     """
     from unbroken.debugging.verify import verify
