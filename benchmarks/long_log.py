@@ -16,7 +16,7 @@ REWIND = """
 import contextlib, sys
 from unbroken.run.log_writer import LogWriter
 from unbroken.storage import open_folder
-LogWriter(open_folder(sys.argv[1]), contextlib.nullcontext, id, 9, int(sys.argv[2])).close()
+LogWriter(open_folder(sys.argv[1]), contextlib.nullcontext, id, *map(int, sys.argv[2:])).close()
 """
 
 
@@ -46,14 +46,17 @@ def main() -> None:
         train = ["train", RECIPE, *settings, "--local", "--stop-at", 1, "--run-dir", run]
         measure("train, one step", "-m", "unbroken", *train)
         measure("diff, one row", "-m", "unbroken", "diff", run, run)
-        measure("rewind, one row", "-c", REWIND, run, 1)
+        measure("rewind, one row", "-c", REWIND, run, 2, 1)
+        shutil.copy(run / "attempts/0001.json", run / "attempts/0002.json")
         write_log(run / "log.jsonl")
         for kind in ("whole", "garbled"):
             measure(f"diff, {kind}", "-m", "unbroken", "diff", run, run)
             measure(f"verify, {kind}", "-m", "unbroken", "verify", run)
             for step in (ROWS - 100, 1):
                 shutil.copytree(run, copy)
-                measure(f"rewind to step {step}, {kind}", "-c", REWIND, copy, step)
+                measure(f"rewind to step {step}, {kind}", "-c", REWIND, copy, 3, step)
+                if (kind, step) == ("whole", ROWS - 100):
+                    measure("the next resume, after a clean stop", "-c", REWIND, copy, 4, step)
                 shutil.rmtree(copy)
             with (run / "log.jsonl").open("rb") as whole, (run / "new").open("wb") as garbled:
                 garbled.writelines(line[1:] for line in whole)
