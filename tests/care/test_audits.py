@@ -128,6 +128,24 @@ class KeepsItsBest(Small):
         return {"validations": self.validations}
 
 
+class Tempered(Small):
+    """Its loss changes its state, which is exact while there is one microbatch."""
+
+    scale = torch.ones(())
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch) / self.scale
+        if model.training:
+            self.scale = self.scale.lerp(loss.detach(), 0.1)
+        return loss
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state):
+        self.scale = state["scale"]
+
+
 class Stamped(Small):
     def collate(self, examples):
         return [torch.stack([x for (x,) in examples]), np.random.default_rng().random()]
@@ -147,6 +165,7 @@ def audits(run="run"):
         (Masked, {}),
         (Shrinking, {"microbatches": 1}),
         (ActNorm, {"microbatches": 1}),
+        (Tempered, {"microbatches": 1}),
         (Stamped, {}),
     ],
 )
@@ -172,8 +191,9 @@ def test_nor_on_several_workers(recipe):
         (OwnGenerator, {}, "the loss", "unbroken.reseed() on it"),
         (OwnGenerator, {"loader_workers": 1, "microbatches": 1}, "the loss", "The data set gives"),
         (NoisyLoss, {}, "the loss", "loss() or a layer"),
-        (ActNorm, {}, "0.bias", "as ActNorm does"),
-        (ForgetfulActNorm, {"microbatches": 1}, "0.bias", "as ActNorm does"),
+        (ActNorm, {}, "0.bias", "as ActNorm changes"),
+        (ForgetfulActNorm, {"microbatches": 1}, "0.bias", "as ActNorm changes"),
+        (Tempered, {}, "the recipe's state", "Move that to before_step()"),
         (Shrinking, {}, "0.weight", "The forward pass changes"),
     ],
 )

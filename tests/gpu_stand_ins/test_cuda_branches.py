@@ -77,7 +77,8 @@ def test_the_collectives_and_reading_ahead_change_no_bit(recipe):
 
 
 def test_the_next_batch_is_fetched_before_the_step_is_waited_for():
-    (output,) = train_as_on_gpus(1, Talkative, stop_at=2, microbatches=1, val_extra_steps=None)
+    quiet = {"val_extra_steps": None, "audit_every_updates": None}
+    (output,) = train_as_on_gpus(1, Talkative, stop_at=2, microbatches=1, **quiet)
     order = [line for line in output.splitlines() if line.startswith(("fetch", "loss", "step 1"))]
     expected = ["fetch 0", "loss 0", "fetch 1", "step 1", "loss 1"]
     assert [line.partition("/")[0] for line in order] == expected

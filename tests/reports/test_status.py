@@ -38,6 +38,10 @@ def test_a_finished_run_and_the_keys_that_scripts_rely_on(run):
         "best_step": best["step"],
         "checkpoints": steps(run),
         "restarts": 1,
+        "exact": True,
+        "inexact_because": None,
+        "machine_faults": [],
+        "stall": None,
         "lineage": None,
         "damage": [],
     }

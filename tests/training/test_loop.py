@@ -91,7 +91,7 @@ def test_a_resume_reads_no_example_that_was_used():
 
     train("run", Watched, stop_at=50, max_steps=60)
     read.clear()
-    train("run", Watched, stop_at=51, max_steps=60)
+    train("run", Watched, stop_at=51, max_steps=60, audit_every_updates=None)
     assert read == [32]
 
 

@@ -27,7 +27,7 @@ class ControlMessage(NamedTuple):
     losses: list[BatchMeans]  # of each microbatch, in order
     unused: set[int]  # the indices of the parameters that got no gradient
     votes: Votes
-    communicated: bool  # whether the recipe called a collective in these microbatches
+    communicated: bool = False  # whether the recipe called a collective in these microbatches
 
     def encode(self) -> Tensor:
         """As a header for the gradients' all-reduce, so that it costs no collective of its own."""

@@ -91,7 +91,7 @@ class Keeper:
         """Asked when a worker is lost in the middle of a step."""
         reading, microbatches = self._group.clock.read(), self._state.settings.microbatches
         seconds = reading.microbatch_seconds / max(reading.microbatches, 1) * microbatches
-        is_possible = not (self._group.recipe_communicates or self._stepper.changes_weights)
+        is_possible = not (self._group.recipe_communicates or self._stepper.changes_state)
         return is_possible and seconds < _ALONE_SECONDS and self._rescuer is not None
 
     def rescue(self, cause: str, stop: Stop | None, is_sound: bool) -> None:
@@ -101,7 +101,7 @@ class Keeper:
         self._group.clock.enter(Activity.SAVE)
         if not (recorder := self._rescuer):
             return
-        if is_sound and state.step and not (stepper.is_midway or stepper.changes_weights):
+        if is_sound and state.step and not (stepper.is_midway or stepper.changes_state):
             recorder.save(self._metrics if self.is_observed else {}, self.is_observed)
         status, reason = ("stopped", stop.reason) if stop else ("failed", cause)
         if (step := recorder.close(status, state.step, reason)) is not None:

@@ -75,7 +75,7 @@ class Stepper:
         self._has_before_step = overrides(state.setup.recipe, "before_step")
         self._votes: Votes | None = None  # those that came with the step's latest gradients
         self.is_midway = False  # whether the state is that of no whole step
-        self.changes_weights = False  # whether a forward pass has been seen to
+        self.changes_state = False  # whether a forward pass has been seen to change it
         self._is_first = True  # until a step has shown if the recipe calls collectives
         self._lost: WorkerLostError | None = None  # raised once the step is finished
         # Only for unscale_, which takes an optimizer. The recipe's own may omit some parameters.
@@ -177,14 +177,14 @@ class Stepper:
             phase.gradients.collect(microbatch.number)
             self._buffers.after_microbatch(microbatch.number, microbatch.weight)
         self._model_check.after_microbatches()
-        self.changes_weights |= self._model_check.saw_weights_change
+        self.changes_state |= self._model_check.saw_weights_change
 
-        if self._is_first or self._group.recipe_communicates or self.changes_weights:
+        if self._is_first or self._group.recipe_communicates or self.changes_state:
             self._stand_in(phase)
         communicated = self._group.collectives_so_far() != collectives
         if audit:
             audit.finish(phase.name, communicated, lambda n: self._repeat(phase, n, audit))
-            self.changes_weights |= audit.saw_weights_change
+            self.changes_state |= audit.saw_state_change
         return results, communicated
 
     def _backward(

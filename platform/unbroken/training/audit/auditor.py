@@ -77,7 +77,7 @@ class Auditor:
         self.compare_replicas()
         if self._every is None:  # that comparison ended the audits
             return None
-        return MicrobatchAudit(self.state.model, self.group, turn, self._judge_microbatch)
+        return MicrobatchAudit(self.state.setup, self.group, turn, self._judge_microbatch)
 
     def after_step(self) -> None:
         if self.group.recipe_communicates:

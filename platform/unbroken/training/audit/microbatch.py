@@ -1,21 +1,23 @@
 """Computing one microbatch of a step twice, from its fetch onward, and comparing the results."""
 
-from collections import ChainMap
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from unbroken.checkpointing.staging import Staging
 from unbroken.digests import checksums, is_plain, joint_digest
 from unbroken.distributed.group import WorkerGroup
+from unbroken.recipes.setup import Setup
 from unbroken.training.audit.comparison import Checksums, Difference, compare
 
 _DATA = (
     "The data set gives other examples for the same indices. If an augmenter has a random "
     "generator of its own, call unbroken.reseed() on it before each use."
 )
-_CHANGED_WEIGHT = (
-    "The forward pass changes this weight, as ActNorm does on its first batch. "
+_CHANGED_INPUT = (
+    "The forward pass changes this, as ActNorm changes its weights on its first batch. "
     "Move that to before_step()."
 )
 _COMPUTATION = (
@@ -24,6 +26,8 @@ _COMPUTATION = (
     "hardware differs."
 )
 
+_RECIPE = "the recipe's state"
+
 # Gets the phase, any difference, its likely cause, and this worker's checksums.
 Judge = Callable[[str, Difference | None, str, Checksums], None]
 
@@ -31,11 +35,11 @@ Judge = Callable[[str, Difference | None, str, Checksums], None]
 class MicrobatchAudit:
     """Follows one step. For each phase: `begin`, the notes on each microbatch, then `finish`."""
 
-    def __init__(self, model: nn.Module, group: WorkerGroup, turn: int, judge: Judge) -> None:
+    def __init__(self, setup: Setup, group: WorkerGroup, turn: int, judge: Judge) -> None:
         """`turn` grows by one from audit to audit, so that every worker's turn comes."""
-        self._model, self._group, self._turn, self._judge = model, group, turn, judge
-        self._weights = dict(model.named_parameters())
-        self.saw_weights_change = False
+        self._model, self._group, self._turn, self._judge = setup.model, group, turn, judge
+        self._inputs = _Inputs(setup)
+        self.saw_state_change = False
 
     def begin(self, shares: Sequence[Sequence[int]]) -> None:
         """`shares` are the microbatches that each worker will compute."""
@@ -44,11 +48,11 @@ class MicrobatchAudit:
         self._number = shares[busy[place]][lap % len(shares[busy[place]])]
         self._repeats = self._group.rank == busy[(place + 1) % len(busy)]
         self._batches: list[str] = []
-        self._results: list[dict[str, int]] = []
-        self._weights_after: list[dict[str, int]] = []
-        self._weights_before = checksums(self._weights)
-        # A forward pass may change weights, and the repeat must neither see nor redo that.
-        self._originals = _on_host(self._weights) if self._repeats else {}
+        self._results: list[Checksums] = []
+        self._before = self._inputs.checksums()
+        self._after_each: list[Checksums] = []
+        # A forward pass may change its inputs, and the repeat must neither see nor redo that.
+        self._originals = self._inputs.copy(self._before) if self._repeats else {}
 
     def note_batch(self, number: int, batch: Any) -> None:
         if number == self._number:
@@ -56,9 +60,9 @@ class MicrobatchAudit:
 
     def note_result(self, number: int, loss: Tensor) -> None:
         """The parameters hold the microbatch's gradients."""
-        self._weights_after.append(checksums(self._weights))
+        self._after_each.append(self._inputs.checksums())
         if number == self._number:
-            gradients = ((name, weight.grad) for name, weight in self._weights.items())
+            gradients = ((name, weight.grad) for name, weight in self._model.named_parameters())
             buffers = _persistent_buffers(self._model)
             tensors = {f"the gradient of {name}": g for name, g in gradients if g is not None}
             tensors |= {f"the buffer {name}": buffer for name, buffer in buffers.items()}
@@ -66,21 +70,21 @@ class MicrobatchAudit:
 
     def finish(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
         """`repeat` fetches and computes a microbatch, and makes the notes on it."""
-        changed = self._changed_weights()
+        changed = self._changed()
         everyone = self._group.gather((communicated, bool(changed)))
-        self.saw_weights_change |= any(has_changed for _, has_changed in everyone)
+        self.saw_state_change |= any(has_changed for _, has_changed in everyone)
         if any(has_communicated for has_communicated, _ in everyone):
             return  # nobody would answer the repeat's collective
         if self._repeats:
-            kept = _on_host({name: self._weights[name] for name in changed})
-            self._load(changed, self._originals)
+            kept = self._inputs.copy(changed)
+            self._inputs.load({name: self._originals[name] for name in changed})
             repeat(self._number)
-            self._load({*changed, *self._changed_weights()}, self._originals | kept)
+            self._inputs.load({name: self._originals[name] for name in self._changed()} | kept)
             self._originals = {}
 
-        mine = ChainMap(*self._weights_after, *self._results)
-        if difference := compare(self._group, self._weights_after):
-            self._judge(phase, difference, _CHANGED_WEIGHT, mine)
+        mine = dict(item for own in (*self._after_each, *self._results) for item in own.items())
+        if difference := compare(self._group, self._after_each):
+            self._judge(phase, difference, _CHANGED_INPUT, mine)
         elif difference := compare(self._group, self._results):
             # The batch counts only now, since it may hold something harmless such as a time.
             batches = {batch for own in self._group.gather(self._batches) for batch in own}
@@ -88,17 +92,36 @@ class MicrobatchAudit:
         else:
             self._judge(phase, None, "", mine)
 
-    def _changed_weights(self) -> list[str]:
-        now = checksums(self._weights)
-        return [name for name, before in self._weights_before.items() if now[name] != before]
-
-    def _load(self, names: Iterable[str], values: Mapping[str, Tensor]) -> None:
-        for name in names:
-            self._weights[name].data.copy_(values[name])
+    def _changed(self) -> list[str]:
+        now = self._inputs.checksums()
+        return [name for name, before in self._before.items() if now[name] != before]
 
 
-def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if is_plain(t)}
+class _Inputs:
+    """The weights and the recipe's state, by name. A forward pass should only read them."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._weights = setup, dict(setup.model.named_parameters())
+
+    def checksums(self) -> Checksums:
+        return {**checksums(self._weights), _RECIPE: joint_digest(self._setup.recipe.state_dict())}
+
+    def copy(self, names: Iterable[str]) -> dict[str, Any]:
+        """To host memory, since a GPU may have no room."""
+        return {name: self._copy(name) for name in names}
+
+    def load(self, copies: Mapping[str, Any]) -> None:
+        for name, value in copies.items():
+            if name == _RECIPE:  # it may keep the tensors that it is given
+                self._setup.restore_recipe(self._setup.recipe.step, copy.deepcopy(value))
+            else:
+                self._weights[name].data.copy_(value)
+
+    def _copy(self, name: str) -> Any:
+        if name == _RECIPE:
+            return Staging().copy({name: self._setup.recipe.state_dict()})[name]
+        weight = self._weights[name].detach()
+        return weight.to("cpu", copy=True) if is_plain(weight) or weight.is_sparse else None
 
 
 def _persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
