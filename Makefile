@@ -42,6 +42,7 @@ format: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak_faults
 
 quality: install
 	$(BIN)/python -m benchmarks.quality

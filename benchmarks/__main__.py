@@ -20,6 +20,8 @@ BENCHMARKS = {
     "stall": "checkpoints:stalling",
     "start": "startup:locally",
     "start-on-ray": "startup:on_ray",
+    "audit": "audits:auditing",
+    "restart": "restarts:restarting",
     "growth": "growth:growing",
     "sweep": "sweeps:sweeping",
 }

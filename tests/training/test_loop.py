@@ -65,7 +65,7 @@ def test_no_two_microbatches_share_noise():
                 drawn.extend([torch.rand(()).item(), np.random.rand(), random.random()])
             return super().loss(model, batch)
 
-    train("run", Noisy, microbatches=4, max_steps=3)
+    train("run", Noisy, microbatches=4, max_steps=3, audit_every_updates=None)
     assert len(set(drawn)) == len(drawn) == 3 * 4 * 3
 
 

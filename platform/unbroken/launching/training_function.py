@@ -15,7 +15,7 @@ from unbroken.numerics import caveats, numerics, release_memory
 from unbroken.recipes.setup import Setup
 from unbroken.run.attempts import Audits
 from unbroken.run.layout import CONFIG
-from unbroken.run.ownership import require_launch
+from unbroken.run.ownership import is_launch_current, require_launch
 from unbroken.run.run import Run
 from unbroken.settings.config import resolve
 from unbroken.training.audit.auditor import Auditor, Mismatch, Suspicion
@@ -46,7 +46,8 @@ def run_job(job: Job, worker: Worker) -> Outcome:
         except Mismatch:
             worker.clock.restart()
         except SupersededError:
-            require_launch(Run(job.location).folder, job.launch)
+            if not is_launch_current(Run(job.location).folder, job.launch):
+                raise
             raise WorkerLostError("Another worker has taken over the run's writing.") from None
         release_memory()
 

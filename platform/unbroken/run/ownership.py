@@ -102,6 +102,11 @@ class Fence:
             yield
 
 
+def is_launch_current(folder: Folder, launch: str) -> bool:
+    claims = Claims.read(folder)
+    return claims.holder(_LAUNCH) == launch and _LEGACY_TOKEN not in claims.names
+
+
 def require_launch(folder: Folder, launch: str) -> Claims:
     """Check that `launch` still owns the folder, and that this process can see it."""
     claims = Claims.read(folder)

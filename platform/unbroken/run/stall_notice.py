@@ -45,6 +45,7 @@ def read_stall(folder: Folder) -> Stall | None:
 def stall_notice(folder: Folder, launch: str) -> Iterator[Callable[[Stall | None], None]]:
     """Yields a function that sets or clears the notice. A thread writes, as storage may hang."""
     path = f"{OWNER}/{launch}{_ENDING}"
+    folder.anchor(OWNER)
     changes: queue.SimpleQueue[Stall | bool | None] = queue.SimpleQueue()  # False marks the end
 
     def keep_writing() -> None:
