@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import signal
 import tempfile
 import time
@@ -30,6 +31,8 @@ class Witness:
 
     def step_begins(self, step: int) -> None:
         if not self._is_restart and step == KILL_AFTER and dist.get_rank() == self._victim:
+            # Ray's controller takes the checkpoint meanwhile, and is then anywhere in its polling.
+            time.sleep(random.SystemRandom().uniform(4, 6))
             (self._folder / "killed").write_text(repr(time.monotonic()))
             os.kill(os.getpid(), signal.SIGKILL)
         if self._is_restart and self._first_step is None:

@@ -20,7 +20,7 @@ from ray.train.backend import Backend, BackendConfig
 from unbroken.errors import NoContactError, WorkerLostError
 from unbroken.imports import import_quickly
 from unbroken.launching.on_ray import private
-from unbroken.launching.on_ray.relay import POST_SECONDS, Failure, Restarting
+from unbroken.launching.on_ray.relay import Failure, Restarting
 
 _ANSWER_SECONDS = 15.0
 _WIND_DOWN_POLL_SECONDS = 0.05
@@ -93,7 +93,6 @@ class OnWorkerFailure(UserCallback):
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         if not any(isinstance(error, PermanentFailure) for error in worker_exceptions.values()):
-            time.sleep(2 * POST_SECONDS)  # for rank 0's last step to arrive
             step = ray.get(self._relay.take_last_step.remote())
             dead_nodes = {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
             verdict = self._history.judge(worker_exceptions, step, dead_nodes)

@@ -22,7 +22,7 @@ from unbroken.launching.signals import StopFlag
 
 # Each post takes CPU from training, and all go to one actor. So ranks above 0 post less often:
 # they have no progress to show, and they also learn of a stop from rank 0 in every step.
-POST_SECONDS = 0.3
+_POST_SECONDS = 0.3
 _QUIET_POST_SECONDS = 1.0
 
 
@@ -125,7 +125,7 @@ class RelayClient:
         self.node = node_name(socket.gethostname(), node_id := context.get_node_id())
         self._presence = Presence(self.node, node_id, os.getpid(), context.current_actor)
         self._clock = clock
-        self._period = _QUIET_POST_SECONDS if quiet else POST_SECONDS
+        self._period = _QUIET_POST_SECONDS if quiet else _POST_SECONDS
         self._relay = relay
         self._sender = sender
         self._also_watch = also_watch
