@@ -18,6 +18,8 @@ from tests.support.runs import AWKWARD, bits, log, part
 from train_fns.digits import load_digits
 from unbroken.checkpointing.staging import Staging
 from unbroken.datasets.batches import Batches, BatchRequest
+from unbroken.run.attempts import Audits
+from unbroken.run.run import Run
 
 # The bundled handwritten digits. A GPU gets them enlarged, and the CPU a run that it can finish.
 UNET = {"data": "digits.npz", "network": "unet", "microbatches": 2, "warmup_steps": 5}
@@ -44,6 +46,7 @@ def break_a_unet(settings):
     assert "Resuming at step" in finish(start(recipe, "broken", mortal))
     finish(whole)
     assert bits("broken") == bits("whole")
+    assert Run("broken").last_attempt().audits == Audits(exact=True)
 
 
 def test_a_unet(record, record_property):
@@ -111,6 +114,7 @@ def test_compile(monkeypatch, tmp_path):
     finish(whole)
     finish(start_with_cache("first", "broken"))
     assert bits("broken") == bits("whole")
+    assert Run("broken").last_attempt().audits == Audits(exact=True)
 
 
 def fetch_from_the_device():
