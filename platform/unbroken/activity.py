@@ -8,6 +8,7 @@ import traceback
 from dataclasses import dataclass
 
 _STACK_AFTER_SECONDS = 1.0  # a stack takes a while to format, so only a lasting activity has one
+_COMPILER_FILES = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py")
 
 
 class Activity(enum.StrEnum):
@@ -18,6 +19,7 @@ class Activity(enum.StrEnum):
     EXCHANGE = "exchange"
     UPDATE = "update"
     VALIDATION = "validation"
+    METRICS = "metrics"  # and the scores of samples
     PREVIEW = "preview"
     SAVE = "save"
 
@@ -32,7 +34,7 @@ class Reading:
 
     activity: Activity
     step: int | None  # finished steps, or None during start-up
-    is_first: bool  # whether the process did this activity in no earlier step
+    is_first: bool  # whether the process did this activity in no earlier step, or compiles now
     marks: int  # grows with any progress
     exchanges: int  # begun so far. The worker with the fewest is the one that the others wait for.
     microbatches: int
@@ -46,6 +48,7 @@ class ActivityClock:
     def __init__(self) -> None:
         self.activity, self._since = Activity.START, time.monotonic()
         self.step: int | None = None
+        self.microbatches = 0  # computed so far
         self.is_interrupted = False  # makes `enter` raise, in case the first raise was swallowed
         self.is_cut_off = False  # from the other workers, so no collective's result can be trusted
         self._thread = threading.get_ident()
@@ -73,13 +76,15 @@ class ActivityClock:
         first_step = self._first_steps.get(activity, step)
         is_lasting = time.monotonic() - self._since > _STACK_AFTER_SECONDS
         frame = sys._current_frames().get(self._thread) if is_lasting else None
+        stack: list[traceback.FrameSummary] = traceback.extract_stack(frame) if frame else []
+        is_compiling = any(each.filename.endswith(_COMPILER_FILES) for each in stack)
         return Reading(
             activity,
             step,
-            is_first=activity is Activity.START or first_step == step,
+            is_first=activity is Activity.START or first_step == step or is_compiling,
             marks=sum(self._counts.values()),
             exchanges=self._counts[Activity.EXCHANGE],
-            microbatches=self._counts[Activity.FETCH],
+            microbatches=self.microbatches,
             microbatch_seconds=self._seconds[Activity.FETCH] + self._seconds[Activity.COMPUTE],
-            stack=traceback.extract_stack(frame) if frame else [],
+            stack=stack,
         )

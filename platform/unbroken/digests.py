@@ -14,6 +14,7 @@ from torch import Tensor
 KeyPath = tuple[Any, ...]  # the keys and positions that lead to a value
 
 _MAX_DEPTH = 16  # a user's container may hold itself
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -50,6 +51,9 @@ def element_bytes(tensor: Tensor) -> Tensor:
 def digest(leaf: Any) -> str:
     """Equal bits give equal digests in any process. An unknown object gives its type's name."""
     match leaf:
+        case Tensor() if leaf.layout in _SPARSE:  # it may be far too large to make dense
+            sparse = _coalesced(leaf)
+            return joint_digest([leaf.shape, sparse.indices(), sparse.values()])
         case Tensor() if not (leaf.is_nested or leaf.is_meta):
             content = xxhash.xxh3_128_hexdigest(element_bytes(leaf).numpy().data)
             return f"{leaf.dtype} {leaf.shape} {content}"
@@ -86,8 +90,12 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor.detach()) is Tensor and tensor.layout == torch.strided and not is_special
 
 
+def _coalesced(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_sparse_coo().coalesce()
+
+
 def _sum_of_words(tensor: Tensor) -> Tensor | int:
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    tensor = _coalesced(tensor).values() if tensor.layout in _SPARSE else tensor
     if not is_plain(tensor) or not tensor.numel():
         return 0
     flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])

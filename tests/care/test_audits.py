@@ -113,7 +113,7 @@ class Communicating(Small):
 
 class RankInBeforeStep(Small):
     def before_step(self, model):
-        model[0].bias.data += dist.get_rank() / 100
+        model[0].bias.data += dist.get_rank() / 100 * (self.step > 4)
 
 
 class KeepsItsBest(Small):
@@ -126,6 +126,9 @@ class KeepsItsBest(Small):
 
     def state_dict(self):
         return {"validations": self.validations}
+
+    def load_state_dict(self, state):
+        self.validations = state["validations"]
 
 
 class Tempered(Small):
@@ -144,6 +147,29 @@ class Tempered(Small):
 
     def load_state_dict(self, state):
         self.scale = state["scale"]
+
+
+class Annealed(Small):
+    class layer(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += self.training
+            return super().forward(x) * self.calls
+
+        def get_extra_state(self):
+            return self.calls
+
+        def set_extra_state(self, calls):
+            self.calls = calls
+
+
+class OnAGraph(Small):
+    def build_model(self):
+        model = super().build_model()
+        edges = torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6), check_invariants=True)
+        model.register_buffer("edges", edges)
+        return model
 
 
 class Stamped(Small):
@@ -166,6 +192,8 @@ def audits(run="run"):
         (Shrinking, {"microbatches": 1}),
         (ActNorm, {"microbatches": 1}),
         (Tempered, {"microbatches": 1}),
+        (Annealed, {"microbatches": 1}),
+        (OnAGraph, {}),
         (Stamped, {}),
     ],
 )
@@ -221,9 +249,18 @@ def test_the_verdict_is_shown_and_its_command_finds_the_fault(capsys):
     assert "A private generator" in check.output
 
 
-@pytest.mark.parametrize(("workers", "microbatches"), [(2, 2), (2, 3), (3, 4)])
-def test_a_collective_in_the_recipe_is_named_and_answered_in_uneven_steps(workers, microbatches):
-    first, *_ = train_on_gloo(workers, "run", Communicating, microbatches=microbatches)
+@pytest.mark.parametrize(
+    ("workers", "microbatches", "val_batch_size"), [(2, 2, 4), (2, 3, 4), (3, 4, 10)]
+)
+def test_a_collective_in_the_recipe_is_named_and_answered_in_uneven_steps(
+    workers, microbatches, val_batch_size
+):
+    uneven = {
+        "microbatches": microbatches,
+        "val_extra_steps": [0],
+        "val_batch_size": val_batch_size,
+    }
+    first, *_ = train_on_gloo(workers, "run", Communicating, **uneven)
     assert first.count("the recipe calls a collective") == 1
     assert "finished at 7" in first
     assert audits().exact is False

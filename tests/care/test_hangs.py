@@ -60,6 +60,16 @@ class StuckInC(Plain):
         return super().loss(model, batch)
 
 
+class SignalsItsChild(Plain):
+    def datasets(self):
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(0.8)
+        return super().datasets()
+
+
 class Crashing(Augmented):
     def __getitem__(self, index):
         if index == 40 and torch.utils.data.get_worker_info():
@@ -140,6 +150,10 @@ def test_a_call_that_never_returns_to_python_cannot_outlast_a_stop(
             os.kill(process.pid, signal.SIGTERM)
         assert process.wait(60) == status, process.output
     assert "can be resumed" in process.output
+
+
+def test_a_signal_to_a_forked_child_does_not_stop_the_run():
+    assert "Finished at step 14" in start(SignalsItsChild, "--local").succeeds()
 
 
 def test_dead_loader_workers_are_replaced(unbroken_bits):

@@ -58,6 +58,17 @@ class DiesInAPreview(Plain):
         return super().sample(model, count, labels)
 
 
+class CountsItsValidations(Plain):
+    def metrics(self, model):
+        self.drift += 0.01 * (self.step > 1)
+        return {}
+
+    def loss(self, model, batch):
+        self.passes = getattr(self, "passes", 0) + (self.step == 5 and not model.training)
+        die_if(self.passes == 8, rank=1)  # in the validation of the second set of weights
+        return super().loss(model, batch)
+
+
 class NeverCommits(Plain):
     """Rank 0's save of the step in a variable is still under way when it dies."""
 
@@ -120,6 +131,13 @@ def test_a_loss_in_a_validation(unbroken_bits):
     assert steps("run")[-1] == 10
     train("run", trouble=None)
     assert bits("run") == unbroken_bits
+
+
+def test_what_half_a_validation_did_to_the_recipe_is_not_saved():
+    settings = {"val_extra_steps": None, "log_loss_every_epochs": None}
+    lose_a_worker(2, CountsItsValidations, **settings)
+    assert steps("run") == [5]
+    assert_ends_as_unbroken(CountsItsValidations, **settings)
 
 
 @pytest.mark.parametrize("stuck", [5, 14])

@@ -40,6 +40,7 @@ class WorkerGroup:
         self.clock = clock or ActivityClock()
         self.recipe_communicates = False  # whether any loss has been seen to call a collective
         self.has_gpus = device.type == "cuda"  # NCCL and gloo are fast at different collectives
+        self._own_collectives = 0
         self._message_size = 256
         self._inboxes: dict[tuple[int, torch.dtype], Tensor] = {}
 
@@ -54,7 +55,7 @@ class WorkerGroup:
     @contextlib.contextmanager
     def exchanging(self) -> Iterator[None]:
         """Wrap collectives, and the wait for their results. A failure is a WorkerLostError."""
-        before = self.clock.activity
+        before, begun = self.clock.activity, self._collectives()
         self.clock.enter(Activity.EXCHANGE)
         try:
             yield
@@ -62,12 +63,17 @@ class WorkerGroup:
             raise  # these are this worker's own faults
         except RuntimeError as error:
             raise WorkerLostError(f"Lost contact with another worker: {error}") from error
+        finally:
+            self._own_collectives += self._collectives() - begun
         if self.clock.is_cut_off:  # an aborted NCCL collective raises nothing, and returns rubbish
             raise WorkerLostError("Lost contact with another worker.")
         self.clock.enter(before)
 
-    def collectives_so_far(self) -> int:
-        """How many this process has begun, in any of torch's process groups."""
+    def recipes_collectives(self) -> int:
+        """How many collectives others than this class have begun, in any of torch's groups."""
+        return self._collectives() - self._own_collectives
+
+    def _collectives(self) -> int:
         groups: Any = dist.distributed_c10d._world.pg_map if self.size > 1 else ()
         counting = (group for group in groups if group.name() in ("gloo", "nccl"))
         return sum(group._get_sequence_number_for_group() for group in counting)

@@ -84,10 +84,12 @@ class Evaluator:
     def score(self, weights: Mapping[str, Any], full: bool) -> dict[str, float]:
         scores: dict[str, float] = {}
         with self._model_with(weights) as model:
+            self._group.clock.enter(Activity.VALIDATION)
             for prefix, (batches, examples) in self._sets(full).items():
                 means = self._mean_losses(model, prefix, batches, examples)
                 scores |= {f"{prefix}_{name}": mean for name, mean in means.items()}
             if full:
+                self._group.clock.enter(Activity.METRICS)
                 scores |= {f"val_{name}": value for name, value in self._metrics(model).items()}
             if full and self.scorer:
                 scores |= {f"val_{name}": value for name, value in self.scorer.score(model).items()}
@@ -199,15 +201,17 @@ class Evaluator:
             return []
         results, stop = [], None
         group, own = self._group, share(len(batches), self._group.rank, self._group.size)
+        collectives = group.recipes_collectives()
         with self._track(title, batches[-1].stop) as advance:
             for index in own:
-                if (stop := self._should_stop()) and not group.recipe_communicates:
+                if (stop := self._should_stop()) and group.recipes_collectives() == collectives:
                     break
-                group.clock.enter(Activity.VALIDATION)
                 results.append(work(index))
                 advance(len(batches[index]))
-        if group.recipe_communicates and len(own) * group.size < len(batches):
-            work(0)  # a stand-in, so that the collectives of the busier workers are answered
+                group.clock.enter(group.clock.activity)
+        may_communicate = not own or group.recipes_collectives() != collectives
+        if may_communicate and len(own) * group.size < len(batches):
+            work(0)  # a stand-in, so that any collectives of the busier workers are answered
         everyone = group.gather((results, stop))
         if stop := next((stop for _, stop in everyone if stop), None):
             raise EvaluationInterrupted(stop)

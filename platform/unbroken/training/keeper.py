@@ -36,6 +36,7 @@ class Keeper:
         self._recorder = store if isinstance(store, Recorder) else None
         self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
         self._observed_step = self._saved[0] if self._saved[1] else -1
+        self._collectives_at_start = group.recipes_collectives()
         self._metrics: Mapping[str, float] = {}  # of that step, if it was validated
 
     @property
@@ -74,7 +75,7 @@ class Keeper:
 
     def save_alone(self) -> None:
         """After an error that the other workers know nothing of."""
-        if self._recorder:
+        if self._recorder and not self._may_hold_rubbish():
             self._group.clock.enter(Activity.SAVE)
             self._recorder.save({}, observed=False)
 
@@ -91,7 +92,7 @@ class Keeper:
         """Asked when a worker is lost in the middle of a step."""
         reading, microbatches = self._group.clock.read(), self._state.settings.microbatches
         seconds = reading.microbatch_seconds / max(reading.microbatches, 1) * microbatches
-        is_possible = not (self._group.recipe_communicates or self._stepper.changes_state)
+        is_possible = not (self._recipe_needs_others() or self._stepper.changes_state)
         return is_possible and seconds < _ALONE_SECONDS and self._rescuer is not None
 
     def rescue(self, cause: str, stop: Stop | None, is_sound: bool) -> None:
@@ -101,11 +102,20 @@ class Keeper:
         self._group.clock.enter(Activity.SAVE)
         if not (recorder := self._rescuer):
             return
-        if is_sound and state.step and not (stepper.is_midway or stepper.changes_state):
+        is_whole = not (stepper.is_midway or stepper.changes_state or self._may_hold_rubbish())
+        if is_sound and is_whole and state.step:
             recorder.save(self._metrics if self.is_observed else {}, self.is_observed)
         status, reason = ("stopped", stop.reason) if stop else ("failed", cause)
         if (step := recorder.close(status, state.step, reason)) is not None:
             self._report(Info(f"Step {step} is saved."))
+
+    def _recipe_needs_others(self) -> bool:
+        """It may call collectives anywhere, as a distributed optimizer does in its step."""
+        return self._group.recipes_collectives() > self._collectives_at_start
+
+    def _may_hold_rubbish(self) -> bool:
+        """Nothing checks the results of a recipe's own collectives after NCCL is aborted."""
+        return self._group.clock.is_cut_off and self._recipe_needs_others()
 
     @functools.cached_property
     def _rescuer(self) -> Recorder | None:

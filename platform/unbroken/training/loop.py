@@ -101,6 +101,7 @@ class Loop:
             if step and not isinstance(error, FrozenWeightChanged | WorkerLostError):
                 self.keeper.save_alone()
             raise
+        self.state.release_recipe_state()
         self.keeper.note_observed(self.metrics)
         if (save_requested or self.cadence.saves(step)) and not self.divergence():
             self._save()
@@ -180,6 +181,7 @@ class Loop:
         """Only rank 0 calls metrics() and preview(), but its standby needs their results too."""
         group, recipe = self.group, self.state.setup.recipe
         group.clock.enter(activity)
+        self.state.hold_recipe_state()
         if group.size == 1:
             return evaluate()
         before = joint_digest(recipe.state_dict())

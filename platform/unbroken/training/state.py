@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError
@@ -47,6 +48,7 @@ class State(Mapping[str, Any]):
         self.progress = Progress()
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers.values(), self.progress)
+        self._recipe_state = _RecipeState(setup, self.progress)
         self._parts = {
             "model": self.model,
             **{weights_part(name): ema for name, ema in self.emas.items()},
@@ -55,7 +57,7 @@ class State(Mapping[str, Any]):
             "sched": self.schedule,
             "scaler": self.scaler,
             "progress": self.progress,
-            "recipe": _RecipeState(setup, self.progress),
+            "recipe": self._recipe_state,
         }
 
     def __getitem__(self, name: str) -> Any:
@@ -79,6 +81,17 @@ class State(Mapping[str, Any]):
     def state_dict(self) -> dict[str, Any]:
         """Each part's state dict. These hold the live tensors, apart from eval weights."""
         return {name: self._state_of(name) for name in self}
+
+    def hold_recipe_state(self) -> None:
+        """Until it is released, saves get the recipe's state as it is now.
+
+        An evaluation may change it, and one that is cut short is done again after the resume.
+        """
+        (copy,) = Staging().copy({"state_dict()": self._recipe_state.state_dict()}).values()
+        self._recipe_state.held = copy
+
+    def release_recipe_state(self) -> None:
+        self._recipe_state.held = None
 
     def keep_only(self, saved: Container[str]) -> None:
         """Drop the optional parts that a run began without, so that it keeps its bits."""
@@ -131,13 +144,14 @@ class State(Mapping[str, Any]):
         return self.iterate.eval_state_dict() if name == "model" else state_of(self[name])
 
 
-@dataclass(frozen=True)
+@dataclass
 class _RecipeState:
     setup: Setup
     progress: Progress
+    held: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.setup.recipe.state_dict()
+        return self.setup.recipe.state_dict() if self.held is None else self.held
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.setup.restore_recipe(self.progress.step, state)

@@ -142,6 +142,7 @@ class Stepper:
             losses, communicated = self._forward_backward(phase, microbatches)
         if self._group.has_gpus and not self._has_before_step:  # before_step may change the data
             self.feed.read_ahead(state.step + 1)
+            self._group.clock.enter(Activity.COMPUTE)  # the GPU's work is yet to be waited for
         gradients, losses = self._reduce(phase.gradients, losses, communicated)
         lr = state.schedule.apply(phase.optimizers)
 
@@ -165,7 +166,7 @@ class Stepper:
         self, phase: TrainingPhase, microbatches: list[Microbatch]
     ) -> tuple[list[_Losses], bool]:
         """Add up this worker's gradients. Also says whether the recipe called a collective."""
-        audit, collectives = self._audit, self._group.collectives_so_far()
+        audit, collectives = self._audit, self._group.recipes_collectives()
         self._clear_gradients()
         self._model_check.before_microbatches()
         if audit:
@@ -181,7 +182,7 @@ class Stepper:
 
         if self._is_first or self._group.recipe_communicates or self.changes_state:
             self._stand_in(phase)
-        communicated = self._group.collectives_so_far() != collectives
+        communicated = self._group.recipes_collectives() != collectives
         if audit:
             audit.finish(phase.name, communicated, lambda n: self._repeat(phase, n, audit))
             self.changes_state |= audit.saw_state_change
@@ -194,6 +195,7 @@ class Stepper:
         settings, probe, (number, _, weight, fetch) = self._settings, self._probe, microbatch
         batch = fetch()
         self._group.clock.enter(Activity.COMPUTE)
+        self._group.clock.microbatches += 1
         if audit:
             audit.note_batch(number, batch)
         seed_generators(settings.seed, "loss", self._state.step, number, *phase.key)

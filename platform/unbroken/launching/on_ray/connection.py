@@ -29,7 +29,7 @@ from unbroken.events import EventSink, Info
 from unbroken.imports import import_quickly
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.shipping import our_packages, py_modules, stage
-from unbroken.launching.signals import StopFlag
+from unbroken.launching.signals import STOP_SIGNALS, StopFlag
 
 STOP_GRACE_SECONDS = 120  # between SIGTERM and SIGKILL; Ray's default of 3 is too short to save
 _POLL_SECONDS = 1.0
@@ -160,6 +160,8 @@ def _embedded_ray(cpus: int) -> Iterator[Callable[[], str]]:
     }
     arguments = (cpus, torch.cuda.device_count(), scratch)  # only GPUs that torch can use
     with (scratch / "head.log").open("w+") as log:
+        # Blocked from the fork on, or a Ctrl-C could still reach it before it has its own session.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         head = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.head", *map(str, arguments)],
             env=variables,
@@ -169,6 +171,7 @@ def _embedded_ray(cpus: int) -> Iterator[Callable[[], str]]:
             text=True,
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
         def address() -> str:
             assert head.stdout

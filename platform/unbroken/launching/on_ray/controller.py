@@ -160,18 +160,26 @@ class _Backend(Backend):
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         """Ray would end the workers at once, and lose the steps since the last save."""
-        is_broken = False
-        while True:
-            calls = worker_group.execute_async(_on_worker, "wind_down", is_broken)
-            answered, _ = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)
-            states = []
-            for call in answered:
-                with contextlib.suppress(ray.exceptions.RayError):
-                    states.append(ray.get(call))
-            if WindDown.BUSY not in states:
-                return
-            is_broken = is_broken or len(states) < len(calls) or WindDown.FAILED in states
-            time.sleep(_WIND_DOWN_POLL_SECONDS)
+        remaining, is_broken = list(worker_group.get_workers()), False
+        while remaining:
+            calls = [
+                worker.execute_async(_on_worker, "wind_down", is_broken) for worker in remaining
+            ]
+            ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)
+            answers = list(zip(remaining, map(_answer_of, calls), strict=True))
+            is_broken |= any(answer is WindDown.FAILED for _, answer in answers)
+            remaining = [worker for worker, answer in answers if answer is WindDown.BUSY]
+            if is_broken and remaining:
+                for worker in (worker for worker, answer in answers if answer is not WindDown.BUSY):
+                    ray.kill(worker.actor)  # or a survivor might go on waiting for it in gloo
+            time.sleep(_WIND_DOWN_POLL_SECONDS if remaining else 0)
+
+
+def _answer_of(call: Any) -> WindDown:
+    try:
+        return WindDown(ray.get(call, timeout=0))
+    except ray.exceptions.RayError:  # it is dead, or does not answer
+        return WindDown.FAILED
 
 
 def _on_worker(function: str, *arguments: Any) -> Any:

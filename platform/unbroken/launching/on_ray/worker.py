@@ -113,16 +113,9 @@ def train_on_worker(function: TrainingFunction, job: Job, relay: Any) -> None:
             outcome = function(job, worker)
         except (Exception, SystemExit) as error:  # noqa: BLE001
             _training.has_failed = True
-            _hang_up()
             raise _for_the_controller(error, relay_client) from None
         if rank == 0:
             relay_client.send(outcome)
-
-
-def _hang_up() -> None:
-    """Close gloo's connections, so that a worker which waits for this one learns of the failure."""
-    if dist.is_initialized() and dist.get_backend() == "gloo":
-        threading.Thread(target=dist.destroy_process_group, daemon=True).start()
 
 
 def _for_the_controller(error: BaseException, relay_client: RelayClient) -> BaseException:

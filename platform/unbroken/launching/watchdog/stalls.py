@@ -22,7 +22,13 @@ STOP_GRACE_SECONDS = 10.0  # from the request, however long the stall has lasted
 PATIENCE, MOST_TRIES = 4, 3
 _LONGEST_TICK = 2.0
 _FRAMES_SHOWN = 20
-_BETWEEN_STEPS = (Activity.START, Activity.VALIDATION, Activity.PREVIEW, Activity.SAVE)
+_BETWEEN_STEPS = (
+    Activity.START,
+    Activity.VALIDATION,
+    Activity.METRICS,
+    Activity.PREVIEW,
+    Activity.SAVE,
+)
 
 
 class WakingTime:
@@ -135,7 +141,9 @@ class StallMonitor:
         longest = self._longest_of(reading.activity)
         if reading.activity is Activity.COMPUTE and not reading.is_first:  # less any compiling
             longest = self._longest[reading.activity, False]
-        least = _FIRST_TIME_WARNING_SECONDS if reading.is_first else WARNING_SECONDS
+        # Only the last save is waited for in full, so the earlier ones say little about it.
+        is_unknown = reading.is_first or reading.activity is Activity.SAVE
+        least = _FIRST_TIME_WARNING_SECONDS if is_unknown else WARNING_SECONDS
         return min(max(least, _FAR_BEYOND * longest), limit / 2)
 
     def _stop_limit(self, reading: Reading) -> float:

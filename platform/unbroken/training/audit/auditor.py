@@ -113,13 +113,16 @@ class Auditor:
 
     def _suspect(self, phase: str | None, difference: Difference, finding: str, cause: str) -> None:
         earlier = [suspicion.difference.name for suspicion in self.suspicions]
-        if difference.name in (*earlier, self.audits.tensor) or len(earlier) + 1 == _MOST_TRIES:
+        came_back = difference.name in (*earlier, self.audits.tensor)
+        if self.group.has_gpus and not self.state.settings.deterministic:
+            self._give_up(difference.name, finding, "deterministic=false allows such kernels.")
+        elif came_back or len(earlier) + 1 == _MOST_TRIES:
             self._give_up(difference.name, finding, cause)
-            return
-        self.suspicions.append(Suspicion(self.state.step, phase, difference))
-        again = "The steps since the last checkpoint run again, to see if it comes back"
-        self.report(Info(f"An audit found a mismatch: {printable(finding)}. {again}."))
-        raise Mismatch
+        else:
+            self.suspicions.append(Suspicion(self.state.step, phase, difference))
+            again = "The steps since the last checkpoint run again, to see if it comes back"
+            self.report(Info(f"An audit found a mismatch: {printable(finding)}. {again}."))
+            raise Mismatch
 
     def _acquit(self, phase: str | None, truth: Callable[[Difference], object]) -> None:
         """This comparison passed. If it failed in an earlier try, a machine was at fault."""

@@ -41,7 +41,7 @@ def _error(value: object, truth: object) -> float:
 
 def compare(group: WorkerGroup, mine: Sequence[Checksums]) -> Difference | None:
     """Each worker brings any number of versions. Only their digests travel, unless they differ."""
-    digests = [joint_digest(dict(version)) for version in mine]
+    digests = [joint_digest(sorted(version.items())) for version in mine]
     everyone = [(rank, d) for rank, theirs in enumerate(group.gather(digests)) for d in theirs]
     counts = collections.Counter(digest for _, digest in everyone)
     if len(counts) < 2:

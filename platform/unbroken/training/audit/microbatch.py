@@ -1,16 +1,15 @@
 """Computing one microbatch of a step twice, from its fetch onward, and comparing the results."""
 
-import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from unbroken.checkpointing.staging import Staging
-from unbroken.digests import checksums, is_plain, joint_digest
+from unbroken.digests import checksums, joint_digest
 from unbroken.distributed.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 from unbroken.training.audit.comparison import Checksums, Difference, compare
+from unbroken.training.audit.inputs import Inputs
 
 _DATA = (
     "The data set gives other examples for the same indices. If an augmenter has a random "
@@ -26,8 +25,6 @@ _COMPUTATION = (
     "hardware differs."
 )
 
-_RECIPE = "the recipe's state"
-
 # Gets the phase, any difference, its likely cause, and this worker's checksums.
 Judge = Callable[[str, Difference | None, str, Checksums], None]
 
@@ -38,7 +35,7 @@ class MicrobatchAudit:
     def __init__(self, setup: Setup, group: WorkerGroup, turn: int, judge: Judge) -> None:
         """`turn` grows by one from audit to audit, so that every worker's turn comes."""
         self._model, self._group, self._turn, self._judge = setup.model, group, turn, judge
-        self._inputs = _Inputs(setup)
+        self._inputs = Inputs(setup)
         self.saw_state_change = False
 
     def begin(self, shares: Sequence[Sequence[int]]) -> None:
@@ -60,7 +57,7 @@ class MicrobatchAudit:
 
     def note_result(self, number: int, loss: Tensor) -> None:
         """The parameters hold the microbatch's gradients."""
-        self._after_each.append(self._inputs.checksums())
+        self._after_each.append(self._changes())
         if number == self._number:
             gradients = ((name, weight.grad) for name, weight in self._model.named_parameters())
             buffers = _persistent_buffers(self._model)
@@ -70,7 +67,7 @@ class MicrobatchAudit:
 
     def finish(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
         """`repeat` fetches and computes a microbatch, and makes the notes on it."""
-        changed = self._changed()
+        changed = list(self._changes())
         everyone = self._group.gather((communicated, bool(changed)))
         self.saw_state_change |= any(has_changed for _, has_changed in everyone)
         if any(has_communicated for has_communicated, _ in everyone):
@@ -79,7 +76,7 @@ class MicrobatchAudit:
             kept = self._inputs.copy(changed)
             self._inputs.load({name: self._originals[name] for name in changed})
             repeat(self._number)
-            self._inputs.load({name: self._originals[name] for name in self._changed()} | kept)
+            self._inputs.load({name: self._originals[name] for name in self._changes()} | kept)
             self._originals = {}
 
         mine = dict(item for own in (*self._after_each, *self._results) for item in own.items())
@@ -92,36 +89,10 @@ class MicrobatchAudit:
         else:
             self._judge(phase, None, "", mine)
 
-    def _changed(self) -> list[str]:
+    def _changes(self) -> Checksums:
+        """Of the inputs that are no longer as the phase found them."""
         now = self._inputs.checksums()
-        return [name for name, before in self._before.items() if now[name] != before]
-
-
-class _Inputs:
-    """The weights and the recipe's state, by name. A forward pass should only read them."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._weights = setup, dict(setup.model.named_parameters())
-
-    def checksums(self) -> Checksums:
-        return {**checksums(self._weights), _RECIPE: joint_digest(self._setup.recipe.state_dict())}
-
-    def copy(self, names: Iterable[str]) -> dict[str, Any]:
-        """To host memory, since a GPU may have no room."""
-        return {name: self._copy(name) for name in names}
-
-    def load(self, copies: Mapping[str, Any]) -> None:
-        for name, value in copies.items():
-            if name == _RECIPE:  # it may keep the tensors that it is given
-                self._setup.restore_recipe(self._setup.recipe.step, copy.deepcopy(value))
-            else:
-                self._weights[name].data.copy_(value)
-
-    def _copy(self, name: str) -> Any:
-        if name == _RECIPE:
-            return Staging().copy({name: self._setup.recipe.state_dict()})[name]
-        weight = self._weights[name].detach()
-        return weight.to("cpu", copy=True) if is_plain(weight) or weight.is_sparse else None
+        return {name: now[name] for name, before in self._before.items() if now[name] != before}
 
 
 def _persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
