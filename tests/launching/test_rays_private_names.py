@@ -40,6 +40,7 @@ def use_each_private_name():
         assert private.draining_node_ids() == []
         assert Path(private.session_folder(), "logs").is_dir()
         assert private.torch_framework().value == "torch"
+        assert hasattr(private.lean_torch_trainer().__base__, "_create_default_callbacks")
         private.start_autoscaling_coordinator()
     assert "preemption_context" in context.TrainContext.__annotations__
     assert preemption.PreemptionContext().preemption_info is None

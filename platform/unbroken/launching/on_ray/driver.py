@@ -168,7 +168,6 @@ class _Fit:
                 ray.kill(relay)  # any worker that is left, or starts late, stops without the relay
 
     def _build_trainer(self, relay: Any, max_failures: int, ray_storage: str) -> Any:
-        from ray.train.torch import TorchTrainer
         from ray.train.v2.api import config
 
         from unbroken.launching.on_ray.controller import GroupConfig, OnWorkerFailure, WritePointers
@@ -184,9 +183,9 @@ class _Fit:
         def train_loop_per_worker() -> None:
             train_on_worker(function, job, relay)
 
-        return TorchTrainer(
+        return private.lean_torch_trainer()(
             train_loop_per_worker,
-            torch_config=GroupConfig(str(Path.cwd())),  # type: ignore[arg-type]
+            torch_config=GroupConfig(str(Path.cwd())),
             scaling_config=config.ScalingConfig(
                 num_workers=most if least == most else (least, most),
                 use_gpu="GPU" in self.resources,
@@ -194,7 +193,7 @@ class _Fit:
                 label_selector=self.placement.label_selector,
                 elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
             ),
-            run_config=config.RunConfig(  # type: ignore[arg-type]
+            run_config=config.RunConfig(
                 # Ray Train's own folder is new for each launch. A resume needs nothing from it.
                 name=f"unbroken-{job.recipe.name}-{job.launch}",
                 storage_path=ray_storage,

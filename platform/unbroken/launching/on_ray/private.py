@@ -5,6 +5,7 @@ function imports what it needs, because Ray Train's controller must start withou
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,26 @@ def torch_framework() -> Any:
     from ray.train.v2._internal.util import TrainingFramework
 
     return TrainingFramework.TORCH
+
+
+def lean_torch_trainer() -> Any:
+    """TorchTrainer, with a quicker start of each worker group. docs/speed.md has the gain."""
+    from ray.train.torch import TorchTrainer
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+    from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+
+    class AwaitFreedResources(WorkerGroupCallback):
+        def after_worker_group_shutdown(self, worker_group_context: Any) -> None:
+            # Nodes report every 0.1 s. A placement that is asked for sooner waits up to a second.
+            time.sleep(0.15)
+
+    class LeanTorchTrainer(TorchTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            # We pass no Ray Data sets, yet their callback starts a process for each group.
+            usual = super()._create_default_callbacks()  # type: ignore[misc]
+            return [*(c for c in usual if type(c) is not DatasetsCallback), AwaitFreedResources()]
+
+    return LeanTorchTrainer
 
 
 def start_autoscaling_coordinator() -> None:
