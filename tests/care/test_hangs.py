@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.support.processes import Process, command, reached, run_command, wait
 from tests.support.recipes import Augmented, Awkward
 from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken.launching.on_ray import roster
-from unbroken.launching.watchdog import last_resort, local, stalls
+from unbroken.launching.watchdog import last_resort, local, stalls, stragglers
 from unbroken.reports.status import read_status
 
 
@@ -70,6 +71,13 @@ class SignalsItsChild(Plain):
         return super().datasets()
 
 
+class Lagging(Awkward):
+    def loss(self, model, batch):
+        is_second = torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+        time.sleep(0.25 * (is_second and model.training and self.step < 12))
+        return super().loss(model, batch)
+
+
 class Crashing(Augmented):
     def __getitem__(self, index):
         if index == 40 and torch.utils.data.get_worker_info():
@@ -85,7 +93,7 @@ class BadExample(Awkward):
 def run_impatiently(arguments):
     stalls.WARNING_SECONDS = stalls.STOP_SECONDS = stalls.STOP_GRACE_SECONDS = 1.5
     local.UNWIND_SECONDS = last_resort.SILENT_SECONDS = 2
-    roster.FROZEN_SECONDS = 6
+    roster.FROZEN_SECONDS, stragglers.WINDOW_SECONDS = 6, 1
     torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data.__defaults__ = (0.1,)
     run_command(arguments)
 
@@ -181,3 +189,27 @@ def test_on_ray_a_frozen_rank_0_is_replaced_and_a_signal_ends_a_hang(unbroken_bi
     assert "Stopped at step 13 (SIGTERM)" in driver.output
     train("run")
     assert bits("run") == unbroken_bits
+
+
+@pytest.mark.ray
+@pytest.mark.thorough
+def test_on_ray_a_slow_worker_is_named_and_a_hung_one_restarted():
+    settings = {"drop_last": True, "microbatches": 6}
+    arguments = [f"{key}={value}" for key, value in settings.items()]
+    arguments += ["trouble=wait@13", "trouble_rank=1", "hang_timeout=10", "--workers=2"]
+    output = start(Lagging, *arguments).succeeds()
+    assert re.search(r"Worker 1 on .* is steadily slow", output)
+    assert re.search(
+        r"Worker 1 on .* at step 13. It was killed.\n.*Resuming at step 13", output, re.S
+    )
+    train("unbroken", **settings)
+    assert bits("run") == bits("unbroken")
+
+
+@pytest.mark.ray
+@pytest.mark.thorough
+def test_a_sweep_replaces_a_frozen_trial(unbroken_bits):
+    Path("space.yaml").write_text(f"recipe: {AWKWARD}\nspace: {{lr: [0.02]}}\n")
+    sweep = ["sweep", "space.yaml", "trouble=stop@7", "--run-dir", "sweep"]
+    assert re.search(r"Trial 1 on .* is frozen", Process(run_impatiently, sweep).succeeds())
+    assert bits("sweep/trials/0001")["checkpoint"] == unbroken_bits["checkpoint"]
