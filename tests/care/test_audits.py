@@ -172,6 +172,18 @@ class OnAGraph(Small):
         return model
 
 
+class FlipsInMetrics(Small):
+    def build_model(self):
+        self.trained = super().build_model()
+        return self.trained
+
+    def metrics(self, model):
+        if dist.is_initialized() and not Path("flipped").exists():
+            Path("flipped").touch()
+            self.trained[0].bias.data.view(torch.int32)[0] ^= 1 << 20
+        return {}
+
+
 class Stamped(Small):
     def collate(self, examples):
         return [torch.stack([x for (x,) in examples]), np.random.default_rng().random()]
@@ -276,9 +288,9 @@ def test_replicas_that_differ_again_are_the_recipes_fault():
 @pytest.mark.parametrize(
     ("workers", "rank", "trouble", "step"),
     [
-        (2, 0, "flip@7", 10),  # found before a commit
-        (2, 1, "flip@7", 10),
-        (3, 0, "flip@12", 14),
+        (2, 0, "flip@7", 7),  # found before a preview
+        (2, 1, "flip@8", 9),  # before an epoch's validation
+        (3, 0, "flip@13", 14),
         (4, 2, "flip@2", 2),  # found by an early audit
         (2, 0, "glitch@1", 1),
         (2, 1, "glitch@2", 2),
@@ -293,6 +305,13 @@ def test_a_machines_fault_is_mended_and_blamed_on_its_worker(
     assert (list(fault.workers), fault.step, audits().exact) == ([rank], step, True)
     assert f"A machine made a fault: worker {rank} on " in first
     assert f"worker {rank} on " in command("status", "run").succeeds()
+
+
+def test_a_fault_between_a_validation_and_its_commit_is_not_committed():
+    train("plain", FlipsInMetrics)
+    train_on_gloo(2, "run", FlipsInMetrics)
+    assert bits("run") == bits("plain")
+    assert [list(fault.workers) for fault in audits().faults] == [[0]]
 
 
 def test_a_single_worker_mends_a_fault_in_an_audited_step(unbroken_bits):

@@ -14,7 +14,7 @@ from unbroken.evaluation.model_copy import FrozenWeightChanged
 from unbroken.events import AT_STEP, EventSink, Outcome, Stepped, Stop, Validated, Warned
 from unbroken.metrics import Metric, check_ranking, doubt_of_ranking_metric, require_ranking_metric
 from unbroken.recipes.recipe import overrides
-from unbroken.training.audit.auditor import Auditor
+from unbroken.training.audit.auditor import Auditor, Mismatch
 from unbroken.training.cadence import Cadence
 from unbroken.training.control import Votes
 from unbroken.training.keeper import Keeper
@@ -98,7 +98,7 @@ class Loop:
             return interruption.stop
         except Exception as error:
             # A fault in sample() should not cost the weights, as long as they are sound.
-            if step and not isinstance(error, FrozenWeightChanged | WorkerLostError):
+            if step and not isinstance(error, FrozenWeightChanged | Mismatch | WorkerLostError):
                 self.keeper.save_alone()
             raise
         self.state.release_recipe_state()
@@ -181,6 +181,7 @@ class Loop:
         """Only rank 0 calls metrics() and preview(), but its standby needs their results too."""
         group, recipe = self.group, self.state.setup.recipe
         group.clock.enter(activity)
+        self.auditor.compare_replicas(before=activity)
         self.state.hold_recipe_state()
         if group.size == 1:
             return evaluate()

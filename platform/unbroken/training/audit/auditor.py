@@ -7,7 +7,9 @@ back, the recipe or a kernel makes it, and the run trains on without its promise
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from unbroken.activity import Activity
 from unbroken.distributed.group import WorkerGroup
 from unbroken.events import EventSink, Info, MachineFailed, Warned
 from unbroken.run.attempts import Audits, MachineFault
@@ -35,12 +37,19 @@ class Mismatch(Exception):
     """Raised on all workers at once. They must start again from the last checkpoint."""
 
 
+class Comparison(NamedTuple):
+    """One of those that a step can have. Only the same one can clear a mismatch."""
+
+    phase: str | None = None  # of a microbatch's, and None for the replicas'
+    before: Activity | None = None  # the evaluation that the replicas are about to be used in
+
+
 @dataclass(frozen=True)
 class Suspicion:
     """A mismatch that awaits its second try."""
 
     step: int  # finished steps
-    phase: str | None  # None if the replicas differed
+    comparison: Comparison
     difference: Difference
 
 
@@ -61,7 +70,6 @@ class Auditor:
     def __post_init__(self) -> None:
         self._every = self.state.settings.audit_every_updates
         self._resumed_at = self.state.step
-        self._compared_at: int | None = None
 
     def before_step(self) -> MicrobatchAudit | None:
         """If an audit is due, compare the replicas, and return the audit of the coming step."""
@@ -83,16 +91,16 @@ class Auditor:
         if self.group.recipe_communicates:
             self._give_up(_COLLECTIVE, _COLLECTIVE, _ABOUT_COLLECTIVES)
 
-    def compare_replicas(self) -> None:
-        if self._every is None or self.group.size == 1 or self._compared_at == self.state.step:
+    def compare_replicas(self, before: Activity | None = None) -> None:
+        """Evaluations need it too: an EMA can spoil a logged value, and then forget its fault."""
+        if self._every is None or self.group.size == 1:
             return
-        self._compared_at = self.state.step
         replicas = Replicas(self.state, self.group)
         if difference := replicas.compare():
             finding = f"after step {self.state.step}, the workers differ in {difference.name}"
-            self._suspect(None, difference, finding, _ABOUT_REPLICAS)
+            self._suspect(Comparison(before=before), difference, finding, _ABOUT_REPLICAS)
         else:
-            self._acquit(None, replicas.truth)
+            self._acquit(Comparison(before=before), replicas.truth)
 
     def _judge_microbatch(
         self, phase: str, difference: Difference | None, cause: str, mine: Checksums
@@ -105,13 +113,15 @@ class Auditor:
             return
         if difference:
             finding = f"in step {self.state.step + 1}, two tries differ in {difference.name}"
-            self._suspect(phase, difference, finding, cause)
+            self._suspect(Comparison(phase), difference, finding, cause)
         else:
-            self._acquit(phase, truth)
+            self._acquit(Comparison(phase), truth)
             if self.audits.exact is None:
                 self._update(exact=True)
 
-    def _suspect(self, phase: str | None, difference: Difference, finding: str, cause: str) -> None:
+    def _suspect(
+        self, comparison: Comparison, difference: Difference, finding: str, cause: str
+    ) -> None:
         earlier = [suspicion.difference.name for suspicion in self.suspicions]
         came_back = difference.name in (*earlier, self.audits.tensor)
         if self.group.has_gpus and not self.state.settings.deterministic:
@@ -119,19 +129,19 @@ class Auditor:
         elif came_back or len(earlier) + 1 == _MOST_TRIES:
             self._give_up(difference.name, finding, cause)
         else:
-            self.suspicions.append(Suspicion(self.state.step, phase, difference))
+            self.suspicions.append(Suspicion(self.state.step, comparison, difference))
             again = "The steps since the last checkpoint run again, to see if it comes back"
             self.report(Info(f"An audit found a mismatch: {printable(finding)}. {again}."))
             raise Mismatch
 
-    def _acquit(self, phase: str | None, truth: Callable[[Difference], object]) -> None:
+    def _acquit(self, comparison: Comparison, truth: Callable[[Difference], object]) -> None:
         """This comparison passed. If it failed in an earlier try, a machine was at fault."""
-        here = self.state.step, phase
-        for suspicion in [each for each in self.suspicions if (each.step, each.phase) == here]:
+        here = self.state.step, comparison
+        for suspicion in [each for each in self.suspicions if (each.step, each.comparison) == here]:
             self.suspicions.remove(suspicion)
             workers = suspicion.difference.culprits(truth(suspicion.difference))
             fault = MachineFault(
-                step=suspicion.step + (phase is not None),
+                step=suspicion.step + (comparison.phase is not None),
                 tensor=suspicion.difference.name,
                 workers={rank: self.nodes[rank] for rank in workers},
             )
