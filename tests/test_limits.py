@@ -207,6 +207,7 @@ def test_a_run_from_before_the_limits_still_opens_and_resumes():
     train("run", "edm", stop_at=1, **TINY_EDM | {"max_steps": 2})
     record = json.loads(Path("run/run.json").read_text())
     record["settings"] |= {"eval_samples": HUGE, "preview_count": HUGE}
+    del record["checksum"]  # which that release did not write
     Path("run/run.json").write_text(json.dumps(record))
     Path("run/config.yaml").write_bytes(dump_mapping(record["settings"]))
     assert unbroken.load_model("run").step == 1

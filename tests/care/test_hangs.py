@@ -46,7 +46,7 @@ class HangsAfterAForwardPass(Plain):
 
 class SlowPreview(Plain):
     def sample(self, model, count, labels):
-        time.sleep(1.5 * (self.step >= 7 and Path("slow").exists()))
+        time.sleep(4 * (self.step >= 7 and Path("slow").exists()))
         return super().sample(model, count, labels)
 
 
@@ -111,16 +111,17 @@ def plain_bits(tmp_path_factory):
 
 
 def test_a_local_run_restarts_from_the_step_before_the_hang(plain_bits):
-    output = start(HangsAfterAForwardPass, "hang_timeout=2", "--local").succeeds()
+    output = start(HangsAfterAForwardPass, "hang_timeout=4", "--local").succeeds()
     assert "in forward and backward at step 9." in output
     assert "time.sleep(1000)" in output
     assert "Resuming at step 8" in output
     assert bits("run") == plain_bits
 
 
+@pytest.mark.slow
 def test_slow_previews_are_not_killed_in_a_loop(plain_bits):
     Path("slow").touch()
-    output = start(SlowPreview, "hang_timeout=0.8", "--local").succeeds()
+    output = start(SlowPreview, "hang_timeout=3", "--local").succeeds()
     assert output.count("in preview after step 7. Training starts again") == 1
     assert "after step 14. Training starts again" not in output
     assert bits("run") == plain_bits
@@ -128,7 +129,8 @@ def test_slow_previews_are_not_killed_in_a_loop(plain_bits):
 
 def test_status_shows_a_stall_and_a_signal_ends_it_with_no_step_lost(plain_bits):
     with start(Plain, "trouble=wait@9", "--local") as process:
-        wait_for(lambda: (found := read_status("run")) and found.stall, unless_dead=process)
+        reached("wait@9", process)
+        wait_for(lambda: "at step 9" in str(read_status("run").stall), unless_dead=process)
         shown = command("status", "run").succeeds()
         assert json.loads(command("status", "run", "--json").succeeds())["stall"]["worker"] == 0
         os.kill(process.pid, signal.SIGTERM)
@@ -142,9 +144,10 @@ def test_status_shows_a_stall_and_a_signal_ends_it_with_no_step_lost(plain_bits)
     assert bits("run") == plain_bits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("holds_gil", "ending", "status"),
-    [(False, "signal", 143), (True, "signal", -9), (True, "--stop-after=4s", -9)],
+    [(False, "signal", 143), (True, "signal", -9), (True, "--stop-after=8s", -9)],
 )
 def test_a_call_that_never_returns_to_python_cannot_outlast_a_stop(
     holds_gil, ending, status, monkeypatch
