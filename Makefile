@@ -28,7 +28,7 @@ test-thorough: install
 test-gpu: PYTHON = $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3)
 test-gpu:
 	PYTHONPATH="$(CURDIR)/platform:$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(PYTHON) -m pytest -m gpu --tb=short --record "$(RECORD)"
+		$(PYTHON) -m pytest -m gpu --tb=short --record="$(RECORD)"
 
 lint: install
 	$(BIN)/ruff check .
