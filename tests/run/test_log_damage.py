@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import unbroken
+from tests.support.looking import findings
 from tests.support.runs import all_files, bits, log, table, train
 from unbroken.debugging.diff.logs import RunLog, compare_logs
-from unbroken.debugging.verify import verify
 from unbroken.launching import launch
 from unbroken.run.log_format import json_line
 from unbroken.run.log_writer import LogWriter
@@ -24,21 +24,9 @@ from unbroken.storage import open_folder
 LOG, TABLE = Path("run/log.jsonl"), Path("run/train_log.csv")
 
 
-@pytest.fixture(scope="module")
-def _stopped(tmp_path_factory):
-    train(run := tmp_path_factory.mktemp("stopped") / "run", stop_at=10)
-    return run
-
-
 @pytest.fixture
-def run(_stopped):
-    return shutil.copytree(_stopped, "run")
-
-
-def findings(run):
-    """What `verify` says, if it finds damage."""
-    said = []
-    return "" if verify(run, said.append) else said[0].text
+def run(stopped):
+    return shutil.copytree(stopped, "run")
 
 
 def rewind(run, last_step, attempt=9):

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import unbroken
+from tests.support.looking import findings
 from tests.support.processes import command, reached, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken import cli
-from unbroken.debugging.verify import verify
 from unbroken.errors import SupersededError
 from unbroken.run.ownership import Fence, own
 from unbroken.run.run import Run
@@ -21,20 +21,9 @@ from unbroken.storage import open_folder
 RECORD, CONFIG = Path("my run/run.json"), Path("my run/config.yaml")
 
 
-@pytest.fixture(scope="module")
-def _stopped(tmp_path_factory):
-    train(run := tmp_path_factory.mktemp("stopped") / "run", stop_at=10)
-    return run
-
-
 @pytest.fixture
-def run(_stopped):
-    return shutil.copytree(_stopped, "my run")
-
-
-def findings(run):
-    said = []
-    return "" if verify(run, said.append) else said[0].text
+def run(stopped):
+    return shutil.copytree(stopped, "my run")
 
 
 def replace(path, old, new):

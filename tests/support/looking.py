@@ -7,6 +7,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from unbroken.cli import app
+from unbroken.debugging.verify import verify
 
 
 def call(*arguments):
@@ -17,6 +18,12 @@ def call(*arguments):
 
 def status(path):
     return json.loads(call("status", path, "--json").stdout)
+
+
+def findings(run):
+    """What `verify` says, if it finds damage."""
+    said = []
+    return "" if verify(run, said.append) else said[0].text
 
 
 def report(*paths):

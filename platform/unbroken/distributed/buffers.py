@@ -17,16 +17,24 @@ from unbroken.distributed.gradients import HEADER_BYTES, GradientSum
 from unbroken.distributed.group import WorkerGroup
 
 
+def persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Each one's module and attribute, by name. The others can only be constants or caches."""
+    return {
+        f"{path}.{name}".lstrip("."): (module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
 class Buffers:
     def __init__(self, model: nn.Module, group: WorkerGroup, rule: str = "first") -> None:
         self._group = group
-        # Held by name, since a forward pass may replace a buffer's tensor. Buffers that are not
-        # persistent are in no checkpoint, so they can only be constants or caches.
+        # Held by name, since a forward pass may replace a buffer's tensor.
         places = [
-            (module, name)
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided
+            place
+            for place in persistent_buffers(model).values()
+            if getattr(*place).layout == torch.strided
         ]
         self._places = sorted(places, key=lambda place: str(getattr(*place).dtype))
         self._at_start = [buffer.clone() for buffer in self._current()]

@@ -121,7 +121,7 @@ class StallMonitor:
         if not is_overdue:
             return None
         self._tries[reading.activity, reading.step] += 1
-        cause = f"{self._describe(worker)} made no progress for {seconds:,.0f} s {_place(reading)}."
+        cause = _describe(worker, seconds)
         is_hopeless = self._tries[reading.activity, reading.step] >= MOST_TRIES
         if is_hopeless:
             cause += (
@@ -155,14 +155,9 @@ class StallMonitor:
     def _longest_of(self, activity: Activity) -> float:
         return max(self._longest[activity, is_first] for is_first in (False, True))
 
-    def _describe(self, worker: _Worker) -> str:
-        if worker.reading.activity is Activity.EXCHANGE:
-            return f"The workers, first of all {worker.rank} on {worker.node},"
-        return f"Worker {worker.rank} on {worker.node}"
-
     def _warn(self, worker: _Worker, seconds: float, limit: float) -> None:
         reading, self._has_warned = worker.reading, True
-        text = f"{self._describe(worker)} made no progress for {seconds:,.0f} s {_place(reading)}."
+        text = _describe(worker, seconds)
         if reading.activity is Activity.EXCHANGE:
             text += " All have joined it, so the network or a GPU may be at fault."
         elif any("/torch/distributed/" in frame.filename for frame in reading.stack):
@@ -179,6 +174,13 @@ class StallMonitor:
         if self._has_warned:
             self._publish(None)
         self._awaited, self._has_warned = None, False
+
+
+def _describe(worker: _Worker, seconds: float) -> str:
+    who = f"Worker {worker.rank} on {worker.node}"
+    if worker.reading.activity is Activity.EXCHANGE:
+        who = f"The workers, first of all {worker.rank} on {worker.node},"
+    return f"{who} made no progress for {seconds:,.0f} s {_place(worker.reading)}."
 
 
 def _format(stack: list[traceback.FrameSummary]) -> str:

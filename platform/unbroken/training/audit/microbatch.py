@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from unbroken.digests import checksums, joint_digest
+from unbroken.distributed.buffers import persistent_buffers
 from unbroken.distributed.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 from unbroken.training.audit.comparison import Checksums, Difference, compare
@@ -60,9 +61,9 @@ class MicrobatchAudit:
         self._after_each.append(self._changes())
         if number == self._number:
             gradients = ((name, weight.grad) for name, weight in self._model.named_parameters())
-            buffers = _persistent_buffers(self._model)
+            buffers = persistent_buffers(self._model)
             tensors = {f"the gradient of {name}": g for name, g in gradients if g is not None}
-            tensors |= {f"the buffer {name}": buffer for name, buffer in buffers.items()}
+            tensors |= {f"the buffer {name}": getattr(*place) for name, place in buffers.items()}
             self._results.append(checksums({"the loss": loss, **tensors}))
 
     def finish(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
@@ -93,13 +94,3 @@ class MicrobatchAudit:
         """Of the inputs that are no longer as the phase found them."""
         now = self._inputs.checksums()
         return {name: now[name] for name, before in self._before.items() if now[name] != before}
-
-
-def _persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The others may be caches, which differ with what a worker has seen."""
-    return {
-        f"{path}.{name}".lstrip("."): buffer
-        for path, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
