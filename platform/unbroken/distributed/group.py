@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
@@ -40,6 +40,7 @@ class WorkerGroup:
         self.clock = clock or ActivityClock()
         self.recipe_communicates = False  # whether any loss has been seen to call a collective
         self.has_gpus = device.type == "cuda"  # NCCL and gloo are fast at different collectives
+        self.before_gather: Callable[[], None] | None = None  # see `Requests.serving`
         self._own_collectives = 0
         self._message_size = 256
         self._inboxes: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -93,6 +94,8 @@ class WorkerGroup:
         """Every worker's message, by rank. It takes a second collective only for a long message."""
         if self.size == 1:
             return [message]
+        if self.before_gather:
+            self.before_gather()
         slots = self._gather_slots(message, self._message_size)
         while (everyone := unpack_messages(slots)) is None:
             needed = _size_needed(slots)

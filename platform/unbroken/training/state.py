@@ -28,6 +28,8 @@ class State(Mapping[str, Any]):
         self.setup = setup
         self.settings = setup.settings
         self.model = setup.model
+        self.is_sharded = self.settings.sharding != "none" and group.size > 1
+        self._rank = group.rank
         # Copy rank 0's weights, in case build_model() used a generator that we do not seed.
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if tensor.layout == torch.strided:
@@ -81,6 +83,14 @@ class State(Mapping[str, Any]):
     def state_dict(self) -> dict[str, Any]:
         """Each part's state dict. These hold the live tensors, apart from eval weights."""
         return {name: self._state_of(name) for name in self}
+
+    def own_parts(self) -> dict[str, Any]:
+        """What this worker writes of a checkpoint. What every worker holds is left to rank 0."""
+        return {name: {} if self._rank else part for name, part in self.state_dict().items()}
+
+    def rows_needed(self, part: str, path: tuple[Any, ...], shape: tuple[int, ...]) -> range | None:
+        """The `Selection` with which to read what `load_state_dict` takes."""
+        return None
 
     def hold_recipe_state(self) -> None:
         """Until it is released, saves get the recipe's state as it is now.
