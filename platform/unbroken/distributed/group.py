@@ -158,6 +158,20 @@ class WorkerGroup:
             shards[self.rank].copy_(tree.total())
             self._all_gather_shards(shards)
 
+    def scatter_sums(
+        self, owned: Sequence[Sequence[range]], mine: Sequence[Tensor], like: Tensor
+    ) -> dict[range, Tensor]:
+        """A reduce-scatter that stops short of the root: this worker's row of each subtree.
+
+        `owned` lists each worker's subtrees, which may leave gaps. `mine` holds this worker's sums
+        of them, and may be overwritten. Each is flat, as long as `like`, and has a row for each
+        rank. Siblings may come back joined. The caller may keep the rows, and add into them.
+        """
+        with self.exchanging():
+            received = self._scatter(owned, list(mine), like)
+        self._inboxes.clear()
+        return received
+
     def _scatter(
         self, owned: Sequence[Sequence[range]], mine: list[Tensor], like: Tensor
     ) -> dict[range, Tensor]:
