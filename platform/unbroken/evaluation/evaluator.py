@@ -38,6 +38,7 @@ from unbroken.recipes.recipe import NoImagesError, Recipe, overrides
 from unbroken.recipes.setup import Setup
 from unbroken.run.run import Run
 from unbroken.samples import Samples
+from unbroken.sharding.layout import Layout
 from unbroken.weight_sets import RAW, weights_part
 
 _TRAIN_BATCHES_WITHOUT_VALIDATION = 4
@@ -60,8 +61,10 @@ class Evaluator:
         should_stop: Callable[[], Stop | None] = lambda: None,
         track: Track = no_progress_bar,
         score_samples: bool = True,
+        layout: Layout | None = None,
     ) -> None:
         self._setup = setup
+        self._layout = layout or Layout()
         self._data = setup.data
         self._settings = settings = setup.settings
         self._group = group or WorkerGroup.single(setup.device)
@@ -102,13 +105,16 @@ class Evaluator:
             means = self._mean_losses(model, "train_eval", self._data.train, examples)
         return means.get("loss", math.nan)
 
-    def preview(self, weight_sets: Mapping[str, Any]) -> Samples:
-        """Images from the first EMA, or from the raw weights of a run that has none."""
+    def preview(self, weight_sets: Mapping[str, Any]) -> Samples | None:
+        """Rank 0 draws from the first EMA, or from the raw weights of a run that has none."""
+        if self._group.rank and not self._layout.rows:
+            return None
         with self._model_with(weight_sets.get("ema", weight_sets[RAW])) as model:
-            return draw_preview(self._setup, model, self._settings.preview_count)
+            count = self._settings.preview_count
+            return None if self._group.rank else draw_preview(self._setup, model, count)
 
     def rehearse(self, weights: Mapping[str, Any], validates: bool, samples: bool) -> list[str]:
-        """Run the recipe's code for a validation and a preview on one batch, with no collective.
+        """Run the recipe's code for a validation and a preview on one batch, without sharing it.
 
         Returns the names of the quantities that were measured.
         """
@@ -120,7 +126,7 @@ class Evaluator:
                         _, means = self._pass(model, prefix, batches, first, 0)
                         found += [f"{prefix}_{name}" for name in means]
                 found += [f"val_{name}" for name in self._metrics(model)]
-            if samples:
+            if samples and not self._group.rank:
                 count = min(settings.preview_count, settings.sample_batch_size)
                 draw_preview(self._setup, model, count)
         return found
@@ -140,7 +146,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _model_with(self, weights: Mapping[str, Any]) -> Iterator[nn.Module]:
-        with generators_preserved(), model_with(self._setup, weights) as model:
+        with generators_preserved(), model_with(self._setup, weights, self._layout) as model:
             yield model
 
     def _mean_losses(

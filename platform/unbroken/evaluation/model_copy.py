@@ -5,7 +5,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from unbroken.checkpointing.state_dicts import load_plain_state_dict, plain_state_dict
 from unbroken.errors import InputError
 from unbroken.recipes.setup import Setup
+from unbroken.sharding.layout import Layout
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In-place methods and operators, and the usual ways to get at a parameter's memory.
@@ -25,25 +26,31 @@ class FrozenWeightChanged(InputError):
 
 
 @contextlib.contextmanager
-def model_with(setup: Setup, weights: Mapping[str, Any]) -> Iterator[nn.Module]:
+def model_with(setup: Setup, weights: Mapping[str, Any], layout: Layout) -> Iterator[nn.Module]:
     """The model in eval mode, with `weights`. Its frozen weights are the training model's memory.
 
     A fresh copy has the model's current attributes, and takes no memory between uses.
+    Under a layout that splits any weight, all workers must enter alike.
     """
-    frozen = {
-        name: weight
-        for name, weight in plain_state_dict(setup.model, keep_vars=True).items()
-        if _can_share(weight, weights.get(name))
-    }
-    aliases = {id(weight): _alias(weight) for weight in frozen.values()}
+    named = plain_state_dict(setup.model, keep_vars=True)
+    split = {name: w for name, w in named.items() if isinstance(w, Tensor) and w in layout.rows}
+    weights = copy.copy(weights) if split else weights
+    rows = {weight: layout.own(weight) for weight in layout.rows}
+    for name, weight in split.items():
+        rows[weight] = cast(Any, weights)[name] = layout.own(weight, weights[name])
+    shards = {w: _alias(w, values.to(w.dtype), w.requires_grad) for w, values in rows.items()}
+    frozen = {n: w for n, w in named.items() if n not in split and _can_share(w, weights.get(n))}
+    aliases = {id(weight): _alias(weight, weight, False) for weight in frozen.values()}
+    shared = {id(weight): shard for weight, shard in shards.items()} | aliases
     # A hook of the model may be a method of the recipe.
-    model = _copy(setup.model, {**aliases, id(setup.recipe): setup.recipe})
+    model = _copy(setup.model, {**shared, id(setup.recipe): setup.recipe})
     load_plain_state_dict(model, weights)
     for alias in aliases.values():
         alias.__class__ = _copy_on_write(alias.__class__)
     checksums = _checksums(frozen)
     try:
-        yield model.eval()
+        with layout.whole(model, shards):
+            yield model.eval()
     finally:
         for name, checksum in _checksums(frozen).items():
             if checksum != checksums[name]:
@@ -63,9 +70,9 @@ def _can_share(weight: Any, wanted: Any) -> bool:
     return wanted.data_ptr() == weight.data_ptr() or weight.equal(wanted.to(weight.device))
 
 
-def _alias(weight: Tensor) -> Any:
+def _alias(weight: Tensor, values: Tensor, requires_grad: bool) -> Any:
     """Another parameter on the same memory, so that `model.half()` would change only the copy."""
-    alias = Tensor._make_subclass(type(weight), weight.data, False)
+    alias = Tensor._make_subclass(type(weight), values.data, requires_grad)
     vars(alias).update(vars(weight))
     return alias
 

@@ -1,9 +1,10 @@
 """Which settings may change once a run has started. Every command asks here.
 
-A setting or option that is declared `Free` never touches the weights, so it may always change.
+A setting or option that is declared `Free` never touches the weights, so it may change. The one
+exception is a change to or from `sharding=model`, which has arithmetic of its own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from unbroken.settings.config import PREFIX, Config, resolve, unambiguous_setting
@@ -17,7 +18,7 @@ _NOT_AFFECTING_EVALUATION = (
     *("val_every_updates", "val_extra_steps", "log_loss_every_epochs", "log_every_updates"),
     *("sample_every_updates", "checkpoint_every_updates", "checkpoint_every_seconds"),
     *("keep_last", "keep_best", "keep_best_metric", "keep_best_mode", "keep_every_updates"),
-    *(PREFIX + name for name in ("save_frozen", "audit_every_updates", "hang_timeout")),
+    *(PREFIX + name for name in ("sharding", "save_frozen", "audit_every_updates", "hang_timeout")),
 )
 
 
@@ -30,14 +31,17 @@ class Change(NamedTuple):
         return f"{self.key}: {show_value(self.old)} -> {show_value(self.new)}"
 
 
-def is_free(key: str, options: Options | None = None) -> bool:
-    """Without the recipe's `options`, a key that might be one of them counts as not free."""
-    if options is None:
-        name = unambiguous_setting(key)
-        return name is not None and is_declared_free(Settings, name)
-    if key in type(options).model_fields:
+def is_free(key: str, options: Options | None = None, values: Collection[Any] = ()) -> bool:
+    """Without the recipe's `options`, a key that might be one of them counts as not free.
+
+    `values` are those that the key has had, as far as they are known.
+    """
+    if options is not None and key in type(options).model_fields:
         return is_declared_free(type(options), key)
-    return is_declared_free(Settings, key.removeprefix(PREFIX))
+    name = unambiguous_setting(key) if options is None else key.removeprefix(PREFIX)
+    if name is None or (name == "sharding" and "model" in values):
+        return False
+    return is_declared_free(Settings, name)
 
 
 def affects_evaluation(key: str) -> bool:
@@ -77,13 +81,15 @@ def refused_by_checkpoint(stored: Mapping[str, Any], config: Config) -> list[Cha
 def changes_in_fork(stored: Mapping[str, Any], config: Config) -> list[Change]:
     """What keeps a fork from having its source's bits. The source may be another recipe's run."""
     allowed = "max_steps" if config.settings.lr_schedule == "constant" else None
-    return [
-        Change(key, stored[key], new)
-        for key, new in config.values().items()
-        if stored.get(key, new) != new and key != allowed and not is_free(key, config.options)
-    ]
+    values = config.values().items()
+    changes = [Change(key, stored[key], new) for key, new in values if stored.get(key, new) != new]
+    return _refused(changes, config, allowed)
 
 
 def _not_free(stored: Mapping[str, Any], config: Config, allowed: str = "") -> list[Change]:
-    changes = changes_between(stored, config)
-    return [c for c in changes if c.key != allowed and not is_free(c.key, config.options)]
+    return _refused(changes_between(stored, config), config, allowed)
+
+
+def _refused(changes: list[Change], config: Config, allowed: str | None) -> list[Change]:
+    others = (change for change in changes if change.key != allowed)
+    return [c for c in others if not is_free(c.key, config.options, (c.old, c.new))]

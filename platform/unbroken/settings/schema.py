@@ -117,10 +117,10 @@ class Settings(Options):
         "fp32", "`fp32`, `tf32`, or autocast to `bf16` or to `fp16` with loss scaling."
     )
     compile: bool = _setting(False, "Train the model through `torch.compile`.")
-    sharding: Literal["none", "optimizer", "model"] = _setting(
+    sharding: Free[Literal["none", "optimizer", "model"]] = _setting(
         "none",
         "Split `optimizer` state and EMAs among the workers, or the `model` too. "
-        "A resume may switch between `none` and `optimizer`.",
+        "A resume may switch only between `none` and `optimizer`.",
     )
     threads: Count = _setting(
         1, "Threads per worker, for torch and NumPy. The count changes the bits."

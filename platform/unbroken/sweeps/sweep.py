@@ -135,7 +135,7 @@ def _identity(plan: SweepPlan) -> dict[str, Any]:
     settings = {
         k: v
         for k, v in config.values().items()
-        if (k in _VALIDATION_KEYS or not is_free(k, config.options)) and k not in swept
+        if (k in _VALIDATION_KEYS or not is_free(k, config.options, [v])) and k not in swept
     }
     return {
         "recipe": plan.recipe.class_name,

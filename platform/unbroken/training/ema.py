@@ -8,20 +8,23 @@ from torch import nn
 
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.settings.schedules import EmaProfile
+from unbroken.sharding.layout import Layout
 
 
 class Ema:
     """Averages the trainable parameters. Buffers and frozen parameters are always the model's."""
 
-    def __init__(self, model: nn.Module, profile: EmaProfile) -> None:
+    def __init__(self, model: nn.Module, profile: EmaProfile, layout: Layout) -> None:
         self.profile = profile
         self._model = model
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         # Averages are at least fp32. In 16 bits, (1 - β) times a small difference rounds to 0.
-        self._averages = [
-            weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-            for weight in self._weights
-        ]
+        self._of_weight = {
+            w: layout.own(w).detach().to(torch.promote_types(w.dtype, torch.float32), copy=True)
+            for w in model.parameters()
+            if w.requires_grad
+        }
+        self._weights = [w for w, average in self._of_weight.items() if average.numel()]
+        self._averages = [self._of_weight[weight] for weight in self._weights]
         self._widened = any(weight.dtype.itemsize < 4 for weight in self._weights)
 
     @torch.no_grad()
@@ -29,7 +32,8 @@ class Ema:
         weights: list[torch.Tensor] = list(self._weights)
         if self._widened:
             weights = [w.to(a.dtype) for w, a in zip(weights, self._averages, strict=True)]
-        torch._foreach_lerp_(self._averages, weights, 1 - beta)
+        if weights:
+            torch._foreach_lerp_(self._averages, weights, 1 - beta)
 
     def state_dict(self) -> dict[str, Any]:
         """A whole state dict of the model, with the averages in place of its weights."""
@@ -42,6 +46,6 @@ class Ema:
             average.copy_(state[name])
 
     def _averages_by_name(self) -> dict[str, torch.Tensor]:
-        averages = dict(zip(map(id, self._weights), self._averages, strict=True))
+        averages = {id(weight): average for weight, average in self._of_weight.items()}
         named = plain_state_dict(self._model, keep_vars=True)
         return {name: averages[id(value)] for name, value in named.items() if id(value) in averages}

@@ -115,7 +115,7 @@ class Loop:
         soon, settings = range(self.first_step, self.first_step + _SOON), self.state.settings
         validates = not any(map(self.cadence.validates, soon))
         will_sample = self._can_sample and (settings.sample_every_updates or settings.eval_features)
-        samples = bool(self._leads and will_sample) and not any(map(self.cadence.previews, soon))
+        samples = bool(will_sample) and not any(map(self.cadence.previews, soon))
         if not (validates or samples):
             return
         self.group.clock.enter(Activity.START)
@@ -175,7 +175,7 @@ class Loop:
         )
 
     def _preview(self) -> Any:
-        return self.evaluator.preview(self.state.weight_sets()) if self._leads else None
+        return self.evaluator.preview(self.state.weight_sets())
 
     def _from_rank_0(self, activity: Activity, evaluate: Callable[[], T]) -> T:
         """Only rank 0 calls metrics() and preview(), but its standby needs their results too."""

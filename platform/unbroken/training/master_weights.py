@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from unbroken.checkpointing.state_dicts import names_of
+from unbroken.sharding.layout import Layout
 from unbroken.training.optimizers import is_from_torch, weights_of
 
 
@@ -21,10 +22,10 @@ def is_16_bit(weight: Tensor) -> bool:
 class MasterWeights:
     """Only for torch's own optimizers. Others may have their own way, such as Kahan summation."""
 
-    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], layout: Layout) -> None:
         self._model = model
-        of_torch = filter(is_from_torch, optimizers)
-        self._masters = {w: w.detach().float() for w in weights_of(of_torch) if is_16_bit(w)}
+        held = weights_of(filter(is_from_torch, optimizers))
+        self._masters = {w: layout.own(w).detach().float() for w in held if is_16_bit(w)}
 
     def __bool__(self) -> bool:
         return bool(self._masters)

@@ -32,9 +32,10 @@ class TrainingPhase:
         self.name, self.key, self.loss, self.gradients = name, seed_key(name), phase.loss, gradients
         self._phase, self._state, self._others = phase, state, others
         self._has_own_optimizer = bool(name) or overrides(state.setup.recipe, "build_optimizer")
-        make_step = step_function if self._has_own_optimizer else FusedAdamWStep
+        is_general = self._has_own_optimizer or state.layout.rows
+        make_step = step_function if is_general else FusedAdamWStep
         self.optimizers = optimizers_of(phase)
-        self._steps = [make_step(optimizer) for optimizer in self.optimizers]
+        self._steps = [state.layout.stepping(each, make_step(each)) for each in self.optimizers]
 
     def is_due(self, step: int) -> bool:
         """Whether the phase runs in the step that follows `step` finished ones."""
@@ -55,7 +56,8 @@ class TrainingPhase:
         if self._has_own_optimizer:  # it may draw noise, as SGLD does
             seed_generators(state.settings.seed, "optimizer", state.step, *self.key)
         for optimizer, step in zip(self.optimizers, self._steps, strict=True):
-            state.master.update(optimizer, step)
+            with state.layout.updating(optimizer):
+                state.master.update(optimizer, step)
 
 
 def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list[TrainingPhase]:

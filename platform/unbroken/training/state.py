@@ -1,6 +1,6 @@
-"""The state of a run between two steps. Every worker holds the same."""
+"""The state of a run between two steps. Every worker holds the same, unless it is sharded."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,15 @@ from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError
 from unbroken.recipes.setup import Setup
+from unbroken.sharding.modes import lay_out
 from unbroken.training.ema import Ema
 from unbroken.training.iterate import Iterate
 from unbroken.training.master_weights import MasterWeights, is_16_bit
+from unbroken.training.optimizer_trial import require_shardable
 from unbroken.training.optimizers import RunningValues, build_optimizers, weights_of
 from unbroken.training.progress import Progress, StepResult
 from unbroken.training.schedule import Schedule
+from unbroken.training.split_state import SplitState
 from unbroken.weight_sets import RAW, named_emas, weights_part
 from unbroken.wording import listed
 
@@ -27,18 +30,23 @@ class State(Mapping[str, Any]):
     def __init__(self, setup: Setup, group: WorkerGroup) -> None:
         self.setup = setup
         self.settings = setup.settings
+        self.layout = layout = lay_out(setup, group)
         self.model = setup.model
         self.is_sharded = self.settings.sharding != "none" and group.size > 1
         self._rank = group.rank
-        # Copy rank 0's weights, in case build_model() used a generator that we do not seed.
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            if tensor.layout == torch.strided:
-                group.broadcast([tensor])
-        self.optimizers = build_optimizers(setup)
-        self.master = MasterWeights(self.model, self.optimizers.values())
+        with layout.editable():  # a recipe may group the weights by their shapes
+            self.optimizers = build_optimizers(setup)
+        for optimizer in self.optimizers.values():
+            require_shardable(optimizer, setup, layout)
+            layout.cut_state(optimizer)
+        self.master = MasterWeights(self.model, self.optimizers.values(), layout)
         self.iterate = Iterate(self.model, self.optimizers.values())
         self._running_values = RunningValues(self.optimizers)
-        self.emas = {name: Ema(self.model, p) for name, p in named_emas(self.settings).items()}
+        profiles = named_emas(self.settings)
+        self.emas = {name: Ema(self.model, profile, layout) for name, profile in profiles.items()}
+        self._split = SplitState(
+            self.model, layout, self.optimizers, [*map(weights_part, profiles)]
+        )
         scales_loss = self.settings.precision == "fp16"
         trainable = (weight for weight in self.model.parameters() if weight.requires_grad)
         if scales_loss and any(weight.dtype == torch.float16 for weight in trainable):
@@ -82,15 +90,19 @@ class State(Mapping[str, Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Each part's state dict. These hold the live tensors, apart from eval weights."""
-        return {name: self._state_of(name) for name in self}
+        return self._each_part(self._split.with_rows if self.is_sharded else lambda _, part: part)
+
+    def replicated_parts(self) -> dict[str, Any]:
+        """What is the same on every worker."""
+        return self._each_part(self._split.replicated)
 
     def own_parts(self) -> dict[str, Any]:
         """What this worker writes of a checkpoint. What every worker holds is left to rank 0."""
-        return {name: {} if self._rank else part for name, part in self.state_dict().items()}
+        return self._each_part(self._split.only_rows) if self._rank else self.state_dict()
 
     def rows_needed(self, part: str, path: tuple[Any, ...], shape: tuple[int, ...]) -> range | None:
         """The `Selection` with which to read what `load_state_dict` takes."""
-        return None
+        return self._split.rows_needed(part, path, shape) if self.is_sharded else None
 
     def hold_recipe_state(self) -> None:
         """Until it is released, saves get the recipe's state as it is now.
@@ -112,6 +124,7 @@ class State(Mapping[str, Any]):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.keep_only(saved)
+        saved = {name: self._split.loadable(name, part) for name, part in saved.items()}
         for name, part in self.items():
             if name == "recipe":  # the user's own code, whose errors keep their traceback
                 part.load_state_dict(saved[name])
@@ -119,7 +132,7 @@ class State(Mapping[str, Any]):
                 load_part(part, name, saved)
 
     def weight_sets(self) -> dict[str, dict[str, Any]]:
-        """The state dicts of the raw weights and of each EMA, by name."""
+        """The state dicts of the raw weights and of each EMA, as the layout holds them."""
         return {name: self._state_of(weights_part(name)) for name in (RAW, *self.emas)}
 
     def optimized_names(self, part: str) -> list[list[str]]:
@@ -149,6 +162,9 @@ class State(Mapping[str, Any]):
 
     def _optional_parts(self) -> dict[str, MasterWeights | Iterate]:
         return {"master": self.master, "iterate": self.iterate}
+
+    def _each_part(self, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
+        return {name: convert(name, self._state_of(name)) for name in self}
 
     def _state_of(self, name: str) -> Any:
         return self.iterate.eval_state_dict() if name == "model" else state_of(self[name])

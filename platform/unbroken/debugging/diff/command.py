@@ -159,9 +159,8 @@ def _setup_lines(a: Side, b: Side, settings: Mapping[str, tuple[str, str]]) -> l
     if first and second and first != second:
         rows.append(("recipe", first, second, ""))
     for key, pair in settings.items():
-        rows.append(
-            (key, *pair, "never touches the weights" if is_free(_in_full(key, a, b)) else "")
-        )
+        is_harmless = is_free(_in_full(key, a, b), values=pair)
+        rows.append((key, *pair, "never touches the weights" if is_harmless else ""))
     if (of_a := a.provenance()) and (of_b := b.provenance()):
         for role, pair in differences(of_a.fingerprints, of_b.fingerprints).items():
             rows.append((f"{role} data", *pair, ""))

@@ -12,12 +12,12 @@ from unbroken.training.state import State
 
 
 class Replicas:
-    """This worker's tensors at one step: weights, buffers, EMAs, and the optimizers' state."""
+    """This worker's weights, buffers, EMAs and optimizer state, as far as they are not split."""
 
     def __init__(self, state: State, group: WorkerGroup) -> None:
         self._group = group
         found: dict[tuple[object, ...], tuple[str, Tensor]] = {}
-        parts = state.state_dict()
+        parts = state.replicated_parts()
         if not state.recipe_is_replicated:
             del parts["recipe"]
         for part, values in parts.items():

@@ -1,0 +1,1 @@
+"""Splitting a run's state among the workers, with the same bits for any number of them."""

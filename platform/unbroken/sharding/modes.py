@@ -1,0 +1,19 @@
+"""Giving a run's model to its workers, as the `sharding` setting asks."""
+
+import torch
+
+from unbroken.distributed.group import WorkerGroup
+from unbroken.recipes.setup import Setup
+from unbroken.sharding.by_tensor import ByTensor
+from unbroken.sharding.layout import Layout
+
+
+def lay_out(setup: Setup, group: WorkerGroup) -> Layout:
+    """Call it before anything else uses `setup.model`."""
+    # Copy rank 0's weights, in case build_model() used a generator that we do not seed.
+    for tensor in (*setup.model.parameters(), *setup.model.buffers()):
+        if tensor.layout == torch.strided:
+            group.broadcast([tensor])
+    if setup.settings.sharding == "optimizer" and group.size > 1:
+        return ByTensor(setup.model, group)
+    return Layout()
