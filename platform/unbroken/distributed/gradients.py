@@ -64,6 +64,9 @@ class GradientSum:
         for weight in self._weights:
             weight.grad = None
 
+    def overlap(self, shares: Sequence[range]) -> None:
+        """Let the exchange start in the last backward pass. `shares` are as for `all_reduce`."""
+
     def collect(self, microbatch: int) -> None:
         """Take the gradients that one backward pass left on the parameters."""
         gradients: _Gradients = []
@@ -145,6 +148,9 @@ class InPlaceGradients:
     def begin(self) -> None:
         for weight in self._weights:
             weight.grad = None
+
+    def overlap(self, shares: Sequence[range]) -> None:
+        """There is nobody to exchange with."""
 
     def collect(self, microbatch: int) -> None:
         """The gradients stay where autograd put them."""

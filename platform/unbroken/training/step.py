@@ -171,6 +171,9 @@ class Stepper:
         self._model_check.before_microbatches()
         if audit:
             audit.begin(self.feed.with_targets(self._state.step))
+        # NCCL needs one order of collectives on all workers, so none may come between the buckets.
+        if not (audit or self._is_first or self._group.recipe_communicates):
+            phase.gradients.overlap(self.feed.cut(self._state.step)[1])
         results: list[_Losses] = []
         for microbatch in microbatches:
             if microbatch.targets:  # a mean over no targets would be NaN
