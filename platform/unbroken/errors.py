@@ -33,6 +33,10 @@ class DamageError(UnbrokenError):
         return "; ".join(self.args)
 
 
+class IncompleteSaveError(UnbrokenError):
+    """A worker's shard never came, so a sharded checkpoint cannot be committed."""
+
+
 class SupersededError(UnbrokenError):
     """A newer process writes this run now, so this one must not."""
 

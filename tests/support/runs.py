@@ -9,6 +9,7 @@ import xxhash
 
 import unbroken
 from tests.support import recipes
+from unbroken.digests import digest, leaves, name_of
 from unbroken.run.run import Run
 from unbroken.storage import open_folder
 
@@ -56,6 +57,21 @@ def bits(run):
         "log": [row | {"elapsed_s": None} for row in log(run)],
         "table": [row | {"elapsed_s": None} for row in table(run)],
     }
+
+
+def values(run, step=None):
+    """A digest of each value in a checkpoint, the latest by default, whether sharded or not."""
+    parts = Run(run).checkpoints.load(steps(run)[-1] if step is None else step).parts
+    return {
+        name_of(name, path): digest(leaf)
+        for name, state in parts.items()
+        for path, leaf in leaves(state)
+    }
+
+
+def results(run):
+    """As `bits`, for comparing runs whose checkpoints are laid out in different files."""
+    return bits(run) | {"checkpoint": values(run)}
 
 
 def all_files(run, path=""):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.checkpointing.manifest import MANIFEST, FileRecord, Manifest
-from unbroken.checkpointing.parts import SUFFIX, write_part
+from unbroken.checkpointing.manifest import MANIFEST, SHARD, FileRecord, Manifest
+from unbroken.checkpointing.parts import write_part
 from unbroken.errors import SupersededError
 from unbroken.storage.folder import UNFINISHED, Folder
 
@@ -23,20 +23,38 @@ class CommitByRename:
     folder: Folder
     guard: Guard
 
-    def create(self, path: str, parts: Mapping[str, Any], make_manifest: MakeManifest) -> Manifest:
-        draft, files = _temporary_beside(path), {}
+    @staticmethod
+    def draft_of(path: str, token: str) -> str:
+        """Where the workers of a sharded save put their shards."""
+        return _temporary_beside(path, token)
+
+    def create(
+        self,
+        path: str,
+        contents: Mapping[str, Any],
+        make_manifest: MakeManifest,
+        token: str | None = None,
+    ) -> Manifest:
+        """Write `contents`, by file name, beside the shards of the save that has `token`."""
+        if self.folder.list(path):  # left by an earlier try that failed
+            self.remove(path)
+        draft, files = _temporary_beside(path, token), {}
         try:
-            for name, state in parts.items():
-                files[name + SUFFIX] = write_part(self.folder, f"{draft}/{name}{SUFFIX}", state)
+            for name, state in contents.items():
+                files[name] = write_part(self.folder, f"{draft}/{name}", state)
             manifest = make_manifest(files)
             with self.guard():
                 self.folder.write(f"{draft}/{MANIFEST}", manifest.encode())
                 self.folder.move(draft, path)
         except (OSError, SupersededError):
-            with contextlib.suppress(OSError):  # a full disk gets its space back at once
-                self.folder.delete_folder(draft)
+            if not token:  # the next try needs the other workers' shards
+                with contextlib.suppress(OSError):  # a full disk gets its space back at once
+                    self.folder.delete_folder(draft)
             raise
         return manifest
+
+    def discard(self, path: str, token: str) -> None:
+        self.folder.delete_folder(self.draft_of(path, token))
 
     def remove(self, path: str) -> None:
         with self.guard():
@@ -46,7 +64,7 @@ class CommitByRename:
     @staticmethod
     def is_unfinished(names: Collection[str]) -> bool:
         """A rename is atomic, so only a run copied from a bucket can have an unfinished one."""
-        return UNFINISHED in names and MANIFEST not in names
+        return bool(names) and CommitByMarker.is_unfinished(names)
 
 
 @dataclass(frozen=True)
@@ -59,36 +77,60 @@ class CommitByMarker:
     folder: Folder
     guard: Guard
 
-    def create(self, path: str, parts: Mapping[str, Any], make_manifest: MakeManifest) -> Manifest:
+    @staticmethod
+    def draft_of(path: str, token: str) -> str:
+        return path
+
+    def create(
+        self,
+        path: str,
+        contents: Mapping[str, Any],
+        make_manifest: MakeManifest,
+        token: str | None = None,
+    ) -> Manifest:
         files = {}
-        with self.guard():
-            self.folder.write(f"{path}/{UNFINISHED}", b"")
-        for name, state in parts.items():
+        self._empty(path, sparing=token)
+        for name, state in contents.items():
             with self.guard():
-                files[name + SUFFIX] = write_part(self.folder, f"{path}/{name}{SUFFIX}", state)
+                files[name] = write_part(self.folder, f"{path}/{name}", state)
         manifest = make_manifest(files)
         with self.guard():
             self.folder.write(f"{path}/{MANIFEST}", manifest.encode())
             self.folder.delete(f"{path}/{UNFINISHED}")
         return manifest
 
+    def discard(self, path: str, token: str) -> None:
+        self.remove(path)
+
     def remove(self, path: str) -> None:
+        self._empty(path)
+        self.folder.delete_folder(path)
+
+    def _empty(self, path: str, sparing: str | None = None) -> None:
+        """Leave only the marker, and the shards of the save whose token is `sparing`."""
         with self.guard():
             self.folder.write(f"{path}/{UNFINISHED}", b"")
-            self.folder.delete(f"{path}/{MANIFEST}")
-            for name in self.folder.list(path).keys() - {UNFINISHED}:
-                self.folder.delete(f"{path}/{name}")
-        self.folder.delete_folder(path)
+            names = self.folder.list(path).keys() - {UNFINISHED}
+            for name in sorted(names, key=lambda name: name != MANIFEST):
+                if not (sparing and sparing in name):
+                    self.folder.delete(f"{path}/{name}")
 
     @staticmethod
     def is_unfinished(names: Collection[str]) -> bool:
-        """An object store may still list a folder whose files are all deleted."""
-        return not names or (UNFINISHED in names and MANIFEST not in names)
+        """An object store may still list a folder whose files are all deleted.
+
+        Shards come before the marker, and a replaced worker's may come after a deletion.
+        """
+        return all(map(SHARD.fullmatch, names)) or (UNFINISHED in names and MANIFEST not in names)
 
 
 def commit_strategy(folder: Folder) -> type[CommitByRename | CommitByMarker]:
     return CommitByRename if folder.moves_atomically else CommitByMarker
 
 
-def _temporary_beside(path: str) -> str:
-    return f"{path.rpartition('/')[0]}/{UNFINISHED}-{secrets.token_hex(4)}"
+def receipts_beside(path: str, token: str) -> str:
+    return f"{_temporary_beside(path, token)}-receipts"
+
+
+def _temporary_beside(path: str, token: str | None = None) -> str:
+    return f"{path.rpartition('/')[0]}/{UNFINISHED}-{token or secrets.token_hex(4)}"

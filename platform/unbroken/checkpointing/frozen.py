@@ -35,6 +35,15 @@ def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def without_weights(parts: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    slim = dict(parts)
+    for part in filter(weights_in, parts if names else ()):
+        slim[part] = copy(parts[part])  # keeps the `_metadata`
+        for name in names:
+            slim[part].pop(name, None)  # another worker may be the one to write it
+    return slim
+
+
 class FrozenWeights:
     """A record of which of the `names` still equal the run's file of frozen weights."""
 
@@ -73,14 +82,13 @@ class FrozenWeights:
         if not self._recheck:  # hash them now, as the first save may be in a hurry
             self._unchanged(state)
 
+    def unchanged(self) -> list[str]:
+        """The weights that still are as the file has them."""
+        return self._unchanged(plain_state_dict(self._model)) if self._stored else []
+
     def left_out_of(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         """The parts, without the weights that the file has."""
-        unchanged, slim = self._unchanged(parts["model"]), dict(parts)
-        for part in filter(weights_in, parts if unchanged else ()):
-            slim[part] = copy(parts[part])  # keeps the `_metadata`
-            for name in unchanged:
-                del slim[part][name]
-        return slim
+        return without_weights(parts, self.unchanged())
 
     def store(self) -> FileRecord | None:
         """Return once the file, if there is one, is durable. It may run on the saver's thread."""

@@ -9,10 +9,18 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer, field_validator
 
 from unbroken.errors import DamageError, InputError, newer_format
+from unbroken.settings.config import PREFIX
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 2  # the newest that this release reads
+SUFFIX = ".th"  # of a part that is one file
+INDEX = ".index"  # of a part whose tensors are in the shards
+SHARD = re.compile(r"shard-(\d+)-[0-9a-f]+\.safetensors")
 _FILES_OF_FORMAT_2 = re.compile(r"(opt\d+|master|iterate)\.th")
+
+
+def shard_name(rank: int, token: str) -> str:
+    return f"shard-{rank:05d}-{token}.safetensors"
 
 
 class FileRecord(BaseModel):
@@ -69,11 +77,26 @@ class Manifest(BaseModel):
     def format_version(self) -> int:
         """The oldest format that holds it. A Checkpointer's files may have any names in 1."""
         has_new_files = self.details and any(map(_FILES_OF_FORMAT_2.fullmatch, self.files))
-        return 2 if self.frozen or has_new_files else 1
+        has_index = any(file.endswith(INDEX) for file in self.files)
+        # Its arithmetic is not that of format 1. A recipe's option may have the setting's name.
+        settings = self.details.settings if self.details else {}
+        shards_model = settings.get(f"{PREFIX}sharding", settings.get("sharding")) == "model"
+        return 2 if self.frozen or has_new_files or has_index or shards_model else 1
 
-    def checksum_of_weights(self, file: str) -> str:
-        """The file's checksum, joined with that of the frozen weights if they are kept apart."""
-        own = self.files[file].xxh3_128
+    @property
+    def parts(self) -> dict[str, str]:
+        """The file of each part: all of it, or its index."""
+        files = (file for file in self.files if not SHARD.fullmatch(file))
+        return {file.rpartition(".")[0]: file for file in files}
+
+    @property
+    def shards(self) -> dict[int, str]:
+        """The file of each rank that wrote one."""
+        return {int(match[1]): file for file in self.files if (match := SHARD.fullmatch(file))}
+
+    def checksum_of_weights(self, part: str) -> str:
+        """Its file's checksum, joined with that of the frozen weights if they are kept apart."""
+        own = self.files[self.parts[part]].xxh3_128  # an index holds its tensors' checksums
         return _checksum({"own": own, "frozen": self.frozen.xxh3_128}) if self.frozen else own
 
     @property

@@ -4,13 +4,22 @@ import contextlib
 import re
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from unbroken.checkpointing.commit import commit_strategy
-from unbroken.checkpointing.manifest import MANIFEST, FileRecord, Manifest, best_first
-from unbroken.checkpointing.parts import SUFFIX, read_committed, read_part, read_verified
+from unbroken.checkpointing.manifest import (
+    INDEX,
+    MANIFEST,
+    SHARD,
+    SUFFIX,
+    FileRecord,
+    Manifest,
+    best_first,
+)
+from unbroken.checkpointing.parts import read_committed, read_part, read_verified, verify_in_blocks
+from unbroken.checkpointing.rows import Selection, select_rows
 from unbroken.errors import DamageError, InputError
 from unbroken.events import EventSink, Warned
 from unbroken.storage import open_parent
@@ -32,7 +41,7 @@ _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 @dataclass(frozen=True)
 class Checkpoint:
     manifest: Manifest
-    parts: dict[str, Any]  # by file name, without the suffix. Each set of weights is whole.
+    parts: dict[str, Any]  # by name. Each set of weights includes the frozen ones.
     frozen: dict[str, Any] | None = None  # the file of frozen weights, if it went into those
 
 
@@ -112,19 +121,48 @@ class CheckpointReader:
         """From which a resume would go on."""
         return newest.step if (newest := self.newest_manifest()) else 0
 
-    def load(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
-        """Verify and load all parts, or `only` those named."""
-        manifest, parts, frozen = self._read_files(step, only, read_part, self._load_frozen)
+    def load(
+        self, step: int, only: Collection[str] | None = None, select: Selection | None = None
+    ) -> Checkpoint:
+        """Verify and load all parts, or `only` those named, and of each tensor the selected rows.
+
+        Of a sharded part, only the blocks that hold those rows are read.
+        """
+        from unbroken.checkpointing.index import ShardReader  # it imports torch
+
+        manifest = self.manifest(step)
+        shards = ShardReader(self.folder, self.path(step), manifest)
+        files = self._files_of(manifest, only)
+
+        def selected(part: str, state: Any) -> Any:
+            return select_rows(part, state, select) if select else state
+
+        def read(part: str) -> Any:
+            stored = read_part(*self._stored(manifest, files[part]))
+            is_index = files[part].endswith(INDEX)
+            return shards.load(part, stored, select) if is_index else selected(part, stored)
+
+        parts, frozen = self._read_each(manifest, only, files, read, self._load_frozen)
         if frozen is not None:
             for name in filter(weights_in, parts):
-                whole = OrderedDict(frozen | parts[name])
+                rest = {key: None if key in parts[name] else frozen[key] for key in frozen}
+                whole = OrderedDict(selected(name, rest) | parts[name])
                 vars(whole).update(vars(parts[name]))  # the `_metadata` of a state dict
                 parts[name] = whole
         return Checkpoint(manifest, parts, frozen)
 
     def verify(self, step: int, only: Collection[str] | None = None) -> Manifest:
         """Compare the files with their checksums, holding one in memory at a time."""
-        return self._read_files(step, only, _verify, self._verify_frozen)[0]
+        manifest = self.manifest(step)
+        files = list(self._files_of(manifest, only).values())
+        if any(file.endswith(INDEX) for file in files):
+            files += manifest.shards.values()
+
+        def verify_file(file: str) -> None:
+            (verify_in_blocks if SHARD.fullmatch(file) else _verify)(*self._stored(manifest, file))
+
+        self._read_each(manifest, only, files, verify_file, self._verify_frozen)
+        return manifest
 
     def frozen_file(self, record: FileRecord) -> tuple[Folder, str]:
         """Where the frozen weights that a manifest names are."""
@@ -140,26 +178,37 @@ class CheckpointReader:
             _verify(folder, path, record)
             self._frozen_verified.add(version)
 
-    def _read_files(
-        self, step: int, only: Collection[str] | None, read: _Read, read_frozen: _Read
-    ) -> tuple[Manifest, dict[str, Any], Any]:
+    @staticmethod
+    def _files_of(manifest: Manifest, only: Collection[str] | None) -> dict[str, str]:
+        return {part: file for part, file in manifest.parts.items() if only is None or part in only}
+
+    def _stored(self, manifest: Manifest, file: str) -> tuple[Folder, str, FileRecord]:
+        return self.folder, f"{self.path(manifest.step)}/{file}", manifest.files[file]
+
+    def _read_each(
+        self,
+        manifest: Manifest,
+        only: Collection[str] | None,
+        names: Iterable[str],
+        read: Callable[[str], Any],
+        read_frozen: _Read,
+    ) -> tuple[dict[str, Any], Any]:
         """Goes on past a bad file, so that one DamageError names them all."""
-        manifest, parts, frozen, problems = self.manifest(step), {}, None, []
-        for file, record in manifest.files.items():
-            name = file.removesuffix(SUFFIX)
-            if only is None or name in only:
-                try:
-                    parts[name] = read(self.folder, f"{self.path(step)}/{file}", record)
-                except DamageError as error:
-                    problems.append(str(error))
+        results, frozen = {}, None
+        problems: list[str] = []
+        for name in names:
+            try:
+                results[name] = read(name)
+            except DamageError as error:
+                problems += error.args
         if manifest.frozen and (only is None or any(map(weights_in, only))):
             try:
                 frozen = read_frozen(*self.frozen_file(manifest.frozen), manifest.frozen)
             except DamageError as error:
                 problems.append(f"{error} ({_ABOUT_FROZEN})")
         if problems:
-            raise DamageError(*problems)
-        return manifest, parts, frozen
+            raise DamageError(*dict.fromkeys(problems))  # several parts lie in one shard
+        return results, frozen
 
     def is_whole(self, step: int) -> bool:
         try:
@@ -169,13 +218,19 @@ class CheckpointReader:
         return True
 
     def load_newest_intact(
-        self, report: EventSink, only: Collection[str] | None = None
+        self,
+        report: EventSink,
+        only: Collection[str] | None = None,
+        load: Callable[[int], Checkpoint] | None = None,
     ) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if none was ever committed."""
+        """The newest checkpoint that is whole, or None if none was ever committed.
+
+        `load` takes the place of `self.load`, for workers that each read their own share.
+        """
         problems = []
         for step in reversed(self.folders()):
             try:
-                checkpoint = self.load(step, only)
+                checkpoint = load(step) if load else self.load(step, only)
             except DamageError as error:
                 if not self.is_unfinished(step) and str(error) not in problems:
                     problems.append(str(error))

@@ -1,14 +1,17 @@
 """Saving checkpoints on a background thread, one at a time, with retries."""
 
+import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from unbroken.checkpointing.joint_save import JointSave
 from unbroken.checkpointing.manifest import Details, FileRecord
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
-from unbroken.errors import UnbrokenError
+from unbroken.errors import IncompleteSaveError, UnbrokenError
 from unbroken.events import EventSink, Saved, Warned
 
 # Seconds before each retry. If the last retry fails too, the run ends.
@@ -16,20 +19,12 @@ RETRY_WAITS = (2.0, 10.0, 30.0, 60.0)
 _HURRIED_WAIT = 0.5  # between retries while training waits for the save
 
 
-class Saver:
-    def __init__(
-        self,
-        writer: CheckpointWriter,
-        retention: Retention,
-        report: EventSink,
-        before_commit: Callable[[int, Mapping[str, Any]], None] = lambda step, parts: None,
-        store_frozen: Callable[[], FileRecord | None] = lambda: None,
-    ) -> None:
-        self._writer = writer
-        self._retention = retention
-        self._report = report
-        self._before_commit = before_commit
-        self._store_frozen = store_frozen
+class Background:
+    """Writes a copy of the state on a thread, and tries again while storage fails."""
+
+    def __init__(self, report: EventSink, subject: str = "step") -> None:
+        """`subject` stands before the step's number in messages."""
+        self._report, self._subject = report, subject
         self._staging = Staging()
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()  # ends the wait between tries
@@ -42,22 +37,17 @@ class Saver:
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def save(
+    def start(
         self,
         step: int,
         parts: Mapping[str, Any],
-        score: float | None = None,
-        details: Details | None = None,
+        write: Callable[[Mapping[str, Any]], None],
+        then: Callable[[], None] = lambda: None,
     ) -> None:
-        """Copy `parts` and return."""
+        """Copy `parts` and return. `write` gets the copy, and `then` follows however that ends."""
         self.make_room()
-        staged = self._staging.copy(parts)
-
-        def commit() -> None:
-            self._before_commit(step, staged)
-            self._writer.commit(step, staged, score, details, self._store_frozen())
-
-        self._thread = threading.Thread(target=self._write, args=(step, commit), name="saver")
+        attempt = functools.partial(write, self._staging.copy(parts))
+        self._thread = threading.Thread(target=self._run, args=(step, attempt, then), name="saver")
         self._thread.start()
 
     def make_room(self) -> None:
@@ -82,34 +72,86 @@ class Saver:
             self._replaced = False
         self.check()
 
-    def _write(self, step: int, commit: Callable[[], None]) -> None:
+    def _run(self, step: int, write: Callable[[], None], then: Callable[[], None]) -> None:
         try:
-            while not self._try(step, commit):
-                woken = self._wake.wait(RETRY_WAITS[self._failures - 1])
-                if self._replaced:
-                    self._report(Warned(f"Step {step} was not saved. A newer one takes its place."))
-                    return
-                if woken:
-                    time.sleep(_HURRIED_WAIT)
+            self._keep_trying(step, write)
+        except IncompleteSaveError as error:
+            self._report(Warned(f"Step {step} was not saved: {error}."))
         except Exception as error:  # noqa: BLE001 (raised again by `check`, on the training thread)
             self._fatal = error
-
-    def _try(self, step: int, commit: Callable[[], None]) -> bool:
         try:
-            commit()
+            then()
+        except Exception as error:  # noqa: BLE001
+            self._fatal = self._fatal or error
+
+    def _keep_trying(self, step: int, write: Callable[[], None]) -> None:
+        while not self._try(step, write):
+            woken = self._wake.wait(RETRY_WAITS[self._failures - 1])
+            if self._replaced:
+                what = f"{self._subject.capitalize()} {step}"
+                self._report(Warned(f"{what} was not saved. A newer one takes its place."))
+                return
+            if woken:
+                time.sleep(_HURRIED_WAIT)
+
+    def _try(self, step: int, write: Callable[[], None]) -> bool:
+        what = f"{self._subject} {step}"
+        try:
+            write()
         except OSError as error:
             self._failures += 1
             if self._failures > len(RETRY_WAITS):
                 raise UnbrokenError(
-                    f"Saving failed {self._failures} times in a row, last at step {step}: {error}. "
+                    f"Saving failed {self._failures} times in a row, last at {what}: {error}. "
                     "Earlier checkpoints are intact. Mend the storage, then resume."
                 ) from error
-            self._report(Warned(f"Could not save step {step}: {error}. Will try again."))
+            self._report(Warned(f"Could not save {what}: {error}. Will try again."))
             return False
         self._failures, self.committed = 0, step
-        self._report(Saved(step))
-        try:
-            self._writer.prune(self._retention)
-        except OSError as error:
-            self._report(Warned(f"Could not delete an old checkpoint: {error}."))
         return True
+
+
+class Saver(Background):
+    """Commits checkpoints, and prunes old ones."""
+
+    def __init__(
+        self,
+        writer: CheckpointWriter,
+        retention: Retention,
+        report: EventSink,
+        before_commit: Callable[[int, Mapping[str, Any]], None] = lambda step, parts: None,
+        store_frozen: Callable[[], FileRecord | None] = lambda: None,
+    ) -> None:
+        super().__init__(report)
+        self._writer = writer
+        self._retention = retention
+        self._before_commit = before_commit
+        self._store_frozen = store_frozen
+
+    def save(
+        self,
+        step: int,
+        parts: Mapping[str, Any],
+        score: float | None = None,
+        details: Details | None = None,
+        joint: JointSave | None = None,
+    ) -> None:
+        """Copy `parts` and return."""
+
+        def commit(staged: Mapping[str, Any]) -> None:
+            self._before_commit(step, staged)
+            self._writer.commit(step, staged, score, details, self._store_frozen(), joint)
+
+        def clean_up() -> None:
+            if joint:
+                with contextlib.suppress(OSError):  # the next start removes what is left
+                    self._writer.tidy(step, joint)
+            if self.committed != step:
+                return
+            self._report(Saved(step))
+            try:
+                self._writer.prune(self._retention)
+            except OSError as error:
+                self._report(Warned(f"Could not delete an old checkpoint: {error}."))
+
+        self.start(step, parts, commit, clean_up)

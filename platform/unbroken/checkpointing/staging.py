@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unbroken.checkpointing.rows import Rows
 from unbroken.errors import InputError
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, torch.dtype, torch.device, torch.Size)
@@ -37,6 +38,8 @@ class Staging:
     def _copy(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             return self._copy_tensor(value.detach(), path)
+        if isinstance(value, Rows):
+            return Rows(self._copy_tensor(value.values.detach(), path), value.start, value.length)
         if isinstance(value, np.float64 | np.int64 | np.bool_):  # converts exactly
             return self._copy(value.item(), path)
         if type(value) is str:

@@ -3,12 +3,21 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.checkpointing.commit import Guard, commit_strategy
-from unbroken.checkpointing.manifest import MANIFEST, Details, FileRecord, Manifest, best_first
+from unbroken.checkpointing.commit import Guard, commit_strategy, receipts_beside
+from unbroken.checkpointing.joint_save import JointSave
+from unbroken.checkpointing.manifest import (
+    MANIFEST,
+    SHARD,
+    SUFFIX,
+    Details,
+    FileRecord,
+    Manifest,
+    best_first,
+)
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.errors import UnbrokenError
 from unbroken.events import EventSink, Warned
@@ -43,9 +52,11 @@ class CheckpointWriter:
         self._strategy = commit_strategy(reader.folder)(reader.folder, guard)
         self._known: dict[int, Manifest] = {}
 
-    def recover(self, report: EventSink) -> Checkpoint | None:
+    def recover(
+        self, report: EventSink, load: Callable[[int], Checkpoint] | None = None
+    ) -> Checkpoint | None:
         """Load the newest whole checkpoint, set newer ones aside, and clear what kills left."""
-        checkpoint = self._reader.load_newest_intact(report)
+        checkpoint = self._reader.load_newest_intact(report, load=load)
         newest = -1
         if checkpoint:
             newest = checkpoint.manifest.step
@@ -55,9 +66,17 @@ class CheckpointWriter:
             if step > newest:
                 report(Warned(f"Step {step} is set aside as {self._set_aside(step)}."))
             elif step == newest:
-                with self._guard():
-                    self._folder.clear_unfinished(self._reader.path(step))
+                self._clear_leftovers(self._known[step])
         return checkpoint
+
+    def _clear_leftovers(self, manifest: Manifest) -> None:
+        """In a bucket, the shard of a worker that was replaced may land after a commit."""
+        path = self._reader.path(manifest.step)
+        with self._guard():
+            self._folder.clear_unfinished(path)
+            for name in self._folder.list(path).keys() - manifest.files.keys():
+                if SHARD.fullmatch(name):
+                    self._folder.delete(f"{path}/{name}")
 
     def remove_unfinished(self) -> None:
         with self._guard():
@@ -73,26 +92,40 @@ class CheckpointWriter:
         score: float | None = None,
         details: Details | None = None,
         frozen: FileRecord | None = None,
+        joint: JointSave | None = None,
     ) -> None:
         """Store a checkpoint. If `step` has one already, only its score and details change.
 
-        `frozen` is the stored file of the weights that were left out of `parts`.
+        `frozen` is the stored file of the weights that were left out of `parts`. In a `joint` save,
+        `parts` are rank 0's share, and this waits for the other workers'.
         """
         path = self._reader.path(step)
         score = score if score is not None and math.isfinite(score) else None
 
+        shards: dict[str, FileRecord] = {}
+
         def make_manifest(files: dict[str, FileRecord]) -> Manifest:
+            files = files | shards
             return Manifest(step=step, files=files, score=score, details=details, frozen=frozen)
 
         if step in self._known:
             manifest = self._known[step].model_copy(update={"score": score, "details": details})
             with self._guard():
                 self._folder.write(f"{path}/{MANIFEST}", manifest.encode())
+        elif joint:
+            shards, contents = joint.collect(self._folder, path, parts)
+            manifest = self._strategy.create(path, contents, make_manifest, joint.token)
         else:
-            if self._folder.list(path):  # left by an earlier try that failed
-                self._strategy.remove(path)
-            manifest = self._strategy.create(path, parts, make_manifest)
+            contents = {name + SUFFIX: state for name, state in parts.items()}
+            manifest = self._strategy.create(path, contents, make_manifest)
         self._known[step] = manifest
+
+    def tidy(self, step: int, joint: JointSave) -> None:
+        """After a joint save, delete its receipts, and its shards unless they were committed."""
+        path = self._reader.path(step)
+        self._folder.delete_folder(receipts_beside(path, joint.token))
+        if step not in self._known:
+            self._strategy.discard(path, joint.token)
 
     def manifests(self) -> dict[int, Manifest]:
         """The readable manifests by step. Each is read from storage only once."""

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbroken.checkpointing.parts import SUFFIX
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.checkpointing.state_dicts import load_part
 from unbroken.errors import InputError
@@ -51,7 +50,7 @@ def load_model(
     name = weights or loader.weight_names[0]
     checkpoint = loader.read_checkpoint(step, [name], _warn)
     with loader.build(checkpoint, name, target, _warn) as setup:
-        checksum = checkpoint.manifest.checksum_of_weights(weights_part(name) + SUFFIX)
+        checksum = checkpoint.manifest.checksum_of_weights(weights_part(name))
         return TrainedModel(setup.model.eval(), setup.recipe, setup.recipe.step, name, checksum)
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unbroken.checkpointing.manifest import Manifest, best_first
-from unbroken.checkpointing.parts import SUFFIX
+from unbroken.checkpointing.manifest import SUFFIX, Manifest, best_first
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError, os_errors_as_input
@@ -110,8 +109,7 @@ class _SourceOpener:
         which = reader.folders()[0] if kind is Kind.CHECKPOINT else self.step or "last"
         only = None
         if self.weights_only:
-            files = reader.choose(which, ignore, ()).manifest.files
-            only = [file.removesuffix(SUFFIX) for file in files if weights_in(file)]
+            only = list(filter(weights_in, reader.choose(which, ignore, ()).manifest.parts))
         return _native_source(reader, reader.choose(which, self.report, only))
 
     def _read(self, root: Folder, path: str) -> Source:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,27 +13,28 @@ from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.distributed.group import WorkerGroup
-from unbroken.errors import UnbrokenError
+from unbroken.errors import DamageError, UnbrokenError
 from unbroken.events import EventSink, Info, Started
 from unbroken.init_from.commit import commit_first_checkpoint
 from unbroken.launching.job import Job
 from unbroken.run.attempts import Attempt, Audits
-from unbroken.run.ownership import Fence
+from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import Run
 from unbroken.training.frozen import frozen_weights, saving_advice
 from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
 from unbroken.training.recorder import Recorder
+from unbroken.training.shard_writer import ShardWriter
 from unbroken.training.standby import Standby
 from unbroken.training.state import State
 
 
 def restore_and_record(
     job: Job, state: State, group: WorkerGroup, cleanup: contextlib.ExitStack, report: EventSink
-) -> tuple[Recorder | Standby | None, Manifest | None, Audits]:
+) -> tuple[Recorder | Standby | ShardWriter | None, Manifest | None, Audits]:
     """Returns where this worker's rows and saves go, what it loaded, and the audits' verdicts."""
-    opener = _Opener(job, Run(job.location), state, cleanup, report)
+    opener = _Opener(job, Run(job.location), state, group, cleanup, report)
     provenances = group.gather(provenance_of(state.setup))
-    return opener.follow(group) if group.rank else opener.lead(group, provenances)
+    return opener.follow() if group.rank else opener.lead(provenances)
 
 
 @dataclass
@@ -40,13 +42,12 @@ class _Opener:
     job: Job
     run: Run
     state: State
+    group: WorkerGroup
     cleanup: contextlib.ExitStack
     report: EventSink
 
-    def lead(
-        self, group: WorkerGroup, provenances: list[Provenance]
-    ) -> tuple[Recorder, Manifest | None, Audits]:
-        run, state = self.run, self.state
+    def lead(self, provenances: list[Provenance]) -> tuple[Recorder, Manifest | None, Audits]:
+        run, state, group = self.run, self.state, self.group
         check_workers(provenances, self.report)
         guard = Fence(run.folder, self.job.launch).guard
         writer, earlier = CheckpointWriter(run.checkpoints, guard), run.last_attempt()
@@ -57,23 +58,63 @@ class _Opener:
         resumed = self._restore(writer, frozen, earlier)
         attempt = _attempt(resumed, group.size, provenances[0], earlier, changes=self.job.changes)
         recorder = self._recorder(guard, writer, frozen, resumed, attempt)
-        group.gather((attempt.checkpoint, recorder.attempt.number, attempt.audits))
+        group.gather((recorder.attempt.number, attempt.audits))
         device = attempt.environment["device"]
         self.report(Started(state.step, state.settings.max_steps, group.size, device))
         return recorder, resumed, attempt.audits
 
-    def follow(self, group: WorkerGroup) -> tuple[Standby | None, Manifest | None, Audits]:
-        from_rank_0: Any = group.gather(None)[0]
-        (step, attempt, audits), state = from_rank_0, self.state
+    def follow(self) -> tuple[Standby | ShardWriter | None, Manifest | None, Audits]:
+        state, group = self.state, self.group
         # It only ever writes a file that is named by its content, so it needs no guard.
         frozen = frozen_weights(state, self.run.folder, contextlib.nullcontext)
-        checkpoint = None if step is None else self.run.checkpoints.load(step)
+        checkpoint = self._read_as_told()
+        if not checkpoint and self.job.lineage:
+            checkpoint = self._read_as_told()
+        from_rank_0: Any = group.gather(None)[0]
+        attempt, audits = from_rank_0
         resumed = _load(checkpoint, state) if checkpoint else None
+        if state.is_sharded:
+            require_launch(self.run.folder, self.job.launch)  # from now on, a move is noticed
+            writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
+            return self.cleanup.enter_context(writer), resumed, audits
         if group.rank < group.size - 1:
             return None, resumed, audits
         frozen.begin(checkpoint)
         take_over = functools.partial(self._take_over, frozen)
         return Standby(self.run, state, frozen, resumed, attempt, take_over), resumed, audits
+
+    def _recover(self, writer: CheckpointWriter) -> Checkpoint | None:
+        """On rank 0: find the newest checkpoint of which every worker can read what it needs."""
+
+        def propose(step: int) -> Checkpoint:
+            self.run.checkpoints.manifest(step)  # if it has none, nobody else need try
+            self.group.gather(step)
+            return self._read_together(step)
+
+        checkpoint = writer.recover(self.report, propose)
+        self.group.gather(None)
+        return checkpoint
+
+    def _read_as_told(self) -> Checkpoint | None:
+        """The other workers' side of `_recover`."""
+        checkpoint = None
+        while (step := self.group.gather(None)[0]) is not None:
+            with contextlib.suppress(DamageError):  # rank 0 names it, and proposes an older one
+                checkpoint = self._read_together(step)
+        return checkpoint
+
+    def _read_together(self, step: int) -> Checkpoint:
+        """This worker's share. Damage that any worker finds is raised on all."""
+        checkpoint = None
+        found: tuple[str, ...] = ()
+        try:
+            checkpoint = self.run.checkpoints.load(step, select=self.state.rows_needed)
+        except DamageError as error:
+            found = error.args
+        if problems := dict.fromkeys(itertools.chain(*self.group.gather(found))):
+            raise DamageError(*problems)
+        assert checkpoint
+        return checkpoint
 
     def _take_over(
         self, frozen: FrozenWeights, newest: Manifest | None, earlier: Attempt
@@ -105,7 +146,7 @@ class _Opener:
     ) -> Manifest | None:
         """Load the newest whole checkpoint into the state. After --init-from, make the first."""
         state, report = self.state, self.report
-        checkpoint = writer.recover(report)
+        checkpoint = self._recover(writer)
         if not checkpoint and earlier:
             if earlier.checkpoint is not None:
                 raise UnbrokenError(
@@ -116,7 +157,7 @@ class _Opener:
             report(Info("The run has no checkpoint yet, so it starts again from step 0."))
         if not checkpoint and self.job.lineage:
             commit_first_checkpoint(self.job.lineage, state, writer, frozen, report)
-            checkpoint = writer.recover(report)  # read it back, as other workers and resumes will
+            checkpoint = self._recover(writer)  # read it back, as a resume will
         if checkpoint:
             check_checkpoint(checkpoint.manifest, state.setup, report)
             _load(checkpoint, state)

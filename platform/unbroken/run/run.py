@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unbroken.checkpointing.manifest import MANIFEST
-from unbroken.checkpointing.parts import SUFFIX
+from unbroken.checkpointing.manifest import MANIFEST, SHARD, SUFFIX
 from unbroken.checkpointing.reader import CHECKPOINTS, CheckpointReader, SingleCheckpointReader
 from unbroken.errors import InputError
 from unbroken.run.attempts import Attempt, attempt_numbers, read_attempt
@@ -140,7 +139,8 @@ def kind_of(folder: Folder) -> Kind:
         return Kind.RUN
     if CHECKPOINTS in folders and (OWNER in folders or _has_a_manifest(run.checkpoints)):
         return Kind.RUN
-    has_parts, has_manifest = any(name.endswith(SUFFIX) for name in listing), MANIFEST in listing
+    has_parts = any(name.endswith(SUFFIX) or SHARD.fullmatch(name) for name in listing)
+    has_manifest = MANIFEST in listing
     if has_parts and has_manifest:
         return Kind.CHECKPOINT
     has_steps = any(name.startswith("step-") for name in folders)

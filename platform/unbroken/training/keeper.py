@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import secrets
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from unbroken.activity import Activity
+from unbroken.checkpointing.frozen import without_weights
+from unbroken.checkpointing.joint_save import JointSave
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import WorkerLostError
@@ -12,6 +16,7 @@ from unbroken.events import EventSink, Info, Outcome, Stop
 from unbroken.run.log_format import Row
 from unbroken.samples import Samples
 from unbroken.training.recorder import Recorder
+from unbroken.training.shard_writer import ShardWriter
 from unbroken.training.standby import Standby
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
@@ -20,19 +25,23 @@ _ALONE_SECONDS = 60.0  # a step that would take one worker longer is not worth t
 
 
 class Keeper:
-    """Every worker has one. Rank 0's holds the Recorder, and the last rank's the Standby."""
+    """Every worker has one. Rank 0's holds the Recorder, and the last rank's the Standby.
+
+    In a sharded run no worker can save alone. All but rank 0 then hold a ShardWriter.
+    """
 
     def __init__(
         self,
         state: State,
         group: WorkerGroup,
         stepper: Stepper,
-        store: Recorder | Standby | None,
+        store: Recorder | Standby | ShardWriter | None,
         resumed: Manifest | None,
         report: EventSink,
     ) -> None:
         self._state, self._group, self._stepper = state, group, stepper
-        self._store, self._report = store, report
+        self._store, self._report = None if isinstance(store, ShardWriter) else store, report
+        self._shard_writer = store if isinstance(store, ShardWriter) else None
         self._recorder = store if isinstance(store, Recorder) else None
         self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
         self._observed_step = self._saved[0] if self._saved[1] else -1
@@ -57,8 +66,8 @@ class Keeper:
 
     def check(self) -> None:
         """Raise what went wrong in the background."""
-        if self._recorder:
-            self._recorder.check()
+        if writer := self._recorder or self._shard_writer:
+            writer.check()
 
     def save(self, observed: bool, before: Callable[[], None]) -> None:
         """All workers call this alike. `before` may still object, by raising."""
@@ -66,22 +75,51 @@ class Keeper:
             return
         self._group.clock.enter(Activity.SAVE)
         before()
+        save = self._save_shards if self._state.is_sharded else self._save_whole
+        save(self._metrics if observed else {}, observed)
+        self._saved = self._state.step, observed
+
+    def _save_whole(self, metrics: Mapping[str, float], observed: bool) -> None:
         stored = self._group.gather(self._recorder and self._recorder.make_room())[0]
         if stored and isinstance(self._store, Standby):
             self._store.forget(stored)
         if self._store:
-            self._store.save(self._metrics if observed else {}, observed)
-        self._saved = self._state.step, observed
+            self._store.save(metrics, observed)
+
+    def _save_shards(self, metrics: Mapping[str, float], observed: bool) -> None:
+        state, group, recorder = self._state, self._group, self._recorder
+        plan = recorder and (secrets.token_hex(8), recorder.unchanged_frozen())
+        token, frozen = self._finish_shards(is_last=False, from_rank_0=plan)
+        joint = JointSave(token, group.rank, group.size)
+        parts = without_weights(state.own_parts(), frozen)
+        if recorder:
+            recorder.save_jointly(parts, metrics, observed, joint)
+        elif self._shard_writer:
+            self._shard_writer.save(state.step, parts, joint)
+
+    def _finish_shards(self, is_last: bool, from_rank_0: Any = None) -> Any:
+        """End the save that is under way, and pass rank 0's message on to all.
+
+        Rank 0 must not wait for its own thread before this. That thread waits for the others'
+        receipts, and only a collective shows that one of them has failed or died.
+        """
+        is_written = not self._shard_writer or self._shard_writer.finish(is_last)
+        everyone = self._group.gather((is_written, from_rank_0))
+        if self._recorder:
+            self._recorder.note_shards(all(written for written, _ in everyone))
+        return everyone[0][1]
 
     def save_alone(self) -> None:
         """After an error that the other workers know nothing of."""
-        if self._recorder and not self._may_hold_rubbish():
+        if self._recorder and not (self._state.is_sharded or self._may_hold_rubbish()):
             self._group.clock.enter(Activity.SAVE)
             self._recorder.save({}, observed=False)
 
     def close(self, outcome: Outcome) -> None:
         """Return once everything is durable."""
         self._group.clock.enter(Activity.SAVE)
+        if self._state.is_sharded:
+            self._finish_shards(is_last=True)
         if self._recorder:
             self._recorder.close(outcome.status, outcome.step, outcome.reason)
         # The standby stays until then, in case rank 0 is lost in its last save.
@@ -90,6 +128,8 @@ class Keeper:
 
     def may_finish_alone(self) -> bool:
         """Asked when a worker is lost in the middle of a step."""
+        if self._state.is_sharded:
+            return False
         reading, microbatches = self._group.clock.read(), self._state.settings.microbatches
         seconds = reading.microbatch_seconds / max(reading.microbatches, 1) * microbatches
         is_possible = not (self._recipe_needs_others() or self._stepper.changes_state)
@@ -103,10 +143,16 @@ class Keeper:
         if not (recorder := self._rescuer):
             return
         is_whole = not (stepper.is_midway or stepper.changes_state or self._may_hold_rubbish())
-        if is_sound and is_whole and state.step:
+        if state.is_sharded:
+            recorder.note_lost_worker()
+        elif is_sound and is_whole and state.step:
             recorder.save(self._metrics if self.is_observed else {}, self.is_observed)
         status, reason = ("stopped", stop.reason) if stop else ("failed", cause)
-        if (step := recorder.close(status, state.step, reason)) is not None:
+        step = recorder.close(status, state.step, reason)
+        if state.is_sharded:
+            back = "its start" if step is None else f"its checkpoint of step {step}"
+            self._report(Info(f"A worker's shard is lost with it, so the run goes back to {back}."))
+        elif step is not None:
             self._report(Info(f"Step {step} is saved."))
 
     def _recipe_needs_others(self) -> bool:

@@ -7,19 +7,25 @@ from typing import Any, NamedTuple, Self
 
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.frozen import FrozenWeights
+from unbroken.checkpointing.joint_save import JointSave
 from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, best_first
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
-from unbroken.errors import UnbrokenError
+from unbroken.errors import UnbrokenError, WorkerLostError
 from unbroken.events import EventSink, Info
 from unbroken.metrics import DEFAULT_RANKING, finite_or_none, ranking_metric, score_of
 from unbroken.run.attempts import Attempt, AttemptWriter
 from unbroken.run.log_writer import LogWriter
 from unbroken.run.run import Run
+from unbroken.settings.schema import Settings
 from unbroken.training.cadence import Cadence
 from unbroken.training.provenance import provenance_of
 from unbroken.training.state import State
 from unbroken.weight_sets import snapshot_emas, weights_part
+
+# How long a sharded save still waits for the other workers' shards after a failure. If a worker is
+# lost, its shard has probably gone with it.
+_LOST_WORKER_SECONDS, _FAILURE_SECONDS = 0.5, 60.0
 
 
 def checkpoint_details(
@@ -52,6 +58,11 @@ def checkpoint_news(
         "metrics": finite_or_none(metrics),
         **state.optimizer_details(),
     }
+
+
+def snapshot_of(parts: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    names = [*map(weights_part, snapshot_emas(settings)), "recipe"]
+    return {name: parts[name] for name in names if name in parts}
 
 
 class Stopwatch:
@@ -102,6 +113,9 @@ class Recorder:
         self._saver = Saver(writer, retention, report, self._before_commit, frozen.store)
         self._saved_at, self.elapsed = time.monotonic(), Stopwatch(resumed)
         self._is_closed = False
+        self._joint: JointSave | None = None  # the latest save, if the run is sharded
+        self._resumed_step, self._has_lost_a_worker = self._saved[0], False
+        self.unchanged_frozen = frozen.unchanged
         self._details = checkpoint_details(state, False, 0.0, {})  # most of it never changes
 
     def check(self) -> None:
@@ -127,19 +141,47 @@ class Recorder:
         news = checkpoint_news(state, observed, self.elapsed(), metrics)
         self.store(state.step, self._frozen.left_out_of(state.state_dict()), news)
 
+    def save_jointly(
+        self,
+        parts: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        observed: bool,
+        joint: JointSave,
+    ) -> None:
+        """Save rank 0's `parts`, and commit them with the other workers' shards."""
+        self.make_room()
+        self._joint = joint
+        news = checkpoint_news(self._state, observed, self.elapsed(), metrics)
+        self.store(self._state.step, parts, news)
+
+    def note_shards(self, all_are_written: bool) -> None:
+        """Every worker has ended its part in the latest joint save."""
+        if self._joint and all_are_written:
+            self._joint.note_all_written()
+        elif self._joint:
+            self._joint.give_up_after(0.0)
+
+    def note_lost_worker(self) -> None:
+        self._has_lost_a_worker = True
+        if self._joint:
+            self._joint.give_up_after(_LOST_WORKER_SECONDS)
+
     def store(self, step: int, parts: Mapping[str, Any], news: Mapping[str, Any]) -> None:
         if (step, news["observed"]) <= self._saved:
             return
         self._has_validated = self._has_validated or bool(news["metrics"])
         score, details = self._scored(self._details.model_copy(update=news))
-        self._saver.save(step, parts, score, details)
+        self._saver.save(step, parts, score, details, self._joint)
         self._saved, self._saved_at = (step, news["observed"]), time.monotonic()
 
     def close(self, status: str, step: int, reason: str) -> int | None:
         """Once everything is durable, return the step of the last checkpoint."""
         self._saver.wait()
         self.log.close()
-        checkpoint = self._saved[0] if self._saved[0] >= 0 else None
+        newest = max(self._resumed_step, self._saver.committed)
+        if newest < self._saved[0] and not self._has_lost_a_worker:
+            raise UnbrokenError(f"Step {self._saved[0]} could not be saved. Resume to try again.")
+        checkpoint = newest if newest >= 0 else None
         self.attempt.end(status=status, step=step, reason=reason, checkpoint=checkpoint)
         self._is_closed = True
         return checkpoint
@@ -151,6 +193,10 @@ class Recorder:
         """After a failure, save what can be saved. A second failure must not hide the first."""
         if error is None or self._is_closed:
             return
+        if isinstance(error, WorkerLostError):
+            self.note_lost_worker()
+        elif self._joint:
+            self._joint.give_up_after(_FAILURE_SECONDS)
 
         def record_failure() -> None:
             steps = self._writer.manifests()
@@ -168,9 +214,10 @@ class Recorder:
         if self._has_validated and not self._scores_are_current:
             self._rescore_checkpoints()
         if self._cadence.snapshots(step):
-            names = [*map(weights_part, snapshot_emas(self._settings)), "recipe"]
-            snapshot = {name: parts[name] for name in names}
-            self._snapshots.commit(step, snapshot, frozen=self._frozen.store())
+            snapshot = snapshot_of(parts, self._settings)
+            self._snapshots.commit(step, snapshot, frozen=self._frozen.store(), joint=self._joint)
+            if self._joint:
+                self._snapshots.tidy(step, self._joint)
 
     def _scored(self, details: Details) -> tuple[float | None, Details]:
         named = {"score_metric": ranking_metric(self._settings, details.metrics)}

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from unbroken import digests
-from unbroken.checkpointing.manifest import Manifest
-from unbroken.checkpointing.parts import SUFFIX
+from unbroken.checkpointing.manifest import SUFFIX, Manifest
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.debugging import bits
 from unbroken.wording import counted
@@ -35,12 +34,12 @@ def compare_checkpoints(
     a: tuple[CheckpointReader, Manifest], b: tuple[CheckpointReader, Manifest]
 ) -> CheckpointComparison:
     result = CheckpointComparison()
-    parts = {file.removesuffix(SUFFIX) for _, manifest in (a, b) for file in manifest.files}
+    parts = a[1].parts | b[1].parts
     for part in sorted(parts, key=bits.part_sort_key):
         file = part + SUFFIX
-        records = [(m.files[file], m.frozen) for _, m in (a, b) if file in m.files]
+        records = [(m.files[m.parts[part]], m.frozen) for _, m in (a, b) if part in m.parts]
         if len(records) == 1:
-            result.differing[file] = f"only in {'A' if file in a[1].files else 'B'}"
+            result.differing[file] = f"only in {'A' if part in a[1].parts else 'B'}"
         elif records[0] == records[1]:
             for reader, manifest in (a, b):  # equal checksums in manifests do not rule out damage
                 reader.verify(manifest.step, {part})

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from unbroken.checkpointing.manifest import Manifest, Provenance
-from unbroken.checkpointing.parts import SUFFIX
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.debugging.replay.log_check import LogCheck
 from unbroken.debugging.replay.step_probe import StepProbe
@@ -80,7 +79,7 @@ def replay(
         state, origin = State(setup, group), "the initial weights"
         if manifest:
             setup.follow(manifest.details)
-            state.keep_only({file.removesuffix(SUFFIX) for file in manifest.files})
+            state.keep_only(manifest.parts)
         if checkpoint:
             state.load_state_dict(checkpoint.parts)
             origin = f"the checkpoint of step {state.step}"

@@ -1,0 +1,211 @@
+"""A sharded part's index: its state dict without the tensors, and where the shards have those.
+
+Rank 0 makes it from the workers' receipts. A reader finds in it the blocks that hold the rows it
+needs, and their checksums.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.parts import check_size, read_committed
+from unbroken.checkpointing.rows import Selection, map_leaves, select_rows
+from unbroken.checkpointing.shards import (
+    BLOCK_BYTES,
+    CHECKSUM_BYTES,
+    Piece,
+    Receipt,
+    block_checksum,
+    bytes_of,
+)
+from unbroken.digests import KeyPath, name_of
+from unbroken.errors import DamageError, UnbrokenError
+from unbroken.storage.folder import Folder
+
+_READ_BYTES = 16 * 2**20  # neighbouring blocks are read together, up to this much
+
+
+class StoredTensor(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # of the axes in memory, outermost first
+    pieces: tuple[Piece, ...]
+
+
+def merged_state(part: str, receipts: Sequence[Receipt]) -> Any:
+    """The workers' states of one part as one."""
+    return _merged([receipt.states[part] for receipt in receipts if part in receipt.states])
+
+
+def make_index(part: str, receipts: Sequence[Receipt]) -> dict[str, Any] | None:
+    """As plain values, which load with `weights_only=True`. None if the part is in no shard."""
+    shares = defaultdict(list)
+    for receipt in receipts:
+        for path, share in receipt.tensors.get(part, {}).items():
+            shares[path].append(share)
+    if not shares:
+        return None
+    return {
+        "state": merged_state(part, receipts),
+        "tensors": {path: _joined(name_of(part, path), each) for path, each in shares.items()},
+        "block_bytes": BLOCK_BYTES,
+        "headers": {rank: each.header for rank, each in enumerate(receipts) if each.file},
+    }
+
+
+def _merged(states: list[Any]) -> Any:
+    first = next((state for state in states if state is not None), None)
+    if len(states) == 1 or not isinstance(first, dict):
+        return first
+    values = defaultdict(list)
+    for state in filter(None, states):
+        for key, value in state.items():
+            values[key].append(value)
+    # An optimizer's state is keyed by its parameters' numbers, whichever worker has them.
+    keys = sorted(values) if all(type(key) is int for key in values) else values
+    merged = copy(first)
+    merged.clear()
+    for key in keys:
+        merged[key] = _merged(values[key])
+    return merged
+
+
+def _joined(name: str, shares: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """One tensor from the workers' shares. Of the same rows from several, the first counts."""
+    holding = [share for share in shares if share[3][1] > share[3][0]]
+    dtype, shape, order, _ = (holding or shares)[0]
+    pieces = sorted({share[3][:2]: share[3] for share in reversed(holding)}.values())
+    starts, stops = [piece[0] for piece in pieces], [piece[1] for piece in pieces]
+    if [*starts, shape[0]] != [0, *stops] or any(s[:2] != (dtype, shape) for s in holding):
+        raise UnbrokenError(
+            f"The workers' rows of {name} do not make up one tensor, so it cannot be saved."
+        )
+    return dtype, shape, order, tuple(pieces)
+
+
+class _Block(NamedTuple):
+    """A checksummed range of a shard, of which `target` takes the bytes from `skip` on."""
+
+    offset: int
+    size: int
+    checksum: bytes
+    skip: int
+    target: memoryview
+
+
+class ShardReader:
+    """Reads tensors from one checkpoint's shards, and verifies every byte that it reads."""
+
+    def __init__(self, folder: Folder, path: str, manifest: Manifest) -> None:
+        self._folder, self._path, self._manifest = folder, path, manifest
+        self._files = manifest.shards
+        self._opened: set[int] = set()
+
+    def load(self, part: str, index: Mapping[str, Any], select: Selection | None) -> Any:
+        """The part's state dict. Tied tensors come back as one."""
+        wanted: dict[KeyPath, tuple[StoredTensor, range]] = {}
+        for path, stored in stored_tensors(index).items():
+            rows = select(part, path, stored.shape) if select else None
+            every = range(stored.shape[0])
+            wanted[path] = stored, every if rows is None else every[rows.start : rows.stop]
+        loaded = self.read(index, wanted.values())
+        state = select_rows(part, index["state"], select) if select else index["state"]
+        return map_leaves(state, lambda path, leaf: loaded.get(wanted.get(path), leaf))
+
+    def read(
+        self, index: Mapping[str, Any], wanted: Iterable[tuple[StoredTensor, range]]
+    ) -> dict[Any, Tensor]:
+        """Goes on past a bad shard, so that one DamageError names them all."""
+        tensors, blocks = {}, defaultdict(list)
+        problems: list[str] = []
+        for stored, rows in dict.fromkeys(wanted):
+            shape = len(rows), *stored.shape[1:]
+            tensor = tensors[stored, rows] = torch.empty(shape, dtype=stored.dtype, device="cpu")
+            for rank, block in _blocks(stored, rows, tensor, index["block_bytes"]):
+                blocks[rank].append(block)
+        for rank in sorted(blocks):
+            try:
+                self._open(rank, *index["headers"][rank])
+                self._fill(rank, blocks.pop(rank))
+            except DamageError as error:
+                problems += error.args
+        if problems:
+            raise DamageError(*problems)
+        for key, tensor in tensors.items():
+            tensors[key] = _laid_out(tensor, key[0].order)
+        return tensors
+
+    def _open(self, rank: int, header_size: int, checksum: bytes) -> None:
+        """No tensor depends on the size or the header, but damage to them should be named too."""
+        if rank not in self._opened:
+            self._fill(rank, [_Block(0, header_size, checksum, 0, memoryview(bytearray()))])
+            file = self._files[rank]
+            check_size(self._folder, f"{self._path}/{file}", self._manifest.files[file])
+            self._opened.add(rank)
+
+    def _fill(self, rank: int, blocks: list[_Block]) -> None:
+        path = f"{self._path}/{self._files[rank]}"
+        for run in _runs(blocks):
+            start, stop = run[0].offset, run[-1].offset + run[-1].size
+            data = memoryview(read_committed(self._folder, path, start, stop))
+            for offset, size, checksum, skip, target in run:
+                block = data[offset - start : offset - start + size]
+                if block_checksum(block) != checksum:
+                    check_size(self._folder, path, self._manifest.files[self._files[rank]])
+                    raise DamageError(f"{self._folder.show(path)} does not match its checksum")
+                target[:] = block[skip : skip + len(target)]
+
+
+def stored_tensors(index: Mapping[str, Any]) -> dict[KeyPath, StoredTensor]:
+    return {
+        path: StoredTensor(dtype, shape, order, tuple(Piece(*piece) for piece in pieces))
+        for path, (dtype, shape, order, pieces) in index["tensors"].items()
+    }
+
+
+def _blocks(
+    stored: StoredTensor, rows: range, tensor: Tensor, block_bytes: int
+) -> Iterator[tuple[int, _Block]]:
+    """The blocks that hold `rows`, each with its shard's rank and its place in `tensor`."""
+    if not tensor.numel():
+        return
+    row_bytes, target = math.prod(stored.shape[1:]) * stored.dtype.itemsize, bytes_of(tensor)
+    for piece in stored.pieces:
+        # All of these count bytes from the start of the piece.
+        size = (piece.stop - piece.start) * row_bytes
+        origin = (rows.start - piece.start) * row_bytes
+        first, last = max(origin, 0), min(origin + len(target), size)
+        for start in range(first - first % block_bytes, last, block_bytes) if first < last else ():
+            stop, at = min(start + block_bytes, size), start // block_bytes * CHECKSUM_BYTES
+            low, high = max(start, first), min(stop, last)
+            checksum = piece.checksums[at : at + CHECKSUM_BYTES]
+            place = target[low - origin : high - origin]
+            yield (
+                piece.rank,
+                _Block(piece.offset + start, stop - start, checksum, low - start, place),
+            )
+
+
+def _runs(blocks: list[_Block]) -> list[list[_Block]]:
+    """Groups of blocks with no gap between them. In a bucket, each read is a request."""
+    runs: list[list[_Block]] = []
+    for block in sorted(blocks, key=lambda block: block.offset):
+        touches = runs and block.offset <= runs[-1][-1].offset + runs[-1][-1].size
+        if touches and block.offset + block.size - runs[-1][0].offset <= _READ_BYTES:
+            runs[-1].append(block)
+        else:
+            runs.append([block])
+    return runs
+
+
+def _laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """As it was in memory. A fused optimizer needs a moment to be laid out like its weight."""
+    if list(order) == sorted(order):
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu").copy_(tensor)
