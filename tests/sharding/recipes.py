@@ -1,10 +1,17 @@
 """The awkward recipe with a choice of optimizers, and one with blocks for `sharding=model`."""
 
+import contextlib
+import copy
+
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.recipes import Awkward
 
 CHOICES = f"{__file__}:Choices"
+DEEP = f"{__file__}:Deep"
+ADVERSARIAL = f"{__file__}:Adversarial"
 
 
 class Noisy(torch.optim.SGD):
@@ -42,3 +49,146 @@ class Choices(Awkward):
 
     def build_optimizer(self, model):
         return optimizer_called(self.options.optimizer, model, self.settings.lr)
+
+
+class Block(nn.Module):
+    """Its odd sizes cut unevenly, and leave some workers no row of `gate`."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(13)
+        self.inner = nn.Sequential(nn.Linear(13, 29), nn.GELU(), nn.Dropout(0.1), nn.Linear(29, 13))
+        self.gate = nn.Linear(13, 1)
+
+    def forward(self, x, rare=False):
+        y = self.inner(self.norm(x))
+        return x + (y * self.gate(x).sigmoid() if rare else y)
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(torch.empty(5, 13))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.normal_(self.rows)
+
+    def forward(self):
+        return self.rows[2]  # a view, which outlives the call
+
+
+class Tower(nn.Module):
+    def __init__(self, habit):
+        super().__init__()
+        self.habit = habit
+        self.enter, self.leave = nn.Linear(6, 13), nn.Linear(6, 13, bias=False)
+        self.leave.weight = self.enter.weight
+        self.blocks = nn.ModuleList(Block() for _ in range(5))
+        self.blocks[0].requires_grad_(False)
+        self.blocks[2].norm.requires_grad_(False)
+        self.tables = nn.ModuleList([Table()])
+        self.statistics = nn.BatchNorm1d(13)
+        self.gain = nn.Parameter(torch.tensor(1.0))
+
+    def reset_parameters(self):
+        self.gain.fill_(1.0)
+        for block in self.blocks:
+            nn.init.normal_(block.inner[3].weight, std=0.1)
+
+    def forward(self, x, rare):
+        x = self.enter(x)
+        x = (self.statistics(x) if len(x) > 1 else x) + self.tables[0]()
+        used = self.blocks[:4] if rare else self.blocks[:3]  # the last is never used
+        if self.habit == "segments":
+            x = checkpoint(self._through, used, x, rare, use_reentrant=False)
+        else:
+            x = self._through(used, x, rare)
+        return x @ self.leave.weight * self.gain
+
+    def _through(self, blocks, x, rare):
+        for block in [*blocks, self.blocks[1]]:
+            if self.habit in ("checkpoints", "reentrant") and x.requires_grad:
+                x = checkpoint(block, x, rare, use_reentrant=self.habit == "reentrant")
+            else:
+                x = block(x, rare=rare)
+        return x
+
+
+class Deep(Choices):
+    """Tied, frozen, unused and scalar weights, and blocks that are skipped, or called twice."""
+
+    class Options(Choices.Options):
+        habit: str = ""
+
+    def build_model(self):
+        habit = self.options.habit
+        with torch.device("meta") if habit == "meta" else contextlib.nullcontext():
+            model = Tower(habit)
+        if habit == "two dtypes":
+            model.blocks[1].norm.double().register_forward_pre_hook(lambda _, x: x[0].double())
+            model.blocks[1].norm.register_forward_hook(lambda _, x, y: y.float())
+        return model
+
+    def build_optimizer(self, model):
+        if self.options.optimizer != "Fused":
+            return super().build_optimizer(model)
+        groups = [[w for w in model.parameters() if (len(w) > 5 if w.ndim else 0) == is_long]
+                  for is_long in (True, False)]  # fmt: skip
+        decays = [{"params": groups[0], "weight_decay": 0.5}, {"params": groups[1]}]
+        return torch.optim.AdamW(decays, self.settings.lr, fused=True)
+
+    def before_step(self, model):
+        super().before_step(model)
+        if self.options.habit == "edits":
+            weight = model.blocks[1].inner[0].weight
+            weight.data.div_(weight.data.norm(dim=0))
+            with torch.no_grad():
+                draws = self.share_work(lambda n: model(torch.randn(1, 6), n == 0).cpu(), 2)
+                teacher = copy.deepcopy(model) if self.step == 3 else model
+                self.drift += (sum(draws) + teacher(torch.ones(1, 6), False))[0] / 100
+
+    def loss(self, model, batch):
+        losses = super().loss(model, batch) | {"entry": model.enter.bias[0]}
+        if self.options.habit == "edits":
+            losses["loss"] = losses["loss"] + model.blocks[3].gate.weight.square().sum()
+        if self.options.habit == "changes weights":
+            with torch.no_grad():
+                model.enter.bias.mul_(0.5)
+        return losses
+
+
+class Adversarial(Awkward):
+    """Phases, one of which takes a gradient inside its loss, and microbatches with no target."""
+
+    def build_model(self):
+        return nn.ModuleDict({"generator": Tower(""), "critic": Tower("")})
+
+    def count_targets(self, batch):
+        return int((batch["index"] % 3 == 0).sum())
+
+    def build_phases(self, model):
+        adam = {
+            k: torch.optim.Adam(part.parameters(), 0.01, fused=True) for k, part in model.items()
+        }
+        return {
+            "critic": unbroken.Phase(self._critic, adam["critic"]),
+            "penalty": unbroken.Phase(self._penalty, adam["critic"], every=2),
+            "generator": unbroken.Phase(self._generator, adam["generator"]),
+        }
+
+    def _critic(self, model, batch):
+        fake = model["generator"](torch.randn_like(batch["x"]), False)
+        return (model["critic"](fake, True) - model["critic"](batch["x"], False)).tanh().mean()
+
+    def _penalty(self, model, batch):
+        x = batch["x"].requires_grad_()
+        (slope,) = torch.autograd.grad(model["critic"](x, False).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    def _generator(self, model, batch):
+        fake = model["generator"](torch.randn_like(batch["x"]), 0 in batch["index"])
+        return -model["critic"](fake, False).tanh().mean()
+
+    def sample(self, model, count, labels):
+        return super().sample(model["generator"], count, labels)

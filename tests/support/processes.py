@@ -29,6 +29,7 @@ _FORKS.set_forkserver_preload(
     [
         *("torch._dynamo", "torch._inductor.config", "pyarrow.parquet", "PIL.PngImagePlugin"),
         *("pytest", "unbroken.api", "unbroken.cli", "unbroken.evaluation.sampling"),
+        "torch.distributed.fsdp",
     ]
 )
 

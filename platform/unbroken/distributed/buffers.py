@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from unbroken.activity import Interrupted
+from unbroken.distributed.gathered_sum import GatheredSum
 from unbroken.distributed.gradients import HEADER_BYTES, GradientSum
 from unbroken.distributed.group import WorkerGroup
 
@@ -28,7 +29,9 @@ def persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 class Buffers:
-    def __init__(self, model: nn.Module, group: WorkerGroup, rule: str = "first") -> None:
+    def __init__(
+        self, model: nn.Module, group: WorkerGroup, rule: str = "first", in_rounds: bool = False
+    ) -> None:
         self._group = group
         # Held by name, since a forward pass may replace a buffer's tensor.
         places = [
@@ -40,7 +43,7 @@ class Buffers:
         self._at_start = [buffer.clone() for buffer in self._current()]
         self._after_first = [buffer.clone() for buffer in self._at_start]
         averages = rule == "mean" and any(buffer.is_floating_point() for buffer in self._at_start)
-        self._mean = _MeanChange(self._at_start, group) if averages else None
+        self._mean = _MeanChange(self._at_start, group, in_rounds) if averages else None
 
     def _current(self) -> list[Tensor]:
         return [getattr(module, name).detach() for module, name in self._places]
@@ -88,14 +91,15 @@ class Buffers:
 class _MeanChange:
     """Sums the microbatches' changes as gradients are summed, so a constant keeps every bit."""
 
-    def __init__(self, at_start: list[Tensor], group: WorkerGroup) -> None:
+    def __init__(self, at_start: list[Tensor], group: WorkerGroup, in_rounds: bool) -> None:
         self._at_start, self._group = at_start, group
         self._changes = {
             index: nn.Parameter(buffer.to(torch.promote_types(buffer.dtype, torch.float32)))
             for index, buffer in enumerate(at_start)
             if buffer.is_floating_point()
         }  # only their `grad` is used
-        self._sum = GradientSum(list(self._changes.values()), group)
+        changes = list(self._changes.values())
+        self._sum = GatheredSum(changes, group) if in_rounds else GradientSum(changes, group)
 
     def begin(self) -> None:
         self._sum.begin()

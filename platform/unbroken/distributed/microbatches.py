@@ -1,6 +1,11 @@
 """How a batch is cut into microbatches, and how those are shared among workers."""
 
 import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def share(count: int, index: int, among: int) -> range:
@@ -15,9 +20,20 @@ def microbatch_count(batch_length: int, batch_size: int, microbatches: int) -> i
 
 @functools.lru_cache(maxsize=8)
 def cut_batch(
-    length: int, batch_size: int, microbatches: int, workers: int
+    length: int, batch_size: int, microbatches: int, workers: int, in_rounds: bool = False
 ) -> tuple[list[range], list[range]]:
-    """Each microbatch's positions in a batch of `length`, and each worker's microbatches."""
+    """Each microbatch's positions in a batch of `length`, and each worker's microbatches.
+
+    A worker gets consecutive ones, unless they are dealt `in_rounds` like cards.
+    """
     count = microbatch_count(length, batch_size, microbatches)
     positions = [share(length, index, count) for index in range(count)]
+    if in_rounds:
+        return positions, [range(rank, count, workers) for rank in range(workers)]
     return positions, [share(count, rank, workers) for rank in range(workers)]
+
+
+def in_order(values: Iterable[T], shares: Iterable[Sequence[int]]) -> list[T]:
+    """One value for each microbatch, given worker by worker, sorted by microbatch."""
+    by_number = dict(zip(itertools.chain(*shares), values, strict=True))
+    return [by_number[number] for number in sorted(by_number)]

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # The first release left these names to recipes. Each has its number of arguments.
 _NEWER_HOOKS = {"count_targets": 1, "build_phases": 1, "data_summary": 0, "load_data_summary": 1}
+_NEWER_HOOKS |= {"initialize_layer": 2, "sharding_blocks": 1}
 
 
 class NoImagesError(InputError):
@@ -75,6 +76,20 @@ class Recipe(ABC):
 
         Without it, examples are counted. `batch` is collated, and not yet on the device.
         """
+        raise NotImplementedError
+
+    def initialize_layer(self, path: str, layer: nn.Module) -> None:
+        """Give values to a layer that was built on the meta device. Inner layers come first.
+
+        Without it, each layer's own `reset_parameters` is called.
+        """
+        for name in ("reset_parameters", "_reset_parameters"):  # torch's attention has the second
+            if callable(reset := getattr(layer, name, None)):
+                reset()
+                return
+
+    def sharding_blocks(self, model: nn.Module) -> Iterable[nn.Module]:
+        """The layers whose weights `sharding=model` gathers one at a time, if not those in lists."""
         raise NotImplementedError
 
     def build_optimizer(self, model: nn.Module) -> Optimizer | Sequence[Optimizer]:

@@ -14,6 +14,7 @@ from unbroken.datasets.batches import Batches, dataset_size
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError
 from unbroken.randomness import seed_generators
+from unbroken.recipes.meta_init import initialized
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.settings.config import Config
@@ -69,6 +70,12 @@ class Setup:
     @functools.cached_property
     def model(self) -> nn.Module:
         """Built on first use, since some callers only check the data."""
+        (model,) = initialized(self.recipe, self.built_model, blocks=())
+        return model.to(self.device)
+
+    @functools.cached_property
+    def built_model(self) -> nn.Module:
+        """As the recipe gave it: on any device, and with no values if that is the meta device."""
         seed_generators(self.settings.seed, "model")
         model: Any = self.recipe.build_model()
         if not isinstance(model, nn.Module):
@@ -84,7 +91,7 @@ class Setup:
                 buffer.data = buffer.contiguous()  # nothing can be loaded into an expanded tensor
         if not model.training:  # as after `from_pretrained`; otherwise sub-modules keep their mode
             model.train()
-        return model.to(self.device)
+        return model
 
     @functools.cached_property
     def phases(self) -> dict[str, Phase]:

@@ -1,13 +1,20 @@
 """Which worker keeps what. `Layout` is `sharding=none`, and the other modes are its subclasses."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from unbroken.checkpointing.rows import Rows
+from unbroken.distributed.gradients import joint_norm
+
+if TYPE_CHECKING:
+    from unbroken.sharding.row_sums import RowSums
+
+
+Watch = Callable[[Tensor, Tensor], None]  # is shown a weight, and a microbatch's gradient of it
 
 
 class Layout:
@@ -26,6 +33,14 @@ class Layout:
 
     def as_rows(self, weight: Tensor, like: Tensor) -> Rows:
         return Rows(self.own(weight, like), self.rows[weight].start, self.shapes[weight][0])
+
+    def row_sums(self, weights: Sequence[nn.Parameter]) -> "RowSums | None":
+        """What adds up these weights' gradients, if they are split."""
+        return None
+
+    def norm(self, gradients: Sequence[Tensor]) -> float:
+        """The joint L2 norm of the gradients, of which this worker has these."""
+        return joint_norm(gradients)
 
     def cut_state(self, optimizer: Optimizer) -> None:
         """Keep only this worker's share of any state that the optimizer was built with."""

@@ -10,6 +10,10 @@ from unbroken.sharding.layout import Layout
 
 def lay_out(setup: Setup, group: WorkerGroup) -> Layout:
     """Call it before anything else uses `setup.model`."""
+    if setup.settings.sharding == "model":
+        from unbroken.sharding.by_rows import ByRows  # FSDP2 takes a second to import
+
+        return ByRows(setup, group)
     # Copy rank 0's weights, in case build_model() used a generator that we do not seed.
     for tensor in (*setup.model.parameters(), *setup.model.buffers()):
         if tensor.layout == torch.strided:

@@ -13,7 +13,7 @@ import torch
 from unbroken.activity import Activity
 from unbroken.datasets.batches import BatchRequest, to_device
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import cut_batch
+from unbroken.distributed.microbatches import cut_batch, in_order
 from unbroken.events import EventSink, Warned, ignore
 from unbroken.recipes.losses import count_targets
 from unbroken.recipes.recipe import overrides
@@ -60,7 +60,8 @@ class MicrobatchFeed:
     def cut(self, step: int) -> tuple[list[range], list[range]]:
         """Each microbatch's positions in that step's batch, and each worker's microbatches."""
         settings, length = self._setup.settings, self._setup.data.order.batch_length(step)
-        return cut_batch(length, settings.batch_size, settings.microbatches, self._group.size)
+        size, in_rounds = self._group.size, settings.sharding == "model"
+        return cut_batch(length, settings.batch_size, settings.microbatches, size, in_rounds)
 
     def requests(self, step: int) -> Iterator[BatchRequest]:
         """The examples of each of this worker's microbatches."""
@@ -82,7 +83,7 @@ class MicrobatchFeed:
             fetches = [functools.partial(self._on_device, batch, passes > 1) for batch in held]
         if self._counts_targets:  # before any backward pass, so fp16 sees a plain batch's scale
             own = [count_targets(self._setup.recipe, batch) for batch in held]
-            counts = [count for counts in self._group.gather(own) for count in counts]
+            counts = in_order(itertools.chain(*self._group.gather(own)), shares)
         self.targets, self._total = counts, math.fsum(counts) or 1
         return [self._microbatch(*pair) for pair in zip(numbers, fetches, strict=True)]
 

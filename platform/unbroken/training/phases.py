@@ -1,7 +1,9 @@
 """A recipe's phases as the step runs them: each with its weights, gradients and optimizer steps."""
 
 import contextlib
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -13,10 +15,14 @@ from unbroken.events import EventSink, Warned
 from unbroken.randomness import seed_generators
 from unbroken.recipes.phase import Phase, optimizers_of, seed_key
 from unbroken.recipes.recipe import overrides
+from unbroken.sharding.layout import Watch
+from unbroken.sharding.row_sums import RowSums
 from unbroken.training.fused_adamw import FusedAdamWStep
 from unbroken.training.optimizers import step_function, weights_of
 from unbroken.training.state import State
 from unbroken.wording import listed
+
+Gradients = GradientSum | InPlaceGradients | RowSums
 
 
 class TrainingPhase:
@@ -25,7 +31,7 @@ class TrainingPhase:
         name: str,
         phase: Phase,
         state: State,
-        gradients: GradientSum | InPlaceGradients,
+        gradients: Gradients,
         others: list[nn.Parameter],
     ) -> None:
         """`others` are the trainable parameters that this phase leaves alone."""
@@ -51,6 +57,23 @@ class TrainingPhase:
             for weight in frozen:
                 weight.requires_grad_()
 
+    def all_passes(self) -> contextlib.AbstractContextManager[None]:
+        """Wrap this worker's microbatches. If weights are split, it then serves the others'."""
+        if isinstance(self.gradients, RowSums):
+            return self.gradients.serving()
+        return contextlib.nullcontext()
+
+    def one_pass(
+        self, microbatch: int, watch: Watch | None
+    ) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+        """Wrap a forward and a backward pass. Gives a function through which to run the first.
+
+        `watch` sees the gradients of split weights, which do not stay on their parameters.
+        """
+        if isinstance(self.gradients, RowSums):
+            return self.gradients.one_pass(microbatch, watch)
+        return contextlib.nullcontext(operator.call)
+
     def update_weights(self) -> None:
         state = self._state
         if self._has_own_optimizer:  # it may draw noise, as SGLD does
@@ -63,7 +86,7 @@ class TrainingPhase:
 def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list[TrainingPhase]:
     trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
     is_alone = state.settings.microbatches == group.size == 1
-    sums: dict[tuple[int, ...], GradientSum | InPlaceGradients] = {}  # one for each set of weights
+    sums: dict[tuple[int, ...], Gradients] = {}  # one for each set of weights
     phases = []
     for name, phase in state.setup.phases.items():
         # A recipe's single loss gives gradients to all, even to those that its optimizer omits.
@@ -72,7 +95,9 @@ def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list
         if not own:
             raise InputError(f"The optimizer of the phase {name} holds no trainable parameter.")
         if (key := tuple(map(id, own))) not in sums:
-            sums[key] = InPlaceGradients(own) if is_alone else GradientSum(own, group)
+            sums[key] = state.layout.row_sums(own) or (
+                InPlaceGradients(own) if is_alone else GradientSum(own, group)
+            )
         others = [weight for weight in trainable if id(weight) not in held]
         phases.append(TrainingPhase(name, phase, state, sums[key], others))
     trained = set().union(*sums)

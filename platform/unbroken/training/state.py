@@ -94,7 +94,10 @@ class State(Mapping[str, Any]):
 
     def replicated_parts(self) -> dict[str, Any]:
         """What is the same on every worker."""
-        return self._each_part(self._split.replicated)
+        parts = self._each_part(self._split.replicated)
+        if self.iterate and self.is_sharded:  # only a weight's owner knows its eval weights
+            parts["model"] = self._split.replicated("model", state_of(self.model))
+        return parts
 
     def own_parts(self) -> dict[str, Any]:
         """What this worker writes of a checkpoint. What every worker holds is left to rank 0."""

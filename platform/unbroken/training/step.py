@@ -10,8 +10,9 @@ from torch import Tensor
 
 from unbroken.activity import Activity
 from unbroken.distributed.buffers import Buffers
-from unbroken.distributed.gradients import GradientSum, InPlaceGradients, joint_norm
+from unbroken.distributed.gradients import InPlaceGradients
 from unbroken.distributed.group import WorkerGroup
+from unbroken.distributed.microbatches import in_order
 from unbroken.errors import WorkerLostError
 from unbroken.events import EventSink, Warned, ignore
 from unbroken.numerics import autocast
@@ -23,7 +24,7 @@ from unbroken.training.before_step import run_before_step
 from unbroken.training.control import ControlMessage, Votes
 from unbroken.training.feed import Microbatch, MicrobatchFeed
 from unbroken.training.model_check import ModelCheck
-from unbroken.training.phases import TrainingPhase, training_phases
+from unbroken.training.phases import Gradients, TrainingPhase, training_phases
 from unbroken.training.progress import StepResult
 from unbroken.training.state import State
 
@@ -35,6 +36,9 @@ class Probe(Protocol):
 
     def loss(self, phase: str, microbatch: int, model: Any, batch: Any) -> Any:
         """Call the phase's loss, and return its result."""
+
+    def note_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        """A gradient of a split weight, which `after_backward` will not find on it."""
 
     def after_backward(
         self, phase: str, microbatch: int, losses: Mapping[str, Any], weight: float
@@ -64,13 +68,13 @@ class Stepper:
         report_once = ignore if group.rank else report  # for what every worker would say
         self.feed = MicrobatchFeed(state.setup, group, range(state.step, last_step), report)
         # With dynamic shapes, the kernels would depend on which batch sizes this process has seen.
-        self._model: Any = (
-            torch.compile(state.model, dynamic=False) if settings.compile else state.model
-        )
+        is_split = state.layout.splits_weights  # then its blocks are compiled one by one
+        compiles = settings.compile and not is_split
+        self._model: Any = torch.compile(state.model, dynamic=False) if compiles else state.model
         self._phases = training_phases(state, group, report_once)
         if warning := state.rounding_warning():
             report_once(Warned(warning))
-        self._buffers = Buffers(state.model, group, settings.buffer_rule)
+        self._buffers = Buffers(state.model, group, settings.buffer_rule, in_rounds=is_split)
         self._model_check = ModelCheck(state.model, report, report_once)
         self._has_before_step = overrides(state.setup.recipe, "before_step")
         self._votes: Votes | None = None  # those that came with the step's latest gradients
@@ -97,7 +101,8 @@ class Stepper:
         if self._has_before_step:
             self._clear_gradients()  # or before_step would see stale ones that a resumed run lacks
             self.is_midway = True
-            run_before_step(state.setup, self._group, self._or_alone)
+            with state.layout.editable():
+                run_before_step(state.setup, self._group, self._or_alone)
         self._model_check.before_phases()
 
         results: dict[str, StepResult] = {}
@@ -138,7 +143,7 @@ class Stepper:
 
     def _run_phase(self, phase: TrainingPhase, microbatches: list[Microbatch]) -> StepResult:
         state = self._state
-        with phase.others_frozen(), self._buffers.changing():
+        with phase.others_frozen(), self._buffers.changing(), phase.all_passes():
             losses, communicated = self._forward_backward(phase, microbatches)
         if self._group.has_gpus and not self._has_before_step:  # before_step may change the data
             self.feed.read_ahead(state.step + 1)
@@ -149,7 +154,9 @@ class Stepper:
         self.is_midway = True
         self._group.clock.enter(Activity.UPDATE)
         state.scaler.unscale_(self._all_weights)
-        norm = joint_norm(gradients)  # a single worker's first wait for its GPU
+        norm = state.layout.norm(gradients)  # a single worker's first wait for its GPU
+        if state.layout.splits_weights and state.scaler.is_enabled():
+            self._show_to_scaler(norm)
         means = weighted_means([(count, as_floats(values)) for count, values in losses])
         is_finite = math.isfinite(norm) and math.isfinite(means["loss"])
         result = StepResult(means, norm, lr, skipped=not is_finite)
@@ -203,10 +210,14 @@ class Stepper:
             audit.note_batch(number, batch)
         seed_generators(settings.seed, "loss", self._state.step, number, *phase.key)
         compute = functools.partial(probe.loss, phase.name, number) if probe else phase.loss
-        with autocast(settings, self._group.device):
-            losses = named_losses(compute(self._model, batch))
-        loss = losses["loss"] if losses["loss"].itemsize >= 4 else losses["loss"].float()
-        self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
+        watcher = probe or audit
+        with phase.one_pass(number, watcher.note_gradient if watcher else None) as forward:
+            with autocast(settings, self._group.device):
+                losses: Mapping[str, Any] = forward(
+                    lambda: named_losses(compute(self._model, batch))
+                )
+            loss = losses["loss"] if losses["loss"].itemsize >= 4 else losses["loss"].float()
+            self._state.scaler.scale(loss if weight == 1 else loss * weight).backward()
         if probe:
             probe.after_backward(phase.name, number, losses, weight)
         if audit:
@@ -227,25 +238,32 @@ class Stepper:
             self._repeat(phase, number, None)
 
     def _reduce(
-        self, gradients: GradientSum | InPlaceGradients, losses: list[_Losses], communicated: bool
+        self, gradients: Gradients, losses: list[_Losses], communicated: bool
     ) -> tuple[list[Tensor], list[_Losses]]:
         """Sum the gradients over all workers, and learn the others' buffers, losses and votes."""
         _, shares = self.feed.cut(self._state.step)
         if self._group.size == 1:
             self._buffers.exchange(shares)
             return gradients.assign(gradients.unused), losses
-        assert isinstance(gradients, GradientSum)
+        assert not isinstance(gradients, InPlaceGradients)
         floats = [(count, as_floats(values)) for count, values in losses]
         self._buffers.exchange(shares)
         mine = ControlMessage(floats, gradients.unused, self._vote(), communicated)
         everyone = mine.merge(gradients.all_reduce(shares, mine.encode()), self._group)
         self._votes = everyone.votes
         self._group.recipe_communicates |= everyone.communicated
-        return gradients.assign(everyone.unused), [*everyone.losses]
+        losses = in_order(everyone.losses, self.feed.with_targets(self._state.step))
+        return gradients.assign(everyone.unused), losses
+
+    def _show_to_scaler(self, norm: float) -> None:
+        """It has seen only this worker's rows, but must lower its scale for anybody's overflow."""
+        witness = torch.zeros((), device=self._group.device)
+        witness.grad = torch.full_like(witness, 0.0 if math.isfinite(norm) else math.inf)
+        self._state.scaler.unscale_(torch.optim.Optimizer([witness], {}))
 
     def _clip(self, gradients: list[Tensor], norm: float) -> None:
         limit = self._settings.max_grad_norm
-        if limit is not None and norm + 1e-6 > limit:
+        if limit is not None and norm + 1e-6 > limit and gradients:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
 
     def _update_emas(self) -> None:

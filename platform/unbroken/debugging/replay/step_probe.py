@@ -55,6 +55,7 @@ class StepProbe:
         self._non_finite_before = self._non_finite_weights()
         self._detector: AnomalyDetector | None = None
         self._phases: dict[str, _PhaseStats] = {}
+        self._of_split: dict[Tensor, Tensor] = {}  # the microbatch's gradients so far
 
     def loss(self, phase: str, microbatch: int, model: Any, batch: Any) -> Any:
         self._phases.setdefault(phase, _PhaseStats(self._state.scaler.get_scale()))
@@ -67,11 +68,14 @@ class StepProbe:
         self._detector = AnomalyDetector(self._state.model)
         return self._detector.watch(loss, batch, self._examples[microbatch])
 
+    def note_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        self._of_split[weight] = gradient + self._of_split.get(weight, 0)
+
     def after_backward(
         self, phase: str, microbatch: int, losses: Mapping[str, Any], weight: float
     ) -> None:
         values, stats = as_floats(losses), self._phases[phase]
-        norm = _norm(p.grad for p in self._state.model.parameters())
+        norm = _norm(self._of_split.pop(p, p.grad) for p in self._state.model.parameters())
         norm = norm / weight / stats.loss_scale if stats.loss_scale else math.nan
         found = self._detector.findings(math.isfinite(values["loss"])) if self._detector else []
         stats.microbatches[microbatch] = _MicrobatchStats(values, norm, found)

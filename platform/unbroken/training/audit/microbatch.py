@@ -1,5 +1,6 @@
 """Computing one microbatch of a step twice, from its fetch onward, and comparing the results."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,16 +56,23 @@ class MicrobatchAudit:
     def note_batch(self, number: int, batch: Any) -> None:
         if number == self._number:
             self._batches.append(joint_digest(batch))
+        self._of_split: Counter[Tensor] | None = Counter() if number == self._number else None
+
+    def note_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        """A split weight's whole gradient exists only for a moment."""
+        if self._of_split is not None:
+            self._of_split[weight] += checksums({"": gradient})[""]
 
     def note_result(self, number: int, loss: Tensor) -> None:
         """The parameters hold the microbatch's gradients."""
         self._after_each.append(self._changes())
-        if number == self._number:
-            gradients = ((name, weight.grad) for name, weight in self._model.named_parameters())
+        if (of_split := self._of_split) is not None:
+            weights = {f"the gradient of {name}": w for name, w in self._model.named_parameters()}
             buffers = persistent_buffers(self._model)
-            tensors = {f"the gradient of {name}": g for name, g in gradients if g is not None}
+            tensors = {name: w.grad for name, w in weights.items() if w.grad is not None}
             tensors |= {f"the buffer {name}": getattr(*place) for name, place in buffers.items()}
-            self._results.append(checksums({"the loss": loss, **tensors}))
+            split = {name: of_split[w] for name, w in weights.items() if w in of_split}
+            self._results.append(checksums({"the loss": loss, **tensors}) | split)
 
     def finish(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
         """`repeat` fetches and computes a microbatch, and makes the notes on it."""

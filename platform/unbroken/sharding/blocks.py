@@ -1,0 +1,67 @@
+"""Choosing the blocks of `sharding=model`: the layers whose weights are gathered together.
+
+Where a weight gets several gradients in one pass, as under reentrant checkpoints, the blocks decide
+the order in which those are added. So this rule is part of a run's bits, and must stay as it is.
+"""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from unbroken.errors import InputError
+from unbroken.recipes.recipe import Recipe, overrides
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LARGEST_SHARE = 0.25  # of the model. A larger block is split further if it has blocks inside.
+
+
+def blocks_of(recipe: Recipe, model: nn.Module) -> dict[str, nn.Module]:
+    """By their path in the model. None holds another, or shares a weight with the rest."""
+    finder, paths = _Finder(model), {layer: path for path, layer in model.named_modules()}
+    if not overrides(recipe, "sharding_blocks"):
+        return {paths[block]: block for block in finder.within(model)}
+    named: list[Any] = list(recipe.sharding_blocks(model))
+    for block in named:
+        if not (isinstance(block, nn.Module) and paths.get(block)):
+            raise InputError(
+                f"sharding_blocks() must return layers of the model, not {block!r:.60}."
+            )
+        if any(layer in named for layer in list(block.modules())[1:]):
+            raise InputError(f"sharding_blocks() names {paths[block]}, and a layer inside it too.")
+        if fault := finder.fault(block):
+            raise InputError(f"sharding_blocks() names {paths[block]}, which {fault}.")
+    return {path: layer for layer, path in paths.items() if layer in named}
+
+
+class _Finder:
+    def __init__(self, model: nn.Module) -> None:
+        self._largest = _LARGEST_SHARE * _size(model)
+        self._uses = _uses(model)
+
+    def within(self, parent: nn.Module) -> Iterator[nn.Module]:
+        """The outermost members of lists, since those are what a deep model repeats."""
+        for child in parent.children():
+            inner = list(self.within(child))
+            could_be = isinstance(parent, _CONTAINERS) and not self.fault(child)
+            yield from (
+                [child] if could_be and not (inner and _size(child) > self._largest) else inner
+            )
+
+    def fault(self, block: nn.Module) -> str | None:
+        if type(block).forward is nn.Module.forward:
+            return "has no forward()"
+        if not _size(block):
+            return "has no weights"
+        if any(count < self._uses[weight] for weight, count in _uses(block).items()):
+            return "shares a weight with a layer outside it"
+        return None
+
+
+def _size(layer: nn.Module) -> int:
+    return sum(weight.numel() for weight in layer.parameters())
+
+
+def _uses(layer: nn.Module) -> collections.Counter[nn.Parameter]:
+    return collections.Counter(w for _, w in layer.named_parameters(remove_duplicate=False))

@@ -1,0 +1,106 @@
+"""Letting workers that need different collectives agree on the next one.
+
+Plain FSDP2 needs every worker to run the same blocks in the same order, and otherwise hangs or
+mixes up blocks of equal size. Here each worker first says what it needs, and all take part in that.
+So a microbatch may skip or repeat a block, a worker may have no microbatch, and rank 0 may draw a
+preview while the others only send it their rows.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from unbroken.distributed.group import WorkerGroup
+from unbroken.errors import WorkerLostError
+
+
+class Request(NamedTuple):
+    block: int
+    time: int = 0  # 0 asks for its weights. n brings gradients from it, for the n-th time.
+    microbatch: int = 0
+    counts: bool = True  # whether those gradients belong in the sum
+
+
+# Does the collective for the request. Gets the microbatch of each worker that asked and counts, by
+# rank, and what this worker has brought if it asked.
+Serve = Callable[[Request, dict[int, int], Any], None]
+
+_NOTHING = Request(-1)
+
+
+class Requests:
+    def __init__(self, group: WorkerGroup, serve: Serve) -> None:
+        self._group, self._serve = group, serve
+        self._channel = _host_channel(dist.group.WORLD) if group.size > 1 else None
+
+    def make(self, request: Request, own: Any) -> None:
+        """Return once it has been served."""
+        while self._serve_next(request, own) != request:
+            pass
+
+    def finish(self) -> None:
+        """Serve the others until they have all called this too."""
+        while self._serve_next(_NOTHING, None):
+            pass
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Finish before each of the group's gathers, and at the end."""
+        self._group.before_gather = self.finish
+        try:
+            yield
+        except WorkerLostError:
+            raise
+        except Exception:
+            self.finish()  # the caller may catch it and go on, as a rehearsal does
+            raise
+        else:
+            self.finish()
+        finally:
+            self._group.before_gather = None
+
+    def _serve_next(self, mine: Request, own: Any) -> Request | None:
+        """Returns `mine` if that was served, None if nobody asked, and else another request."""
+        waiting = [(r, each) for r, each in enumerate(self._everyones(mine)) if each != _NOTHING]
+        if not waiting:
+            return None
+        # No worker gets a round ahead, or its gradients would pile up waiting for their siblings.
+        size = self._group.size
+        first = min(each.microbatch // size for _, each in waiting)
+        askers: dict[tuple[int, int], dict[int, Request]] = {}
+        for rank, each in waiting:
+            if each.microbatch // size == first:
+                askers.setdefault((each.block, each.time), {})[rank] = each
+        served = _NOTHING
+        for key, alike in askers.items():
+            is_mine = self._group.rank in alike
+            senders = {rank: each.microbatch for rank, each in alike.items() if each.counts}
+            self._serve(Request(*key), senders, own if is_mine else None)
+            served = mine if is_mine else served
+        return served
+
+    def _everyones(self, mine: Request) -> list[Request]:
+        if self._group.size == 1:
+            return [mine]
+        sent = torch.tensor([mine] * self._group.size, device="cpu")
+        received: Tensor = torch.empty_like(sent)
+        with self._group.exchanging():  # gloo's all-gather would take a hop for each worker
+            dist.all_to_all_single(received, sent, group=self._channel)
+        return [Request(*row) for row in received.tolist()]
+
+
+def all_gather_rows(rows: Tensor, group: WorkerGroup) -> None:
+    if group.size > 1:
+        with group.exchanging():
+            group._all_gather_shards(rows)
+
+
+@functools.lru_cache(maxsize=1)
+def _host_channel(world: Any) -> Any:
+    """On NCCL the host would have to wait for its GPU to read a request, so these go over gloo."""
+    return world if world.name() == "gloo" else dist.new_group(backend="gloo")
