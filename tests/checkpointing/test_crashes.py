@@ -24,7 +24,7 @@ SETTINGS = {
 }
 
 
-def resume_and_die_at(run, fatal, settings=SETTINGS, counted_from=None):
+def die_at(fatal, counted_from=None):
     """Die before the `fatal`-th call that changes the disk; a write is cut in the middle."""
     operations = itertools.repeat(0) if counted_from else itertools.count(1)
     changes = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"}
@@ -46,6 +46,10 @@ def resume_and_die_at(run, fatal, settings=SETTINGS, counted_from=None):
 
     sys.addaudithook(on_event)
     os.fsync = sync
+
+
+def resume_and_die_at(run, fatal, settings=SETTINGS, counted_from=None):
+    die_at(fatal, counted_from)
     train(run, **settings)
 
 

@@ -153,8 +153,10 @@ def start_job(plan, stop_at=None):
     """What a driver does before it starts workers."""
     with own(plan.folder) as launch:
         values = plan.config.values()
-        write_record(plan.folder, plan.recipe, values, new=plan.record is None)
-        yield Job(plan.folder.location, launch, plan.recipe.portable(), values, stop_at)
+        lineage, recipe = plan.lineage, plan.recipe.portable()
+        stored = lineage and lineage.stored()
+        write_record(plan.folder, plan.recipe, values, plan.record is None, stored)
+        yield Job(plan.folder.location, launch, recipe, values, stop_at, lineage=lineage)
 
 
 @contextlib.contextmanager

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import check_size, read_committed
-from unbroken.checkpointing.rows import Selection, map_leaves, select_rows
 from unbroken.checkpointing.shards import (
     BLOCK_BYTES,
-    CHECKSUM_BYTES,
+    CHECKSUM_DIGITS,
     Piece,
     Receipt,
     block_checksum,
@@ -29,6 +28,7 @@ from unbroken.errors import DamageError, UnbrokenError
 from unbroken.storage.folder import Folder
 
 _READ_BYTES = 16 * 2**20  # neighbouring blocks are read together, up to this much
+_NOWHERE = memoryview(bytearray())  # the target of a block that is only verified
 
 
 class StoredTensor(NamedTuple):
@@ -94,7 +94,7 @@ class _Block(NamedTuple):
 
     offset: int
     size: int
-    checksum: bytes
+    checksum: str
     skip: int
     target: memoryview
 
@@ -102,49 +102,51 @@ class _Block(NamedTuple):
 class ShardReader:
     """Reads tensors from one checkpoint's shards, and verifies every byte that it reads."""
 
-    def __init__(self, folder: Folder, path: str, manifest: Manifest) -> None:
+    def __init__(
+        self, folder: Folder, path: str, manifest: Manifest, index: Mapping[str, Any]
+    ) -> None:
+        """All of a checkpoint's indexes agree on the block size and the headers, so any will do."""
         self._folder, self._path, self._manifest = folder, path, manifest
         self._files = manifest.shards
+        self._block_bytes, self._headers = index["block_bytes"], index["headers"]
         self._opened: set[int] = set()
 
-    def load(self, part: str, index: Mapping[str, Any], select: Selection | None) -> Any:
-        """The part's state dict. Tied tensors come back as one."""
-        wanted: dict[KeyPath, tuple[StoredTensor, range]] = {}
-        for path, stored in stored_tensors(index).items():
-            rows = select(part, path, stored.shape) if select else None
-            every = range(stored.shape[0])
-            wanted[path] = stored, every if rows is None else every[rows.start : rows.stop]
-        loaded = self.read(index, wanted.values())
-        state = select_rows(part, index["state"], select) if select else index["state"]
-        return map_leaves(state, lambda path, leaf: loaded.get(wanted.get(path), leaf))
-
-    def read(
-        self, index: Mapping[str, Any], wanted: Iterable[tuple[StoredTensor, range]]
-    ) -> dict[Any, Tensor]:
-        """Goes on past a bad shard, so that one DamageError names them all."""
+    def read(self, wanted: Iterable[tuple[StoredTensor, range]]) -> dict[Any, Tensor]:
+        """Those rows of those tensors, under the same keys."""
         tensors, blocks = {}, defaultdict(list)
-        problems: list[str] = []
         for stored, rows in dict.fromkeys(wanted):
             shape = len(rows), *stored.shape[1:]
             tensor = tensors[stored, rows] = torch.empty(shape, dtype=stored.dtype, device="cpu")
-            for rank, block in _blocks(stored, rows, tensor, index["block_bytes"]):
+            for rank, block in _blocks(stored, rows, bytes_of(tensor), self._block_bytes):
                 blocks[rank].append(block)
+        self._read_blocks(blocks)
+        for key, tensor in tensors.items():
+            tensors[key] = _laid_out(tensor, key[0].order)
+        return tensors
+
+    def verify(self, tensors: Iterable[StoredTensor]) -> None:
+        blocks = defaultdict(list)
+        for stored in set(tensors):
+            for rank, block in _blocks(stored, range(stored.shape[0]), _NOWHERE, self._block_bytes):
+                blocks[rank].append(block)
+        self._read_blocks(blocks)
+
+    def _read_blocks(self, blocks: dict[int, list[_Block]]) -> None:
+        """Goes on past a bad shard, so that one DamageError names them all."""
+        problems: list[str] = []
         for rank in sorted(blocks):
             try:
-                self._open(rank, *index["headers"][rank])
+                self._open(rank, *self._headers[rank])
                 self._fill(rank, blocks.pop(rank))
             except DamageError as error:
                 problems += error.args
         if problems:
             raise DamageError(*problems)
-        for key, tensor in tensors.items():
-            tensors[key] = _laid_out(tensor, key[0].order)
-        return tensors
 
-    def _open(self, rank: int, header_size: int, checksum: bytes) -> None:
+    def _open(self, rank: int, header_size: int, checksum: str) -> None:
         """No tensor depends on the size or the header, but damage to them should be named too."""
         if rank not in self._opened:
-            self._fill(rank, [_Block(0, header_size, checksum, 0, memoryview(bytearray()))])
+            self._fill(rank, [_Block(0, header_size, checksum, 0, _NOWHERE)])
             file = self._files[rank]
             check_size(self._folder, f"{self._path}/{file}", self._manifest.files[file])
             self._opened.add(rank)
@@ -170,21 +172,19 @@ def stored_tensors(index: Mapping[str, Any]) -> dict[KeyPath, StoredTensor]:
 
 
 def _blocks(
-    stored: StoredTensor, rows: range, tensor: Tensor, block_bytes: int
+    stored: StoredTensor, rows: range, target: memoryview, block_bytes: int
 ) -> Iterator[tuple[int, _Block]]:
-    """The blocks that hold `rows`, each with its shard's rank and its place in `tensor`."""
-    if not tensor.numel():
-        return
-    row_bytes, target = math.prod(stored.shape[1:]) * stored.dtype.itemsize, bytes_of(tensor)
+    """The blocks that hold `rows`, each with its shard's rank and its place in `target`."""
+    row_bytes = math.prod(stored.shape[1:]) * stored.dtype.itemsize
     for piece in stored.pieces:
         # All of these count bytes from the start of the piece.
         size = (piece.stop - piece.start) * row_bytes
         origin = (rows.start - piece.start) * row_bytes
-        first, last = max(origin, 0), min(origin + len(target), size)
+        first, last = max(origin, 0), min(origin + len(rows) * row_bytes, size)
         for start in range(first - first % block_bytes, last, block_bytes) if first < last else ():
-            stop, at = min(start + block_bytes, size), start // block_bytes * CHECKSUM_BYTES
+            stop, at = min(start + block_bytes, size), start // block_bytes * CHECKSUM_DIGITS
             low, high = max(start, first), min(stop, last)
-            checksum = piece.checksums[at : at + CHECKSUM_BYTES]
+            checksum = piece.checksums[at : at + CHECKSUM_DIGITS]
             place = target[low - origin : high - origin]
             yield (
                 piece.rank,

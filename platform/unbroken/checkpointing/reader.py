@@ -19,7 +19,7 @@ from unbroken.checkpointing.manifest import (
     best_first,
 )
 from unbroken.checkpointing.parts import read_committed, read_part, read_verified, verify_in_blocks
-from unbroken.checkpointing.rows import Selection, select_rows
+from unbroken.checkpointing.rows import Selection
 from unbroken.errors import DamageError, InputError
 from unbroken.events import EventSink, Warned
 from unbroken.storage import open_parent
@@ -128,38 +128,57 @@ class CheckpointReader:
 
         Of a sharded part, only the blocks that hold those rows are read.
         """
-        from unbroken.checkpointing.index import ShardReader  # it imports torch
+        from unbroken.checkpointing.unread import read_tensors  # it imports torch
 
-        manifest = self.manifest(step)
-        shards = ShardReader(self.folder, self.path(step), manifest)
+        return self._load(step, only, lambda part, state: read_tensors(state, part, select))
+
+    def load_lazily(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
+        """As `load`, but a tensor in the shards is an UnreadTensor, verified when it is read."""
+        return self._load(step, only, lambda part, state: state)
+
+    def _load(
+        self, step: int, only: Collection[str] | None, finish: Callable[[str, Any], Any]
+    ) -> Checkpoint:
+        from unbroken.checkpointing.index import ShardReader
+        from unbroken.checkpointing.unread import unread_state
+
+        manifest, shards = self.manifest(step), None
         files = self._files_of(manifest, only)
 
-        def selected(part: str, state: Any) -> Any:
-            return select_rows(part, state, select) if select else state
-
         def read(part: str) -> Any:
-            stored = read_part(*self._stored(manifest, files[part]))
-            is_index = files[part].endswith(INDEX)
-            return shards.load(part, stored, select) if is_index else selected(part, stored)
+            nonlocal shards
+            state = read_part(*self._stored(manifest, files[part]))
+            if files[part].endswith(INDEX):
+                shards = shards or ShardReader(self.folder, self.path(step), manifest, state)
+                state = unread_state(state, shards)
+            return finish(part, state)
 
         parts, frozen = self._read_each(manifest, only, files, read, self._load_frozen)
         if frozen is not None:
             for name in filter(weights_in, parts):
                 rest = {key: None if key in parts[name] else frozen[key] for key in frozen}
-                whole = OrderedDict(selected(name, rest) | parts[name])
+                whole = OrderedDict(finish(name, rest) | parts[name])
                 vars(whole).update(vars(parts[name]))  # the `_metadata` of a state dict
                 parts[name] = whole
         return Checkpoint(manifest, parts, frozen)
 
     def verify(self, step: int, only: Collection[str] | None = None) -> Manifest:
-        """Compare the files with their checksums, holding one in memory at a time."""
+        """Compare the files with their checksums, holding one at a time, or a little of a shard."""
         manifest = self.manifest(step)
-        files = list(self._files_of(manifest, only).values())
-        if any(file.endswith(INDEX) for file in files):
-            files += manifest.shards.values()
+        files = manifest.files if only is None else self._files_of(manifest, only).values()
 
         def verify_file(file: str) -> None:
-            (verify_in_blocks if SHARD.fullmatch(file) else _verify)(*self._stored(manifest, file))
+            stored = self._stored(manifest, file)
+            if SHARD.fullmatch(file):
+                verify_in_blocks(*stored)
+            elif only is not None and file.endswith(INDEX):  # other parts' damage does not count
+                from unbroken.checkpointing.index import ShardReader, stored_tensors
+
+                index = read_part(*stored)
+                shards = ShardReader(self.folder, self.path(step), manifest, index)
+                shards.verify(stored_tensors(index).values())
+            else:
+                _verify(*stored)
 
         self._read_each(manifest, only, files, verify_file, self._verify_frozen)
         return manifest
@@ -244,18 +263,29 @@ class CheckpointReader:
         return None
 
     def choose(
-        self, which: str | int, report: EventSink, only: Collection[str] | None = None
+        self,
+        which: str | int,
+        report: EventSink,
+        only: Collection[str] | None = None,
+        lazily: bool = False,
     ) -> Checkpoint:
-        """The checkpoint that a user calls `last`, `best`, or by its step."""
+        """The checkpoint that a user calls `last`, `best`, or by its step. It is verified."""
+
+        def load(step: int) -> Checkpoint:
+            if lazily and self.manifest(step).shards:
+                self.verify(step, only)
+                return self.load_lazily(step, only)
+            return self.load(step, only)
+
         if which not in ("last", "best"):
             steps = self.steps()
             if not (str(which).isdecimal() and int(which) in steps):
                 choices = ", ".join(["last", "best", *map(str, steps)])
                 raise InputError(f"There is no checkpoint {which!r}. Choose from {choices}.")
-            return self.load(int(which), only)
+            return load(int(which))
         if which == "best" and (ranked := best_first(self.manifests().values())):
-            return self.load(ranked[0].step, only)
-        if not (checkpoint := self.load_newest_intact(report, only)):
+            return load(ranked[0].step)
+        if not (checkpoint := self.load_newest_intact(report, load=load)):
             raise InputError(f"{self.folder} has no checkpoint yet.")
         if which == "best":
             report(Warned(f"{self.folder} has no validated checkpoint, so its last is used."))

@@ -42,13 +42,13 @@ def map_leaves(
 
 
 def select_rows(part: str, state: Any, select: Selection) -> Any:
-    """`state` with each tensor cut to the selected rows. Tied tensors stay tied."""
+    """`state` with each dense tensor cut to the selected rows. Tied tensors stay tied."""
     import torch
 
     cut: dict[tuple[int, range], Tensor] = {}
 
     def selected(path: tuple[Any, ...], leaf: Any) -> Any:
-        if not (isinstance(leaf, torch.Tensor) and leaf.ndim):
+        if not (isinstance(leaf, torch.Tensor) and leaf.ndim and leaf.layout == torch.strided):
             return leaf
         rows = select(part, path, tuple(leaf.shape))
         if rows is None or rows == range(len(leaf)):

@@ -20,7 +20,7 @@ from unbroken.digests import KeyPath, is_plain
 from unbroken.storage.folder import Folder, Sink
 
 BLOCK_BYTES = 2**20  # how much of a tensor one checksum covers
-CHECKSUM_BYTES = 8
+CHECKSUM_DIGITS = 16
 
 _DTYPE_NAMES = {
     torch.float64: "F64",
@@ -45,21 +45,21 @@ class Piece(NamedTuple):
     stop: int
     rank: int
     offset: int  # in the file
-    checksums: bytes  # of each block, counted from the piece's first byte
+    checksums: str  # of each block, counted from the piece's first byte
 
 
 class Receipt(NamedTuple):
     """What a worker tells rank 0 once its shard is durable. It is stored as plain tuples."""
 
     file: tuple[int, str] | None  # the shard's size and checksum, unless it had nothing to hold
-    header: tuple[int, bytes]  # the same for its header
+    header: tuple[int, str]  # the same for its header
     states: dict[str, Any]  # by part, with None in the place of each tensor that is in a shard
     # By part and path: the dtype, the whole shape, the order of the axes in memory, and a Piece.
     tensors: dict[str, dict[KeyPath, tuple[Any, ...]]]
 
 
-def block_checksum(block: bytes | memoryview) -> bytes:
-    return xxhash.xxh3_64_digest(block)
+def block_checksum(block: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(block)
 
 
 def write_shard(folder: Folder, path: str, rank: int, parts: Mapping[str, Any]) -> Receipt:
@@ -84,7 +84,7 @@ def write_shard(folder: Folder, path: str, rank: int, parts: Mapping[str, Any]) 
 
     def described(rows: Rows) -> tuple[Any, ...]:
         own, name = rows.values, names.get(id(rows.values), "")
-        piece = rows.start, _stop(rows), rank, offsets.get(name, 0), checksums.get(name, b"")
+        piece = rows.start, _stop(rows), rank, offsets.get(name, 0), checksums.get(name, "")
         order = sorted(range(own.ndim), key=own.stride().__getitem__, reverse=True)
         return own.dtype, rows.shape, tuple(order), piece
 
@@ -108,7 +108,10 @@ def _take_rows(state: Any) -> tuple[Any, dict[KeyPath, Rows]]:
     def take(keys: KeyPath, leaf: Any) -> Any:
         nonlocal is_split
         if isinstance(leaf, Rows):
-            found[keys], is_split = leaf, True
+            is_split = True
+            if not is_plain(leaf.values) and leaf.shape == leaf.values.shape:
+                return leaf.values  # such as the momentum of a sparse embedding
+            found[keys] = leaf
         elif isinstance(leaf, Tensor) and leaf.ndim and is_plain(leaf):
             found[keys] = Rows(leaf, 0, len(leaf))
         return None if keys in found else leaf
@@ -135,7 +138,7 @@ def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
 
 def _write(
     folder: Folder, path: str, header: bytes, tensors: Mapping[str, Tensor]
-) -> tuple[FileRecord, dict[str, bytes]]:
+) -> tuple[FileRecord, dict[str, str]]:
     records, checksums = [], {}
 
     def stream(sink: Sink) -> None:
@@ -146,7 +149,7 @@ def _write(
             for start in range(0, len(data), BLOCK_BYTES):
                 hashing.write(block := data[start : start + BLOCK_BYTES])
                 sums.append(block_checksum(block))
-            checksums[name] = b"".join(sums)
+            checksums[name] = "".join(sums)
         records.append(hashing.record())
 
     folder.write(path, stream, cached=False)

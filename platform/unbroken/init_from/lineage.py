@@ -107,7 +107,11 @@ class Lineage:
         weights_only = not self.init.keep_progress
         try:
             source = open_source(
-                self.checkpoint, ignore, weights_only=weights_only, shapes_only=shapes_only
+                self.checkpoint,
+                ignore,
+                weights_only=weights_only,
+                shapes_only=shapes_only,
+                lazily=not shapes_only,
             )
         except (InputError, DamageError) as error:
             problem = str(error)
@@ -117,7 +121,7 @@ class Lineage:
                 return dataclasses.replace(source, best_score=self.best_score)
             problem = f"{self.checkpoint} has changed since the run was started from it."
         raise InputError(
-            f"{problem}\nThe run has no checkpoint of its own yet, so its first worker needs that "
+            f"{problem}\nThe run has no checkpoint of its own yet, so its workers need that "
             "one. Put it back, or start again in a new --run-dir."
         )
 

@@ -56,7 +56,7 @@ def conflicting_ties(model: Weights, matched: Weights) -> list[str] | None:
     """Names that are one tensor in the model, and have different values in `matched`."""
     for name, names in tied_names(model).items():
         values = [matched[alias] for alias in (names[0], name) if alias in matched]
-        if name != names[0] and len(values) == 2 and not torch.equal(*values):
+        if len(values) == 2 and values[0] is not values[1] and not torch.equal(*values):
             return names
     return None
 
@@ -66,12 +66,14 @@ def match_optimizer(
     names: NameGroups,
     moments: Mapping[str, Mapping[str, Any]],
     source_groups: Sequence[Mapping[str, Any]],
-    running_values: Collection[str] = (),
+    running_values: Collection[str],
+    whole_shapes: Mapping[Tensor, tuple[int, ...]],
 ) -> dict[str, Any]:
     """A state dict for `optimizer`, with its own groups and settings and the given `moments`.
 
     `running_values` are the keys of the source's groups that hold state and no setting. Raises
-    ValueError if the source's optimizer is of another kind.
+    ValueError if the source's optimizer is of another kind. `whole_shapes` has the weights that
+    are split among workers.
     """
     fresh, source_group = optimizer.state_dict(), source_groups[0]
     is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
@@ -92,7 +94,8 @@ def match_optimizer(
             continue
         index, weight, group = parameters[name]
         if is_adam:  # some implementations count steps in the group
-            given = _for_adam({"step": source_group.get("step"), **given}, weight, group["amsgrad"])
+            whole = weight.new_empty(whole_shapes.get(weight, weight.shape), device="meta")
+            given = _for_adam({"step": source_group.get("step"), **given}, whole, group["amsgrad"])
         state[index] = {key: _with_strides_of(weight, value) for key, value in given.items()}
     for ours, theirs in zip(fresh["param_groups"], itertools.cycle(source_groups)):
         for key in filter(running_values.__contains__, theirs):

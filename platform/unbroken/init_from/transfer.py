@@ -5,13 +5,18 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from unbroken.checkpointing.rows import Rows, map_leaves
 from unbroken.checkpointing.state_dicts import names_of, plain_state_dict, trainable_names
+from unbroken.checkpointing.unread import read_tensors
 from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned
 from unbroken.init_from.lineage import InitOptions
 from unbroken.init_from.matching import (
     Mismatch,
     changed_settings,
+    conflicting_ties,
     match_optimizer,
     match_weights,
 )
@@ -32,6 +37,7 @@ from unbroken.training.progress import Progress
 from unbroken.training.provenance import differences_from
 from unbroken.training.state import State
 from unbroken.weight_sets import named_emas, weights_part
+from unbroken.wording import listed
 
 _MAX_NAMES_IN_ERROR = 12
 _OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum")
@@ -43,6 +49,9 @@ class StateTransfer:
 
     def __init__(self, source: Source, init: InitOptions, state: State, report: EventSink) -> None:
         self._initial = plain_state_dict(state.model)
+        self._own_rows: dict[int, Rows] = {}  # by the id of what stands for them in `_initial`
+        if state.layout.splits_weights:
+            self._stand_in_for_split_weights(state)
         # If the model's only child is called `module`, that name was stripped as a wrapper's.
         if not source.native and (prefix := wrapper_prefix(self._initial)):
             weights = {
@@ -61,6 +70,28 @@ class StateTransfer:
         self._is_exact = True  # whether every part so far is an unchanged copy of the source's
         self._takes_raw = False
         self._takes_moments = True  # of every optimizer that has any
+
+    def _stand_in_for_split_weights(self, state: State) -> None:
+        """Matching goes by whole shapes and by ties, which need no memory."""
+        stand_ins = {
+            weight: torch.zeros((), dtype=weight.dtype).expand(shape)
+            for weight, shape in state.layout.shapes.items()
+        }
+        for name, weight in plain_state_dict(state.model, keep_vars=True).items():
+            if isinstance(weight, torch.Tensor) and weight in stand_ins:
+                self._initial[name] = whole = stand_ins[weight]
+                self._own_rows[id(whole)] = state.layout.as_rows(weight, weight.detach())
+
+    def own_share(self) -> dict[str, Any]:
+        """What `state.load_state_dict` takes. Of a sharded source, only that is read."""
+        parts = self.parts()
+        if names := conflicting_ties(self._initial, parts["model"]):
+            raise InputError(f"The model ties {listed(names)}, but the source has them apart.")
+        for name, part in parts.items():
+            part = map_leaves(part, lambda _, leaf: self._own_rows.get(id(leaf), leaf))
+            part = read_tensors(part, name, self._state.rows_needed)
+            parts[name] = map_leaves(part, lambda _, x: x.values if isinstance(x, Rows) else x)
+        return parts
 
     def parts(self) -> dict[str, Any]:
         parts = self._state.state_dict()
@@ -199,7 +230,8 @@ class StateTransfer:
             tied = tied_names(self._initial)
             usable = {tied[name][0]: each for name, each in moments.items() if name in loaded}
             optimizer, source_groups = state.optimizers[part], given["param_groups"]
-            matched = match_optimizer(optimizer, names, usable, source_groups, running)
+            shapes = state.layout.shapes
+            matched = match_optimizer(optimizer, names, usable, source_groups, running, shapes)
         except (TypeError, ValueError) as error:
             problem = f"The source's optimizer does not fit the recipe's: {error}."
             if not self._init.init_partial:
@@ -225,7 +257,8 @@ class StateTransfer:
         native = self._source.native
         goes_on = self._init.keep_progress and self._takes_raw and self._takes_moments
         given = native.parts.get(part, {}) if native and goes_on else {}
-        matched, mismatch = match_weights(ours, given, set(ours))
+        whole = {name: self._initial[name] for name in ours}
+        matched, mismatch = match_weights(whole, given, set(ours))
         self._is_exact &= not (mismatch.missing or mismatch.reshaped)
         return {name: matched.get(name, model[name]) for name in ours}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import trainable_names
+from unbroken.checkpointing.unread import read_tensors
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.events import EventSink, Info
 from unbroken.interop.files import FILE_SUFFIXES
@@ -54,7 +55,8 @@ def export(
         folder, names = _targets(out, layout)
         for name in names:
             require_fit_for_output(folder, name)
-        source = open_source(location, report, step, weights_only=layout != "five-file")
+        weights_only = layout != "five-file"
+        source = open_source(location, report, step, weights_only=weights_only, lazily=True)
         check_overwrites(folder, names, overwrite, source.files)
 
         default = source.named_by_path or ("raw" if source.layout == "bare" else "ema")
@@ -112,14 +114,14 @@ def _training_files(source: Source) -> list[Encoder | None]:
 def _torch_file(state: Any) -> bytes:
     file = io.BytesIO()
     # Copy first, or a view would be saved with its whole storage. The copy keeps tied weights.
-    torch.save(Staging().copy({"the export": state})["the export"], file)
+    torch.save(Staging().copy({"the export": read_tensors(state)})["the export"], file)
     return file.getvalue()
 
 
 def _safetensors_file(weights: Weights) -> bytes:
     """safetensors has no views or tied weights, so each name gets its own copy of the values."""
     tensors, storages = {}, set()
-    for name, value in weights.items():
+    for name, value in read_tensors(weights).items():
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
             raise InputError(f"safetensors cannot hold {printable(name)}. Export a .pt instead.")
         storage = value.untyped_storage()

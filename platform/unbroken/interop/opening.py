@@ -24,7 +24,7 @@ from unbroken.interop.candidates import (
 from unbroken.interop.files import CheckpointFiles
 from unbroken.interop.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.interop.names import NameGroups
-from unbroken.interop.source import Source
+from unbroken.interop.source import NATIVE, Source
 from unbroken.run.run import Kind, checkpoints_in, kind_of
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
@@ -41,17 +41,20 @@ def open_source(
     weights_only: bool = False,
     shapes_only: bool = False,
     runs_below: bool = True,
+    lazily: bool = False,
 ) -> Source:
     """Open a file, a folder, a five-file prefix, or one of our runs or checkpoints.
 
     `step` is last, best or a step. None means the file that the layout marks best, or the last.
     With `shapes_only`, only shapes and counters are valid: large tensors are not downloaded.
     With `runs_below`, a folder stands for the one run of ours that lies further down in it.
+    With `lazily`, the tensors in a sharded checkpoint are left to `read_tensors`.
     """
     check_step(step)
     folder = open_folder(location)
     with os_errors_as_input(f"Cannot read {folder}"):
-        source = _SourceOpener(step, weights_only, shapes_only, runs_below, report).open(folder)
+        opener = _SourceOpener(step, weights_only, shapes_only, runs_below, lazily, report)
+        source = opener.open(folder)
     if step and step.isdecimal() and source.step != int(step):
         raise InputError(f"{source} is not a checkpoint of step {step}.")
     return source
@@ -68,6 +71,7 @@ class _SourceOpener:
     weights_only: bool
     shapes_only: bool
     runs_below: bool
+    lazily: bool
     report: EventSink
 
     def open(self, place: Folder) -> Source:
@@ -110,7 +114,10 @@ class _SourceOpener:
         only = None
         if self.weights_only:
             only = list(filter(weights_in, reader.choose(which, ignore, ()).manifest.parts))
-        return _native_source(reader, reader.choose(which, self.report, only))
+        if self.lazily and kind is Kind.CHECKPOINT:  # with no other to choose, read nothing ahead
+            return _native_source(reader, reader.load_lazily(int(which), only))
+        lazily = self.lazily or self.shapes_only
+        return _native_source(reader, reader.choose(which, self.report, only, lazily))
 
     def _read(self, root: Folder, path: str) -> Source:
         if not root.stamp(path):
@@ -174,7 +181,7 @@ def _native_source(reader: CheckpointReader, checkpoint: Checkpoint) -> Source:
         home, path = reader.frozen_file(manifest.frozen)
         files[home.show(path)] = manifest.frozen.xxh3_128
     return Source(
-        "unbroken",
+        NATIVE,
         weights,
         step=manifest.step,
         epoch=_epoch(manifest),

@@ -20,6 +20,8 @@ from unbroken.interop.names import (
 )
 from unbroken.wording import listed, printable
 
+NATIVE = "unbroken"  # the layout of our own checkpoints
+
 
 @dataclass(frozen=True)
 class Source:

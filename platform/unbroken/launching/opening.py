@@ -15,7 +15,7 @@ from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import DamageError, UnbrokenError
 from unbroken.events import EventSink, Info, Started
-from unbroken.init_from.commit import commit_first_checkpoint
+from unbroken.init_from.commit import commit_first_checkpoint, contribute_first_shard
 from unbroken.launching.job import Job
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
@@ -65,16 +65,18 @@ class _Opener:
 
     def follow(self) -> tuple[Standby | ShardWriter | None, Manifest | None, Audits]:
         state, group = self.state, self.group
+        require_launch(self.run.folder, self.job.launch)  # so that no write recreates a moved run
         # It only ever writes a file that is named by its content, so it needs no guard.
         frozen = frozen_weights(state, self.run.folder, contextlib.nullcontext)
         checkpoint = self._read_as_told()
         if not checkpoint and self.job.lineage:
+            if state.is_sharded:
+                contribute_first_shard(self.job.lineage, state, group, self.run)
             checkpoint = self._read_as_told()
         from_rank_0: Any = group.gather(None)[0]
         attempt, audits = from_rank_0
         resumed = _load(checkpoint, state) if checkpoint else None
         if state.is_sharded:
-            require_launch(self.run.folder, self.job.launch)  # from now on, a move is noticed
             writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
             return self.cleanup.enter_context(writer), resumed, audits
         if group.rank < group.size - 1:
@@ -156,7 +158,7 @@ class _Opener:
                 )
             report(Info("The run has no checkpoint yet, so it starts again from step 0."))
         if not checkpoint and self.job.lineage:
-            commit_first_checkpoint(self.job.lineage, state, writer, frozen, report)
+            commit_first_checkpoint(self.job.lineage, state, self.group, writer, frozen, report)
             checkpoint = self._recover(writer)  # read it back, as a resume will
         if checkpoint:
             check_checkpoint(checkpoint.manifest, state.setup, report)

@@ -1,4 +1,4 @@
-"""How two checkpoints differ, value by value. One part of each is in memory at a time."""
+"""How two checkpoints differ, value by value. In memory is one part of each, or one tensor."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from torch import Tensor
 from unbroken import digests
 from unbroken.checkpointing.manifest import SUFFIX, Manifest
 from unbroken.checkpointing.reader import CheckpointReader
+from unbroken.checkpointing.unread import read_tensors
 from unbroken.debugging import bits
 from unbroken.wording import counted
 
@@ -46,7 +47,7 @@ def compare_checkpoints(
             result.identical.append(file)
         else:
             first, second = (
-                bits.comparable_leaves(part, reader.load(manifest.step, {part}).parts[part])
+                bits.comparable_leaves(part, reader.load_lazily(manifest.step, {part}).parts[part])
                 for reader, manifest in (a, b)
             )
             paths = first | second
@@ -70,7 +71,7 @@ def _compare_values(
 ) -> tuple[float, str] | None:
     if (path in first) != (path in second):
         return math.inf, f"only in {'A' if path in first else 'B'}"
-    a, b = first[path], second[path]
+    a, b = read_tensors(first[path]), read_tensors(second[path])
     if digests.digest(a) == digests.digest(b):
         return None
     if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype):

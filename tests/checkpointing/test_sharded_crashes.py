@@ -1,0 +1,186 @@
+"""Kill or fail one writer of a sharded run, at each of its storage operations in turn."""
+
+import errno
+import itertools
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from tests.checkpointing.test_crashes import die_at
+from tests.support.processes import (
+    gloo_group,
+    gloo_workers,
+    start_job,
+    train_on_gloo,
+    wait_for,
+    work,
+)
+from tests.support.runs import AWKWARD, all_files, results, steps, train, values
+from unbroken.checkpointing import saver
+from unbroken.launching.plan import plan_train
+from unbroken.recipes.reference import find_recipe
+from unbroken.run.run import Run
+from unbroken.storage import open_folder
+from unbroken.storage.folder import UNFINISHED
+
+SETTINGS = {
+    "max_steps": 3,
+    "microbatches": 3,
+    "ema_halflife_kimg": None,
+    "ema_sigma_rel": [0.1],
+    "ema_snapshots": 2,
+    "val_extra_steps": [1],
+    "sample_every_updates": None,
+    "keep_best": 0,
+}
+SHARDED = SETTINGS | {"sharding": "optimizer"}
+EVERY_REQUEST = [pytest.param(range(n, 999, 8), marks=pytest.mark.thorough) for n in range(1, 9)]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    train(run := tmp_path_factory.mktemp("whole") / "run", **SETTINGS, keep_last=None)
+    return run
+
+
+def points(every):
+    """One in `every` operations. The thorough tests take the others."""
+    rest = (pytest.param(first, every, marks=pytest.mark.thorough) for first in range(1, every))
+    return pytest.mark.parametrize(("first", "every"), [(every, every), *rest])
+
+
+def run_workers(run, function, *arguments, size=2):
+    """Every worker's exit status and output. All must end by themselves."""
+    plan = plan_train(find_recipe(AWKWARD), SHARDED, open_folder(run), size)
+    with start_job(plan) as job, gloo_group(size, function, job, *arguments) as group:
+        return [(process.wait(60), " ".join(process.output.split())) for process in group]
+
+
+def check_ending(run, whole):
+    for reader, theirs in (
+        (Run(run).checkpoints, Run(whole).checkpoints),
+        (Run(run).snapshots, Run(whole).snapshots),
+    ):
+        assert all(map(reader.is_whole, reader.steps()))
+        assert set(reader.steps()) <= set(theirs.steps())
+    assert all(values(run, step) == values(whole, step) for step in steps(run))
+    train(run, **SETTINGS)
+    assert results(run) == results(whole)
+    assert (steps(run), Run(run).snapshots.steps()) == ([2, 3], [2, 3])
+    named = {
+        f"{reader.path(step)}/{file}"
+        for reader in (Run(run).checkpoints, Run(run).snapshots)
+        for step, manifest in reader.manifests().items()
+        for file in manifest.shards.values()
+    }
+    assert {name for name in all_files(run) if UNFINISHED in name or "shard-" in name} == named
+
+
+def work_and_die(job, victim, fatal):
+    if dist.get_rank() == victim:
+        die_at(fatal)
+    work(job)
+
+
+def kill_on_disk(victim, fatals, whole):
+    for fatal in fatals:
+        shutil.rmtree("run", ignore_errors=True)
+        status, output = run_workers("run", work_and_die, victim, fatal)[victim]
+        assert status in (0, -signal.SIGKILL), output
+        check_ending("run", whole)
+        if status == 0:
+            return fatal
+    return None
+
+
+@pytest.mark.slow
+@points(53)
+def test_killing_rank_0_on_disk(first, every, whole):
+    assert kill_on_disk(0, itertools.count(first, every), whole) > 150
+
+
+@pytest.mark.slow
+@points(17)
+def test_killing_another_writer_on_disk(first, every, whole):
+    assert kill_on_disk(1, itertools.count(first, every), whole) > 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fatals", [[4], [13], *EVERY_REQUEST])
+def test_killing_the_writers_on_s3(s3, fatals, whole):
+    """Whichever worker sends the fatal request, nothing that it or the others send later lands."""
+    for fatal in fatals:
+        changes, struck = itertools.count(1), threading.Event()
+
+        def judge(method, path, changes=changes, struck=struck, fatal=fatal):
+            is_save = "/checkpoints" in path or "/snapshots" in path or "delete" in path
+            if method in ("PUT", "DELETE", "POST") and is_save and next(changes) == fatal:
+                struck.set()
+                return "cut" if path.endswith((".safetensors", ".index", ".th")) else "drop"
+            return "drop" if struck.is_set() and method != "GET" else None
+
+        s3.judge = judge
+        with gloo_workers(2, s3.uri(f"run{fatal}", proxied=True), AWKWARD, **SHARDED) as group:
+            wait_for(lambda: struck.is_set() or not any(each.alive for each in group))  # noqa: B023
+            for process in group:
+                process.kill()
+            s3.heal()
+        check_ending(s3.uri(f"run{fatal}"), whole)
+        if not struck.is_set():
+            assert fatal > 40
+            break
+
+
+def work_on_a_failing_disk(job, failures):
+    """Worker 1 cannot write the shard of its second checkpoint, this many times."""
+    saver.RETRY_WAITS, saver._HURRIED_WAIT = (failures == 1) * (60,) or (0.01,) * 4, 0.01
+    shards = itertools.count()
+
+    def on_event(event, arguments):
+        is_shard = event == "os.rename" and "shard-" in str(arguments[1])
+        if is_shard and "checkpoints" in Path(arguments[1]).parts and 1 <= next(shards) <= failures:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    if dist.get_rank() == 1:
+        sys.addaudithook(on_event)
+    work(job)
+
+
+def test_a_writer_that_keeps_failing_ends_the_run_and_says_why(whole):
+    (first, _), (second, said) = run_workers("run", work_on_a_failing_disk, 999)
+    assert (first, second) == (1, 1)
+    assert "times in a row, last at worker 1's shard of step" in said
+    assert "No space left on device" in said
+    assert steps("run") == [1]
+    check_ending("run", whole)
+
+
+def test_a_writer_that_fails_once_costs_one_checkpoint(whole):
+    (first, leader), (second, other) = run_workers("run", work_on_a_failing_disk, 1)
+    assert (first, second) == (0, 0)
+    assert "Could not save worker 1's shard of step 2" in other
+    assert "Step 2 was not saved: no shard came from worker 1" in leader
+    assert steps("run") == [1, 3]
+    assert results("run") == results(whole)
+    assert [name for name in all_files("run") if UNFINISHED in name] == []
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_after_a_lost_worker_the_run_goes_back_to_its_last_checkpoint(lost):
+    settings = SHARDED | {"max_steps": 6, "ema_snapshots": 1, "val_every_updates": None}
+    trouble = {"trouble": "wait@3+kill@5", "trouble_rank": lost}
+    with gloo_workers(3, "run", AWKWARD, **settings, **trouble) as group:
+        wait_for(lambda: steps("run"))
+        Path("go").touch()
+        assert sorted(process.wait(60) for process in group) == [-signal.SIGKILL, 1, 1]
+        said = " ".join(group[0].output.split())
+    assert steps("run") == [1]
+    assert not lost or "goes back to its checkpoint of step 1" in said
+    train_on_gloo(2, "run", AWKWARD, **settings)
+    train("whole", **settings)
+    assert results("run") == results("whole")
