@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import unbroken
 from tests.support.recipes import Awkward
 
 CHOICES = f"{__file__}:Choices"

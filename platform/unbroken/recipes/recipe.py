@@ -89,7 +89,7 @@ class Recipe(ABC):
                 return
 
     def sharding_blocks(self, model: nn.Module) -> Iterable[nn.Module]:
-        """The layers whose weights `sharding=model` gathers one at a time, if not those in lists."""
+        """The layers that `sharding=model` gathers one at a time. By default those in lists."""
         raise NotImplementedError
 
     def build_optimizer(self, model: nn.Module) -> Optimizer | Sequence[Optimizer]:

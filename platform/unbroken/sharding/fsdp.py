@@ -97,8 +97,8 @@ class Unit:
         fully_shard(self.holder, mesh=mesh, reshard_after_forward=layer is not None)
         self._use_our_collectives()
         shapes = [tuple(weight.shape) for weight in weights]
-        self._sharded = list(self.holder.parameters(recurse=False))
-        for index, (weight, sharded) in enumerate(zip(weights, self._sharded, strict=True)):
+        pairs = zip(weights, self.holder.parameters(recurse=False), strict=True)
+        for index, (weight, sharded) in enumerate(pairs):
             weight.data = sharded.detach().to_local().data
             if sharded.requires_grad:
                 weight.register_post_accumulate_grad_hook(functools.partial(self._hand_over, index))
