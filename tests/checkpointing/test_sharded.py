@@ -22,7 +22,7 @@ from tests.support.runs import (
     values,
 )
 from unbroken.checkpointing.manifest import Manifest
-from unbroken.digests import digest, leaves
+from unbroken.digests import digest, joint_digest, leaves
 from unbroken.events import ignore
 from unbroken.init_from.lineage import InitOptions
 from unbroken.launching.options import LaunchOptions
@@ -68,7 +68,8 @@ def test_every_command_opens_them(both):
     for run in ("whole", "sharded"):
         call("sample", run, "--count", 2, "--out", f"{run}.png")
         call("export", run, f"{run}.pt", "--weights", "ema2")
-        call("export", f"{run}/{path_of(14)}", f"{run}.safetensors")
+        file = Run(run).checkpoints.manifest(14).parts["model"]
+        call("export", f"{run}/{path_of(14)}/{file}", f"{run}.safetensors")
         call("export", run, f"{run}-five/latest", "--layout", "five-file")
         call("ema", run, "ema_sigma_rel=0.07", "--max-residual", 1, "--out", f"{run}.th")
         printed[run] = [
@@ -135,6 +136,40 @@ def test_a_fork_goes_on_bit_for_bit(both, source, workers):
     assert "bit for bit" in fork_on_gloo(workers, "fork", AWKWARD, init, **SHARDED)[0]
     assert values("fork") == values("whole")
     assert [name for name in all_files("fork") if "unfinished" in name] == []
+
+
+def test_a_split_model_takes_what_fits_of_a_source_and_keeps_the_rest(both):
+    weights = part("whole", "model")
+    del weights["rarely_used"], weights["leave.weight"]
+    torch.save(weights | {"frozen": torch.zeros(2)}, "source.pt")
+    init = InitOptions(str(Path("source.pt").absolute()), init_partial=True)
+    fork_on_gloo(4, "split", AWKWARD, init, sharding="model", max_steps=1)
+    fork_on_gloo(1, "plain", AWKWARD, init, max_steps=1)
+    split, plain = (Run(run).checkpoints.load(0).parts for run in ("split", "plain"))
+    assert split["model"]["leave.weight"].equal(weights["enter.weight"])
+    for name in ("model", "model-ema2"):
+        assert joint_digest(split[name]) == joint_digest(plain[name])
+
+
+@pytest.mark.thorough
+def test_a_fork_of_a_split_model_goes_on_bit_for_bit():
+    settings = SETTINGS | {"sharding": "model"}
+    train_on_gloo(2, "source", AWKWARD, **settings)
+    init = InitOptions(str(Path("source").absolute()), "8", keep_progress=True)
+    for workers in (1, 3):
+        fork_on_gloo(workers, f"fork{workers}", AWKWARD, init, **settings)
+        assert values(f"fork{workers}") == values("source")
+    assert "match bit for bit" in call("replay", "source", "--step", 14).output
+
+
+def test_a_stored_sharded_run_opens_and_goes_on():
+    """tests/data/format-2-sharded is for good. Never write it again."""
+    shutil.copytree(Path(__file__).parents[1] / "data" / "format-2-sharded", "run")
+    assert joint_digest(values("run")) == "e2c366f296175e053717b4a4c20abc5e"
+    model = Run("run").checkpoints.load(2).parts["model-ema"]
+    assert model["0.weight"] is model["1.weight"]
+    assert unbroken.resume("run", local=True).status == "finished"
+    assert part("run", "model")["marks"].tolist() == [1, 2]
 
 
 def test_frozen_weights_are_stored_once():

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.processes import command, reached, wait_for
-from tests.support.runs import AWKWARD, bits, steps, train
+from tests.support.runs import AWKWARD, bits, results, steps, train
 
 pytestmark = pytest.mark.ray
 
@@ -41,6 +41,20 @@ def test_a_worker_is_killed_and_then_the_driver(unbroken_bits):
     train("run")  # at once, while Ray is still dying
     assert_all_end(processes)
     assert bits("run") == unbroken_bits
+
+
+@pytest.mark.thorough
+def test_a_sharded_run_goes_back_to_its_checkpoint():
+    trouble = "trouble=wait@7", "trouble_rank=1"
+    with start("sharding=optimizer", *trouble, "--workers", 3) as driver:
+        worker = reached("wait@7", driver)
+        wait_for(lambda: 5 in steps("run"))
+        os.kill(worker, signal.SIGKILL)
+        assert driver.wait() == 0, driver.output
+    assert "goes back to its checkpoint of step 5" in driver.output
+    assert "Resuming at step 5 of 14 on 3 workers" in driver.output
+    train("unbroken")
+    assert results("run") == results("unbroken")
 
 
 def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatch, unbroken_bits):

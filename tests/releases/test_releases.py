@@ -240,8 +240,9 @@ def test_runs_with_other_optimizers_keep_their_bits_and_forks_their_running_valu
 
 
 @first_release_only
-def test_the_release_refuses_format_2(release):
-    run = Path(__file__).parents[1] / "data" / "format-2"
+@pytest.mark.parametrize("name", ["format-2", "format-2-sharded"])
+def test_the_release_refuses_format_2(release, name):
+    run = Path(__file__).parents[1] / "data" / name
     refused = release.python("-m", "unbroken", "verify", run)
     assert refused.wait() == 2
     assert "has format version 2, and this release reads up to 1" in refused.output

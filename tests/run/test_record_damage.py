@@ -112,7 +112,7 @@ def test_an_edit_and_a_link_that_loops_are_no_damage(run):
     assert unbroken.resume(run, local=True).status == "finished"
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2", "sweep-format-1"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-sharded", "sweep-format-1"])
 def test_what_earlier_releases_stored_is_whole(name):
     assert findings(Path(__file__).parents[1] / "data" / name) == ""
 

@@ -100,7 +100,8 @@ class CommitByMarker:
         return manifest
 
     def discard(self, path: str, token: str) -> None:
-        self.remove(path)
+        if MANIFEST not in self.folder.list(path):  # a request that seemed to fail may have landed
+            self.remove(path)
 
     def remove(self, path: str) -> None:
         self._empty(path)

@@ -17,6 +17,12 @@ from unbroken.events import EventSink, Saved, Warned
 # Seconds before each retry. If the last retry fails too, the run ends.
 RETRY_WAITS = (2.0, 10.0, 30.0, 60.0)
 _HURRIED_WAIT = 0.5  # between retries while training waits for the save
+_THREAD = "saver"
+
+
+def is_saving() -> bool:
+    """Whether this process has a save under way."""
+    return any(thread.name == _THREAD for thread in threading.enumerate())
 
 
 class Background:
@@ -47,7 +53,7 @@ class Background:
         """Copy `parts` and return. `write` gets the copy, and `then` follows however that ends."""
         self.make_room()
         attempt = functools.partial(write, self._staging.copy(parts))
-        self._thread = threading.Thread(target=self._run, args=(step, attempt, then), name="saver")
+        self._thread = threading.Thread(target=self._run, args=(step, attempt, then), name=_THREAD)
         self._thread.start()
 
     def make_room(self) -> None:
@@ -135,17 +141,19 @@ class Saver(Background):
         score: float | None = None,
         details: Details | None = None,
         joint: JointSave | None = None,
+        also_tidy: CheckpointWriter | None = None,
     ) -> None:
-        """Copy `parts` and return."""
+        """Copy `parts` and return. `also_tidy` has shards of the `joint` save too."""
 
         def commit(staged: Mapping[str, Any]) -> None:
             self._before_commit(step, staged)
             self._writer.commit(step, staged, score, details, self._store_frozen(), joint)
 
         def clean_up() -> None:
-            if joint:
-                with contextlib.suppress(OSError):  # the next start removes what is left
-                    self._writer.tidy(step, joint)
+            for writer in (self._writer, also_tidy):
+                if joint and writer:
+                    with contextlib.suppress(OSError):  # the next start removes what is left
+                        writer.tidy(step, joint)
             if self.committed != step:
                 return
             self._report(Saved(step))

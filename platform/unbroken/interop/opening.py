@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unbroken.checkpointing.manifest import SUFFIX, Manifest, best_first
+from unbroken.checkpointing.manifest import INDEX, SHARD, SUFFIX, Manifest, best_first
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError, os_errors_as_input
@@ -98,7 +98,8 @@ class _SourceOpener:
     def _open_file(self, folder: Folder, name: str) -> Source:
         if name == LATEST and (path := tagged_latest(folder)):
             return self._read(folder, path)
-        if (weights := weights_in(name)) and kind_of(folder) is Kind.CHECKPOINT:
+        weights = weights_in(name.removesuffix(INDEX))
+        if (weights or SHARD.fullmatch(name)) and kind_of(folder) is Kind.CHECKPOINT:
             source = self._read_native(folder, Kind.CHECKPOINT)
             return dataclasses.replace(source, location=folder.uri(name), named_by_path=weights)
         if match := FIVE_FILE.fullmatch(name):

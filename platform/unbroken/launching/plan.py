@@ -227,7 +227,8 @@ def with_lineage(
         )
     if options.stop_at is not None and options.stop_at < first:
         raise InputError(f"The source is at step {first}, past --stop-at {options.stop_at}.")
-    if not options.local and will_embed(options.address):
+    fits_the_driver = plan.config.settings.sharding != "model"
+    if fits_the_driver and not options.local and will_embed(options.address):
         _try_transfer(plan, lineage.init, source)
     return dataclasses.replace(plan, lineage=lineage)
 

@@ -171,7 +171,8 @@ class Recorder:
             return
         self._has_validated = self._has_validated or bool(news["metrics"])
         score, details = self._scored(self._details.model_copy(update=news))
-        self._saver.save(step, parts, score, details, self._joint)
+        snapshots = self._snapshots if self._cadence.snapshots(step) else None
+        self._saver.save(step, parts, score, details, self._joint, also_tidy=snapshots)
         self._saved, self._saved_at = (step, news["observed"]), time.monotonic()
 
     def close(self, status: str, step: int, reason: str) -> int | None:
@@ -216,8 +217,6 @@ class Recorder:
         if self._cadence.snapshots(step):
             snapshot = snapshot_of(parts, self._settings)
             self._snapshots.commit(step, snapshot, frozen=self._frozen.store(), joint=self._joint)
-            if self._joint:
-                self._snapshots.tidy(step, self._joint)
 
     def _scored(self, details: Details) -> tuple[float | None, Details]:
         named = {"score_metric": ranking_metric(self._settings, details.metrics)}

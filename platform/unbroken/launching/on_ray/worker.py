@@ -21,6 +21,7 @@ from ray.train import Checkpoint, CheckpointUploadMode
 from ray.train.collective import broadcast_from_rank_zero
 
 from unbroken.activity import Activity, ActivityClock
+from unbroken.checkpointing.saver import is_saving
 from unbroken.distributed import nccl
 from unbroken.errors import InputError, NoContactError, WorkerLostError, explain
 from unbroken.events import PREEMPTED, REGROUPING, Event, Saved, Stepped, Stop, Validated
@@ -143,7 +144,8 @@ def wind_down(is_broken: bool) -> WindDown:
         nccl.abort(clock)
     _training.asked_to_end_at = _training.asked_to_end_at or now
     limit = _WIND_DOWN_SAVE_SECONDS if clock.activity is Activity.SAVE else _WIND_DOWN_SECONDS
-    is_needed = not is_broken or worker.rank in (0, worker.world_size - 1)
+    # In a sharded run, the last checkpoint may still lack this worker's shard.
+    is_needed = not is_broken or worker.rank in (0, worker.world_size - 1) or is_saving()
     is_busy = is_needed and clock.step is not None and now - _training.asked_to_end_at < limit
     return WindDown.BUSY if is_busy else WindDown.DONE
 
