@@ -4,15 +4,30 @@ import contextlib
 import copy
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import unbroken
 from tests.support.recipes import Awkward
+from unbroken.distributed.group import WorkerGroup
+from unbroken.recipes.reference import find_recipe
+from unbroken.recipes.setup import Setup
+from unbroken.settings.config import resolve
+from unbroken.training.state import State
 
 CHOICES = f"{__file__}:Choices"
 DEEP = f"{__file__}:Deep"
 ADVERSARIAL = f"{__file__}:Adversarial"
+
+
+def state_of(recipe, **settings):
+    """A run's state before its first step, and this process's workers."""
+    recipe_type = find_recipe(recipe).load() if isinstance(recipe, str) else recipe
+    config, cpu = resolve(recipe_type.Options, recipe_type.defaults, settings), torch.device("cpu")
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    group = WorkerGroup(rank, size, cpu)
+    return State(Setup(recipe_type, config, cpu), group), group
 
 
 class Noisy(torch.optim.SGD):
@@ -126,6 +141,11 @@ class Deep(Choices):
         habit = self.options.habit
         with torch.device("meta") if habit == "meta" else contextlib.nullcontext():
             model = Tower(habit)
+        if habit == "complex":
+            model.phase = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+        if habit == "bf16 weights":
+            for block in model.blocks:
+                block.inner.bfloat16()
         if habit == "two dtypes":
             model.blocks[1].norm.double().register_forward_pre_hook(lambda _, x: x[0].double())
             model.blocks[1].norm.register_forward_hook(lambda _, x, y: y.float())
@@ -162,6 +182,9 @@ class Deep(Choices):
 class Adversarial(Awkward):
     """Phases, one of which takes a gradient inside its loss, and microbatches with no target."""
 
+    class Options(Awkward.Options):
+        fused: bool = True
+
     def build_model(self):
         return nn.ModuleDict({"generator": Tower(""), "critic": Tower("")})
 
@@ -170,7 +193,8 @@ class Adversarial(Awkward):
 
     def build_phases(self, model):
         adam = {
-            k: torch.optim.Adam(part.parameters(), 0.01, fused=True) for k, part in model.items()
+            k: torch.optim.Adam(part.parameters(), 0.01, fused=self.options.fused)
+            for k, part in model.items()
         }
         return {
             "critic": unbroken.Phase(self._critic, adam["critic"]),

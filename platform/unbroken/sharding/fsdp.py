@@ -97,7 +97,7 @@ class Unit:
         fully_shard(self.holder, mesh=mesh, reshard_after_forward=layer is not None)
         self._use_our_collectives()
         shapes = [tuple(weight.shape) for weight in weights]
-        pairs = zip(weights, self.holder.parameters(recurse=False), strict=True)
+        pairs: Any = zip(weights, self.holder.parameters(recurse=False), strict=True)
         for index, (weight, sharded) in enumerate(pairs):
             weight.data = sharded.detach().to_local().data
             if sharded.requires_grad:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from unbroken.distributed.gathered_sum import GatheredSum
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.tree import subtrees_of
+from unbroken.distributed.unordered_tree import UnorderedTreeSum
 from unbroken.errors import InputError
 from unbroken.sharding.block_weights import padded_numel
 from unbroken.sharding.layout import Watch
@@ -48,8 +48,10 @@ class RowSums:
         self.begin()
 
     def begin(self) -> None:
-        # By bucket, and by the how-manieth time that a microbatch brought gradients for it.
-        self._trees: dict[tuple[int, int], _Tree] = collections.defaultdict(_Tree)
+        # By bucket, and by `Request.time`.
+        self._trees: dict[tuple[int, int], UnorderedTreeSum] = collections.defaultdict(
+            UnorderedTreeSum
+        )
         self.unused = set(range(len(self._weights)))
         self._unsplit_sum.begin()
         for weight in self._weights:
@@ -170,35 +172,3 @@ class RowSums:
         with self._streams.stream(self._stream):
             yield
         outer.wait_stream(self._stream)
-
-
-class _Tree:
-    """A TreeSum whose subtrees may come in any order, or never."""
-
-    def __init__(self) -> None:
-        self._parts: dict[range, Tensor] = {}
-
-    def push(self, parts: dict[range, Tensor], settled: int) -> None:
-        """Nothing more will come for the microbatches before number `settled`."""
-        self._parts |= parts
-        for span in sorted(self._parts, key=lambda span: span.start):
-            if span.start <= settled:
-                settled = max(settled, span.stop)
-        for subtree in subtrees_of(range(settled)):
-            if inside := [span for span in self._parts if span.start in subtree]:
-                self._parts[subtree] = self._pop_sum(subtree, inside)
-        for span, part in self._parts.items():
-            if part.untyped_storage().nbytes() > part.nbytes:  # it would keep the inbox alive
-                self._parts[span] = part.clone()
-
-    def total(self) -> Tensor:
-        count = max(span.stop for span in self._parts)
-        return self._pop_sum(range(1 << (count - 1).bit_length()), list(self._parts))
-
-    def _pop_sum(self, subtree: range, inside: list[range]) -> Tensor:
-        if len(inside) == 1:
-            return self._parts.pop(inside[0])
-        halves = subtree[: len(subtree) // 2], subtree[len(subtree) // 2 :]
-        groups = [(half, [span for span in inside if span.start in half]) for half in halves]
-        left, *right = (self._pop_sum(half, spans) for half, spans in groups if spans)
-        return left.add_(right[0]) if right else left
