@@ -16,6 +16,7 @@ BENCHMARKS = {
     "step": "steps:one_process",
     "unet": "steps:unet",
     "workers": "steps:two_workers",
+    "traffic": "traffic:between_nodes",
     "save": "checkpoints:saving",
     "stall": "checkpoints:stalling",
     "start": "startup:locally",

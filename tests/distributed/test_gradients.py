@@ -3,10 +3,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks import traffic
 from tests.support.processes import run_on_gloo
 from unbroken.distributed.gradients import GradientSum, InPlaceGradients, joint_norm
 from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.microbatches import share
+from unbroken.distributed.tree import join_siblings
 from unbroken.training.control import ControlMessage, Votes
 
 CPU = torch.device("cpu")
@@ -52,10 +54,13 @@ def summed(group, counts):
         yield joint_norm(gradients), [w.grad.flatten().view(torch.uint8).tolist() for w in present]
 
 
-def compare_with_one_process():
+def compare_with_one_process(clusters):
     counts = [*range(1, 18), 3, 1]
-    group = WorkerGroup(dist.get_rank(), dist.get_world_size(), CPU)
-    assert list(summed(group, counts)) == list(summed(WorkerGroup(0, 1, CPU), counts))
+    expected = list(summed(WorkerGroup(0, 1, CPU), counts))
+    for nodes in clusters:
+        group = WorkerGroup(dist.get_rank(), dist.get_world_size(), CPU)
+        assert group.connect(nodes[group.rank]) == list(nodes)
+        assert list(summed(group, counts)) == expected, nodes
     for length in (1, 10_000, 3):
         assert group.gather("x" * length * group.rank) == [
             "x" * length * r for r in range(group.size)
@@ -81,9 +86,45 @@ def test_a_short_message_travels_with_the_gradients():
     run_on_gloo(3, exchange_with_no_gather)
 
 
-@pytest.mark.parametrize("workers", [2, 3, 5])
-def test_any_number_of_microbatches_sums_to_the_same_bits_on_any_group(workers):
-    run_on_gloo(workers, compare_with_one_process)
+@pytest.mark.parametrize("clusters", ["aa ab", "aaa abb", "aaaaa aabbc babba"])
+def test_any_number_of_microbatches_sums_to_the_same_bits_on_any_group(clusters):
+    """A letter names each rank's node."""
+    run_on_gloo(clusters.index(" "), compare_with_one_process, clusters.split())
+
+
+def scatter_rounds():
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def leaf(microbatch):
+        return torch.randn(size, 3, generator=torch.Generator().manual_seed(microbatch))
+
+    for nodes in ("aaaaa", "aabbb", "abbab"):
+        group = WorkerGroup(rank, size, CPU)
+        group.connect(nodes[rank])
+        rows = {}
+        for first in (0, 5, 10):  # in the last round, two workers have no microbatch
+            owned = [[range(n, n + 1)] if n < 13 else [] for n in range(first, first + size)]
+            mine = [leaf(subtree.start).view(-1) for subtree in owned[rank]]
+            rows |= group.scatter_sums(owned, mine, torch.empty(size * 3))
+        (total,) = join_siblings(rows, torch.add, 13).values()
+        (expected,) = join_siblings(
+            {range(n, n + 1): leaf(n) for n in range(13)}, torch.add, 13
+        ).values()
+        assert torch.equal(total, expected[rank]), nodes
+
+
+def test_scattered_rows_can_be_kept_from_round_to_round():
+    run_on_gloo(5, scatter_rounds)
+
+
+def count_traffic():
+    aware, unaware = traffic.ratios("aaaabb", microbatches=6, layer=2**16)
+    assert 1 <= aware <= 1.1
+    assert unaware > 2
+
+
+def test_little_more_leaves_a_node_than_in_a_hierarchical_all_reduce():
+    run_on_gloo(6, count_traffic)
 
 
 def test_a_sparse_gradient_is_summed_like_a_dense_one():

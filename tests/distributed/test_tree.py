@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unbroken.distributed.microbatches import share
-from unbroken.distributed.tree import TreeSum, subtrees_of
+from unbroken.distributed.tree import TreeSum, join_siblings, subtrees_of
 
 
 def bracket(left, right):
@@ -35,3 +35,12 @@ def test_the_order_of_additions_does_not_depend_on_the_workers(count, workers):
         for subtree in own.subtrees:
             whole.push(*subtree)
     assert whole.total() == written_out(range(count))
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=70))
+def test_nor_on_which_siblings_a_node_joins_first(nodes):
+    count, joined = len(nodes), {}
+    for node in set(nodes):
+        held = {range(n, n + 1): str(n) for n in reversed(range(count)) if nodes[n] == node}
+        joined |= join_siblings(held, bracket, count)
+    assert join_siblings(joined, bracket, count) == {range(count): written_out(range(count))}

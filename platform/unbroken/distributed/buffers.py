@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from unbroken.activity import Interrupted
 from unbroken.distributed.gathered_sum import GatheredSum
-from unbroken.distributed.gradients import HEADER_BYTES, GradientSum
+from unbroken.distributed.buckets import HEADER_BYTES
+from unbroken.distributed.gradients import GradientSum
 from unbroken.distributed.group import WorkerGroup
 
 

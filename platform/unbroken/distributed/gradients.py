@@ -3,83 +3,91 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from unbroken.distributed.backward_watch import BackwardWatch
+from unbroken.distributed.buckets import HEADER_BYTES, GradientBuffer, plan_buckets
 from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.tree import TreeSum, subtrees_of
 
 # x + -0.0 is x to the bit for every x, which is not true of +0.0.
 _NO_GRADIENT = -0.0
-# Kernels pick their code by alignment, so each view is aligned as a fresh tensor would be.
-_ALIGNMENT = 16
-HEADER_BYTES = 512  # that each worker can send to all the others along with its gradients
 
 _Gradients = list[Tensor | None]  # one microbatch's gradients, as autograd left them
 
 
-class _FlatBuffer:
-    """Room for one gradient of every parameter: a flat tensor per dtype, and views shaped alike."""
-
-    def __init__(self, weights: Sequence[nn.Parameter], group_size: int) -> None:
-        lengths = {weights[0].dtype: group_size * HEADER_BYTES}
-        offsets = []
-        for weight in weights:
-            offsets.append(lengths.get(weight.dtype, 0))
-            lengths[weight.dtype] = offsets[-1] + _round_up(weight.numel(), _ALIGNMENT)
-        self.tensors = {
-            dtype: torch.zeros(_round_up(length, group_size), dtype=dtype, device=weights[0].device)
-            for dtype, length in lengths.items()
-        }
-        first = self.tensors[weights[0].dtype]
-        self.headers = first[: group_size * HEADER_BYTES].view(group_size, HEADER_BYTES)
-        self.views = [
-            self.tensors[weight.dtype].as_strided(weight.shape, _dense_strides(weight), offset)
-            for weight, offset in zip(weights, offsets, strict=True)
-        ]
-
-    def paired_with(self, gradients: _Gradients) -> tuple[list[Tensor], list[Tensor]]:
-        pairs = zip(self.views, gradients, strict=True)
-        views = [view for view, gradient in pairs if gradient is not None]
-        return views, [gradient for gradient in gradients if gradient is not None]
-
-
 class GradientSum:
-    """In each step: `begin`, then `collect` after each backward pass, `all_reduce` and `assign`."""
+    """In each step: `begin`, then `collect` after each backward pass, `all_reduce` and `assign`.
+
+    After `overlap`, the buckets leave during the worker's last backward pass. That pass is then
+    added to the earlier ones in a buffer apart, so that a bucket can be put together again if a
+    gradient changes after it has left.
+    """
 
     def __init__(self, weights: Sequence[nn.Parameter], group: WorkerGroup) -> None:
-        self._weights = weights
-        self._group = group
-        self._new_buffer = functools.partial(_FlatBuffer, weights, group.size)
+        self._weights, self._group = weights, group
+        self._buckets = plan_buckets(weights)
+        self._new_buffer = functools.partial(GradientBuffer, weights, self._buckets, group.size)
         self._total = self._new_buffer()
-        self._spare: list[_FlatBuffer] = []
+        self._spare: list[GradientBuffer] = []
+        # The last bucket carries the header, so it cannot leave early.
+        self._watch = BackwardWatch(weights, self._buckets[:-1] if group.size > 1 else [])
+        self._sent = 0  # the buckets under way
         self.begin()
 
     def begin(self) -> None:
-        self._tree = TreeSum[_FlatBuffer | _Gradients](self._add)
-        self._spare = [flat for flat in self._spare if flat is not self._total] + [self._total]
+        self._watch.cancel()
+        self._tree = TreeSum[GradientBuffer | _Gradients](self._add)
+        self._spare = [flat for flat in self._spare if flat is not self._total]
+        if self._sent:  # a worker was lost, and a collective may still write into the total
+            self._group.background.abandon()
+            del self._total
+            self._total, self._sent = self._new_buffer(), 0
+        self._spare.append(self._total)
+        self._last: int | None = None  # the microbatch whose backward pass is overlapped
+        self._last_gradients: _Gradients | None = None
+        self._stale: set[int] = set()  # buckets that left too soon
         self.unused = set(range(len(self._weights)))  # parameters without a gradient so far
         for weight in self._weights:
             weight.grad = None
 
     def overlap(self, shares: Sequence[range]) -> None:
-        """Let the exchange start in the last backward pass. `shares` are as for `all_reduce`."""
+        """Let the exchange start in the last backward pass. `shares` are as for `all_reduce`.
+
+        All workers call it before their first microbatch, or none does.
+        """
+        if self._group.size == 1 or len(self._buckets) == 1:
+            return
+        self._owned = [subtrees_of(microbatches) for microbatches in shares]
+        if not (mine := shares[self._group.rank]):
+            self._send_early_buckets()
+            return
+        self._last = mine[-1]
+        self._spare.remove(self._total)
+        self._watch_if_last(mine[0])
 
     def collect(self, microbatch: int) -> None:
         """Take the gradients that one backward pass left on the parameters."""
+        if microbatch == self._last:
+            self._stale = self._watch.finish()
         gradients: _Gradients = []
         for weight in self._weights:
-            gradient, weight.grad = weight.grad, None
-            sparse = gradient is not None and gradient.is_sparse
-            gradients.append(gradient.to_dense() if gradient is not None and sparse else gradient)
+            gradients.append(_dense(weight.grad))
+            weight.grad = None
         self.unused = {index for index in self.unused if gradients[index] is None}
+        if microbatch == self._last:
+            self._last_gradients = gradients
+            self._send_early_buckets()
+            return
         # A right-hand leaf is added straight into its sibling, and needs no buffer of its own.
         has_sibling = microbatch % 2 == 1 and bool(self._tree.subtrees)
         self._tree.push(
             range(microbatch, microbatch + 1), gradients if has_sibling else self._store(gradients)
         )
+        self._watch_if_last(microbatch + 1)
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
@@ -94,18 +102,23 @@ class GradientSum:
         Returns every worker's `header` as a row of bytes. A worker with no microbatch has no
         gradients to carry its header, so its row is zero.
         """
-        mine = [flat for _, flat in self._tree.subtrees if isinstance(flat, _FlatBuffer)]
-        # A byte plus zeros is that byte in any float type, so the sum also gathers the headers.
-        for flat in mine:
-            flat.headers.zero_()
-        if mine:
-            mine[0].headers[self._group.rank] = header
-        owned = [subtrees_of(microbatches) for microbatches in shares]
-        for dtype, total in self._total.tensors.items():
-            self._group.finish_tree(owned, [flat.tensors[dtype] for flat in mine], total)
-        self._spare += mine
-        with self._group.exchanging():  # on a GPU, this is where a failed collective shows
-            return self._total.headers.real.to("cpu", torch.uint8)
+        group, count = self._group, len(self._buckets)
+        self._owned = [subtrees_of(microbatches) for microbatches in shares]
+        self._send_early_buckets()
+        # A byte plus zeros is that byte in any float type, so the sum also gathers the notes.
+        notes = torch.zeros(len(self._total.notes), dtype=torch.uint8)
+        notes[:-count].view(group.size, HEADER_BYTES)[group.rank] = header
+        for bucket in self._stale:
+            notes[bucket - count] = 1
+        self._send_next(notes)
+        notes = self._wait()
+        if stale := [bucket for bucket, flag in enumerate(notes[-count:].tolist()) if flag]:
+            for bucket in stale:
+                self._send(bucket)
+            self._wait()
+        self._sent, self._last_gradients = 0, None
+        self._spare += self._sums()
+        return notes[:-count].view(group.size, HEADER_BYTES)
 
     def assign(self, unused: Collection[int]) -> list[Tensor]:
         """Set each parameter's `grad`. The `unused` get None, so that optimizers skip them."""
@@ -115,27 +128,81 @@ class GradientSum:
             weight.grad = None if index in unused else view
         return [view for index, view in enumerate(self._total.views) if index not in unused]
 
-    def _store(self, gradients: _Gradients) -> _FlatBuffer:
+    def _watch_if_last(self, microbatch: int) -> None:
+        if microbatch == self._last:
+            self._watch.start(self._send_next)
+
+    def _send_early_buckets(self) -> None:
+        while self._sent < len(self._buckets) - 1:
+            self._send_next()
+
+    def _send_next(self, notes: Tensor | None = None) -> None:
+        self._sent += 1
+        self._send(self._sent - 1, notes)
+
+    def _send(self, bucket: int, notes: Tensor | None = None) -> None:
+        sums = self._sums()
+        if self._last is not None:
+            whole = len(self._owned[self._group.rank]) - 1  # the others are its left siblings
+            self._add_last_microbatch(bucket, sums[whole:])
+            sums = [*sums[:whole], self._total]
+        if notes is not None and sums:
+            sums[0].notes.copy_(notes)
+            for flat in sums[1:]:
+                flat.notes.zero_()
+        mine = [flat.tensors[bucket] for flat in sums]
+        self._group.start_finishing_tree(self._owned, mine, self._total.tensors[bucket])
+
+    @torch.no_grad()  # a hook may be called under create_graph=True
+    def _add_last_microbatch(self, bucket: int, siblings: list[GradientBuffer]) -> None:
+        indices, held = self._buckets[bucket].offsets, self._last_gradients
+        gradients = (held[i] if held else _dense(self._weights[i].grad) for i in indices)
+        _copy([self._total.views[index] for index in indices], gradients)
+        for sibling in reversed(siblings):
+            self._total.tensors[bucket].add_(sibling.tensors[bucket])
+
+    def _wait(self) -> Tensor:
+        """For the buckets under way. Returns the sum of all workers' notes."""
+        with self._group.exchanging():  # on a GPU, a failed collective shows in this copy
+            self._group.background.wait()
+            return self._total.notes.real.clamp(max=255).to("cpu", torch.uint8)
+
+    def _sums(self) -> list[GradientBuffer]:
+        return [flat for _, flat in self._tree.subtrees if isinstance(flat, GradientBuffer)]
+
+    def _store(self, gradients: _Gradients) -> GradientBuffer:
         # `_total` is popped first, and sums go into the left operand, so it ends up with the root.
         flat = self._spare.pop() if self._spare else self._new_buffer()
-        views, present = flat.paired_with(gradients)
-        if present:
-            torch._foreach_copy_(views, present)
-        if len(present) < len(gradients):
-            for view, gradient in zip(flat.views, gradients, strict=True):
-                if gradient is None:
-                    view.fill_(_NO_GRADIENT)
+        _copy(flat.views, gradients)
         return flat
 
-    def _add(self, left: _FlatBuffer | _Gradients, right: _FlatBuffer | _Gradients) -> _FlatBuffer:
-        assert isinstance(left, _FlatBuffer)
-        if isinstance(right, _FlatBuffer):
-            for dtype, flat in left.tensors.items():
-                flat.add_(right.tensors[dtype])
+    def _add(
+        self, left: GradientBuffer | _Gradients, right: GradientBuffer | _Gradients
+    ) -> GradientBuffer:
+        assert isinstance(left, GradientBuffer)
+        if isinstance(right, GradientBuffer):
+            torch._foreach_add_(left.tensors, right.tensors)
             self._spare.append(right)
-        elif any(gradient is not None for gradient in right):
-            torch._foreach_add_(*left.paired_with(right))
+        elif present := [gradient for gradient in right if gradient is not None]:
+            pairs = zip(left.views, right, strict=True)
+            torch._foreach_add_([view for view, gradient in pairs if gradient is not None], present)
         return left
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+
+
+def _copy(views: Sequence[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    targets, sources = [], []
+    for view, gradient in zip(views, gradients, strict=True):
+        if gradient is None:
+            view.fill_(_NO_GRADIENT)
+        else:
+            targets.append(view)
+            sources.append(gradient)
+    if sources:
+        torch._foreach_copy_(targets, sources)
 
 
 class InPlaceGradients:
@@ -191,12 +258,3 @@ def joint_norm(gradients: Sequence[Tensor]) -> float:
         found = torch._foreach_norm(alike, 2, dtype=wider)
         norms += map(Tensor.item, found) if alike[0].is_cpu else torch.stack(found).tolist()
     return math.hypot(*norms)
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def _dense_strides(weight: Tensor) -> tuple[int, ...]:
-    """Fused optimizers need a gradient laid out like its parameter, channels-last included."""
-    return torch.empty_like(weight, device="meta").stride()

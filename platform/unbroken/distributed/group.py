@@ -1,6 +1,7 @@
 """The workers of one run, and the collectives that they use."""
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
@@ -10,16 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from unbroken.activity import Activity, ActivityClock
-from unbroken.distributed.tree import TreeSum
+from unbroken.distributed.background import BackgroundStream, BackgroundThread
+from unbroken.distributed.tree_exchange import Owned, TreeExchange, all_gather_single
 from unbroken.errors import NoContactError, WorkerLostError
 
 T = TypeVar("T")
 
 _LENGTH_BYTES = 8  # a packed message starts with its length
-
-
-# torch 2.13 renames this, and warns of the old name.
-_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_GRADIENTS = "unbroken_gradients"  # describes the process group that only gradients use
 
 
 class WorkerGroup:
@@ -43,7 +42,7 @@ class WorkerGroup:
         self.before_gather: Callable[[], None] | None = None  # see `Requests.serving`
         self._own_collectives = 0
         self._message_size = 256
-        self._inboxes: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._nodes = [""] * size  # of each rank, once `connect` has learned them
 
     @classmethod
     def single(cls, device: torch.device) -> Self:
@@ -77,18 +76,23 @@ class WorkerGroup:
     def _collectives(self) -> int:
         groups: Any = dist.distributed_c10d._world.pg_map if self.size > 1 else ()
         counting = (group for group in groups if group.name() in ("gloo", "nccl"))
-        return sum(group._get_sequence_number_for_group() for group in counting)
+        shared = (group for group in counting if group.group_desc != _GRADIENTS)
+        return sum(group._get_sequence_number_for_group() for group in shared)
 
-    def connect(self, name: str) -> list[str]:
-        """Gather each worker's name. Do so before loading data, as NCCL only now connects."""
+    def connect(self, node: str) -> list[str]:
+        """Learn the name of each worker's node. Do so before loading data, as NCCL now connects."""
         try:
-            return self.gather(name)
+            self._nodes = self.gather(node)
+            if self.size > 1:
+                with self.exchanging():
+                    _gradients_process_group(self.device)
         except WorkerLostError as error:
             backend = dist.get_backend(self._process_group)
             hint = " NCCL_DEBUG=INFO shows more." if backend == "nccl" else ""
             raise NoContactError(
                 f"The first collective over {backend} failed.{hint}\n{error.__cause__}"
             ) from error
+        return self._nodes
 
     def gather(self, message: T) -> list[T]:
         """Every worker's message, by rank. It takes a second collective only for a long message."""
@@ -107,7 +111,7 @@ class WorkerGroup:
         mine = pack_message(message, size).to(self.device)
         slots = mine.new_empty(self.size, size)
         with self.exchanging():
-            _all_gather_single(slots.view(-1), mine, self._process_group)
+            all_gather_single(slots.view(-1), mine, self._process_group)
             return slots.cpu()
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
@@ -135,81 +139,60 @@ class WorkerGroup:
             received = sent.cpu()
         return pickle.loads(received.numpy().data) if self.rank else value
 
-    def finish_tree(
-        self, owned: Sequence[Sequence[range]], mine: list[Tensor], out: Tensor
-    ) -> None:
+    def finish_tree(self, owned: Owned, mine: Sequence[Tensor], out: Tensor) -> None:
         """Finish a TreeSum that is spread over the workers. Each gets the total in `out`.
 
         `owned` lists each worker's subtrees, and `mine` holds this worker's sums of them. All are
         flat tensors whose length the group's size divides. `out` may be one of `mine`.
-
-        Like a ring all-reduce, this is a reduce-scatter and then an all-gather, and moves as many
-        bytes. Unlike one, it adds in our order: each worker finishes the tree for one shard.
         """
         with self.exchanging():
-            if [len(subtrees) for subtrees in owned] == [1, 1] and out is mine[0]:
-                dist.all_reduce(out, group=self._process_group)  # a + b equals b + a to the bit
-                return
-            shards = out.view(self.size, -1)
-            tree = TreeSum[Tensor](Tensor.add_)
-            received = self._scatter(owned, mine, out)
-            for microbatches in sorted(received, key=lambda microbatches: microbatches.start):
-                tree.push(microbatches, received[microbatches])
-            shards[self.rank].copy_(tree.total())
-            self._all_gather_shards(shards)
+            self._exchange.all_reduce(owned, mine, out)
+
+    def start_finishing_tree(self, owned: Owned, mine: Sequence[Tensor], out: Tensor) -> None:
+        """As `finish_tree`, but done only after `background.wait()`, inside `exchanging()`."""
+        exchange = self._background_exchange
+        self.background.submit(lambda: exchange.all_reduce(owned, mine, out))
 
     def scatter_sums(
-        self, owned: Sequence[Sequence[range]], mine: Sequence[Tensor], like: Tensor
+        self, owned: Owned, mine: Sequence[Tensor], like: Tensor
     ) -> dict[range, Tensor]:
         """A reduce-scatter that stops short of the root: this worker's row of each subtree.
 
         `owned` lists each worker's subtrees, which may leave gaps. `mine` holds this worker's sums
-        of them, and may be overwritten. Each is flat, as long as `like`, and has a row for each
-        rank. Siblings may come back joined. The caller may keep the rows, and add into them.
+        of them. Each is flat, as long as `like`, and has a row for each rank. Siblings come back
+        joined, and in order. The caller may keep the rows, and add into them.
         """
         with self.exchanging():
-            received = self._scatter(owned, list(mine), like)
-        self._inboxes.clear()
-        return received
+            rows = self._exchange.reduce_scatter(owned, mine, like)
+        return {subtree: row.clone() for subtree, row in rows.items()}
 
-    def _scatter(
-        self, owned: Sequence[Sequence[range]], mine: list[Tensor], like: Tensor
-    ) -> dict[range, Tensor]:
-        """All-to-all: receive this worker's shard of every subtree."""
-        width = len(like) // self.size
-        received: dict[range, Tensor] = {}
-        for turn in range(max(map(len, owned))):
-            arriving = [subtrees[turn] for subtrees in owned if turn < len(subtrees)]
-            inbox = self._inbox(turn, like, len(arriving) * width)
-            outbox = mine[turn] if turn < len(mine) else like[:0]
-            dist.all_to_all_single(
-                inbox,
-                outbox,
-                [width if turn < len(subtrees) else 0 for subtrees in owned],
-                [len(outbox) // self.size] * self.size,
-                self._process_group,
-            )
-            received.update(zip(arriving, inbox.split(width), strict=True))
-        return received
+    @functools.cached_property
+    def background(self) -> BackgroundThread | BackgroundStream:
+        return BackgroundStream(self.device) if self.has_gpus else BackgroundThread()
 
-    def _inbox(self, turn: int, like: Tensor, length: int) -> Tensor:
-        key = (turn, like.dtype)
-        if key not in self._inboxes or len(self._inboxes[key]) < length:
-            self._inboxes[key] = like.new_empty(length)
-        return self._inboxes[key][:length]
+    @functools.cached_property
+    def _exchange(self) -> TreeExchange:
+        return TreeExchange(self.rank, self._nodes, self._process_group, self.has_gpus)
 
-    def _all_gather_shards(self, shards: Tensor) -> None:
-        """All-gather: fill in the other workers' rows."""
-        if self.has_gpus:  # in place: given a list, NCCL would allocate a second gradient
-            _all_gather_single(shards.view(-1), shards[self.rank], self._process_group)
-            return
-        # On gloo, these broadcasts take less than half as long as one all-gather.
-        pending = [
-            dist.broadcast(shard, group=self._process_group, group_src=rank, async_op=True)
-            for rank, shard in enumerate(shards)
-        ]
-        for work in pending:
-            work.wait()
+    @functools.cached_property
+    def _background_exchange(self) -> TreeExchange:
+        process_group = _gradients_process_group(self.device)
+        return TreeExchange(self.rank, self._nodes, process_group, self.has_gpus)
+
+
+def _gradients_process_group(device: torch.device) -> Any:
+    """A second group of all workers, made once in a process.
+
+    Buckets leave at moments that differ from worker to worker. In a shared group, one could be
+    paired with a collective that the recipe calls in its backward pass.
+    """
+    for group in dist.distributed_c10d._world.pg_map:
+        if group.group_desc == _GRADIENTS:
+            return group
+    world: Any = dist.group.WORLD
+    backend = world._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
+    return dist.new_group(timeout=backend.options._timeout, group_desc=_GRADIENTS)
 
 
 def pack_message(message: object, size: int) -> Tensor:

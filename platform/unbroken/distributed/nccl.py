@@ -19,17 +19,20 @@ def leave_errors_to_us() -> None:
 
 
 def has_failed() -> bool:
-    backend = _backend()  # TORCH_DISTRIBUTED_DEBUG wraps it in one without this method
-    return hasattr(backend, "get_error") and backend.get_error().name != "SUCCESS"
+    # TORCH_DISTRIBUTED_DEBUG wraps a backend in one without this method.
+    backends = (backend for backend in _backends() if hasattr(backend, "get_error"))
+    return any(backend.get_error().name != "SUCCESS" for backend in backends)
 
 
 def abort(clock: ActivityClock) -> None:
     """The collectives under way then return rubbish, so the clock is told first."""
-    if (backend := _backend()) is not None and not clock.is_cut_off:
+    if (backends := _backends()) and not clock.is_cut_off:
         clock.is_cut_off = True
-        threading.Thread(target=backend.abort, daemon=True).start()  # it can hang too
+        for backend in backends:  # an abort can hang too, or wait for that of another group
+            threading.Thread(target=backend.abort, daemon=True).start()
 
 
-def _backend() -> Any:
-    group = dist.group.WORLD  # read once, as another thread may be destroying it
-    return group._get_backend(torch.device("cuda")) if group and group.name() == "nccl" else None
+def _backends() -> list[Any]:
+    """Of all process groups, since the gradients have one of their own."""
+    groups = list(dist.distributed_c10d._world.pg_map)  # another thread may be destroying them
+    return [group._get_backend(torch.device("cuda")) for group in groups if group.name() == "nccl"]

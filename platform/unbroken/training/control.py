@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from unbroken.distributed.gradients import HEADER_BYTES
+from unbroken.distributed.buckets import HEADER_BYTES
 from unbroken.distributed.group import WorkerGroup, pack_message, unpack_messages
 from unbroken.events import Stop
 from unbroken.recipes.losses import BatchMeans
