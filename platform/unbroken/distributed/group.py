@@ -166,6 +166,12 @@ class WorkerGroup:
             rows = self._exchange.reduce_scatter(owned, mine, like)
         return {subtree: row.clone() for subtree, row in rows.items()}
 
+    def all_gather_rows(self, rows: Tensor) -> None:
+        """`rows` has one for each rank. Fill in those of the other workers."""
+        if self.size > 1:
+            with self.exchanging():
+                self._exchange.all_gather(rows)
+
     @functools.cached_property
     def background(self) -> BackgroundThread | BackgroundStream:
         return BackgroundStream(self.device) if self.has_gpus else BackgroundThread()

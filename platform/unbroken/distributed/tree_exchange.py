@@ -59,7 +59,9 @@ class TreeExchange:
             return
         count = max(subtrees[-1].stop for subtrees in owned if subtrees)
         (total,) = self.reduce_scatter(owned, mine, out, count).values()
-        self._all_gather(total, out.view(self._size, -1))
+        rows = out.view(self._size, -1)
+        rows[self._rank].copy_(total)
+        self.all_gather(rows)
 
     def reduce_scatter(
         self, owned: Owned, mine: Sequence[Tensor], like: Tensor, count: int | None = None
@@ -99,11 +101,11 @@ class TreeExchange:
             received.update(zip(arriving.values(), inbox, strict=True))
         return join_siblings(received, Tensor.add_, count)
 
-    def _all_gather(self, row: Tensor, rows: Tensor) -> None:
+    def all_gather(self, rows: Tensor) -> None:
+        """Fill in the other workers' rows. It uses no inbox, so any CUDA stream may call it."""
         if self._has_relays:
-            self._all_gather_through_relays(row, rows)
+            self._all_gather_through_relays(rows)
             return
-        rows[self._rank].copy_(row)
         if self._has_gpus:  # in place: given a list, NCCL would allocate a second gradient
             all_gather_single(rows.view(-1), rows[self._rank], self._process_group)
             return
@@ -115,16 +117,17 @@ class TreeExchange:
         for work in pending:
             work.wait()
 
-    def _all_gather_through_relays(self, row: Tensor, rows: Tensor) -> None:
-        block = self._inbox("block", row, len(self._block))
+    def _all_gather_through_relays(self, rows: Tensor) -> None:
+        row = rows[self._rank].view(-1)
+        block = row.new_empty(len(self._block) * len(row))
         self._send_copies(row, self._relays, block, dict.fromkeys(self._block, len(row)))
         lengths = {other: len(own) * len(row) for other, own in self._local_blocks.items()}
-        self._send_copies(block.view(-1), [*lengths], rows, lengths)
+        self._send_copies(block, [*lengths], rows, lengths)
 
     def _send_copies(
         self, tensor: Tensor, ranks: Sequence[int], inbox: Tensor, arriving: Mapping[int, int]
     ) -> None:
-        copies = self._inbox("copies", tensor, len(ranks)).copy_(tensor)
+        copies = tensor.repeat(len(ranks))
         self._all_to_all(inbox, arriving, copies, dict.fromkeys(ranks, len(tensor)))
 
     def _all_to_all(

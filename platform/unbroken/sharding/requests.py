@@ -95,9 +95,7 @@ class Requests:
 
 
 def all_gather_rows(rows: Tensor, group: WorkerGroup) -> None:
-    if group.size > 1:
-        with group.exchanging():
-            group._all_gather_shards(rows)
+    group.all_gather_rows(rows)
 
 
 @functools.lru_cache(maxsize=1)
