@@ -55,7 +55,7 @@ def test_the_gradients_are_those_of_an_unsharded_run(habit):
         for run in ("none", "model")
     )
     assert split == plain
-    plain, split = (log(run, "train")[-1]["grad_norm_mean"] for run in ("none", "model"))
+    plain, split = (log(run, "train")[-1]["grad_norm_max"] for run in ("none", "model"))
     assert split == pytest.approx(plain, rel=1e-6)
 
 
@@ -63,7 +63,7 @@ def test_reentrant_checkpoints_give_an_unsharded_runs_gradients_in_another_order
     settings = {"habit": "reentrant", "optimizer": "SGD", **SHORT}
     for sharding in ("none", "model"):
         train(sharding, DEEP, sharding=sharding, **settings)
-    plain, split = (log(run, "train")[-1]["grad_norm_mean"] for run in ("none", "model"))
+    plain, split = (log(run, "train")[-1]["grad_norm_max"] for run in ("none", "model"))
     assert split == pytest.approx(plain, rel=1e-5)
 
 
