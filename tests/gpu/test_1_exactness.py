@@ -12,9 +12,10 @@ from torch.utils.data import TensorDataset
 from tests.gpu import recipes
 from tests.gpu.machine import DEVICE, GPUS
 from tests.gpu.running import finish, start
+from tests.sharding.recipes import DEEP
 from tests.support import adversarial
 from tests.support.processes import Process, train_on_gloo
-from tests.support.runs import AWKWARD, bits, log, part
+from tests.support.runs import AWKWARD, bits, log, part, results
 from train_fns.digits import load_digits
 from unbroken.checkpointing.staging import Staging
 from unbroken.datasets.batches import Batches, BatchRequest
@@ -96,6 +97,28 @@ def test_phases():
         train_on_gloo(2, "together", recipe, stop_at, backend=backend, schedule_free=False)
     finish(alone)
     assert bits("together") == bits("alone")
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("sharding", ["optimizer", "model"])
+def test_sharding(sharding, backend):
+    """A sharded run goes on with another number of workers, and equals one process."""
+    if backend == "nccl" and GPUS < 2:
+        pytest.skip("needs two GPUs")
+    most = 3 if backend == "gloo" else min(GPUS, 4)
+    settings = {"sharding": sharding, "optimizer": "Fused", "precision": "bf16", "max_steps": 5}
+    settings |= {"habit": "checkpoints", "val_extra_steps": None, "val_batch_size": 6}
+    alone = start(DEEP, "alone", settings)
+    for workers, stop_at in [(most, 3), (2, None)]:
+        output = train_on_gloo(workers, "together", DEEP, stop_at, backend=backend, **settings)
+        assert ("(cpu)" in output[0]) == (not GPUS)
+    finish(alone)
+    assert results("together") == results("alone")
+
+
+def test_a_sharded_unet():
+    """A U-Net under sharding=model is killed and resumed exactly."""
+    break_a_unet(UNET | SHORT | {"sharding": "model", "precision": "bf16" if GPUS else "fp32"})
 
 
 def test_compile(monkeypatch, tmp_path):
