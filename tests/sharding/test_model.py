@@ -206,6 +206,13 @@ def test_blocks_are_the_members_of_lists_unless_the_recipe_names_others():
     ]
 
 
+def test_a_compiled_layer_may_be_a_block_but_may_not_hold_one():
+    layers = nn.Sequential(torch.compile(nn.Linear(2, 2)), nn.Linear(2, 2))
+    assert list(blocks_of(Deep(), layers)) == ["0", "1"]
+    with pytest.raises(InputError, match="compiles the whole model"):
+        blocks_of(Deep(), torch.compile(layers))
+
+
 def test_a_stage_that_holds_much_of_the_model_is_split_further():
     stages = nn.Sequential(nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9)), nn.Linear(9, 1))
     assert list(blocks_of(Deep(), stages)) == ["0.0", "0.1", "1"]

@@ -135,11 +135,18 @@ def calls_through(layer: nn.Module, wrapper: Callable[..., Any]) -> Iterator[Non
     `Module.compile` uses the same slot. It lies outside the layer's hooks, and no copy gets it.
     """
     before = layer._compiled_call_impl
-    vars(layer)["_compiled_call_impl"] = functools.partial(wrapper, before or layer._call_impl)
+    vars(layer)["_compiled_call_impl"] = functools.partial(
+        _not_traced, wrapper, before or layer._call_impl
+    )
     try:
         yield
     finally:
         vars(layer)["_compiled_call_impl"] = before
+
+
+@torch._disable_dynamo  # a recipe may compile a function that calls the model
+def _not_traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 @contextlib.contextmanager

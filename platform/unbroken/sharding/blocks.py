@@ -20,19 +20,35 @@ _LARGEST_SHARE = 0.25  # of the model. A larger block is split further if it has
 def blocks_of(recipe: Recipe, model: nn.Module) -> dict[str, nn.Module]:
     """By their path in the model. None holds another, or shares a weight with the rest."""
     finder, paths = _Finder(model), {layer: path for path, layer in model.named_modules()}
-    if not overrides(recipe, "sharding_blocks"):
-        return {paths[block]: block for block in finder.within(model)}
-    named: list[Any] = list(recipe.sharding_blocks(model))
-    for block in named:
+    if overrides(recipe, "sharding_blocks"):
+        blocks = list(recipe.sharding_blocks(model))
+        _check_named(blocks, paths, finder)
+    else:
+        blocks = list(finder.within(model))
+    for layer, path in paths.items():
+        is_compiled = layer._compiled_call_impl or type(layer).__name__ == "OptimizedModule"
+        if is_compiled and _holds_any(layer, blocks):
+            raise InputError(
+                f"build_model() compiles {path or 'the whole model'}, but sharding=model must "
+                "gather the blocks inside it one by one. Set compile=true, which compiles those."
+            )
+    return {path: layer for layer, path in paths.items() if layer in blocks}
+
+
+def _check_named(blocks: list[Any], paths: dict[nn.Module, str], finder: "_Finder") -> None:
+    for block in blocks:
         if not (isinstance(block, nn.Module) and paths.get(block)):
             raise InputError(
                 f"sharding_blocks() must return layers of the model, not {block!r:.60}."
             )
-        if any(layer in named for layer in list(block.modules())[1:]):
+        if _holds_any(block, blocks):
             raise InputError(f"sharding_blocks() names {paths[block]}, and a layer inside it too.")
         if fault := finder.fault(block):
             raise InputError(f"sharding_blocks() names {paths[block]}, which {fault}.")
-    return {path: layer for layer, path in paths.items() if layer in named}
+
+
+def _holds_any(layer: nn.Module, blocks: list[Any]) -> bool:
+    return any(inner is not layer and inner in blocks for inner in layer.modules())
 
 
 class _Finder:
@@ -50,7 +66,7 @@ class _Finder:
             )
 
     def fault(self, block: nn.Module) -> str | None:
-        if type(block).forward is nn.Module.forward:
+        if getattr(getattr(block, "forward", None), "__func__", None) is nn.Module.forward:
             return "has no forward()"
         if not _size(block):
             return "has no weights"

@@ -1,6 +1,7 @@
 """`sharding=model`: every weight is cut along its first axis, and so is all that belongs to it."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from unbroken.sharding.norm import spread_norm
 from unbroken.sharding.on_demand import OnDemand
 from unbroken.sharding.row_sums import RowSums
 from unbroken.sharding.whole_vectors import in_whole_vectors
+from unbroken.wording import listed
 
 
 class ByRows(Layout):
@@ -63,6 +65,15 @@ class ByRows(Layout):
             tensor.data = tensor.data.to(self._group.device)
         if tensor.layout == torch.strided:
             self._group.broadcast([tensor])
+
+    def describe(self) -> str:
+        *inside, outside = (sum(map(math.prod, unit.block.shapes)) for unit in self._fsdp.units)
+        if not inside:
+            return "The model has no blocks, so it is gathered whole. See sharding_blocks()."
+        return (
+            f"Sharding by blocks: {listed([*self._paths.values()])}. The largest has "
+            f"{max(inside):,} weights, and {outside:,} are outside all blocks."
+        )
 
     def row_sums(self, weights: Sequence[nn.Parameter]) -> RowSums:
         return RowSums(weights, self._fsdp, self._group, self._model)

@@ -144,7 +144,6 @@ class Unit:
         else:
             self.block.hide(self._pin)
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.block.is_shown:  # it is pinned, or is being computed again for its backward pass
             return call(*args, **kwargs)

@@ -26,6 +26,10 @@ class Layout:
         self.rows: dict[Tensor, range] = {}  # this worker's, of each weight that is split
         self.shapes: dict[Tensor, tuple[int, ...]] = {}  # their whole shapes
 
+    def describe(self) -> str | None:
+        """What it has guessed, if anything."""
+        return None
+
     def own(self, weight: Tensor, like: Tensor | None = None) -> Tensor:
         """This worker's rows of the weight, or of a tensor `like` it, which may be cut already."""
         like, rows = weight if like is None else like, self.rows.get(weight)

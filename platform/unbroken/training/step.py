@@ -14,7 +14,7 @@ from unbroken.distributed.gradients import InPlaceGradients
 from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.microbatches import in_order
 from unbroken.errors import WorkerLostError
-from unbroken.events import EventSink, Warned, ignore
+from unbroken.events import EventSink, Info, Warned, ignore
 from unbroken.numerics import autocast
 from unbroken.randomness import seed_generators
 from unbroken.recipes.losses import as_floats, named_losses, weighted_means
@@ -72,6 +72,8 @@ class Stepper:
         compiles = settings.compile and not is_split
         self._model: Any = torch.compile(state.model, dynamic=False) if compiles else state.model
         self._phases = training_phases(state, group, report_once)
+        if blocks := state.layout.describe():
+            report_once(Info(blocks))
         if warning := state.rounding_warning():
             report_once(Warned(warning))
         self._buffers = Buffers(state.model, group, settings.buffer_rule, in_rounds=is_split)
