@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from unbroken.activity import Interrupted
-from unbroken.distributed.gathered_sum import GatheredSum
 from unbroken.distributed.buckets import HEADER_BYTES
+from unbroken.distributed.gathered_sum import GatheredSum
 from unbroken.distributed.gradients import GradientSum
 from unbroken.distributed.group import WorkerGroup
 
