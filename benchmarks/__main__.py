@@ -26,11 +26,8 @@ BENCHMARKS = {
     "growth": "growth:growing",
     "sweep": "sweeps:sweeping",
 }
-# Read when a process starts. Left to adapt, glibc's thresholds move a step's time by a tenth.
+# Read when a process starts.
 ALIKE = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "MALLOC_TOP_PAD_": str(64 * 2**20),  # a thread's heaps, as in a Ray worker, heed only this
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # which deterministic kernels need
     "OMP_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU would spoil it for forks

@@ -17,6 +17,7 @@ from torch import backends
 
 from unbroken import __version__
 from unbroken.errors import InputError
+from unbroken.heap import freed_memory_kept
 from unbroken.imports import import_quickly
 from unbroken.randomness import CPU, generators_preserved
 from unbroken.settings.schema import Settings
@@ -34,6 +35,8 @@ def numerics(settings: Settings, device: torch.device) -> Iterator[None]:
         (torch.utils.deterministic, "fill_uninitialized_memory", False),  # slow, and not needed
     ]
     with contextlib.ExitStack() as undo:
+        if device.type == "cpu":
+            undo.enter_context(freed_memory_kept())
         undo.enter_context(generators_preserved())
         undo.enter_context(torch.enable_grad())
         undo.enter_context(fp32_precision(tf32=settings.precision == "tf32"))
