@@ -35,7 +35,9 @@ def in_group(size: int, function: Callable[[], T]) -> list[T]:
         if has_gpus := torch.cuda.is_available():
             torch.cuda.set_device(rank)
         store = dist.FileStore(str(folder / "store"), size)
-        dist.init_process_group("nccl" if has_gpus else "gloo", store=store, rank=rank, world_size=size)
+        dist.init_process_group(
+            "nccl" if has_gpus else "gloo", store=store, rank=rank, world_size=size
+        )
         (folder / str(rank)).write_bytes(pickle.dumps(function()))
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -38,7 +38,7 @@ _BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received in Linux's struc
 def between_nodes(rounds: int = 1) -> None:
     """The counts do not vary, so one round is enough."""
     print("\nBytes that leave a node in an exchange of 4M weights, ÷ a hierarchical all-reduce\n")
-    print_row("Node of each rank", "Microbatches", "Unbroken", "Unbroken, unaware of nodes")
+    print_row("Node of each rank", "Microbatches", "Unbroken", "Without relays")
     print_row(*["---"] * 4)
     for nodes, microbatches in CLUSTERS * rounds:
         output = run_on_gloo(len(nodes), _print_ratios, nodes, microbatches)[0]
@@ -52,9 +52,9 @@ def _print_ratios(nodes: str, microbatches: int) -> None:
 def ratios(nodes: str, microbatches: int, layer: int) -> list[float]:
     """Call it on every worker. Our traffic over the baseline's, knowing the nodes and not."""
     weights = [nn.Parameter(torch.zeros(layer)) for _ in range(4)]
-    baseline = _traffic(nodes, _hierarchical_all_reduce(nodes, 4 * layer))
-    names = (nodes[dist.get_rank()], "one node")
-    return [_traffic(nodes, _ours(name, weights, microbatches)) / baseline for name in names]
+    baseline = between(nodes, _hierarchical_all_reduce(nodes, 4 * layer))
+    names = (nodes[dist.get_rank()], str(dist.get_rank()))
+    return [between(nodes, _ours(name, weights, microbatches)) / baseline for name in names]
 
 
 def _ours(node: str, weights: Sequence[nn.Parameter], microbatches: int) -> Callable[[], object]:
@@ -86,7 +86,7 @@ def _hierarchical_all_reduce(nodes: str, length: int) -> Callable[[], None]:
     return all_reduce
 
 
-def _traffic(nodes: str, exchange: Callable[[], object]) -> int:
+def between(nodes: str, exchange: Callable[[], object]) -> int:
     """The bytes that all workers together receive from other nodes than their own."""
     group = WorkerGroup(dist.get_rank(), dist.get_world_size(), CPU)
     before = _received()

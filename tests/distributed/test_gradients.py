@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,6 +7,7 @@ from torch import nn
 
 from benchmarks import traffic
 from tests.support.processes import run_on_gloo
+from unbroken.distributed import shared_memory
 from unbroken.distributed.gradients import GradientSum, InPlaceGradients, joint_norm
 from unbroken.distributed.group import WorkerGroup
 from unbroken.distributed.microbatches import share
@@ -55,6 +58,7 @@ def summed(group, counts):
 
 
 def compare_with_one_process(clusters):
+    shared_memory.ROUND_BYTES = 3001  # so that a bucket takes a few rounds
     counts = [*range(1, 18), 3, 1]
     expected = list(summed(WorkerGroup(0, 1, CPU), counts))
     for nodes in clusters:
@@ -86,10 +90,31 @@ def test_a_short_message_travels_with_the_gradients():
     run_on_gloo(3, exchange_with_no_gather)
 
 
-@pytest.mark.parametrize("clusters", ["aa ab", "aaa abb", "aaaaa aabbc babba"])
+@pytest.mark.parametrize("clusters", ["aa ab", "aaa abb abc", "aaaaa aabbc babba"])
 def test_any_number_of_microbatches_sums_to_the_same_bits_on_any_group(clusters):
     """A letter names each rank's node."""
     run_on_gloo(clusters.index(" "), compare_with_one_process, clusters.split())
+
+
+def share_memory(obstacle):
+    if obstacle and dist.get_rank() == 1:
+        setattr(os, obstacle, {"memfd_create": refuse, "getpid": os.getppid}[obstacle])
+    group = WorkerGroup(dist.get_rank(), 2, CPU)
+    group.connect("one name")
+    rows = torch.full((2, 2**20), group.rank + 1.0)
+    sent = traffic.between("ab", lambda: group.all_gather_rows(rows))
+    assert [row.unique().tolist() for row in rows] == [[1], [2]]
+    assert (sent > rows.nbytes) if obstacle else (sent < rows.nbytes / 100)
+
+
+def refuse(_):
+    raise PermissionError
+
+
+@pytest.mark.parametrize("obstacle", [None, "memfd_create", "getpid"])
+def test_workers_on_one_node_share_memory_if_they_all_can(obstacle):
+    """With another's process id, a worker looks as it would from a container of its own."""
+    run_on_gloo(2, share_memory, obstacle)
 
 
 def scatter_rounds():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unbroken.activity import Activity, ActivityClock
 from unbroken.distributed.background import BackgroundStream, BackgroundThread
+from unbroken.distributed.shared_memory import SharedMemory
 from unbroken.distributed.tree_exchange import Owned, TreeExchange, all_gather_single
 from unbroken.errors import NoContactError, WorkerLostError
 
@@ -42,7 +43,9 @@ class WorkerGroup:
         self.before_gather: Callable[[], None] | None = None  # see `Requests.serving`
         self._own_collectives = 0
         self._message_size = 256
-        self._nodes = [""] * size  # of each rank, once `connect` has learned them
+        # Until `connect` has learned the nodes, each worker is taken to have its own.
+        self._exchange = TreeExchange(rank, [*map(str, range(size))], process_group, self.has_gpus)
+        self._background_exchange = self._exchange
 
     @classmethod
     def single(cls, device: torch.device) -> Self:
@@ -82,17 +85,24 @@ class WorkerGroup:
     def connect(self, node: str) -> list[str]:
         """Learn the name of each worker's node. Do so before loading data, as NCCL now connects."""
         try:
-            self._nodes = self.gather(node)
+            nodes = self.gather(node)
             if self.size > 1:
                 with self.exchanging():
-                    _gradients_process_group(self.device)
+                    for_gradients = _gradients_process_group(self.device)
+                self._exchange = self._exchange_among(nodes, self._process_group)
+                self._background_exchange = self._exchange_among(nodes, for_gradients)
         except WorkerLostError as error:
             backend = dist.get_backend(self._process_group)
             hint = " NCCL_DEBUG=INFO shows more." if backend == "nccl" else ""
             raise NoContactError(
                 f"The first collective over {backend} failed.{hint}\n{error.__cause__}"
             ) from error
-        return self._nodes
+        return nodes
+
+    def _exchange_among(self, nodes: list[str], process_group: Any) -> TreeExchange:
+        may_share = not self.has_gpus and len(set(nodes)) == 1
+        shared = SharedMemory.open(self.rank, self.gather, process_group) if may_share else None
+        return TreeExchange(self.rank, nodes, process_group, self.has_gpus, shared)
 
     def gather(self, message: T) -> list[T]:
         """Every worker's message, by rank. It takes a second collective only for a long message."""
@@ -149,7 +159,10 @@ class WorkerGroup:
             self._exchange.all_reduce(owned, mine, out)
 
     def start_finishing_tree(self, owned: Owned, mine: Sequence[Tensor], out: Tensor) -> None:
-        """As `finish_tree`, but done only after `background.wait()`, inside `exchanging()`."""
+        """As `finish_tree`, but done only after `background.wait()`, inside `exchanging()`.
+
+        Other collectives may be called before that only in a group that has been connected.
+        """
         exchange = self._background_exchange
         self.background.submit(lambda: exchange.all_reduce(owned, mine, out))
 
@@ -175,15 +188,6 @@ class WorkerGroup:
     @functools.cached_property
     def background(self) -> BackgroundThread | BackgroundStream:
         return BackgroundStream(self.device) if self.has_gpus else BackgroundThread()
-
-    @functools.cached_property
-    def _exchange(self) -> TreeExchange:
-        return TreeExchange(self.rank, self._nodes, self._process_group, self.has_gpus)
-
-    @functools.cached_property
-    def _background_exchange(self) -> TreeExchange:
-        process_group = _gradients_process_group(self.device)
-        return TreeExchange(self.rank, self._nodes, process_group, self.has_gpus)
 
 
 def _gradients_process_group(device: torch.device) -> Any:

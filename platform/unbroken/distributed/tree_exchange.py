@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from unbroken.distributed.microbatches import share
+from unbroken.distributed.shared_memory import SharedMemory
 from unbroken.distributed.tree import join_siblings
 
 Owned = Sequence[Sequence[range]]  # each rank's subtrees
@@ -28,8 +29,16 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 class TreeExchange:
     """Every worker must make the same calls in the same order, from one thread at a time."""
 
-    def __init__(self, rank: int, nodes: Sequence[str], process_group: Any, has_gpus: bool) -> None:
-        """`nodes` names the node of each rank."""
+    def __init__(
+        self,
+        rank: int,
+        nodes: Sequence[str],
+        process_group: Any,
+        has_gpus: bool,
+        shared: SharedMemory | None = None,
+    ) -> None:
+        """`nodes` names the node of each rank. `shared` is for CPU workers that are all on one."""
+        self._shared = shared
         self._rank, self._size = rank, len(nodes)
         self._process_group, self._has_gpus = process_group, has_gpus
         members: dict[str, list[int]] = {}
@@ -54,7 +63,8 @@ class TreeExchange:
         `mine` holds this worker's sums of its subtrees. All are flat tensors whose length the
         group's size divides.
         """
-        if [len(subtrees) for subtrees in owned] == [1, 1]:  # a + b equals b + a to the bit
+        if not self._shared and [len(subtrees) for subtrees in owned] == [1, 1]:
+            # a + b equals b + a to the bit.
             dist.all_reduce(out.copy_(mine[0]), group=self._process_group)
             return
         count = max(subtrees[-1].stop for subtrees in owned if subtrees)
@@ -97,25 +107,33 @@ class TreeExchange:
             arriving = {rank: own[turn] for rank, own in sorted(senders.items()) if turn < len(own)}
             inbox = self._inbox((stage, turn), like, len(arriving))
             outbox, sent = (mine[turn], lengths) if turn < len(mine) else (like[:0], {})
-            self._all_to_all(inbox, dict.fromkeys(arriving, len(like)), outbox, sent)
+            if self._shared:
+                pieces = dict(zip(sent, outbox.view(-1, len(like)), strict=True))
+                self._shared.all_to_all(
+                    dict(zip(arriving, inbox, strict=True)), pieces, like.nbytes
+                )
+            else:
+                self._all_to_all(inbox, dict.fromkeys(arriving, len(like)), outbox, sent)
             received.update(zip(arriving.values(), inbox, strict=True))
         return join_siblings(received, Tensor.add_, count)
 
     def all_gather(self, rows: Tensor) -> None:
         """Fill in the other workers' rows. It uses no inbox, so any CUDA stream may call it."""
-        if self._has_relays:
+        if self._shared:
+            arriving = dict(enumerate(rows.view(self._size, -1)))
+            own = arriving.pop(self._rank)
+            self._shared.all_to_all(arriving, dict.fromkeys(arriving, own), own.nbytes)
+        elif self._has_relays:
             self._all_gather_through_relays(rows)
-            return
-        if self._has_gpus:  # in place: given a list, NCCL would allocate a second gradient
+        elif self._has_gpus:  # in place: given a list, NCCL would allocate a second gradient
             all_gather_single(rows.view(-1), rows[self._rank], self._process_group)
-            return
-        # On gloo, these broadcasts take less than half as long as one all-gather.
-        pending = [
-            dist.broadcast(each, group=self._process_group, group_src=rank, async_op=True)
-            for rank, each in enumerate(rows)
-        ]
-        for work in pending:
-            work.wait()
+        else:  # on gloo, these broadcasts take less than half as long as one all-gather
+            pending = [
+                dist.broadcast(row, group=self._process_group, group_src=rank, async_op=True)
+                for rank, row in enumerate(rows)
+            ]
+            for work in pending:
+                work.wait()
 
     def _all_gather_through_relays(self, rows: Tensor) -> None:
         row = rows[self._rank].view(-1)
