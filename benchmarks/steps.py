@@ -23,6 +23,7 @@ UNET = Work(width=128, depth=4, batch_size=64, max_steps=120, lr=1e-5, unet=True
 UNET_ON_CPU = Work(width=8, depth=1, batch_size=2, max_steps=40, lr=1e-5, unet=True)
 ONE_MILLION = Work(width=512, depth=4, batch_size=256, max_steps=800)
 MANY_MILLION = Work(width=2048, depth=6, batch_size=256, max_steps=40, lr=1e-4)
+_BASELINES = ("plain", "tuned", "tuned, same kernels", "DDP", "ZeRO", "FSDP2")
 
 
 def race(
@@ -36,7 +37,7 @@ def race(
                 seconds[name].append(turn / (work.max_steps // TURNS))
             endings = {name: torch.load(folder / name / "ending.th") for name in field}
     count = sum(weight.numel() for weight in work.model().parameters())
-    baselines = [name for name in field if name in ("plain", "tuned", "tuned, same kernels", "DDP")]
+    baselines = [name for name in field if name in _BASELINES]
     show(f"{title}, {count / 1e6:.2g}M weights, batch {work.batch_size}", seconds, *baselines)
     require_same(work, endings)
 

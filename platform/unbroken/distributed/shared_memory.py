@@ -28,7 +28,7 @@ class SharedMemory:
         used = 2 * (self._size - 1) * self._slot_bytes
         self._outboxes = [memory[:used].view(2, self._size - 1, -1) for memory in memories]
         self._turn = 0
-        self._signals = torch.zeros(2, self._size, dtype=torch.uint8).unbind()
+        self._heard, self._said = torch.zeros(2, self._size, dtype=torch.uint8)
 
     @classmethod
     def open(cls, rank: int, gather: Callable[[Any], list[Any]], process_group: Any) -> Self | None:
@@ -58,7 +58,7 @@ class SharedMemory:
             for rank, piece in sent.items():
                 self._slot(self._rank, rank, length).copy_(piece[start : start + length])
             # This barrier also finds a lost worker. Once past it, all have read the other outbox.
-            dist.all_to_all_single(*self._signals, group=self._process_group)
+            dist.all_to_all_single(self._heard, self._said, group=self._process_group)
             for rank, piece in arriving.items():
                 piece[start : start + length].copy_(self._slot(rank, self._rank, length))
             self._turn = 1 - self._turn

@@ -10,7 +10,7 @@ from torch import nn
 
 from unbroken.distributed.group import WorkerGroup
 from unbroken.sharding.block_weights import BlockWeights, calls_through, rows_of, unobserved
-from unbroken.sharding.requests import Request, Requests, all_gather_rows
+from unbroken.sharding.requests import Request, Requests
 
 
 class OnDemand:
@@ -57,7 +57,7 @@ class OnDemand:
 
     def _serve(self, request: Request, senders: dict[int, int], own: Any) -> None:
         block = self._blocks[request.block]
-        all_gather_rows(packed := block.packed(self._group.rank, self._group.size), self._group)
+        self._group.all_gather_rows(packed := block.packed(self._group.rank, self._group.size))
         if own:
             block.show(block.unpacked(packed))
 

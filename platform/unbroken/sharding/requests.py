@@ -94,10 +94,6 @@ class Requests:
         return [Request(*row) for row in received.tolist()]
 
 
-def all_gather_rows(rows: Tensor, group: WorkerGroup) -> None:
-    group.all_gather_rows(rows)
-
-
 @functools.lru_cache(maxsize=1)
 def _host_channel(world: Any) -> Any:
     """On NCCL the host would have to wait for its GPU to read a request, so these go over gloo."""

@@ -17,7 +17,7 @@ from unbroken.distributed.unordered_tree import UnorderedTreeSum
 from unbroken.errors import InputError
 from unbroken.sharding.block_weights import padded_numel
 from unbroken.sharding.layout import Watch
-from unbroken.sharding.requests import Request, Requests, all_gather_rows
+from unbroken.sharding.requests import Request, Requests
 
 if TYPE_CHECKING:  # FSDP2 takes a second to import
     from unbroken.sharding.fsdp import Fsdp
@@ -92,7 +92,7 @@ class RowSums:
         """The split weights' gradients have been sent by now."""
         self._unsplit_sum.all_reduce(shares, header)
         headers = header.to(self._group.device).repeat(self._group.size, 1)
-        all_gather_rows(headers, self._group)
+        self._group.all_gather_rows(headers)
         with self._group.exchanging():
             return headers.cpu()
 
@@ -145,7 +145,7 @@ class RowSums:
         rank, size = self._group.rank, self._group.size
         if not request.time:
             block = self._fsdp.units[request.block].block
-            all_gather_rows(block.packed(rank, size) if own is None else own, self._group)
+            self._group.all_gather_rows(block.packed(rank, size) if own is None else own)
         elif senders:
             with self._on_own_stream():
                 rows = self._scatter(self._buckets[request.block], senders, own)
