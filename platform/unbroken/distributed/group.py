@@ -101,7 +101,7 @@ class WorkerGroup:
 
     def _exchange_among(self, nodes: list[str], process_group: Any) -> TreeExchange:
         may_share = not self.has_gpus and len(set(nodes)) == 1
-        shared = SharedMemory.open(self.rank, self.gather, process_group) if may_share else None
+        shared = SharedMemory.open(self.rank, self.size, self.gather) if may_share else None
         return TreeExchange(self.rank, nodes, process_group, self.has_gpus, shared)
 
     def gather(self, message: T) -> list[T]:
@@ -185,6 +185,18 @@ class WorkerGroup:
             with self.exchanging():
                 self._exchange.all_gather(rows)
 
+    def gather_numbers(self, mine: Sequence[int]) -> list[list[int]]:
+        """Every worker's, by rank. Unlike `gather`, it never makes the host wait for its GPU."""
+        if self.size == 1:
+            return [list(mine)]
+        rows = torch.tensor([mine] * self.size, device="cpu")
+        with self.exchanging():
+            if self._exchange.shares_memory:
+                self._exchange.all_gather(rows)
+            else:  # gloo's all-gather would take a hop for each worker
+                dist.all_to_all_single(rows, rows.clone(), group=_host_channel(dist.group.WORLD))
+        return rows.tolist()
+
     @functools.cached_property
     def background(self) -> BackgroundThread | BackgroundStream:
         return BackgroundStream(self.device) if self.has_gpus else BackgroundThread()
@@ -203,6 +215,12 @@ def _gradients_process_group(device: torch.device) -> Any:
     backend = world._get_backend(device)
     backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
     return dist.new_group(timeout=backend.options._timeout, group_desc=_GRADIENTS)
+
+
+@functools.lru_cache(maxsize=1)
+def _host_channel(world: Any) -> Any:
+    """A gloo group of all workers."""
+    return world if world.name() == "gloo" else dist.new_group(backend="gloo")
 
 
 def pack_message(message: object, size: int) -> Tensor:

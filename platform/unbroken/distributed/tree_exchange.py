@@ -38,7 +38,7 @@ class TreeExchange:
         shared: SharedMemory | None = None,
     ) -> None:
         """`nodes` names the node of each rank. `shared` is for CPU workers that are all on one."""
-        self._shared = shared
+        self._shared, self.shares_memory = shared, shared is not None
         self._rank, self._size = rank, len(nodes)
         self._process_group, self._has_gpus = process_group, has_gpus
         members: dict[str, list[int]] = {}
@@ -63,15 +63,21 @@ class TreeExchange:
         `mine` holds this worker's sums of its subtrees. All are flat tensors whose length the
         group's size divides.
         """
-        if not self._shared and [len(subtrees) for subtrees in owned] == [1, 1]:
-            # a + b equals b + a to the bit.
-            dist.all_reduce(out.copy_(mine[0]), group=self._process_group)
+        if [len(subtrees) for subtrees in owned] == [1, 1]:  # a + b equals b + a to the bit
+            self._add_the_others(out.copy_(mine[0]))
             return
         count = max(subtrees[-1].stop for subtrees in owned if subtrees)
         (total,) = self.reduce_scatter(owned, mine, out, count).values()
         rows = out.view(self._size, -1)
         rows[self._rank].copy_(total)
         self.all_gather(rows)
+
+    def _add_the_others(self, own: Tensor) -> None:
+        if self._shared:
+            swapped = {1 - self._rank: own}
+            self._shared.all_to_all(swapped, swapped, own, Tensor.add_)
+        else:
+            dist.all_reduce(own, group=self._process_group)
 
     def reduce_scatter(
         self, owned: Owned, mine: Sequence[Tensor], like: Tensor, count: int | None = None
@@ -109,9 +115,7 @@ class TreeExchange:
             outbox, sent = (mine[turn], lengths) if turn < len(mine) else (like[:0], {})
             if self._shared:
                 pieces = dict(zip(sent, outbox.view(-1, len(like)), strict=True))
-                self._shared.all_to_all(
-                    dict(zip(arriving, inbox, strict=True)), pieces, like.nbytes
-                )
+                self._shared.all_to_all(dict(zip(arriving, inbox, strict=True)), pieces, like)
             else:
                 self._all_to_all(inbox, dict.fromkeys(arriving, len(like)), outbox, sent)
             received.update(zip(arriving.values(), inbox, strict=True))
@@ -122,7 +126,7 @@ class TreeExchange:
         if self._shared:
             arriving = dict(enumerate(rows.view(self._size, -1)))
             own = arriving.pop(self._rank)
-            self._shared.all_to_all(arriving, dict.fromkeys(arriving, own), own.nbytes)
+            self._shared.all_to_all(arriving, dict.fromkeys(arriving, own), own)
         elif self._has_relays:
             self._all_gather_through_relays(rows)
         elif self._has_gpus:  # in place: given a list, NCCL would allocate a second gradient

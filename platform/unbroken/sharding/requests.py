@@ -7,13 +7,8 @@ preview while the others only send it their rows.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import WorkerLostError
@@ -36,7 +31,6 @@ _NOTHING = Request(-1)
 class Requests:
     def __init__(self, group: WorkerGroup, serve: Serve) -> None:
         self._group, self._serve = group, serve
-        self._channel = _host_channel(dist.group.WORLD) if group.size > 1 else None
 
     def make(self, request: Request, own: Any) -> None:
         """Return once it has been served."""
@@ -66,7 +60,8 @@ class Requests:
 
     def _serve_next(self, mine: Request, own: Any) -> Request | None:
         """Returns `mine` if that was served, None if nobody asked, and else another request."""
-        waiting = [(r, each) for r, each in enumerate(self._everyones(mine)) if each != _NOTHING]
+        everyone = (Request._make(numbers) for numbers in self._group.gather_numbers(mine))
+        waiting = [(rank, each) for rank, each in enumerate(everyone) if each != _NOTHING]
         if not waiting:
             return None
         # No worker gets a round ahead, or its gradients would pile up waiting for their siblings.
@@ -83,18 +78,3 @@ class Requests:
             self._serve(Request(*key), senders, own if is_mine else None)
             served = mine if is_mine else served
         return served
-
-    def _everyones(self, mine: Request) -> list[Request]:
-        if self._group.size == 1:
-            return [mine]
-        sent = torch.tensor([mine] * self._group.size, device="cpu")
-        received: Tensor = torch.empty_like(sent)
-        with self._group.exchanging():  # gloo's all-gather would take a hop for each worker
-            dist.all_to_all_single(received, sent, group=self._channel)
-        return [Request(*row) for row in received.tolist()]
-
-
-@functools.lru_cache(maxsize=1)
-def _host_channel(world: Any) -> Any:
-    """On NCCL the host would have to wait for its GPU to read a request, so these go over gloo."""
-    return world if world.name() == "gloo" else dist.new_group(backend="gloo")
