@@ -17,7 +17,7 @@ from benchmarks.work import DEVICE, Work
 from unbroken.training.keeper import Keeper
 
 WORKERS = 4
-WORK = Work(width=2000, depth=10, batch_size=64, max_steps=8, lr=1e-4)
+WORK = Work(width=1280, depth=24, batch_size=64, max_steps=8, lr=1e-4)
 MODES = ("none", "optimizer", "model")
 SETTINGS = {"ema_halflife_kimg": [1, 2, 4, 8], "val_every_updates": 2, "val_batch_size": 64}
 

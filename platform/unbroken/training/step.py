@@ -179,7 +179,8 @@ class Stepper:
         self._clear_gradients()
         self._model_check.before_microbatches()
         if audit:
-            audit.begin(self.feed.with_targets(self._state.step))
+            shares = self.feed.with_targets(self._state.step)
+            audit.begin(shares, may_change_weights=self._is_first or self.changes_state)
         # NCCL needs one order of collectives on all workers, so none may come between the buckets.
         if not (audit or self._is_first or self._group.recipe_communicates):
             phase.gradients.overlap(self.feed.cut(self._state.step)[1])

@@ -28,6 +28,9 @@ class Inputs:
                     layer.set_extra_state,
                 )
 
+    def names(self, with_weights: bool) -> set[str]:
+        return {*self._states, *(self._weights if with_weights else ())}
+
     def checksums(self) -> dict[str, object]:
         states = {name: joint_digest(get()) for name, (get, _) in self._states.items()}
         return {**checksums(self._weights), **states}

@@ -40,8 +40,11 @@ class MicrobatchAudit:
         self._inputs = Inputs(setup)
         self.saw_state_change = False
 
-    def begin(self, shares: Sequence[Sequence[int]]) -> None:
-        """`shares` are the microbatches that each worker will compute."""
+    def begin(self, shares: Sequence[Sequence[int]], may_change_weights: bool) -> None:
+        """`shares` are the microbatches that each worker will compute.
+
+        Only if they `may_change_weights` is a copy of those kept, since it takes much memory.
+        """
         busy = [rank for rank, share in enumerate(shares) if share]
         lap, place = divmod(self._turn, len(busy))
         self._number = shares[busy[place]][lap % len(shares[busy[place]])]
@@ -51,7 +54,8 @@ class MicrobatchAudit:
         self._before = self._inputs.checksums()
         self._after_each: list[Checksums] = []
         # A forward pass may change its inputs, and the repeat must neither see nor redo that.
-        self._originals = self._inputs.copy(self._before) if self._repeats else {}
+        self._restorable = self._inputs.names(with_weights=may_change_weights)
+        self._originals = self._inputs.copy(self._restorable) if self._repeats else {}
 
     def note_batch(self, number: int, batch: Any) -> None:
         if number == self._number:
@@ -76,17 +80,19 @@ class MicrobatchAudit:
 
     def finish(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
         """`repeat` fetches and computes a microbatch, and makes the notes on it."""
-        changed = list(self._changes())
-        everyone = self._group.gather((communicated, bool(changed)))
-        self.saw_state_change |= any(has_changed for _, has_changed in everyone)
-        if any(has_communicated for has_communicated, _ in everyone):
+        changed = self._changes().keys()
+        everyone = self._group.gather((communicated, bool(changed), changed <= self._restorable))
+        have_communicated, have_changed, can_restore = zip(*everyone, strict=True)
+        self.saw_state_change |= any(have_changed)
+        if any(have_communicated):
             return  # nobody would answer the repeat's collective
-        if self._repeats:
+        if self._repeats and all(can_restore):
             kept = self._inputs.copy(changed)
             self._inputs.load({name: self._originals[name] for name in changed})
             repeat(self._number)
-            self._inputs.load({name: self._originals[name] for name in self._changes()} | kept)
-            self._originals = {}
+            undone = self._changes().keys() & self._restorable
+            self._inputs.load({name: self._originals[name] for name in undone} | kept)
+        self._originals = {}
 
         mine = dict(item for own in (*self._after_each, *self._results) for item in own.items())
         if difference := compare(self._group, self._after_each):
