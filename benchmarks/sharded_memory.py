@@ -12,12 +12,13 @@ from unittest import mock
 
 from benchmarks.on_gloo import train_in_group
 from benchmarks.recipe import settings_for
+from benchmarks.sharded_steps import DEEP
 from benchmarks.timing import interleave, print_row, spread
 from benchmarks.work import DEVICE, Work
 from unbroken.training.keeper import Keeper
 
 WORKERS = 4
-WORK = Work(width=1280, depth=24, batch_size=64, max_steps=8, lr=1e-4)
+WORK = dataclasses.replace(DEEP, batch_size=64, max_steps=8)
 MODES = ("none", "optimizer", "model")
 SETTINGS = {"ema_halflife_kimg": [1, 2, 4, 8], "val_every_updates": 2, "val_batch_size": 64}
 

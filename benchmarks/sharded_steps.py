@@ -20,6 +20,7 @@ from unbroken.run.run import Run
 
 WORKERS = 2
 ONE_MILLION = Work(width=512, depth=4, batch_size=256, max_steps=400)
+DEEP = Work(width=1280, depth=24, batch_size=256, max_steps=40, lr=1e-4)
 
 # A worker's share of the final EMA: some rows of each weight, by name.
 Shares = dict[str, Tensor]
@@ -38,7 +39,7 @@ def _race(sharding: str, name: str, peer: Callable[[Work, Path], Shares], rounds
         print("\nTwo workers need two GPUs, or none: set CUDA_VISIBLE_DEVICES to nothing.")
         return
     field = {name: functools.partial(_peer, peer), "Unbroken": functools.partial(_ours, sharding)}
-    for work in (ONE_MILLION, MANY_MILLION):
+    for work in (ONE_MILLION, MANY_MILLION, DEEP):
         race(f"A step with sharding={sharding}", work, field, rounds)
 
 

@@ -1,15 +1,17 @@
-"""Having glibc keep the memory that one step frees for the next, as CUDA's allocator does.
-
-By default it returns the free end of its heap to the kernel. Each step then page-faults its
-gradients and activations in again.
-"""
+"""Telling glibc what to do with the memory of freed CPU tensors."""
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+import psutil
+import torch
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _MB = 2**20
 # By the variable with which a user would set it: mallopt's number, the value for a training, and
 # the value afterwards. Once any is set glibc stops adapting them, so those are where it would end.
@@ -22,16 +24,49 @@ _PARAMETERS = {
 
 @contextlib.contextmanager
 def freed_memory_kept() -> Iterator[None]:
-    """Does nothing with another C library, or where the user has tuned glibc's allocator."""
+    """Keep what one step frees for the next, as CUDA's allocator does.
+
+    By default glibc returns the free end of its heap to the kernel, so each step page-faults its
+    gradients and activations in again. This leaves alone an allocator that the user has tuned.
+    """
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if is_tuned or _PARAMETERS.keys() & os.environ.keys() or platform.libc_ver()[0] != "glibc":
+    if is_tuned or _PARAMETERS.keys() & os.environ.keys() or not _GLIBC:
         yield
         return
-    libc = ctypes.CDLL(None)
     for number, value, _ in _PARAMETERS.values():
-        libc.mallopt(number, value)
+        _GLIBC.mallopt(number, value)
     try:
         yield
     finally:
         for number, _, value in _PARAMETERS.values():
-            libc.mallopt(number, value)
+            _GLIBC.mallopt(number, value)
+
+
+def trim() -> None:
+    """Return the pages of the heap's holes to the kernel.
+
+    glibc cannot put an aligned block into a hole of exactly its size. So a process that keeps
+    freeing and allocating tensors of one size fills up with holes, several times the model's size.
+    """
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+class Trimmer:
+    """Keeps the process within `slack` bytes of the most memory that it has had in use."""
+
+    def __init__(self) -> None:
+        self.slack = 0  # for never
+        self._limit, self._process = 0, psutil.Process()
+
+    def trim_if_grown(self) -> None:
+        if self.slack and self._process.memory_info().rss > self._limit:
+            trim()
+            self._limit = max(self._limit, self._process.memory_info().rss + self.slack)
+
+
+def unaligned_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """It fits into any hole of its size. Use it only to copy through, as kernels heed alignment."""
+    if device.type != "cpu" or not (count := math.prod(shape)):
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype).view(shape)

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from unbroken.heap import unaligned_empty
+
 # What a hidden parameter knows without its values.
 _METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "element_size", "itemsize"}
@@ -89,7 +91,7 @@ class BlockWeights:
     def packed(self, rank: int, size: int) -> Tensor:
         """What FSDP2 would all-gather: a row of bytes for each worker, with ours filled in."""
         widths = self._widths(size)
-        packed = self.rows[0].new_empty(size, sum(widths), dtype=torch.uint8)
+        packed = unaligned_empty((size, sum(widths)), torch.uint8, self.rows[0].device)
         for rows, room in zip(self.rows, packed[rank].split(widths), strict=True):
             room[: rows.nbytes] = rows.reshape(-1).view(torch.uint8)
         return packed

@@ -118,7 +118,8 @@ class ByRows(Layout):
             for number, (_, unit) in enumerate(pairs)
             if unit.layer is not None
         }
-        return OnDemand([block for block, _ in pairs], self._group, keeps_changes).opened(layers)
+        blocks = [block for block, _ in pairs]
+        return OnDemand(blocks, self._group, self._fsdp.trimmer, keeps_changes).opened(layers)
 
 
 def _splits(weight: Tensor) -> bool:

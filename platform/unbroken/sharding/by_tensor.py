@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from unbroken import heap
 from unbroken.digests import is_plain
 from unbroken.distributed.group import WorkerGroup
 from unbroken.sharding.layout import Layout
@@ -49,6 +50,7 @@ class ByTensor(Layout):
 
     @contextlib.contextmanager
     def whole(self, model: nn.Module, copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        heap.trim()  # the copy would not fit into the holes that the gradients have left
         for weight, copy in copies.items():
             whole = torch.empty_like(weight)
             copy.data = whole.copy_(copy.data) if self.rows[weight] else whole

@@ -23,7 +23,11 @@ from torch.utils._pytree import tree_map_only
 
 from unbroken.digests import tensors_in
 from unbroken.distributed.group import WorkerGroup
+from unbroken.heap import Trimmer, unaligned_empty
 from unbroken.sharding.block_weights import BlockWeights, calls_through, padded_numel, unobserved
+
+# The holes that a CPU's heap may have. With less, more of each pass goes to page faults.
+_SLACK_BLOCKS, _LEAST_SLACK_BYTES = 12, 2**26
 
 
 class Collectives(Protocol):
@@ -45,12 +49,16 @@ class Fsdp:
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
         self.units: list[Unit] = []
+        self.trimmer = Trimmer()
         self.collectives: Collectives | None = None  # during a pass
         self.is_in_forward = False
         self.tokens: list[Tensor] = []  # of the blocks that the backward pass will need
 
     def add(self, weights: Sequence[Tensor], layer: nn.Module | None, mesh: DeviceMesh) -> None:
         """Cut the whole `weights` to this worker's rows. The root comes last, with no `layer`."""
+        if self.group.device.type == "cpu":
+            slack = _SLACK_BLOCKS * sum(weight.nbytes for weight in weights)
+            self.trimmer.slack = max(self.trimmer.slack, slack, _LEAST_SLACK_BYTES)
         self.units.append(Unit(self, weights, layer, mesh))
         if layer is None:
             with torch.no_grad():
@@ -265,7 +273,7 @@ class _Collective:
         self._run = run
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
+        return unaligned_empty(size, dtype, device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         self._run(output_tensor, input_tensor)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unbroken.distributed.group import WorkerGroup
 
-_CHUNK = 2**20
+_CHUNK, _CHUNK_IN_CACHE = 2**20, 2**16  # for a GPU and for a CPU. They change no bit.
 _BITS = 21  # of a scaled value, so that the squares of a chunk add up to less than 2⁶³
 _LARGEST_EXPONENT = 126  # of a scale that fp32 can hold
 
@@ -28,7 +28,7 @@ def spread_norm(tensors: Sequence[Tensor], group: WorkerGroup) -> float:
     sums = [
         (_widened(chunk) * scale).square_().sum(dtype=torch.int64)
         for tensor in flat
-        for chunk in tensor.split(_CHUNK)
+        for chunk in tensor.split(_CHUNK_IN_CACHE if tensor.is_cpu else _CHUNK)
     ]
     return math.sqrt(sum(group.gather(sum(torch.stack(sums).tolist()) if sums else 0))) / scale
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from unbroken.distributed.group import WorkerGroup
+from unbroken.heap import Trimmer
 from unbroken.sharding.block_weights import BlockWeights, calls_through, rows_of, unobserved
 from unbroken.sharding.requests import Request, Requests
 
@@ -17,10 +18,14 @@ class OnDemand:
     """A block is whole while it runs. One whose weights are used in any other way stays whole."""
 
     def __init__(
-        self, blocks: Sequence[BlockWeights], group: WorkerGroup, keeps_changes: bool
+        self,
+        blocks: Sequence[BlockWeights],
+        group: WorkerGroup,
+        trimmer: Trimmer,
+        keeps_changes: bool,
     ) -> None:
         self._blocks, self._group, self._keeps_changes = blocks, group, keeps_changes
-        self._requests = Requests(group, self._serve)
+        self._requests = Requests(group, self._serve, trimmer)
 
     @contextlib.contextmanager
     def opened(self, layers: Mapping[int, nn.Module]) -> Iterator[None]:

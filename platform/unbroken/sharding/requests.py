@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import WorkerLostError
+from unbroken.heap import Trimmer
 
 
 class Request(NamedTuple):
@@ -29,8 +30,8 @@ _NOTHING = Request(-1)
 
 
 class Requests:
-    def __init__(self, group: WorkerGroup, serve: Serve) -> None:
-        self._group, self._serve = group, serve
+    def __init__(self, group: WorkerGroup, serve: Serve, trimmer: Trimmer) -> None:
+        self._group, self._serve, self._trimmer = group, serve, trimmer
 
     def make(self, request: Request, own: Any) -> None:
         """Return once it has been served."""
@@ -60,6 +61,7 @@ class Requests:
 
     def _serve_next(self, mine: Request, own: Any) -> Request | None:
         """Returns `mine` if that was served, None if nobody asked, and else another request."""
+        self._trimmer.trim_if_grown()
         everyone = (Request._make(numbers) for numbers in self._group.gather_numbers(mine))
         waiting = [(rank, each) for rank, each in enumerate(everyone) if each != _NOTHING]
         if not waiting:

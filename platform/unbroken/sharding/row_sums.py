@@ -40,7 +40,7 @@ class RowSums:
         self._bucket_of = {w: number for number, bucket in enumerate(self._buckets) for w in bucket}
         self._unsplit = [weight for weight in weights if weight not in self._bucket_of]
         self._unsplit_sum = GatheredSum(self._unsplit, group)
-        self._requests = Requests(group, self._serve)
+        self._requests = Requests(group, self._serve, fsdp.trimmer)
         self.serving = self._requests.serving
         self._streams: Any = torch.get_device_module(group.device)
         self._stream = self._streams.Stream()
