@@ -97,10 +97,11 @@ def test_any_number_of_microbatches_sums_to_the_same_bits_on_any_group(clusters)
 
 
 def share_memory(obstacle):
-    if obstacle and dist.get_rank() == 1:
-        setattr(os, obstacle, {"memfd_create": refuse, "getpid": os.getppid}[obstacle])
     group = WorkerGroup(dist.get_rank(), 2, CPU)
-    group.connect("one name")
+    with pytest.MonkeyPatch.context() as patch:
+        if obstacle and group.rank == 1:
+            patch.setattr(os, obstacle, {"memfd_create": refuse, "getpid": os.getppid}[obstacle])
+        group.connect("one name")
     rows = torch.full((2, 2**20), group.rank + 1.0)
     sent = traffic.between("ab", lambda: group.all_gather_rows(rows))
     assert [row.unique().tolist() for row in rows] == [[1], [2]]

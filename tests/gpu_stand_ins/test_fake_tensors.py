@@ -72,6 +72,8 @@ def _what_meta_lacks(monkeypatch):
     monkeypatch.setattr(
         sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None
     )
+    # Here a tensor on that device is not one that waits for its values.
+    monkeypatch.setattr("unbroken.recipes.setup.initialized", lambda _, model, blocks: [model])
     autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda _, **options: autocast("cpu", **options))
 

@@ -213,9 +213,12 @@ def test_a_compiled_layer_may_be_a_block_but_may_not_hold_one():
         blocks_of(Deep(), torch.compile(layers))
 
 
-def test_a_stage_that_holds_much_of_the_model_is_split_further():
+def test_a_stage_that_holds_much_of_the_model_is_split_further_if_little_is_left_over():
     stages = nn.Sequential(nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9)), nn.Linear(9, 1))
     assert list(blocks_of(Deep(), stages)) == ["0.0", "0.1", "1"]
+    stage = nn.Linear(9, 9)
+    stage.small_part = nn.Sequential(nn.Linear(9, 2))
+    assert list(blocks_of(Deep(), nn.Sequential(stage, nn.Linear(9, 1)))) == ["0", "1"]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class BackwardWatch:
         self._expected: dict[int, float] = dict.fromkeys(self._bucket_of, 1)
         self._has_seen_a_pass = False
         self._send: Callable[[], None] | None = None
-        self._streams = None if weights[0].is_cpu else torch.get_device_module(weights[0].device)
+        self._streams = torch.cuda if weights[0].is_cuda else None
         for index in self._bucket_of:
             # Weakly, as the garbage collector cannot see all of a cycle through a tensor's hooks.
             hook = functools.partial(BackwardWatch._on_arrival, weakref.proxy(self), index)

@@ -194,7 +194,8 @@ class WorkerGroup:
             if self._exchange.shares_memory:
                 self._exchange.all_gather(rows)
             else:  # gloo's all-gather would take a hop for each worker
-                dist.all_to_all_single(rows, rows.clone(), group=_host_channel(dist.group.WORLD))
+                channel = _host_channel(dist.group.WORLD, self.device)
+                dist.all_to_all_single(rows, rows.clone(), group=channel)
         return rows.tolist()
 
     @functools.cached_property
@@ -211,16 +212,22 @@ def _gradients_process_group(device: torch.device) -> Any:
     for group in dist.distributed_c10d._world.pg_map:
         if group.group_desc == _GRADIENTS:
             return group
-    world: Any = dist.group.WORLD
-    backend = world._get_backend(device)
-    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
-    return dist.new_group(timeout=backend.options._timeout, group_desc=_GRADIENTS)
+    return dist.new_group(timeout=_timeout(dist.group.WORLD, device), group_desc=_GRADIENTS)
 
 
 @functools.lru_cache(maxsize=1)
-def _host_channel(world: Any) -> Any:
+def _host_channel(world: Any, device: torch.device) -> Any:
     """A gloo group of all workers."""
-    return world if world.name() == "gloo" else dist.new_group(backend="gloo")
+    if world.name() == "gloo":
+        return world
+    return dist.new_group(backend="gloo", timeout=_timeout(world, device))
+
+
+def _timeout(world: Any, device: torch.device) -> Any:
+    """A new group would get torch's default, which a long evaluation on rank 0 can exceed."""
+    backend = world._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
+    return backend.options._timeout
 
 
 def pack_message(message: object, size: int) -> Tensor:

@@ -153,6 +153,11 @@ def _not_traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For gathering, which neither a recipe's inference mode nor a function mode should see."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
+    """For gathering, which no inference mode, function mode or torch.func transform should see."""
+    with (
+        torch._C._DisableFuncTorch(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield

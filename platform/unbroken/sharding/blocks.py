@@ -14,7 +14,9 @@ from unbroken.errors import InputError
 from unbroken.recipes.recipe import Recipe, overrides
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_LARGEST_SHARE = 0.25  # of the model. A larger block is split further if it has blocks inside.
+# A block with more than the first share of the model gives way to the blocks inside it, if those
+# have more than the second share of its weights. The rest of it would be whole throughout a pass.
+_LARGEST_SHARE, _INNER_SHARE = 0.25, 0.75
 
 
 def blocks_of(recipe: Recipe, model: nn.Module) -> dict[str, nn.Module]:
@@ -61,9 +63,9 @@ class _Finder:
         for child in parent.children():
             inner = list(self.within(child))
             could_be = isinstance(parent, _CONTAINERS) and not self.fault(child)
-            yield from (
-                [child] if could_be and not (inner and _size(child) > self._largest) else inner
-            )
+            size = _size(child)
+            gives_way = size > self._largest and sum(map(_size, inner)) > _INNER_SHARE * size
+            yield from [child] if could_be and not gives_way else inner
 
     def fault(self, block: nn.Module) -> str | None:
         if getattr(getattr(block, "forward", None), "__func__", None) is nn.Module.forward:

@@ -21,9 +21,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_map_only
 
-from unbroken.digests import tensors_in
 from unbroken.distributed.group import WorkerGroup
 from unbroken.heap import Trimmer, unaligned_empty
+from unbroken.sharding import escapes
 from unbroken.sharding.block_weights import BlockWeights, calls_through, padded_numel, unobserved
 
 # The holes that a CPU's heap may have. With less, more of each pass goes to page faults.
@@ -105,16 +105,19 @@ class Unit:
         fully_shard(self.holder, mesh=mesh, reshard_after_forward=layer is not None)
         self._use_our_collectives()
         shapes = [tuple(weight.shape) for weight in weights]
+        self._hooks: list[Any] = []
         pairs: Any = zip(weights, self.holder.parameters(recurse=False), strict=True)
         for index, (weight, sharded) in enumerate(pairs):
             weight.data = sharded.detach().to_local().data
             if sharded.requires_grad:
-                weight.register_post_accumulate_grad_hook(functools.partial(self._hand_over, index))
+                hand_over = functools.partial(self._hand_over, index)
+                self._hooks.append(weight.register_post_accumulate_grad_hook(hand_over))
                 sharded.register_post_accumulate_grad_hook(_drop_gradient)
         self.block = BlockWeights(weights, shapes)
         self._whole: list[Tensor] = []  # FSDP2's, whose memory comes and goes
         self._handed_over: set[int] = set()
         self._is_pinned = False
+        self._views: list[Tensor] = []  # of whole weights, which the recipe can still reach
         self._token = torch.empty(0, device=fsdp.group.device, requires_grad=True)
 
     def _use_our_collectives(self) -> None:
@@ -134,6 +137,9 @@ class Unit:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         wrapping = calls_through(self.layer, self._call) if self.layer else contextlib.nullcontext()
+        for hook in self._hooks:  # it takes the gradient away, so any of the recipe's go first
+            hooks = hook.hooks_dict_ref()
+            hooks[hook.id] = hooks.pop(hook.id)
         self.block.hide(self._pin)
         self.holder.on_swap = self._follow
         try:
@@ -142,6 +148,9 @@ class Unit:
         finally:
             self.holder.on_swap = None
             self.block.rest()
+            while self._views:  # reading one after its memory has gone would crash the process
+                view = self._views.pop()
+                view.data = view.data.clone()
             if self._is_pinned:
                 self._set_pinned(False)
             self.holder.reshard()
@@ -153,9 +162,13 @@ class Unit:
             self.block.hide(self._pin)
 
     def _call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.block.is_shown and torch._C._are_functorch_transforms_active():
+            self._pin()  # no token can pass through torch.func
         if self.block.is_shown:  # it is pinned, or is being computed again for its backward pass
-            return call(*args, **kwargs)
-        result: Any = None
+            result = call(*args, **kwargs)
+            self._note_views([*escapes.returned(result)])
+            return result
+        result = None
         has_graph = False
 
         def run(token: Tensor) -> Tensor:
@@ -164,7 +177,7 @@ class Unit:
             with torch._C._EnableTorchFunction():
                 result = call(*args, **kwargs)
             has_graph = torch.is_grad_enabled() and torch.autograd._get_sequence_nr() != nodes
-            self._watch(tensors_in(result))
+            self._watch([*escapes.returned(result)])
             return token.clone()
 
         with torch._C.DisableTorchFunction():
@@ -177,12 +190,24 @@ class Unit:
         return result
 
     def _watch(self, outputs: list[Tensor]) -> None:
-        memories = {whole.untyped_storage().data_ptr() for whole in self._whole}
+        if self._note_views(outputs):
+            self._pin()
         for output in outputs:
-            if output.layout == torch.strided and output.untyped_storage().data_ptr() in memories:
-                self._pin()
-            elif output.grad_fn:
+            if output.grad_fn:
                 output.register_hook(self._pin_if_in_forward)
+
+    def _note_views(self, outputs: list[Tensor]) -> bool:
+        """Whether the call has let a view of a weight out."""
+        memories = {whole.untyped_storage().data_ptr() for whole in self._whole}
+        views = [
+            tensor
+            for tensor in (*outputs, *escapes.kept(self.layer or self.holder))
+            if not isinstance(tensor, nn.Parameter)  # which follows its block by itself
+            and torch._C._has_storage(tensor)
+            and tensor.untyped_storage().data_ptr() in memories
+        ]
+        self._views += views
+        return bool(views)
 
     def _pin_if_in_forward(self, _: Tensor) -> None:
         """The loss itself takes a gradient through the block, as a gradient penalty does."""

@@ -158,6 +158,8 @@ class RowSums:
         leaves = {rank: range(number, number + 1) for rank, number in senders.items()}
         mine = [] if own is None else [own.view(-1)]
         if (size := self._group.size) == 1:
+            if mine[0].is_cuda:  # FSDP2 would reuse its memory without waiting for our stream
+                mine[0].record_stream(self._stream)
             return {leaves[0]: mine[0]}
         owned = [[leaves[rank]] if rank in leaves else [] for rank in range(size)]
         dtype, length = next(iter(widths)).dtype, size * sum(widths.values())

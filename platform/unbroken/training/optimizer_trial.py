@@ -21,7 +21,7 @@ from unbroken.training.iterate import Iterate
 from unbroken.training.master_weights import MasterWeights
 from unbroken.training.optimizers import step_function, weights_of
 
-_STEPS = 3
+_STEPS = 8  # RAdam, for one, changes its rule in the sixth
 _SIZES = (37, 5, 3)  # of a stand-in's axes. They are odd, so that vector kernels leave a tail.
 _ALL = slice(None)
 
@@ -43,6 +43,11 @@ def require_shardable(optimizer: Optimizer, setup: Setup, layout: Layout) -> Non
     """On one worker too, so that a run which starts there can go on on many."""
     if (mode := setup.settings.sharding) == "none":
         return
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        raise InputError(
+            f"With sharding={mode}, a hook on the optimizer's step would see only one worker's "
+            "share. Clip with max_grad_norm, and change weights in before_step()."
+        )
     refusal = (
         f"sharding={mode} needs an optimizer that updates each {_NEEDS[mode]} by itself, and in a "
         f"trial {type(optimizer).__name__}"
