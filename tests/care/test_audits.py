@@ -104,6 +104,15 @@ class Shrinking(Small):
             return super().forward(x)
 
 
+class ShrinkingLater(Small):
+    """The audit that first sees it has no copy of the weights."""
+
+    def loss(self, model, batch):
+        if model.training and self.step > 2:
+            model[0].weight.data *= 0.9
+        return super().loss(model, batch)
+
+
 class Communicating(Small):
     def loss(self, model, batch):
         if dist.is_initialized():
@@ -202,6 +211,7 @@ def audits(run="run"):
         (Reseeded, {"loader_workers": 2}),
         (Masked, {}),
         (Shrinking, {"microbatches": 1}),
+        (ShrinkingLater, {"microbatches": 1}),
         (ActNorm, {"microbatches": 1}),
         (Tempered, {"microbatches": 1}),
         (Annealed, {"microbatches": 1}),
@@ -235,6 +245,7 @@ def test_nor_on_several_workers(recipe):
         (ForgetfulActNorm, {"microbatches": 1}, "0.bias", "as ActNorm changes"),
         (Tempered, {}, "the recipe's state", "Move that to before_step()"),
         (Shrinking, {}, "0.weight", "The forward pass changes"),
+        (ShrinkingLater, {}, "0.weight", "The forward pass changes"),
     ],
 )
 def test_an_unsound_recipe_is_named_once_and_trains_on(recipe, settings, tensor, cause, capsys):
