@@ -26,11 +26,11 @@ DEEP = Work(width=1280, depth=24, batch_size=256, max_steps=40, lr=1e-4)
 Shares = dict[str, Tensor]
 
 
-def optimizer(rounds: int = 5) -> None:
+def optimizer(rounds: int = 3) -> None:
     _race("optimizer", "ZeRO", _with_zero, rounds)
 
 
-def model(rounds: int = 5) -> None:
+def model(rounds: int = 3) -> None:
     _race("model", "FSDP2", _with_fsdp, rounds)
 
 

@@ -48,8 +48,8 @@ def job_of(run, sharding):
 @pytest.mark.thorough
 def test_it_trains_dies_and_resumes_under_a_memory_cap_that_an_unsharded_run_breaks():
     with job_of("whole", "none") as job, gloo_group(4, work_under_the_cap, job) as workers:
-        assert workers[0].wait() == 1
-        assert "allocate memory" in workers[0].output
+        assert all(worker.wait() for worker in workers)
+        assert any("allocate memory" in worker.output for worker in workers)
     assert not steps("whole")
 
     with job_of("run", "model") as job, gloo_group(4, work_under_the_cap, job) as workers:

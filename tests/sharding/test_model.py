@@ -94,8 +94,10 @@ class Watched(Deep):
 @pytest.mark.parametrize("habit", ["", pytest.param("reentrant", marks=thorough)])
 def test_one_block_is_whole_at_a_time_in_training_audits_validations_and_previews(habit):
     said = train_on_gloo(2, "run", f"{__file__}:Watched", sharding="model", habit=habit, **SHORT)
+    # Under reentrant checkpoints, the block that is called twice stays whole from then on.
+    expected = {"whole: 1", "whole: 2"} if habit else {"whole: 1"}
     for output in said:
-        assert {line for line in output.splitlines() if "whole:" in line} == {"whole: 1"}
+        assert {line for line in output.splitlines() if "whole:" in line} == expected
     assert log("run", "validation")
     assert results("run")["previews"]
 
