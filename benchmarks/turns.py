@@ -67,7 +67,11 @@ class Loop:
         self._tell_family(psutil.Process.resume)
         start = time.perf_counter()
         self._clock.send(cores)
-        end = self._clock.recv()
+        try:
+            end = self._clock.recv()
+        except EOFError:
+            self._process.join(30)  # so that it can print its own error
+            raise SystemExit(f"{self._name} ended in the middle of a turn.") from None
         self._tell_family(psutil.Process.suspend)
         return end - start
 
