@@ -118,7 +118,7 @@ from recipes import Awkward
 def fail(*_):
     raise torch.distributed.DistBackendError("NCCL error: no route to the peer")
 
-group._all_gather_single = fail
+group.all_gather_single = fail
 
 class Unreachable(Awkward): ...
 """
