@@ -18,7 +18,7 @@ from tests.support.processes import run_on_gloo
 from unbroken.distributed.buckets import HEADER_BYTES
 from unbroken.distributed.gradients import GradientSum
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import share
+from unbroken.microbatches import share
 from unbroken.randomness import CPU
 
 # A letter names each rank's node. The number is that of the microbatches.

@@ -19,6 +19,7 @@ from train_fns import digits
 from train_fns.dit import DiT, Text
 from train_fns.guidance import Guidance, GuidedRecipe, extrapolate
 from train_fns.image_recipe import BlockCount, ConditionalOptions, LayerSize, SamplerSteps, Splits
+from train_fns.latents import load_latents
 from train_fns.pretrained import LatentCoder, Source, TextEncoder
 
 MOST_CACHED_CAPTIONS = 1024  # data with more distinct captions is encoded anew in each step
@@ -62,6 +63,9 @@ class Flow(GuidedRecipe):
         vae: Source | None = Field(
             None, description="Work in the latents of this diffusers VAE: a hub name or folder."
         )
+        latent_column: str | None = Field(
+            None, description="`data` is shards with the latents of `vae` in this field."
+        )
         patch_size: PositiveInt = Field(2, description="Side of the square that makes a token.")
         width: LayerSize = Field(64, multiple_of=4, description="Width of the transformer.")
         blocks: BlockCount = Field(2, description="Its blocks, each with attention.")
@@ -86,6 +90,10 @@ class Flow(GuidedRecipe):
                 raise ValueError("captions need an encoder, as in text_encoder=google-t5/t5-small")
             if self.text_encoder and (self.captions is False or isinstance(self.labels, str)):
                 raise ValueError("with text_encoder, the condition is a caption and not a label")
+            if self.latent_column and not self.vae:
+                raise ValueError("latent_column needs the autoencoder that made them, as vae=NAME")
+            if self.latent_column and (self.flip or self.image_size or self.channels):
+                raise ValueError("flip, image_size and channels are for images, and not latents")
             return self
 
     options: Options
@@ -108,21 +116,40 @@ class Flow(GuidedRecipe):
 
     def datasets(self) -> Splits:
         options, data = self.options, self.settings.data
+        if options.latent_column:
+            return self._latents(options.latent_column)
         if not options.text_encoder:
             return super().datasets()
         if data is None:
-            train, validation = map(digits.with_captions, self.load(None, options))
+            captioned, held_out = map(digits.with_captions, self.load(None, options))
             self._note_captions(digits.CAPTIONS)
-            return train, validation
+            return captioned, held_out
         size, channels, captions = options.image_size, options.channels, options.captions or True
-        splits = unbroken.load_images(data, image_size=size, channels=channels, captions=captions)
-        self.shape = splits[0].shape
-        self._note_captions(sorted(set(splits[0].captions)))
-        return splits
+        train, validation = unbroken.load_images(
+            data, image_size=size, channels=channels, captions=captions, splits=self.settings.splits
+        )
+        self.shape = train.shape
+        is_streamed = isinstance(train, unbroken.ShardSet)
+        seen = train.captions[:MOST_KEPT_CAPTIONS] if is_streamed else train.captions
+        self._note_captions(sorted(set(seen)), are_all=not is_streamed)
+        return train, validation
 
-    def _note_captions(self, distinct: Sequence[str]) -> None:
+    def _latents(self, column: str) -> Splits:
+        options = self.options
+        captions = (options.captions or True) if options.text_encoder else False
+        found = load_latents(
+            self.settings.data, column, options.labels, captions, self.settings.splits
+        )
+        self.shape, self.num_classes = found.shape, len(found.classes)
+        self._names_in_data = found.classes
+        if captions:
+            first = range(min(len(found.train), MOST_KEPT_CAPTIONS))
+            self._note_captions(sorted({found.train[index][1] for index in first}), are_all=False)
+        return found.train, found.validation
+
+    def _note_captions(self, distinct: Sequence[str], are_all: bool = True) -> None:
         self.num_classes = 0
-        self.has_few_captions = len(distinct) <= MOST_CACHED_CAPTIONS
+        self.has_few_captions = are_all and len(distinct) <= MOST_CACHED_CAPTIONS
         self.kept_captions = distinct[:: math.ceil(len(distinct) / MOST_KEPT_CAPTIONS)]
 
     def data_summary(self) -> dict[str, Any]:
@@ -138,7 +165,11 @@ class Flow(GuidedRecipe):
         options, encoder = self.options, None
         if options.text_encoder:
             encoder = TextEncoder(options.text_encoder, options.max_tokens, self.has_few_captions)
-        vae = LatentCoder(options.vae, self.shape) if options.vae else None
+        vae = (
+            LatentCoder(options.vae, self.shape, bool(options.latent_column))
+            if options.vae
+            else None
+        )
         size = (options.patch_size, options.width, options.blocks, options.heads)
         text_width = encoder.width if encoder else 0
         network = DiT(vae.shape if vae else self.shape, self.num_classes, text_width, *size)
@@ -146,9 +177,10 @@ class Flow(GuidedRecipe):
 
     def loss(self, model: Any, batch: list[Any]) -> Tensor:
         """(v((1 - t)·noise + t·data, t) - (data - noise))²."""
-        data, count = self.augment(model, batch[0]) / 127.5 - 1, len(batch[0])
-        if model.vae:
-            data = model.vae.encode(data)
+        data, count = batch[0], len(batch[0])
+        if not self.options.latent_column:
+            data = self.augment(model, data) / 127.5 - 1
+            data = model.vae.encode(data) if model.vae else data
         if model.text_encoder:
             dropped = torch.rand(count, device=self.device) < self.options.label_dropout
             labels, text = self.null_labels(count), model.text_encoder(batch[1]).without(dropped)

@@ -43,6 +43,7 @@ class ImageRecipe(unbroken.Recipe):
 
     shape: Shape = digits.SHAPE
     _names_in_data: Sequence[str] = ()
+    _inherited_splits: Any = None  # with the data of an earlier stage
 
     @functools.cached_property
     def class_names(self) -> Sequence[str]:
@@ -57,15 +58,18 @@ class ImageRecipe(unbroken.Recipe):
         is_conditional = isinstance(options, ConditionalOptions)
         labels = options.labels if isinstance(options, ConditionalOptions) else False
         if data is None:
-            if options.image_size or options.channels or labels is not is_conditional:
+            has_options = options.image_size or options.channels or self.settings.splits
+            if has_options or labels is not is_conditional:
                 raise unbroken.InputError(
-                    "These settings are for your own images: image_size, channels and labels do "
-                    "not apply to the bundled digits. Add data=PATH."
+                    "These settings are for your own images: image_size, channels, labels and "
+                    "splits do not apply to the bundled digits. Add data=PATH."
                 )
             self.num_classes = digits.CLASSES if is_conditional else 0
             return digits.load_digits()
+        size, channels = options.image_size, options.channels
+        splits = self.settings.splits or self._inherited_splits
         train, validation = unbroken.load_images(
-            data, image_size=options.image_size, channels=options.channels, labels=labels
+            data, image_size=size, channels=channels, labels=labels, splits=splits
         )
         self.shape, self.num_classes = train.shape, len(train.classes)
         self._names_in_data = train.classes

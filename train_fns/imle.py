@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Subset
 
 import unbroken
 from train_fns.image_recipe import ImageRecipe, LayerSize, Splits
@@ -24,18 +24,18 @@ MOST_TASKS = 64  # every worker gets each task's result, of 12 bytes an example
 VALIDATION_POOL = 1024
 
 
-class Numbered(Dataset[tuple[Tensor, int]]):
-    """Each image with its index, in place of its label."""
+class Numbered(Subset[tuple[Tensor, int]]):
+    """Each image with its index, in place of its label. A Subset keeps the order of shards."""
 
     def __init__(self, images: Any) -> None:
-        self._images = images
+        super().__init__(images, range(len(images)))
         self.fingerprint = getattr(images, "fingerprint", None)
 
-    def __len__(self) -> int:
-        return len(self._images)
+    def __getitem__(self, index: Any) -> tuple[Tensor, int]:
+        return self.dataset[index][0], index
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self._images[index][0], index
+    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
+        return list(map(self.__getitem__, indices))
 
 
 class IMLE(ImageRecipe):

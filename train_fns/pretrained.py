@@ -91,7 +91,8 @@ class TextEncoder(Frozen):
 class LatentCoder(Frozen):
     """Between images in [-1, 1] and latents, which are scaled as the autoencoder's config says."""
 
-    def __init__(self, source: str | Path, shape: Shape) -> None:
+    def __init__(self, source: str | Path, shape: Shape, is_latent: bool = False) -> None:
+        """`shape` is that of the images, or of their latents."""
         super().__init__()
         with _loading("diffusers", "vae", source) as diffusers:
             self.autoencoder = _load_autoencoder(diffusers, str(source))
@@ -101,6 +102,13 @@ class LatentCoder(Frozen):
             self.channels, self.is_grey = config["in_channels"], shape[0] == 1
             _, depth, side, _ = self.encode(torch.zeros(1, 1, _PROBE_SIDE, _PROBE_SIDE)).shape
         stride = _PROBE_SIDE // side
+        if is_latent:
+            if shape[0] != depth:
+                raise unbroken.InputError(
+                    f"The latents have {shape[0]} channels, and those of vae={source} have "
+                    f"{depth}. Name the autoencoder that made them."
+                )
+            self.is_grey, shape = False, (self.channels, shape[1] * stride, shape[2] * stride)
         if shape[0] not in (1, self.channels) or shape[1] % stride or shape[2] % stride:
             raise unbroken.InputError(
                 f"The images are {'×'.join(map(str, shape))}, which vae={source} cannot take. "

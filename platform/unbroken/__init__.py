@@ -11,8 +11,12 @@ if TYPE_CHECKING:
     from unbroken.api import resume as resume
     from unbroken.api import sweep as sweep
     from unbroken.api import train as train
-    from unbroken.datasets.images.loading import ImageSet as ImageSet
+    from unbroken.datasets.buckets import Buckets as Buckets
+    from unbroken.datasets.images.image_set import ImageSet as ImageSet
     from unbroken.datasets.images.loading import load_images as load_images
+    from unbroken.datasets.mixture import Mixture as Mixture
+    from unbroken.datasets.shards.loading import ShardSet as ShardSet
+    from unbroken.datasets.shards.loading import load_shards as load_shards
     from unbroken.debugging.check.command import check as check
     from unbroken.errors import DivergedError as DivergedError
     from unbroken.errors import InputError as InputError
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
     from unbroken.evaluation.trained import TrainedModel as TrainedModel
     from unbroken.evaluation.trained import load_model as load_model
     from unbroken.launching.launch import Result as Result
+    from unbroken.precomputing import precompute as precompute
     from unbroken.randomness import reseed as reseed
     from unbroken.recipes.phase import Phase as Phase
     from unbroken.recipes.recipe import Recipe as Recipe
@@ -34,23 +39,28 @@ __version__ = "0.1.0"
 # Imported on first use, so that `unbroken --help` does not wait for torch.
 _HOMES = {
     "Audio": "samples.returned",
+    "Buckets": "datasets.buckets",
     "Captioned": "samples.returned",
     "Checkpointer": "adapter.checkpointer",
     "DivergedError": "errors",
     "Free": "settings.schema",
-    "ImageSet": "datasets.images.loading",
+    "ImageSet": "datasets.images.image_set",
     "InputError": "errors",
+    "Mixture": "datasets.mixture",
     "Options": "settings.schema",
     "Phase": "recipes.phase",
     "Recipe": "recipes.recipe",
     "Result": "launching.launch",
     "SeekableLoader": "adapter.loader",
+    "ShardSet": "datasets.shards.loading",
     "SweepResult": "sweeps.results",
     "TrainedModel": "evaluation.trained",
     "UnbrokenError": "errors",
     "check": "debugging.check.command",
     "load_images": "datasets.images.loading",
     "load_model": "evaluation.trained",
+    "load_shards": "datasets.shards.loading",
+    "precompute": "precomputing",
     "reseed": "randomness",
     "resume": "api",
     "sweep": "api",

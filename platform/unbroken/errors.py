@@ -22,6 +22,14 @@ class NewerFormatError(InputError):
     """A later release wrote this file."""
 
 
+class DamagedExampleError(InputError):
+    """An example of a shard cannot be decoded. The arguments are its name and the reason."""
+
+    def __str__(self) -> str:
+        advice = "Mend it, or set skip_damaged=true to leave out and count such examples."
+        return f"The example {self.args[0]} is damaged: {self.args[1]}. {advice}"
+
+
 class DivergedError(UnbrokenError):
     """The loss or the gradients stayed non-finite, so the run was ended."""
 

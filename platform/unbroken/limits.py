@@ -48,6 +48,8 @@ TRAININGS = Limit(
 )
 SWEEP_COUNT = Limit(1_000_000, "for a count in a space")
 
+SHARDS = Limit(1_000_000, "shards in a brace pattern")
+BUCKETS = Limit(65_536, "buckets", "Round the keys, so that more examples share one.")
 IMAGE_PIXELS = Limit(80_000_000, "pixels in an image")
 LABEL_BYTES = Limit(10_000_000, "bytes in a label")
 REPEATED_BYTES = Limit(1_000_000_000, "bytes that tensors declare and the file does not hold")

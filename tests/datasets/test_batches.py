@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from tests.support.recipes import Augmented
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.datasets.order import DataOrder, permute
-from unbroken.distributed.microbatches import microbatch_count, share
+from unbroken.microbatches import microbatch_count, share
 
 
 @given(st.integers(1, 20_000), st.integers(16, 9000), st.integers(0, 2**70), st.integers(0, 99))
@@ -60,7 +60,9 @@ def test_microbatches_cover_a_batch_and_none_is_empty_or_oversized(data):
 
 def test_augmentation_follows_the_key():
     batches = Batches(Augmented(10, seed=0))
-    first, again, other = (batches[BatchRequest((key,), np.arange(4))]["x"] for key in (1, 1, 2))
+    first, again, other = (
+        batches[BatchRequest((key,), np.arange(4))].batch["x"] for key in (1, 1, 2)
+    )
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
 
@@ -69,5 +71,5 @@ def test_augmentation_follows_the_key():
 def test_the_shortcut_for_tensors_gives_what_collation_would(indices):
     dataset = TensorDataset(torch.randn(5, 2), torch.arange(5))
     request = BatchRequest((0,), np.array(indices))
-    slow = Batches(dataset, torch.utils.data.default_collate)[request]
-    torch.testing.assert_close(Batches(dataset)[request], slow, rtol=0, atol=0)
+    slow = Batches(dataset, torch.utils.data.default_collate)[request].batch
+    torch.testing.assert_close(Batches(dataset)[request].batch, slow, rtol=0, atol=0)

@@ -10,8 +10,8 @@ from tests.support.processes import run_on_gloo
 from unbroken.distributed import shared_memory
 from unbroken.distributed.gradients import GradientSum, InPlaceGradients, joint_norm
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import share
 from unbroken.distributed.tree import join_siblings
+from unbroken.microbatches import share
 from unbroken.training.control import ControlMessage, Votes
 
 CPU = torch.device("cpu")

@@ -18,7 +18,7 @@ from tests.support.runs import bits, steps, train
 from unbroken.distributed import buckets
 from unbroken.distributed.gradients import GradientSum
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import share
+from unbroken.microbatches import share
 
 LAYERS = 4
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unbroken.distributed.microbatches import share
 from unbroken.distributed.tree import TreeSum, join_siblings, subtrees_of
+from unbroken.microbatches import share
 
 
 def bracket(left, right):

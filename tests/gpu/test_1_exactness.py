@@ -142,7 +142,7 @@ def test_compile(monkeypatch, tmp_path):
 
 def fetch_from_the_device():
     batches = Batches(TensorDataset(torch.arange(9, device=DEVICE)))
-    ((batch,),) = batches.stream([BatchRequest(("key",), np.array([7, 2]))], processes=1)
+    (((batch,), _),) = batches.stream([BatchRequest(("key",), np.array([7, 2]))], processes=1)
     assert batch.tolist() == [7, 2]
 
 

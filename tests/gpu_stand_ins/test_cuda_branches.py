@@ -148,7 +148,7 @@ def test_the_data_key_seeds_every_gpu(gpu_generators):
         return [torch.rand((), generator=generator).item() for generator in gpu_generators]
 
     batches = Batches(Augmented(3, seed=0), augment)
-    first, again, other = (batches[BatchRequest((key,), np.arange(2))] for key in "aab")
+    first, again, other = (batches[BatchRequest((key,), np.arange(2))].batch for key in "aab")
     assert first == again
     assert not set(first) & set(other)
 

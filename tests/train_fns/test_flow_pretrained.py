@@ -1,6 +1,8 @@
 """`flow` with the real transformers and diffusers, on tiny models that are built here."""
 
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -145,3 +147,25 @@ def test_unfit_parts_are_refused():
     config.write_text(config.read_text().replace('layers": 1', 'layers": 2'))
     with pytest.raises(InputError, match="lacks the weight"):
         TextEncoder("encoder", 4, True)
+
+
+@pytest.mark.parametrize("captioned", [True, False])
+def test_it_trains_on_the_latents_that_the_example_precomputes(captioned, monkeypatch):
+    save_encoder(), save_vae(), save_photos()
+    for file in [] if captioned else list(Path("photos").iterdir()):
+        (folder := Path("photos", "cat" if file.stem < "2" else "dog")).mkdir(exist_ok=True)
+        file.rename(folder / file.name)
+    flags = ["--vae", "vae", "--local", *["--captions"] * captioned]
+    monkeypatch.setattr(sys, "argv", ["latents.py", "photos", "latents", *flags])
+    runpy.run_path(str(Path(flow.__file__).parents[1] / "examples/latents.py"), run_name="__main__")
+    settings = SETTINGS | {"data": "latents", "latent_column": "latent"}
+    settings |= {} if captioned else {"text_encoder": None}
+    train("whole", "flow", **settings)
+    train("broken", "flow", stop_at=2, **settings)
+    train("broken", "flow", **settings)
+    assert bits("broken") == bits("whole")
+    with pytest.raises(InputError, match="no field 'z'"):
+        train("other", "flow", **settings | {"latent_column": "z"})
+    shutil.rmtree("latents")
+    model = unbroken.load_model("whole")
+    assert model.sample(2, **({} if captioned else {"labels": ["dog"]})).shape == (2, 3, 6, 8)

@@ -6,10 +6,11 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from unbroken.adapter.ddp import current_group
-from unbroken.datasets.batches import Batches, BatchRequest, Collate, dataset_size
+from unbroken.datasets.batches import Batches, BatchRequest, Collate
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError
 from unbroken.randomness import generators_preserved
+from unbroken.settings.schema import Settings
 
 
 class SeekableLoader:
@@ -32,13 +33,18 @@ class SeekableLoader:
         pin_memory: bool = False,
     ) -> None:
         group = current_group()
-        size = dataset_size(dataset, "training")
-        if not 0 < batch_size * group.size <= size:
-            raise InputError(f"{size} examples cannot fill {group.size} batches of {batch_size}.")
-        self._order = DataOrder(size, batch_size * group.size, seed, shuffle, drop_last=True)
-        self._rank = group.rank
-        self._shard = slice(group.rank * batch_size, (group.rank + 1) * batch_size)
         self._batches = Batches(dataset, collate_fn)
+        arrangement = self._batches.arrangement
+        if not 0 < batch_size * group.size <= (size := arrangement.size):
+            raise InputError(f"{size} examples cannot fill {group.size} batches of {batch_size}.")
+        if arrangement.key_names:
+            raise InputError(
+                "SeekableLoader gives a worker one batch a step, and Buckets needs several in some "
+                "steps. Train it with a Recipe."
+            )
+        order = DataOrder(size, batch_size * group.size, seed, shuffle, True, group.size)
+        self._order = arrangement.order(order, Settings().shuffle_window)
+        self._rank = group.rank
         self._num_workers = num_workers
         self._pin_memory = pin_memory
 
@@ -50,11 +56,11 @@ class SeekableLoader:
         """(step, batch) for the steps `done + 1` to `total`, through any number of epochs."""
         order = self._order
         requests = (
-            BatchRequest((order.seed, "data", step, self._rank), order.batch(step)[self._shard])
+            BatchRequest((order.seed, "data", step, self._rank), order.microbatch(step, self._rank))
             for step in range(done, total)
         )
         batches = self._batches.stream(requests, self._num_workers, self._pin_memory)
         for step in range(done + 1, total + 1):
             with generators_preserved():
-                batch = next(batches)
+                batch = next(batches).batch
             yield step, batch

@@ -7,11 +7,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from unbroken.datasets.loader_workers import prefetched
+from unbroken.datasets.arrangement import arrangement_of, groups_of, items_of
+from unbroken.datasets.loader_workers import BATCHES_AHEAD, prefetched
 from unbroken.datasets.order import Indices
-from unbroken.errors import InputError
+from unbroken.datasets.prefetch import with_blocks_fetched
+from unbroken.errors import DamagedExampleError
 from unbroken.events import EventSink, ignore
 from unbroken.randomness import CPU, seed_generators
 
@@ -23,36 +25,71 @@ class BatchRequest(NamedTuple):
     indices: Indices
 
 
-def dataset_size(dataset: Any, role: str) -> int:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not indexable:
-        raise InputError(
-            f"The {role} data is a {type(dataset).__name__}. It must be a map-style data set, with "
-            "__len__ and __getitem__, because a resume seeks to its examples."
-        )
-    if len(dataset) == 0:
-        raise InputError(f"The {role} data is empty.")
-    return len(dataset)
+class Damaged(NamedTuple):
+    position: int  # the example's index in the data set
+    text: str  # its name, and what is wrong with it
 
 
-class Batches(Dataset[Any]):
+class Loaded(NamedTuple):
+    batch: Any  # None if every example was damaged
+    damaged: tuple[Damaged, ...] = ()  # the examples that were left out
+
+
+class Batches(Dataset[Loaded]):
     """A data set indexed by BatchRequest. Each collated batch depends on its request alone."""
 
-    def __init__(self, dataset: Any, collate: Collate | None = None) -> None:
-        self.dataset = dataset
-        self._collate = collate
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Collate | None = None,
+        role: str = "training",
+        skips_damaged: bool = False,
+    ) -> None:
+        self.dataset, self.arrangement = dataset, arrangement_of(dataset, role)
+        self._collate, self._skips_damaged = collate, skips_damaged
 
-    def __getitem__(self, request: BatchRequest) -> Any:
+    def __getitem__(self, request: BatchRequest) -> Loaded:
         dataset = self.dataset
         if type(dataset) is TensorDataset and self._collate is None:
             rows = torch.from_numpy(request.indices)
-            return [t.index_select(0, to_device(rows, t.device)) for t in dataset.tensors]
-        seed_generators(*request.key)
-        indices = request.indices.tolist()
+            return Loaded([t.index_select(0, to_device(rows, t.device)) for t in dataset.tensors])
         with _one_thread():
-            fetch_many = getattr(dataset, "__getitems__", None)
-            examples = fetch_many(indices) if fetch_many else [dataset[i] for i in indices]
-            return (self._collate or default_collate)(examples)
+            examples, damaged = self._examples(request)
+            is_lost = len(damaged) == len(request.indices)
+            return Loaded(
+                None if is_lost else (self._collate or default_collate)(examples), damaged
+            )
+
+    def _examples(self, request: BatchRequest) -> tuple[list[Any], tuple[Damaged, ...]]:
+        seed_generators(*request.key)
+        try:
+            return items_of(self.dataset, request.indices.tolist()), ()
+        except DamagedExampleError:
+            if not self._skips_damaged:
+                raise
+        seed_generators(*request.key)
+        examples, damaged = [], []
+        for index in request.indices.tolist():
+            try:
+                examples += items_of(self.dataset, [index])
+            except DamagedExampleError as error:
+                damaged.append(Damaged(index, ": ".join(error.args)))
+        return examples, tuple(damaged)
+
+    def passes(self, indices: Indices, size: int) -> list[Indices]:
+        """`indices` in batches of at most `size`, each within one bucket."""
+        buckets = [indices[own] for _, own in groups_of(self.arrangement.keys(indices))]
+        return [own[start : start + size] for own in buckets for start in range(0, len(own), size)]
+
+    def fetched(
+        self, requests: Iterable[BatchRequest], in_use: int = 1, report: EventSink = ignore
+    ) -> Generator[BatchRequest, None, None]:
+        """The requests, each once it needs nothing from storage. See `with_blocks_fetched`."""
+        if not self.arrangement.has_blocks:
+            yield from requests
+        else:
+            blocks = self.arrangement.blocks
+            yield from with_blocks_fetched(requests, lambda r: blocks(r.indices), in_use, report)
 
     def stream(
         self,
@@ -60,13 +97,17 @@ class Batches(Dataset[Any]):
         processes: int,
         pin: bool = False,
         report: EventSink = ignore,
-    ) -> Generator[Any, None, None]:
-        """The batches in order, prefetched by `processes` loader workers if that is not 0."""
+    ) -> Generator[Loaded, None, None]:
+        """The batches in order, decoded ahead by `processes` loader workers if that is not 0."""
         tensors = self.dataset.tensors if isinstance(self.dataset, TensorDataset) else ()
-        if not processes or not all(tensor.is_cpu for tensor in tensors):  # forks cannot use CUDA
-            yield from map(self.__getitem__, requests)
-        else:
-            yield from prefetched(self, requests, processes, pin, report)
+        if not all(tensor.is_cpu for tensor in tensors):  # forks cannot use CUDA
+            processes = 0
+        in_use = BATCHES_AHEAD * processes + 1
+        with contextlib.closing(self.fetched(requests, in_use, report)) as ready:
+            if processes:
+                yield from prefetched(self, ready, processes, pin, report)
+            else:
+                yield from map(self.__getitem__, ready)
 
 
 def _pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -23,6 +23,7 @@ from unbroken.wording import listed
 if TYPE_CHECKING:
     from unbroken.datasets.batches import BatchRequest
 
+BATCHES_AHEAD = 2  # for each worker
 _MOST_DEATHS = 3  # over the same few batches
 _DYING_SECONDS = 0.5  # a worker's pipes can fail just before its death shows
 
@@ -50,8 +51,12 @@ def prefetched(
         loader = _start(batches, requests, pin_memory=pin, **options)
         try:
             for batch in loader:
+                if isinstance(batch, UnbrokenError):
+                    raise batch
                 pending.popleft()
                 yield batch
+        except UnbrokenError:
+            raise
         except Exception:
             if not (death := _describe_death(loader._workers)):
                 raise
@@ -62,7 +67,9 @@ def prefetched(
                 worker.kill()  # a frozen one ignores the shutdown
         return None
 
-    while death := (yield from load(new_requests(), num_workers=processes)):
+    while death := (
+        yield from load(new_requests(), num_workers=processes, prefetch_factor=BATCHES_AHEAD)
+    ):
         report(Warned(f"{death}. New ones take over, and no batch changes."))
         # One at a time, so that a death now shows which batch causes it.
         deaths = 1
@@ -75,10 +82,23 @@ def prefetched(
                 )
 
 
+class _OurErrorsAsValues(Dataset[Any]):
+    """DataLoader would bury their messages in a traceback."""
+
+    def __init__(self, batches: Dataset[Any]) -> None:
+        self._batches = batches
+
+    def __getitem__(self, request: "BatchRequest") -> Any:
+        try:
+            return self._batches[request]
+        except UnbrokenError as error:
+            return error
+
+
 def _start(batches: Dataset[Any], requests: Iterable[Any], **options: Any) -> Any:
     loader: Any = iter(
         DataLoader(
-            batches,
+            _OurErrorsAsValues(batches),
             sampler=requests,
             batch_size=None,
             collate_fn=_require_picklable,

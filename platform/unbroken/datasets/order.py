@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from unbroken.microbatches import cut_batch
 from unbroken.randomness import key_bytes
 
 Indices = NDArray[np.int64]
@@ -22,7 +23,7 @@ def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ (words >> np.uint64(31))
 
 
-def permute(positions: Indices, size: int, seed: int, epoch: int) -> Indices:
+def permute(positions: Indices, size: int, seed: int | str, epoch: int) -> Indices:
     """Where the keyed permutation of range(size) sends `positions`, without a table of that size.
 
     A Feistel network permutes the smallest square that covers the range. Whatever lands outside
@@ -48,13 +49,28 @@ def _permuted_block(start: int, stop: int, size: int, seed: int, epoch: int) -> 
 
 @dataclass(frozen=True)
 class DataOrder:
-    """Which examples make up the batch of each step. Steps and epochs count from 0 here."""
+    """Which examples make up the batch of each step. Steps and epochs count from 0 here.
+
+    This one shuffles the whole data set. Shards, mixtures and buckets have subclasses.
+    """
 
     size: int
     batch_size: int
     seed: int
     shuffle: bool = True
     drop_last: bool = False
+    microbatches: int = 1
+
+    def shared_fields(self) -> tuple[int, int, int, bool, bool, int]:
+        """For making a subclass's order with the same batches."""
+        return (
+            self.size,
+            self.batch_size,
+            self.seed,
+            self.shuffle,
+            self.drop_last,
+            self.microbatches,
+        )
 
     @functools.cached_property
     def epoch_size(self) -> int:
@@ -82,3 +98,26 @@ class DataOrder:
         last = min(first + block_size, self.size)
         block = _permuted_block(first, last, self.size, self.seed, epoch)
         return block[start - first : stop - first]
+
+    def cut(
+        self, step: int, workers: int = 1, in_rounds: bool = False
+    ) -> tuple[list[range], list[range]]:
+        """Each microbatch's positions in that step's batch, and each worker's microbatches."""
+        length = self.batch_length(step)
+        return cut_batch(length, self.batch_size, self.microbatches, workers, in_rounds)
+
+    def microbatch(self, step: int, number: int) -> Indices:
+        own = self.cut(step)[0][number]
+        return self.batch(step)[own.start : own.stop]
+
+    def is_ragged(self, step: int) -> bool:
+        """Whether the step has extra microbatches, of odd sizes. Only buckets make such steps."""
+        return False
+
+    def first_examples(self, steps: int) -> Indices:
+        """Those of the first batches, in an order that is cheap to read."""
+        return np.concatenate([self.batch(step) for step in range(steps)])
+
+    def sample(self, count: int, seed: int) -> Indices:
+        """Examples from all over the data, whatever the run's own seed and `shuffle`."""
+        return permute(np.arange(count), self.size, seed, epoch=-1)  # an epoch that no run has

@@ -16,9 +16,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from unbroken.distributed.microbatches import share
 from unbroken.distributed.shared_memory import SharedMemory
 from unbroken.distributed.tree import join_siblings
+from unbroken.microbatches import share
 
 Owned = Sequence[Sequence[range]]  # each rank's subtrees
 

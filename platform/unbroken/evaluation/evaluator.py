@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,20 +16,19 @@ from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.datasets.batches import Batches, BatchRequest, to_device
 from unbroken.datasets.order import Indices
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import share
 from unbroken.evaluation.model_copy import model_with
 from unbroken.evaluation.sample_scores import SampleScorer
-from unbroken.evaluation.sampling import batch_ranges, draw_preview
+from unbroken.evaluation.sampling import draw_preview
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.events import EventSink, Stop, Warned
 from unbroken.metrics import Metric, finite_or_none
+from unbroken.microbatches import share
 from unbroken.numerics import autocast, local_device
 from unbroken.progress_bar import Track, no_progress_bar, progress_bar
 from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.losses import (
     BatchMeans,
     as_floats,
-    count_targets,
     join_phases,
     named_losses,
     weighted_means,
@@ -122,9 +122,9 @@ class Evaluator:
         with _attributes_restored(self._setup.recipe), self._model_with(weights) as model:
             if validates:
                 for prefix, (batches, examples) in self._sets(full=True).items():
-                    if len(first := examples[: self._batch_size]):
-                        _, means = self._pass(model, prefix, batches, first, 0)
-                        found += [f"{prefix}_{name}" for name in means]
+                    first = self._requests(prefix, batches, examples[: self._batch_size])[0]
+                    _, means = self._pass(model, prefix, batches, first, 0)
+                    found += [f"{prefix}_{name}" for name in means]
                 found += [f"val_{name}" for name in self._metrics(model)]
             if samples and not self._group.rank:
                 count = min(settings.preview_count, settings.sample_batch_size)
@@ -132,7 +132,8 @@ class Evaluator:
         return found
 
     def _sets(self, full: bool) -> dict[str, tuple[Batches, Indices]]:
-        sets = {"val": (self._data.validation, np.arange(self._data.validation_size))}
+        validation, size = self._data.validation, self._data.validation_size
+        sets = {"val": (validation, np.arange(size))} if validation else {}
         return sets | {"train_eval": (self._data.train, self._train_examples)} if full else sets
 
     @functools.cached_property
@@ -142,7 +143,7 @@ class Evaluator:
         validation_batch = self._settings.val_batch_size or order.batch_size
         count = math.ceil(self._data.validation_size / validation_batch)
         count = min(count or _TRAIN_BATCHES_WITHOUT_VALIDATION, order.steps_per_epoch)
-        return np.concatenate([order.batch(step) for step in range(count)])
+        return order.first_examples(count)
 
     @contextlib.contextmanager
     def _model_with(self, weights: Mapping[str, Any]) -> Iterator[nn.Module]:
@@ -152,31 +153,34 @@ class Evaluator:
     def _mean_losses(
         self, model: nn.Module, purpose: str, batches: Batches, examples: Indices
     ) -> dict[str, float]:
-        spans = batch_ranges(len(examples), self._batch_size)
+        requests = self._requests(purpose, batches, examples)
+        ends = itertools.accumulate((len(request.indices) for request in requests), initial=0)
+        spans = list(itertools.starmap(range, itertools.pairwise(ends)))
+        own = share(len(requests), self._group.rank, self._group.size)
+        with contextlib.closing(batches.fetched(requests[own.start : own.stop])) as fetched:
 
-        def measure(index: int) -> BatchMeans:
-            indices = examples[spans[index].start : spans[index].stop]
-            return self._pass(model, purpose, batches, indices, index)
+            def measure(index: int) -> BatchMeans:
+                next(fetched, None)
+                return self._pass(model, purpose, batches, requests[index], index)
 
-        return weighted_means(self._map(f"Computing {purpose}_loss", measure, spans))
+            return weighted_means(self._map(f"Computing {purpose}_loss", measure, spans))
+
+    def _requests(self, purpose: str, batches: Batches, examples: Indices) -> list[BatchRequest]:
+        """The seeds ignore the step and the weights, so every evaluation sees the same noise."""
+        passes, seed = batches.passes(examples, self._batch_size), self._settings.val_seed
+        return [BatchRequest((seed, purpose, "data", n), own) for n, own in enumerate(passes)]
 
     def _pass(
-        self, model: nn.Module, purpose: str, batches: Batches, indices: Indices, number: int
+        self, model: nn.Module, purpose: str, batches: Batches, request: BatchRequest, number: int
     ) -> BatchMeans:
-        """The seeds ignore the step and the weights, so every evaluation sees the same noise."""
         setup, seed = self._setup, self._settings.val_seed
-        fetch = functools.partial(
-            batches.__getitem__, BatchRequest((seed, purpose, "data", number), indices)
-        )
-        batch, count = fetch(), float(len(indices))
-        if setup.counts_targets:
-            count = count_targets(setup.recipe, batch)
-        if not count:
+        loaded = batches[request]
+        if not (count := float(setup.count(loaded, len(request.indices)))):
             return 0, {}
-        unused = [batch]  # a loss may change its batch in place, so each call gets its own
+        unused = [loaded.batch]  # a loss may change its batch in place, so each call gets its own
 
         def measure(phase: str, loss: Loss, with_gradients: bool = False) -> dict[str, float]:
-            own = to_device(unused.pop() if unused else fetch(), setup.device)
+            own = to_device(unused.pop() if unused else batches[request].batch, setup.device)
             seed_generators(seed, purpose, "loss", number, *seed_key(phase))
             try:
                 with torch.set_grad_enabled(with_gradients), autocast(self._settings, setup.device):

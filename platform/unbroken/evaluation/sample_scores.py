@@ -11,17 +11,18 @@ from torch import Tensor, nn
 
 from unbroken import limits
 from unbroken.datasets.batches import BatchRequest, to_device
-from unbroken.datasets.order import permute
+from unbroken.datasets.order import Indices
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError
 from unbroken.evaluation.features import load_features
 from unbroken.evaluation.sampling import Sampler, batch_ranges
 from unbroken.randomness import seed_generators
-from unbroken.recipes.recipe import require_sample
+from unbroken.recipes.recipe import NoImagesError, require_sample
 from unbroken.recipes.setup import Setup
 from unbroken.samples.returned import are_images, as_uint8, describe
 
 NEIGHBOURS = 3
+_TRIED = 64  # real images, where two would not be typical
 _BLOCK_VALUES = 2**24  # how many pairwise distances are in memory at a time
 
 # Takes a progress bar's title, a function of a batch's number and the batches. See evaluator.py.
@@ -40,7 +41,8 @@ class SampleScorer:
         self.real_count = min(size, settings.eval_real_images or settings.eval_samples)
         seed_generators(settings.val_seed, "features")
         self.features = load_features(features, setup.device)
-        images = self._real_images(range(2))
+        may_differ = setup.data.train.arrangement.key_names or settings.skip_damaged
+        images = self._real_images(range(min(self.real_count, _TRIED) if may_differ else 2))
         self._shape = images.shape[1:]
         self.features(as_uint8(images))
 
@@ -54,6 +56,11 @@ class SampleScorer:
             return {}
         scores = compare(samples.to(device), real.to(device))
         return {f"{name}_{self.features.name}": value for name, value in scores.items()}
+
+    @functools.cached_property
+    def _real_examples(self) -> Indices:
+        """Taken from a seeded shuffle, since the training data may be sorted by class."""
+        return self._setup.data.order.sample(self.real_count, self._setup.settings.val_seed)
 
     @functools.cached_property
     def _real_features(self) -> Tensor:
@@ -76,20 +83,31 @@ class SampleScorer:
 
     @torch.no_grad()
     def _real_images(self, positions: range) -> Tensor:
-        """Taken from a seeded shuffle, since the training data may be sorted by class."""
+        indices = self._real_examples[positions.start : positions.stop]
+        passes = self._setup.data.train.passes(indices, len(indices))
+        parts = [part for own in passes for part in self._images_of(own, positions.start)]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise NoImagesError("Samples cannot be compared with real images of several sizes.")
+        if not parts:
+            raise InputError(f"{len(indices)} real images in a row are damaged. Mend the data.")
+        return torch.cat(parts)
+
+    def _images_of(self, indices: Indices, start: int) -> list[Tensor]:
+        """Nothing if all are damaged."""
         seed, device = self._setup.settings.val_seed, self._setup.device
-        indices = permute(np.array(positions), self._setup.data.order.size, seed, epoch=-1)
-        batch = self._setup.data.train[
-            BatchRequest((seed, "real", "data", positions.start), indices)
+        batch, damaged = self._setup.data.train[
+            BatchRequest((seed, "real", "data", start), indices)
         ]
-        seed_generators(seed, "real", "images", positions.start)
+        if not (count := len(indices) - len(damaged)):
+            return []
+        seed_generators(seed, "real", "images", start)
         images = self._setup.recipe.images(to_device(batch, device))
-        if not are_images(images, len(positions)):
+        if not are_images(images, count):
             raise InputError(
-                f"images() must return a tensor of shape ({len(positions)}, C, H, W) with 1, 3 or "
+                f"images() must return a tensor of shape ({count}, C, H, W) with 1, 3 or "
                 f"4 channels, but returned {describe(images)}."
             )
-        return images.to(device)
+        return [images.to(device)]
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:

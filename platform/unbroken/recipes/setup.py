@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from unbroken.checkpointing.manifest import Details
-from unbroken.datasets.batches import Batches, dataset_size
+from unbroken.datasets.arrangement import hidden_arrangement
+from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError
 from unbroken.randomness import seed_generators
+from unbroken.recipes.losses import count_targets
 from unbroken.recipes.meta_init import initialized
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
@@ -100,6 +102,15 @@ class Setup:
             return checked_phases(self.recipe.build_phases(self.model))
         return {"": Phase(self.recipe.loss, self.recipe.build_optimizer(self.model))}
 
+    def count(self, loaded: Loaded, requested: int) -> float:
+        """The terms that the loss averages over, in a batch of so many `requested` examples."""
+        examples = requested - len(loaded.damaged)
+        return (
+            count_targets(self.recipe, loaded.batch)
+            if examples and self.counts_targets
+            else examples
+        )
+
     def follow(self, details: Details | None) -> None:
         """Count targets only if the run did so when it saved these, so that it keeps its bits."""
         if details and not details.counts_targets:
@@ -121,23 +132,35 @@ class Data:
             raise InputError("datasets() must return (train, validation), or (train, None).")
         train, validation = found
         collate = recipe.collate if overrides(recipe, "collate") else None
-        self.train = Batches(train, collate)
-        self.validation = Batches(validation, collate)
-        self.validation_size = 0 if validation is None else dataset_size(validation, "validation")
-        size = dataset_size(train, "training")
+        self.train = Batches(train, collate, "training", settings.skip_damaged)
+        self.validation = None
+        arrangements = {"training": self.train.arrangement}
+        if validation is not None:
+            self.validation = Batches(validation, collate, "validation", settings.skip_damaged)
+            arrangements["validation"] = self.validation.arrangement
+        self.validation_size = self.validation.arrangement.size if self.validation else 0
         self.fingerprints = {
-            role: fingerprint
-            for role, dataset in (("training", train), ("validation", validation))
-            if isinstance(fingerprint := getattr(dataset, "fingerprint", None), str)
+            role: own.fingerprint
+            for role, own in arrangements.items()
+            if own.fingerprint is not None
         }
+        if warning := hidden_arrangement(train):
+            warnings.warn(warning, stacklevel=1)
+        size = self.train.arrangement.size
         if settings.drop_last and size < settings.batch_size:
             raise InputError(
                 f"drop_last=true leaves no batch: batch_size={settings.batch_size}, "
                 f"and there are {size} training examples."
             )
-        self.order = DataOrder(
-            size, settings.batch_size, settings.seed, settings.shuffle, settings.drop_last
+        order = DataOrder(
+            size,
+            settings.batch_size,
+            settings.seed,
+            settings.shuffle,
+            settings.drop_last,
+            settings.microbatches,
         )
+        self.order = self.train.arrangement.order(order, settings.shuffle_window)
 
 
 def _summarises_its_data(recipe_type: type[Recipe]) -> bool:

@@ -72,7 +72,16 @@ class Settings(Options):
     )
     seed: NonNegativeInt = _setting(0, "Seeds the initial weights, the data order and all noise.")
     data: str | None = _setting(None, "Where the data is, for recipes that take a path or URI.")
+    splits: dict[Literal["train", "validation"], str | tuple[str, ...]] | None = _setting(
+        None, "The files or folders of `data` for `train` and `validation`, if names do not say."
+    )
     shuffle: bool = _setting(True, "Use a new order in each epoch.")
+    shuffle_window: Count = _setting(
+        128, "For shards: how many of their blocks are shuffled together, over all microbatches."
+    )
+    skip_damaged: Free[bool] = _setting(
+        False, "For shards: leave out and count examples that cannot be decoded, and go on."
+    )
     drop_last: bool = _setting(False, "Leave out the short batch at the end of each epoch.")
     loader_workers: Free[NonNegativeInt] = _setting(0, "Processes per worker that prefetch data.")
 

@@ -152,8 +152,11 @@ class DiskFolder(Folder):
         path = self.path / name
         return _stamp(path.stat()) if path.is_file() else None
 
-    def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
-        return dict(_walk(self.path, "", skip, ())) if self.path.is_dir() else {}
+    def walk(self, skip: Callable[[str], bool], flat: bool = False) -> dict[str, Stamp]:
+        def skips(name: str) -> bool:
+            return skip(name) or (flat and (self.path / name).is_dir())
+
+        return dict(_walk(self.path, "", skips, ())) if self.path.is_dir() else {}
 
     def write(self, name: str, content: Content, cached: bool = True) -> None:
         target = self.path / name

@@ -109,8 +109,8 @@ class Folder(ABC):
         """None if `name` is missing or is a folder."""
 
     @abstractmethod
-    def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
-        """Every file at any depth, leaving out the files and folders whose name `skip` accepts."""
+    def walk(self, skip: Callable[[str], bool], flat: bool = False) -> dict[str, Stamp]:
+        """Every file, at any depth unless `flat`, but for the files and folders to `skip`."""
 
     @abstractmethod
     def write(self, name: str, content: Content, cached: bool = True) -> None:

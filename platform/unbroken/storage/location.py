@@ -13,6 +13,7 @@ _URI = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 # Up to the last "@", because secret keys hold slashes that people forget to escape.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/@:]*:(?!\d+/)\S*@")
 _SECRET_PARAMETER = re.compile(r"(?<=[?&])\w*(?:secret|token|key|signature)\w*=[^&\s]*&?", re.I)
+_PATTERN = re.compile(r"[*?]|\[.+\]|\{.+\}")
 _JOB_UPLOAD = re.compile(r".*/runtime_resources/working_dir_files/[^/]+/?")
 
 
@@ -71,6 +72,11 @@ class Location:
 
 def is_uri(text: str) -> bool:
     return _URI.match(text) is not None and not text.startswith("file://")
+
+
+def is_pattern(text: str) -> bool:
+    """Whether a path may be a glob or a brace pattern."""
+    return _PATTERN.search(text) is not None
 
 
 def local_path(text: str) -> str:

@@ -196,8 +196,8 @@ class ObjectFolder(Folder):
         info = _retried(lambda: self._filesystem.get_file_info(self._path(name)))
         return _stamp(info) if info.is_file else None
 
-    def walk(self, skip: Callable[[str], bool]) -> dict[str, Stamp]:
-        found = self._find("", recursive=True)
+    def walk(self, skip: Callable[[str], bool], flat: bool = False) -> dict[str, Stamp]:
+        found = self._find("", recursive=not flat)
         files = {path: _stamp(info) for path, info in found.items() if info.is_file}
         return {name: stamp for name, stamp in files.items() if not any(map(skip, name.split("/")))}
 

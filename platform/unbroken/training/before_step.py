@@ -8,7 +8,7 @@ from typing import Any
 
 from unbroken.activity import Activity
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import share
+from unbroken.microbatches import share
 from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.setup import Setup
 

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from unbroken.activity import Activity
-from unbroken.datasets.batches import BatchRequest, to_device
+from unbroken.datasets.batches import BatchRequest, Loaded, to_device
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import cut_batch, in_order
 from unbroken.events import EventSink, Warned, ignore
-from unbroken.recipes.losses import count_targets
+from unbroken.microbatches import in_order
 from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
 
@@ -41,9 +40,11 @@ class MicrobatchFeed:
             report=report,
         )
         self.targets: list[float] = []  # of every microbatch in the step that was taken last
-        self._read_ahead: list[Any] = []
+        self.damaged: list[str] = []  # the examples that were left out of that step
+        self._read_ahead: list[Loaded] = []
         self._report = report = ignore if group.rank else report  # all would say the same
-        self._counts_targets = setup.counts_targets
+        # Then a microbatch's weight is known only once it has been read.
+        self._must_count = setup.counts_targets or setup.settings.skip_damaged
         can_count = overrides(setup.recipe, "count_targets")
         self._left_to_search = 0 if can_count else _SEARCHED_FOR_IGNORED_LABELS
         if can_count and not setup.counts_targets:
@@ -59,9 +60,8 @@ class MicrobatchFeed:
 
     def cut(self, step: int) -> tuple[list[range], list[range]]:
         """Each microbatch's positions in that step's batch, and each worker's microbatches."""
-        settings, length = self._setup.settings, self._setup.data.order.batch_length(step)
-        size, in_rounds = self._group.size, settings.sharding == "model"
-        return cut_batch(length, settings.batch_size, settings.microbatches, size, in_rounds)
+        in_rounds = self._setup.settings.sharding == "model"
+        return self._setup.data.order.cut(step, self._group.size, in_rounds)
 
     def requests(self, step: int) -> Iterator[BatchRequest]:
         """The examples of each of this worker's microbatches."""
@@ -77,13 +77,21 @@ class MicrobatchFeed:
         numbers = shares[self._group.rank]
         counts: list[float] = [len(own) for own in positions]
         fetches: list[Callable[[], Any]] = [lambda: self._on_device(self._next())] * len(numbers)
-        if self._counts_targets or passes != 1:
+        if self._must_count or passes != 1:
             held = [self._next() for _ in numbers]
             # A loss may change its batch in place, which the next phase must not see.
             fetches = [functools.partial(self._on_device, batch, passes > 1) for batch in held]
-        if self._counts_targets:  # before any backward pass, so fp16 sees a plain batch's scale
-            own = [count_targets(self._setup.recipe, batch) for batch in held]
-            counts = in_order(itertools.chain(*self._group.gather(own)), shares)
+        if self._must_count:  # before any backward pass, so fp16 sees a plain batch's scale
+            own = [
+                (
+                    self._setup.count(loaded, len(positions[number])),
+                    [d.text for d in loaded.damaged],
+                )
+                for number, loaded in zip(numbers, held, strict=True)
+            ]
+            everyone = in_order(itertools.chain(*self._group.gather(own)), shares)
+            counts = [count for count, _ in everyone]
+            self.damaged = [name for _, names in everyone for name in names]
         self.targets, self._total = counts, math.fsum(counts) or 1
         return [self._microbatch(*pair) for pair in zip(numbers, fetches, strict=True)]
 
@@ -97,19 +105,18 @@ class MicrobatchFeed:
         return [[n for n in share if self.targets[n]] for share in self.cut(step)[1]]
 
     def _request(self, step: int, number: int) -> BatchRequest:
-        indices, own = self._setup.data.order.batch(step), self.cut(step)[0][number]
         key = (self._setup.settings.seed, "data", step, number)
-        return BatchRequest(key, indices[own.start : own.stop])
+        return BatchRequest(key, self._setup.data.order.microbatch(step, number))
 
     def _microbatch(self, number: int, fetch: Callable[[], Any]) -> Microbatch:
         return Microbatch(number, self.targets[number], self.targets[number] / self._total, fetch)
 
-    def _next(self) -> Any:
+    def _next(self) -> Loaded:
         self._group.clock.enter(Activity.FETCH)
-        batch = self._read_ahead.pop() if self._read_ahead else next(self._batches)
+        loaded = self._read_ahead.pop() if self._read_ahead else next(self._batches)
         if self._left_to_search:
             self._left_to_search -= 1
-            if _has_ignored_labels(batch):
+            if _has_ignored_labels(loaded.batch):
                 self._left_to_search = 0
                 self._report(
                     Warned(
@@ -118,10 +125,11 @@ class MicrobatchFeed:
                         "passes. Add a method count_targets(batch) that counts them."
                     )
                 )
-        return batch
+        return loaded
 
-    def _on_device(self, batch: Any, as_copy: bool = False) -> Any:
-        return to_device(copy.deepcopy(batch) if as_copy else batch, self._setup.device)
+    def _on_device(self, loaded: Loaded, as_copy: bool = False) -> Any:
+        batch = copy.deepcopy(loaded.batch) if as_copy else loaded.batch
+        return to_device(batch, self._setup.device)
 
     def read_ahead(self, step: int) -> None:
         """Fetch the first microbatch of the coming `step`, while the GPU is still busy."""

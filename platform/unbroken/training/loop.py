@@ -22,10 +22,11 @@ from unbroken.training.progress import Window
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.weight_sets import RAW
-from unbroken.wording import listed
+from unbroken.wording import counted, listed
 
 T = TypeVar("T")
 
+_NAMED_DAMAGED = 20
 _SOON = 10  # steps. What is due by then needs no rehearsal.
 
 
@@ -76,9 +77,18 @@ class Loop:
         result, votes = self.stepper.step(None, audit, self.keeper.may_finish_alone)
         self.metrics = {}
         self.report(Stepped(progress.step, result.loss))
+        self._name_damaged(self.stepper.feed.damaged)
         self.auditor.after_step()
         self.keeper.check()
         return votes
+
+    def _name_damaged(self, examples: list[str]) -> None:
+        """The first few, and then ever fewer, since web data has thousands."""
+        progress = self.state.progress
+        for count, example in enumerate(examples, progress.damaged - len(examples) + 1):
+            if count <= _NAMED_DAMAGED or count.bit_count() == 1:
+                so_far = f"{counted(count, 'damaged example')} so far"
+                self.report(Warned(f"Step {progress.step} left out {example} ({so_far})."))
 
     def _observe(self, save_requested: bool = False) -> Stop | None:
         """Log, validate, preview and save, as due after this step. None of it changes the state."""
@@ -155,6 +165,8 @@ class Loop:
             summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
             if self.state.scaler.is_enabled():
                 summary["loss_scale"] = self.state.scaler.get_scale()
+            if progress.damaged:
+                summary["damaged_total"] = progress.damaged
             self._log("train", summary)
 
     def _validate(self) -> None:

@@ -78,6 +78,7 @@ class Progress:
     this_epoch: Window = field(default_factory=Window)
     # For each named phase whose latest updates were skipped: their number, first and last step.
     failing_phases: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    damaged: int = 0  # the examples that skip_damaged has left out
 
     def add(self, result: StepResult, examples: int, phases: Mapping[str, StepResult]) -> None:
         self.step += 1
@@ -94,11 +95,13 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         state = dataclasses.asdict(self)
-        if not self.failing_phases:  # so that a run without phases keeps the file of format 1
-            del state["failing_phases"]
+        for newer in ("failing_phases", "damaged"):
+            if not state[newer]:  # so that a run without them keeps the file of format 1
+                del state[newer]
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         windows = ("since_log", "since_validation", "this_epoch")
+        self.damaged = 0  # a state that has none leaves the count out
         vars(self).update(state, **{name: Window(**state[name]) for name in windows})
         self.last = state["last"] and StepResult(**state["last"])

@@ -1,8 +1,9 @@
 """One training step, with the same bits on any number of workers. Start at `Stepper.step`."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -12,9 +13,9 @@ from unbroken.activity import Activity
 from unbroken.distributed.buffers import Buffers
 from unbroken.distributed.gradients import InPlaceGradients
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import in_order
 from unbroken.errors import WorkerLostError
 from unbroken.events import EventSink, Info, Warned, ignore
+from unbroken.microbatches import in_order
 from unbroken.numerics import autocast
 from unbroken.randomness import seed_generators
 from unbroken.recipes.losses import as_floats, named_losses, weighted_means
@@ -115,12 +116,31 @@ class Stepper:
 
         result = StepResult.of_phases(results) if results else self._idle()
         state.advance(result, results)
+        state.progress.damaged += len(self.feed.damaged)
         self._group.clock.step = state.step
         self.is_midway = self._is_first = False
         if self._lost:
             raise self._lost
         # A single worker has not voted yet. It does so now, after the GPU sync, for late signals.
         return result, self._votes or Votes.merge(self._group.gather(self._vote()))
+
+    @contextlib.contextmanager
+    def _compiler_stance(self) -> Iterator[None]:
+        """Compile the shape of each bucket, however many, and never a batch of an odd size.
+
+        At its limit on recompilations torch turns to eager code, wherever this process then is.
+        """
+        data = self._state.setup.data
+        with contextlib.ExitStack() as stance:
+            if buckets := data.train.arrangement.key_names:
+                config = torch._dynamo.config
+                limits = ("recompile_limit", "accumulated_recompile_limit")
+                stance.enter_context(
+                    config.patch({n: getattr(config, n) * len(buckets) for n in limits})
+                )
+            if data.order.is_ragged(self._state.step) or self.feed.damaged:
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
 
     def _or_alone(self, work: Callable[[], T]) -> T:
         """Half a step cannot be saved or undone. So if a worker is lost, a survivor finishes it."""
@@ -140,8 +160,9 @@ class Stepper:
         step = self._state.step
         due = [phase for phase in self._phases if phase.is_due(step) and phase.name not in results]
         microbatches = self.feed.take(step, passes=len(due))
-        for phase in due if any(self.feed.targets) else ():
-            results[phase.name] = self._run_phase(phase, microbatches)
+        with self._compiler_stance() if self._settings.compile else contextlib.nullcontext():
+            for phase in due if any(self.feed.targets) else ():
+                results[phase.name] = self._run_phase(phase, microbatches)
 
     def _run_phase(self, phase: TrainingPhase, microbatches: list[Microbatch]) -> StepResult:
         state = self._state

@@ -33,7 +33,7 @@ def in_class_folders():
 
 def contents(dataset):
     """The images, channels last, and the labels, fetched as the training loop fetches them."""
-    images, labels = Batches(dataset)[BatchRequest((0,), np.arange(len(dataset)))]
+    images, labels = Batches(dataset)[BatchRequest((0,), np.arange(len(dataset)))].batch
     return images.permute(0, 2, 3, 1).tolist(), labels.tolist()
 
 

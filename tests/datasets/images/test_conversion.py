@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from tests.datasets.images.samples import IMAGES, contents, encoded, write
 from unbroken import InputError, load_images
@@ -150,3 +150,11 @@ def test_a_link_that_leads_nowhere_is_named(target):
     Path(write("set", {"a.png": encoded(IMAGES[0])}), "link").symlink_to(target)
     with pytest.raises(InputError, match=r"Cannot read .*set/link"):
         load_images("set")
+
+
+def test_a_tiff_with_a_reduced_copy_is_one_picture():
+    with TiffImagePlugin.AppendingTiffWriter("scan.tif", True) as file:
+        for image, kind in ((IMAGES[0], 0), (IMAGES[0, :2, :2], 1)):
+            Image.fromarray(image).save(file, "TIFF", tiffinfo={254: kind})
+            file.newFrame()
+    assert contents(load_images("scan.tif")[0])[0] == IMAGES[:1].tolist()

@@ -70,3 +70,43 @@ def test_ambiguous_class_folders_get_a_warning(capsys):
 def test_a_class_that_is_all_held_out_is_named(capsys):
     load_images(folders(["cat", "dog"]))
     assert "set: dog." in capsys.readouterr().err
+
+
+def test_what_was_understood_is_said_in_one_line_at_every_load(capsys):
+    location = folders(["train/cat", "train/dog", "train/dog", "val/cat"])
+    for _ in range(2):
+        load_images(location)
+        assert capsys.readouterr().err.endswith(
+            "/set: 3 for training (from train/cat/ and train/dog/) and 1 for validation "
+            "(from val/cat/), 3×6×5, with 2 classes: cat and dog.\n"
+        )
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        ("trainA trainB testA testB", "The images in testA and testB of"),
+        ("photos my_val_set", "The images in my_val_set of"),
+        ("00000 01000 02000", "are 00000, 01000 and 02000, which may only be folders"),
+        ("00001 00002", "which may only be folders"),
+        ("valley testudo train", None),
+        ("0 1 2", None),
+    ],
+)
+def test_a_doubtful_guess_gets_a_warning(names, warning, capsys):
+    assert len(load_images(folders(names.split()))[0].classes) == len(names.split())
+    said = capsys.readouterr().err
+    assert warning in said if warning else "trained on" not in said and "filed in" not in said
+
+
+def test_splits_can_be_named(capsys):
+    location = folders(["trainA", "trainA", "trainB", "testA", "testB", "more/cat", "more/dog"])
+    train, validation = load_images(location, splits={"train": "trainA", "validation": "testA/"})
+    assert (contents(train)[0], contents(validation)[0]) == (
+        IMAGES[:2].tolist(),
+        IMAGES[3:4].tolist(),
+    )
+    assert "(from trainA/) and 1 for validation (from testA/)" in capsys.readouterr().err
+    train, validation = load_images(location, splits={"train": "train*"})
+    assert (train.classes, len(train), len(validation)) == (("trainA", "trainB"), 2, 1)
+    assert load_images(location, splits={"train": "more"})[0].classes == ("cat", "dog")

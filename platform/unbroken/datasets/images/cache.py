@@ -16,17 +16,15 @@ from typing import TypeVar
 
 import xxhash
 
+from unbroken.datasets.cache_folder import VARIABLE, cache_root
 from unbroken.datasets.images.decoding import CacheIndex, DecodeOptions, Digests, decode
 from unbroken.datasets.images.entry import CacheDamage, CacheEntry
 from unbroken.datasets.images.files import CACHE_FOLDER, FileListing, open_files
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Sink
-from unbroken.storage.location import local_path
 
 T = TypeVar("T")
-
-_VARIABLE = "UNBROKEN_CACHE_DIR"
 
 _FORMAT = 2  # increase this whenever the same files would decode to a different entry
 _LOCK = "lock"
@@ -38,30 +36,30 @@ class CachedImages:
 
     def __init__(self, listing: FileListing, options: DecodeOptions) -> None:
         self._location, self._options = listing.folder.location.child(listing.file), options
-        self._entry = _load(listing, options)
+        self._entry: CacheEntry | None = _load(listing, options)
         self.index = self._entry.index
 
+    def __getstate__(self) -> dict[str, object]:
+        """Without the entry, since the copy may be read on another node."""
+        return vars(self) | {"_entry": None}
+
     def read(self, take: Callable[[CacheEntry], T]) -> T:
-        with contextlib.suppress(CacheDamage):
-            return take(self._entry)
+        if self._entry:
+            with contextlib.suppress(CacheDamage):
+                return take(self._entry)
         entry = _load(FileListing.of(self._location), self._options, take)
         if entry.index.fingerprints != self.index.fingerprints:
             raise InputError(
-                f"{self._entry.file} was damaged, and {self._location} has changed since it was "
-                "loaded. Restore the data, or start a new run."
+                f"The decoded images were damaged or absent, and {self._location} has changed "
+                "since it was loaded. Restore the data, or start a new run."
             )
         self._entry = entry
         try:
             return take(entry)
         except CacheDamage as damage:
             raise UnbrokenError(
-                f"{damage}, though it was just written. Set {_VARIABLE} to another disk."
+                f"{damage}, though it was just written. Set {VARIABLE} to another disk."
             ) from None
-
-
-def _cache_root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "unbroken")
-    return Path(local_path(os.environ.get(_VARIABLE) or str(usual)))
 
 
 def _load(
@@ -72,7 +70,7 @@ def _load(
     """A `failed_read` is repeated, and passes if another process has mended the entry since."""
     place = listing.folder.uri(""), listing.file
     folder_name = _key(_FORMAT, place, list(_without_defaults(options).values()))
-    folder = DiskFolder(_cache_root() / CACHE_FOLDER / folder_name)
+    folder = DiskFolder(cache_root() / CACHE_FOLDER / folder_name)
     file = folder.path / f"{_key(sorted(listing.stamps.items()))}.bin"
     sums = file.with_suffix(".sums")
 
@@ -99,13 +97,14 @@ def _load(
         return stored(may_hash=False) or entry  # with its digests mapped, so that all share them
     except OSError as error:
         raise InputError(
-            f"Cannot cache the images in {_cache_root()}: {error.strerror or error}. "
-            f"Set {_VARIABLE} to another folder."
+            f"Cannot cache the images in {cache_root()}: {error.strerror or error}. "
+            f"Set {VARIABLE} to another folder. Shards that a pattern names, such as *.parquet, "
+            "are streamed and need little room."
         ) from None
 
 
 def _without_defaults(record: DecodeOptions | CacheIndex) -> dict[str, object]:
-    """Leave out the fields for captions where unused, so that older cache entries stay valid."""
+    """Leave out the newer fields where unused, so that older cache entries stay valid."""
     values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
     return {field.name: value for field, value in values if value != field.default}
 
@@ -142,7 +141,7 @@ def _build(
     decoded: list[tuple[CacheIndex, Digests]] = []
 
     def write(sink: Sink) -> None:
-        with open_files(listing, folder.path) as files:
+        with open_files(listing, folder.path, options.splits) as files:
             decoded.append(decode(files, options, sink))
 
     folder.write(file.name, write)

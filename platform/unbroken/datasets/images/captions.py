@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from unbroken.datasets.images.examples import Example, words_in
+from unbroken.datasets.images.examples import Example
 from unbroken.datasets.images.files import DataFiles, reading
+from unbroken.datasets.splits import words_in
 from unbroken.errors import InputError
 from unbroken.wording import counted, listed
 
@@ -26,7 +27,7 @@ def named_like_captions(columns: Sequence[str]) -> list[str]:
     return exact or [name for name in columns if _WORDS.intersection(words_in(name))]
 
 
-def caption_column(files: DataFiles, texts: Sequence[str], captions: bool | str, where: str) -> str:
+def caption_column(notes: list[str], texts: Sequence[str], captions: bool | str, where: str) -> str:
     """Choose among `texts`, the columns of text in the table at `where`."""
     if isinstance(captions, str):
         if captions not in texts:
@@ -41,7 +42,7 @@ def caption_column(files: DataFiles, texts: Sequence[str], captions: bool | str,
             f"{where} has text in {listed(found)}. Choose, as in captions={listed(found[:1])}."
         )
     if found[0].lower() not in _WORDS:
-        files.notes.append(
+        notes.append(
             f"The column {found[0]!r} of {where} is taken for the captions. To confirm or change "
             f"that, name the column, as in captions={listed(found)}."
         )

@@ -28,6 +28,7 @@ from unbroken.datasets.images.pixels import (
     convert_image,
     inspect_image,
 )
+from unbroken.datasets.splits import Splits
 from unbroken.errors import InputError
 from unbroken.progress_bar import progress_bar
 from unbroken.storage.folder import Sink
@@ -51,6 +52,7 @@ class DecodeOptions:
     channels: int | None
     labels: bool | str
     captions: bool | str = False
+    splits: Splits | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class CacheIndex:
     fingerprints: list[str]  # of the training and the validation data
     notes: list[str]
     captioned: bool = False
+    sources: list[str] | None = None  # where each split was found, if the files have several
 
 
 def fingerprints_of(
@@ -128,10 +131,8 @@ def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> tuple[CacheI
     digests = np.empty((2, whole.size), "<u8")
     digests[0], digests[1] = hashes, numbers
     fingerprints = fingerprints_of(digests, target.shape, classes, own_validation)
-    captioned = bool(options.captions)
-    index = CacheIndex(
-        whole.size, own_validation, target.shape, classes, fingerprints, files.notes, captioned
-    )
+    described = files.notes, bool(options.captions), files.sources or None
+    index = CacheIndex(whole.size, own_validation, target.shape, classes, fingerprints, *described)
     return index, digests
 
 
@@ -155,20 +156,23 @@ def _choose_target(files: DataFiles, stream: ExampleStream, options: DecodeOptio
             least, greatest = min(least, info.value_range[0]), max(greatest, info.value_range[1])
         if size and has_colour and not isinstance(first, np.ndarray):
             break  # nothing is left to find out
-    shape = (channels or (3 if has_colour else 1), *(size or _most_common_size(files, sizes)))
+    shape = (
+        channels or (3 if has_colour else 1),
+        *(size or most_common_size(files.root, sizes, files.notes)),
+    )
     return TargetFormat(shape, _value_range(files, least, greatest) if least <= greatest else None)
 
 
-def _most_common_size(files: DataFiles, sizes: collections.Counter[Size]) -> Size:
+def most_common_size(root: str, sizes: collections.Counter[Size], notes: list[str]) -> Size:
     height, width = min(sizes, key=lambda size: (-sizes[size], math.prod(size), size))
     if max(height, width) > _MAX_DEFAULT_SIDE:
         raise InputError(
-            f"The images in {files.root} are large, such as {height}×{width}. "
+            f"The images in {root} are large, such as {height}×{width}. "
             "Say what size to train at, as in image_size=64."
         )
     if len(sizes) > 1:
-        files.notes.append(
-            f"The images in {files.root} have {len(sizes):,} sizes. All are scaled and cropped to "
+        notes.append(
+            f"The images in {root} have {len(sizes):,} sizes. All are scaled and cropped to "
             f"the commonest, {height}×{width}; image_size chooses another."
         )
     return height, width

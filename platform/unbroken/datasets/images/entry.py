@@ -92,7 +92,3 @@ class CacheEntry:
         """The content of KEY.sums."""
         of_index = xxhash.xxh3_64_intdigest(self.file.with_suffix(".json").read_bytes())
         return self.digests.tobytes() + of_index.to_bytes(8, "little")
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # Otherwise pickle would copy every pixel.
-        return CacheEntry, (self.file, self.index, self.digests)

@@ -1,9 +1,8 @@
 """The examples that a format's reader returns: their splits, and their class numbers."""
 
 import array
-import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,15 +13,10 @@ from unbroken.datasets.order import Indices, permute
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
-}
 # Stored runs depend on these two numbers, and on the permutation's key in split_rows.
 _HELD_OUT_ONE_IN = 10
 _MAX_HELD_OUT = 2000
-_MAX_CLASSES = 100_000
+MAX_CLASSES = 100_000
 _LABEL_ADVICE = "Mend the labels, or do without them: labels=false."
 
 
@@ -43,33 +37,8 @@ class ExampleStream(NamedTuple):
         return cls(size, lambda: (e for stream in streams for e in stream.examples()), class_names)
 
 
-def words_in(name: str) -> list[str]:
-    return re.findall(r"t10k|[a-z]+", name.lower())
-
-
-def split_in_name(name: str) -> str | None:
-    """The split in a name such as `train-00000.parquet`, `test/0.parquet` or `x_val.npy`."""
-    return next((SPLITS[word] for word in reversed(words_in(name)) if word in SPLITS), None)
-
-
-def group_by_split(
-    files: DataFiles, names: Iterable[str], split_of: Callable[[str], str | None] = split_in_name
-) -> list[list[str]]:
-    """The names of the training files and, if there are any, of the validation files."""
-    groups: dict[str | None, list[str]] = {}
-    for name in names:
-        groups.setdefault(split_of(name), []).append(name)
-    if len(groups) == 1:
-        return list(groups.values())
-    if None in groups or "train" not in groups:
-        raise InputError(
-            f"Cannot tell what to train on in {files.root}, which holds "
-            f"{listed([group[0] for group in groups.values()])}. Put train, validation or test in "
-            "every name, or give the path of the training data alone."
-        )
-    if len(groups) == 3:
-        files.notes.append(f"The test split of {files.root} is left out: {listed(groups['test'])}.")
-    return [groups["train"], groups.get("validation") or groups["test"]]
+def held_out_count(count: int) -> int:
+    return min(max(count // _HELD_OUT_ONE_IN, 1), _MAX_HELD_OUT)
 
 
 def split_rows(count: int, own_validation: int) -> tuple[Indices, Indices]:
@@ -77,7 +46,7 @@ def split_rows(count: int, own_validation: int) -> tuple[Indices, Indices]:
     rows = np.arange(count)
     if own_validation or count == 1:
         return rows[: count - own_validation], rows[count - own_validation :]
-    held_count = min(max(count // _HELD_OUT_ONE_IN, 1), _MAX_HELD_OUT)
+    held_count = held_out_count(count)
     held = np.sort(permute(rows[:held_count], count, seed=0, epoch=-1))  # an epoch that no run has
     return np.delete(rows, held), held
 
@@ -109,7 +78,7 @@ class LabelEncoder:
             label = label.decode(errors="replace")
         if label is None or isinstance(label, str):
             return label and unicodedata.normalize("NFC", label)
-        limit = len(self._class_names) or _MAX_CLASSES
+        limit = len(self._class_names) or MAX_CLASSES
         if isinstance(label, int | float) and 0 <= label < limit and label == int(label):
             return int(label)
         raise InputError(

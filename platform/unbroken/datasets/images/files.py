@@ -13,17 +13,18 @@ import tempfile
 import threading
 import unicodedata
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
+from unbroken.datasets.splits import Splits, group_as_given, group_by_name, split_in_name
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.limits import declares_too_much
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder, Stamp
 from unbroken.storage.location import LocationLike
-from unbroken.wording import shortened
+from unbroken.wording import listed, shortened
 
 FileOpener = Callable[[], IO[bytes]]
 
@@ -65,7 +66,7 @@ def reading(name: str) -> Iterator[None]:
         raise InputError(f"Cannot read {where}: {reason.rstrip('.')}. Mend or remove it.") from None
 
 
-def _is_ignored(name: str) -> bool:
+def is_ignored(name: str) -> bool:
     return name.startswith(".") or name.lower() in _IGNORED
 
 
@@ -85,7 +86,7 @@ class FileListing:
             if name and parent.stamp(name):
                 names = (name, *_idx_labels(name))
                 return cls(parent, name, {n: stamp for n in names if (stamp := parent.stamp(n))})
-            if stamps := _without_runs(folder, folder.walk(_is_ignored)):
+            if stamps := _without_runs(folder, folder.walk(is_ignored)):
                 return cls(folder, "", stamps)
         raise InputError(
             f"There is no data at {folder.location.without_query()}: it is missing or empty. "
@@ -118,7 +119,16 @@ def _without_runs(folder: Folder, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
 class DataFiles:
     """The data's files, under normalised names and in sorted order."""
 
-    def __init__(self, root: str, found: Iterable[_File], scratch: Path, notes: list[str]) -> None:
+    def __init__(
+        self,
+        root: str,
+        found: Iterable[_File],
+        scratch: Path,
+        notes: list[str],
+        splits: Splits | None,
+    ) -> None:
+        self.splits = splits  # as the user has named them
+        self.sources: list[str] = []  # where the splits were found, if the files have several
         self.scratch = scratch  # a folder to unpack into, since /tmp is often held in memory
         self.notes = notes  # warnings about what was left out or assumed
         files: dict[str, _File] = {}
@@ -126,9 +136,9 @@ class DataFiles:
             name = normalized_name(file.name)
             if name in files:
                 raise InputError(f"{root} holds {name} twice. Remove or rename one.")
-            if not any(map(_is_ignored, name.split("/"))):
+            if not any(map(is_ignored, name.split("/"))):
                 files[name] = file
-        wrapper = common_folders(files)  # archives often wrap everything in one folder
+        self._wrapper = wrapper = common_folders(files)  # archives often have one folder for all
         self._folder = f"{root}/{wrapper}".rstrip("/")
         self._files = {name.removeprefix(wrapper): files[name] for name in sorted(files)}
         self.names = list(self._files)
@@ -136,6 +146,18 @@ class DataFiles:
 
     def show(self, name: str) -> str:
         return f"{self._folder}/{name}".rstrip("/")
+
+    def by_split(
+        self, names: Sequence[str], split_of: Callable[[str], str | None] = split_in_name
+    ) -> list[list[str]]:
+        """The names of the training files and, if there are any, of the validation files."""
+        if self.splits:
+            groups = group_as_given(self.root, names, self.splits, self._wrapper)
+        else:
+            groups = group_by_name(self.root, names, self.notes, split_of)
+        if self.splits or len(groups) > 1:
+            self.sources = list(map(describe_files, groups))
+        return groups
 
     def open(self, name: str) -> IO[bytes]:
         return self._files[name].open()
@@ -157,6 +179,16 @@ def common_folders(names: Iterable[str]) -> str:
     return max(filter(last.startswith, folders), default="")
 
 
+def describe_files(names: Sequence[str]) -> str:
+    """Their folders if they all lie in some, or else their own names."""
+    shared = common_folders(names)
+    inner = [name.removeprefix(shared) for name in names]
+    if shared and not all("/" in name for name in inner):
+        return shared
+    tops = dict.fromkeys(shared + "".join(name.partition("/")[:2]) for name in inner)
+    return listed(tops, 3)
+
+
 def is_gzip(file: IO[bytes]) -> bool:
     """Go by the content, since browsers may unpack a download and keep its .gz name."""
     start = file.read(2)
@@ -165,7 +197,7 @@ def is_gzip(file: IO[bytes]) -> bool:
 
 
 @contextlib.contextmanager
-def open_files(listing: FileListing, scratch: Path) -> Iterator[DataFiles]:
+def open_files(listing: FileListing, scratch: Path, splits: Splits | None) -> Iterator[DataFiles]:
     folder, name, root = listing.folder, listing.file.lower(), str(listing)
     notes: list[str] = []
     with contextlib.ExitStack() as stack:
@@ -188,7 +220,7 @@ def open_files(listing: FileListing, scratch: Path) -> Iterator[DataFiles]:
                     _File(each, stamp[0], functools.partial(folder.open, each))
                     for each, stamp in listing.stamps.items()
                 ]
-        yield DataFiles(root, found, scratch, notes)
+        yield DataFiles(root, found, scratch, notes, splits)
 
 
 def _in_zip(file: IO[bytes]) -> Iterator[_File]:

@@ -1,12 +1,17 @@
 """Converting one image: upright, opaque, 8 bits deep, and in the target's size and channels."""
 
 import contextlib
+import functools
+import io
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+from torch import Tensor
 
 from unbroken import limits
 from unbroken.datasets.images.examples import Example
@@ -35,6 +40,7 @@ _UPRIGHT = {  # by EXIF orientation
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
 _CHANNEL_COUNTS = (1, 3, 4)
+_SUBFILE_TYPE, _REDUCED = 254, 1  # the TIFF tag, and its bit for a smaller copy of another page
 
 
 class TooLargeError(InputError):
@@ -82,28 +88,80 @@ def convert_image(example: Example, target: TargetFormat) -> bytes:
             return planes.tobytes()
         return _resize(Image.fromarray(array[..., 0] if len(planes) == 1 else array), target.shape)
     with _opened(example.image, example.name) as image:
-        image.load()
-        turn = _UPRIGHT.get(_orientation(image))
-        plain = _with_8_bits(image, example.name)
-        return _resize(plain if turn is None else plain.transpose(turn), target.shape)
+        return _resize(_upright(image, example.name), target.shape)
+
+
+def decode_image(content: bytes, size: Size | None, channels: int | None) -> Tensor:
+    """A file's pixels as uint8 C×H×W. By default it keeps its size, and grey stays grey."""
+    image = _upright(_open(io.BytesIO(content), "it"), "it")
+    shape = channels or (3 if _has_colour(image) else 1), *(size or image.size[::-1])
+    return torch.frombuffer(bytearray(_resize(image, shape)), dtype=torch.uint8).view(shape)
+
+
+def looks_like_an_image(content: bytes) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(_open(io.BytesIO(content), "it"))
+    return False
+
+
+def height_and_width(size: Any) -> Size | None:
+    match (size, size) if isinstance(size, int) else size:
+        case None:
+            return None
+        case (int(height), int(width)) if height > 0 and 0 < height * width <= MAX_PIXELS:
+            return height, width
+    raise InputError(f"image_size={size!r}: it should be a side such as 32, or [height,width].")
+
+
+def checked_channels(channels: int | None) -> int | None:
+    if channels not in (None, 1, 3):
+        raise InputError(f"channels={channels!r}: it should be 1 for grey or 3 for colour.")
+    return channels
 
 
 @contextlib.contextmanager
 def _opened(opener: FileOpener, name: str) -> Iterator[Image.Image]:
-    Image.init()
     with reading(name), opener() as file:
-        try:
-            image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
-        except Image.DecompressionBombError:
-            raise TooLargeError(name) from None
-        except UnidentifiedImageError:
-            raise OSError("it is not an image in a known format") from None
-        if image.width * image.height > MAX_PIXELS:
-            raise TooLargeError(name)
-        # An MPO is a camera's JPEG, with a preview or a depth map after the photo.
-        if getattr(image, "is_animated", False) and image.format != "MPO":
-            raise InputError(f"{name} has several frames. Save the one that you want by itself.")
-        yield image
+        yield _open(file, name)
+
+
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    return [known for known in _FORMATS if known in Image.OPEN]
+
+
+def _open(file: IO[bytes], name: str) -> Image.Image:
+    try:
+        image = Image.open(file, formats=_formats())
+    except Image.DecompressionBombError:
+        raise TooLargeError(name) from None
+    except UnidentifiedImageError:
+        raise OSError("it is not an image in a known format") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise TooLargeError(name)
+    if _has_several_pictures(image):
+        raise InputError(f"{name} has several frames. Save the one that you want by itself.")
+    return image
+
+
+def _has_several_pictures(image: Any) -> bool:
+    """A camera's MPO has a preview or a depth map after the photo, and a TIFF may have copies."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    pages: Any = itertools.islice(ImageSequence.Iterator(image), 1, None)
+    is_one = all(page.tag_v2.get(_SUBFILE_TYPE, 0) & _REDUCED for page in pages)
+    image.seek(0)
+    return not is_one
+
+
+def _upright(image: Image.Image, name: str) -> Image.Image:
+    image.load()
+    turn = _UPRIGHT.get(_orientation(image))
+    plain = _with_8_bits(image, name)
+    return plain if turn is None else plain.transpose(turn)
 
 
 def _orientation(image: Image.Image) -> int:

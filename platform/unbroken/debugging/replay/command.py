@@ -13,7 +13,6 @@ from unbroken.debugging.replay.log_check import LogCheck
 from unbroken.debugging.replay.step_probe import StepProbe
 from unbroken.debugging.text import differences, say, warn
 from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.microbatches import microbatch_count
 from unbroken.errors import DamageError, InputError, UnbrokenError
 from unbroken.events import EventSink
 from unbroken.numerics import describe_environment, local_device, numerics
@@ -175,8 +174,7 @@ def _checkpoint_before(step: int, run: Run, report: EventSink) -> Checkpoint | N
 
 
 def _require_microbatch(microbatch: int | None, setup: Setup, step: int) -> None:
-    settings, length = setup.settings, setup.data.order.batch_length(step - 1)
-    count = microbatch_count(length, settings.batch_size, settings.microbatches)
+    count = len(setup.data.order.cut(step - 1)[0])
     if microbatch is not None and not 0 <= microbatch < count:
         known = f"microbatches 0 to {count - 1}" if count > 1 else "only microbatch 0"
         raise InputError(f"There is no microbatch {microbatch}: step {step} has {known}.")

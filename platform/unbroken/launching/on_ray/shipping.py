@@ -57,13 +57,17 @@ def find_users_modules() -> list[str]:
     return folders
 
 
-def prepare_process(working_directory: str) -> None:
-    """Set up a worker or a trial. Call it on the main thread, since it installs signal handlers."""
+def enter_users_environment(working_directory: str) -> None:
     if home := os.environ.get("UNBROKEN_USER_HOME"):  # an embedded Ray runs with a scratch home
         os.environ["HOME"] = home  # the real one has the user's credentials and caches
     find_users_modules()
     with contextlib.suppress(OSError):  # the driver's directory may not exist on this node
         os.chdir(working_directory)
+
+
+def prepare_process(working_directory: str) -> None:
+    """Set up a worker or a trial. Call it on the main thread, since it installs signal handlers."""
+    enter_users_environment(working_directory)
     for number in STOP_SIGNALS:
         signal.signal(number, process_stop_flag.on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -17,15 +17,10 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from unbroken import limits
-from unbroken.datasets.images.examples import (
-    Example,
-    ExampleStream,
-    group_by_split,
-    split_in_name,
-    words_in,
-)
+from unbroken.datasets.images.examples import Example, ExampleStream
 from unbroken.datasets.images.files import DataFiles, is_gzip, reading
 from unbroken.datasets.images.pixels import MAX_PIXELS, TooLargeError, check_values
+from unbroken.datasets.splits import split_in_name, words_in
 from unbroken.errors import InputError
 from unbroken.wording import listed, shortened
 
@@ -82,7 +77,7 @@ def _pair_with_labels(
             "Store them as N×H×W, N×H×W×C or N×C×H×W."
         )
     streams, unused = [], set(arrays)
-    for group in group_by_split(files, stacks):
+    for group in files.by_split(stacks):
         if len(group) > 1:
             raise InputError(f"{files.root} has several image arrays: {listed(group)}. Keep one.")
         labels = _labels_of(files, group[0], arrays) if labelled else None

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from unbroken.datasets.images.captions import caption_column, named_like_captions
-from unbroken.datasets.images.examples import words_in
 from unbroken.datasets.images.files import DataFiles, normalized_name, reading
 from unbroken.datasets.images.formats import parquet
+from unbroken.datasets.splits import words_in
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
@@ -104,7 +104,7 @@ def _from_tables(
                 "column of the images' paths. In a CSV file, the names are the first line."
             )
     texts = sorted(set(itertools.chain(*columns.values())) - {_FILE_NAME})
-    column = caption_column(files, texts, captions, listed(map(files.show, columns), 3))
+    column = caption_column(files.notes, texts, captions, listed(map(files.show, columns), 3))
     found: dict[str, list[object]] = {}
     for table in columns:
         for image, known in _from_table(files, table, column).items():

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.datasets.images.examples import Example, ExampleStream, group_by_split
+from unbroken.datasets.images.examples import Example, ExampleStream
 from unbroken.datasets.images.files import DataFiles, reading
 from unbroken.errors import InputError
 from unbroken.wording import listed
@@ -48,7 +48,7 @@ class _SafeUnpickler(pickle.Unpickler):
 def read(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
     if len({(name.rpartition("/")[0], name.endswith(".bin")) for name in names}) > 1:
         raise InputError(f"{files.root} holds CIFAR-10 twice. Give the folder of one copy.")
-    groups = group_by_split(files, names, lambda name: "test" if "test_batch" in name else "train")
+    groups = files.by_split(names, lambda name: "test" if "test_batch" in name else "train")
     if len(groups[0]) < _TRAINING_BATCHES:
         files.notes.append(f"{files.root} is only a part of CIFAR-10: {listed(groups[0])}.")
     classes = _class_names(files)

@@ -1,6 +1,6 @@
 """Detecting the data's format from the names of its files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from unbroken.datasets.images.examples import ExampleStream
@@ -40,6 +40,8 @@ def read_images(files: DataFiles, labels: bool | str, captions: bool | str) -> l
         rest = [name for name in rest if not caption_files.holds_captions(name)]
     if rest:
         files.notes.append(f"Files in {files.root} that are not data are left out: {listed(rest)}.")
+    if any(name.endswith(".cls") for name in rest):
+        files.notes.append("To read a WebDataset shard with its labels, give a pattern: *.tar.")
     if captions:
         if reader.read_captioned is None:
             raise InputError(
@@ -50,6 +52,11 @@ def read_images(files: DataFiles, labels: bool | str, captions: bool | str) -> l
     if isinstance(labels, str) and reader is not _PARQUET:
         raise InputError(f"labels={labels} names a column, and only Parquet has those. Remove it.")
     return reader.read(files, names, labels)
+
+
+def has_loose_data(names: Iterable[str]) -> bool:
+    """Whether any file is in a format other than Parquet, which may only describe tar shards."""
+    return any(each.matches(name) for name in names for each in _FORMATS if each is not _PARQUET)
 
 
 def _detect(files: DataFiles) -> tuple[_Format, list[str]]:
@@ -66,7 +73,10 @@ def _detect(files: DataFiles) -> tuple[_Format, list[str]]:
     found = {reader: names for reader, names in found.items() if names}
     archives = [name for name in files.names if name.lower().endswith(ARCHIVES)]
     if not found and archives:
-        raise InputError(f"Give the path of the archive itself, as in {files.show(archives[0])}.")
+        raise InputError(
+            f"Give the path of the archive itself, as in {files.show(archives[0])}. "
+            f"WebDataset shards take a pattern, as in {files.show('*.tar')}."
+        )
     if not found:
         raise InputError(
             f"Found no images in {files.show('')}, only {listed(files.names) or 'hidden files'}. "

@@ -6,21 +6,21 @@ import re
 from collections.abc import Iterator, Mapping
 
 from unbroken.datasets.images.captions import MISSING_ADVICE
-from unbroken.datasets.images.examples import (
-    SPLITS,
-    Example,
-    ExampleStream,
-    group_by_split,
-    split_in_name,
-)
+from unbroken.datasets.images.examples import Example, ExampleStream
 from unbroken.datasets.images.files import DataFiles, common_folders, normalized_name, reading
 from unbroken.datasets.images.formats import caption_files
 from unbroken.datasets.images.pixels import SUFFIXES
+from unbroken.datasets.splits import SPLITS, SPLITS_ADVICE, split_in_name
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
 _LABELS = "dataset.json"
 _EDM_NAME = re.compile(r"\d{5}/img\d{8}\.\w+")  # EDM puts 1,000 images in each folder
+# Not "test tube" or "valley", which are classes.
+_LIKE_HELD_OUT = re.compile(
+    r"(.*[-_. ])?(?i:test|testing|val|valid|validation)"
+    r"([-_. ]?([A-Z]\w*|[a-z]|\d\w*|set|data|images))?"
+)
 
 COMPANIONS = (_LABELS,)
 
@@ -32,11 +32,11 @@ def is_image(name: str) -> bool:
 def read(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
     splits = _splits(files, names)
     found = _labels(files, splits) if labels else {}
-    return [_stream(files, group, found) for group in splits.values()]
+    return [_stream(files, group, found) for _, group in splits]
 
 
 def read_captioned(files: DataFiles, names: list[str], captions: bool | str) -> list[ExampleStream]:
-    train, *validation = _splits(files, names).values()
+    train, *validation = (group for _, group in _splits(files, names))
     found, unmatched = caption_files.find(files, names, captions)
     # A validation split with no captions at all is left out later, as one with no labels is.
     for group in (train, *(group for group in validation if not found.keys().isdisjoint(group))):
@@ -55,8 +55,11 @@ def _stream(files: DataFiles, names: list[str], labels: Mapping[str, object]) ->
     return ExampleStream(len(names), examples)
 
 
-def _splits(files: DataFiles, names: list[str]) -> dict[str, list[str]]:
-    """The images of each split, by the split's folder."""
+def _splits(files: DataFiles, names: list[str]) -> list[tuple[str, list[str]]]:
+    """The folder and the images of each split."""
+    if files.splits:
+        groups = files.by_split(names)
+        return [(_folder_of_split(group, files.splits[n]), group) for n, group in enumerate(groups)]
     root = common_folders(names)  # a README beside the images' folder changes nothing
 
     def top(name: str) -> str:
@@ -69,22 +72,40 @@ def _splits(files: DataFiles, names: list[str]) -> dict[str, list[str]]:
         # Among other folders, "train" is a class of vehicle, and "test tube" is a class too.
         splits = {folder: SPLITS.get(folder.lower()) for folder in splits}
         if len(set(splits.values()) - {None}) < 2 or _json_folder(files, names) is not None:
-            return {root: names}
-    groups = group_by_split(files, names, lambda name: splits[top(name)])
+            files.notes += _doubt_of_splits(files, sorted(splits))
+            return [(root, names)]
+    groups = files.by_split(names, lambda name: splits[top(name)])
     for first, last in ((group[0], group[-1]) for group in groups):
         if top(first) != top(last):
             raise InputError(f"{files.root} has {first} and {last} for one split. Keep one.")
-    return {f"{root}{top(group[0])}/": group for group in groups}
+    return [(f"{root}{top(group[0])}/", group) for group in groups]
 
 
-def _labels(files: DataFiles, splits: dict[str, list[str]]) -> Mapping[str, object]:
-    json_folders = {folder: _json_folder(files, group) for folder, group in splits.items()}
-    used = {prefix + _LABELS for prefix in json_folders.values() if prefix is not None}
+def _folder_of_split(names: list[str], patterns: tuple[str, ...]) -> str:
+    """The folder that the user has named, if it is just one. Any classes lie inside it."""
+    shared = common_folders(names)
+    named = normalized_name(patterns[0]) + "/"
+    return named if len(patterns) == 1 and shared.startswith(named) else shared
+
+
+def _doubt_of_splits(files: DataFiles, folders: list[str]) -> list[str]:
+    """Folders such as trainA and testA, or val_2 beside others, look like splits and are none."""
+    if not (tests := [name for name in folders if _LIKE_HELD_OUT.fullmatch(name)]):
+        return []
+    return [
+        f"The images in {listed(tests)} of {files.root} are trained on, like those of every other "
+        f"folder. {SPLITS_ADVICE}."
+    ]
+
+
+def _labels(files: DataFiles, splits: list[tuple[str, list[str]]]) -> Mapping[str, object]:
+    json_folders = [_json_folder(files, group) for _, group in splits]
+    used = {prefix + _LABELS for prefix in json_folders if prefix is not None}
     if unused := [name for name in files.names if name.endswith(_LABELS) and name not in used]:
         files.notes.append(f"These labels in {files.root} are not used: {listed(unused)}.")
     labels: dict[str, object] = {}
-    for folder, names in splits.items():
-        if (json_folder := json_folders[folder]) is not None:
+    for (folder, names), json_folder in zip(splits, json_folders, strict=True):
+        if json_folder is not None:
             labels |= _json_labels(files, names, json_folder)
         else:
             parent = _parent_of_classes(names, folder, set(map(str, labels.values())))

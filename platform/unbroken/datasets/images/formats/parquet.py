@@ -15,23 +15,18 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from unbroken.datasets.images.captions import caption_column
-from unbroken.datasets.images.examples import (
-    Example,
-    ExampleStream,
-    group_by_split,
-    split_in_name,
-    words_in,
-)
+from unbroken.datasets.images.examples import Example, ExampleStream
 from unbroken.datasets.images.files import DataFiles, FileOpener, reading
 from unbroken.datasets.images.formats.arrays import LABEL_WORDS
 from unbroken.datasets.images.pixels import check_values
+from unbroken.datasets.splits import split_in_name, words_in
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
 COMPANIONS = ("README.md", "dataset_infos.json", "_SUCCESS", "_metadata")
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(-\w+)?\.parquet")  # as Hugging Face names them
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _BATCH_ROWS = 64
 _BATCH_VALUES = 2**24  # large images that are stored as lists come in smaller batches
 _BUFFER_BYTES = 2**20  # without a buffer, a whole row group is read at once
@@ -49,7 +44,7 @@ def has_images(files: DataFiles, name: str) -> bool:
 def text_rows(files: DataFiles, name: str) -> Iterator[dict[str, Any]]:
     """Each row's values in the columns of text."""
     with _opened(files, name) as file:
-        for batch in file.iter_batches(columns=_text_columns(file.schema_arrow), use_threads=False):
+        for batch in file.iter_batches(columns=text_columns(file.schema_arrow), use_threads=False):
             yield from batch.to_pylist()
 
 
@@ -59,8 +54,8 @@ def read(files: DataFiles, names: list[str], labels: bool | str) -> list[Example
     with _opened(files, groups[0][0]) as file:
         schema = file.schema_arrow
         image = _image_column(schema, where)
-        label = _label_column(schema, labels, image, where)
-        class_names = _class_names(schema, label)
+        label = label_column(schema, labels, image, where)
+        class_names = class_names_in(schema, label)
     if labels and not label and (others := [name for name in schema.names if name != image]):
         files.notes.append(f"{where} has no column of labels. labels= can name {listed(others)}.")
     return [
@@ -74,20 +69,21 @@ def read_captioned(files: DataFiles, names: list[str], captions: bool | str) -> 
     where = files.show(groups[0][0])
     with _opened(files, groups[0][0]) as file:
         image = _image_column(file.schema_arrow, where)
-        column = caption_column(files, _text_columns(file.schema_arrow), captions, where)
+        column = caption_column(files.notes, text_columns(file.schema_arrow), captions, where)
     shards = ([_stream(files, name, image, column, []) for name in group] for group in groups)
     return list(map(ExampleStream.chain, shards))
 
 
 def _splits(files: DataFiles, names: list[str]) -> list[list[str]]:
-    groups = group_by_split(files, _without_other_splits(files, names))
+    groups = files.by_split(names if files.splits else _without_other_splits(files, names))
     for group in groups:
         if (shard := SHARD.fullmatch(group[0])) and len(group) < int(shard[2]):
             files.notes.append(
                 f"Reading only {len(group):,} of the {int(shard[2]):,} shards of "
                 f"{files.show(shard[1])}."
             )
-        if len(folders := sorted({name.rpartition("/")[0] or "." for name in group})) > 1:
+        folders = sorted({name.rpartition("/")[0] or "." for name in group})
+        if len(folders) > 1 and not files.splits:
             raise InputError(
                 f"{files.root} has Parquet files in several folders ({listed(folders)}), which may "
                 "be versions of one set. Give one folder, or move the files together."
@@ -107,12 +103,12 @@ def _without_other_splits(files: DataFiles, names: list[str]) -> list[str]:
 @contextlib.contextmanager
 def _opened(files: DataFiles, name: str) -> Iterator[pyarrow.parquet.ParquetFile]:
     with reading(files.show(name)), files.open(name) as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise InputError(f"{files.show(name)} is only a Git LFS pointer. Run git lfs pull.")
         yield pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
 
 
-def _is_list(kind: pyarrow.DataType) -> bool:
+def is_list(kind: pyarrow.DataType) -> bool:
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
@@ -121,13 +117,13 @@ def _holds_images(kind: pyarrow.DataType) -> bool:
         return kind.get_field_index("bytes") >= 0
     if isinstance(kind, pyarrow.BaseExtensionType):
         return isinstance(kind, pyarrow.FixedShapeTensorType) or _holds_images(kind.storage_type)
-    is_nested = _is_list(kind) and _is_list(kind.value_type)
+    is_nested = is_list(kind) and is_list(kind.value_type)
     return is_nested or kind in (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
 
-def _text_columns(schema: pyarrow.Schema) -> list[str]:
+def text_columns(schema: pyarrow.Schema) -> list[str]:
     def is_text(kind: pyarrow.DataType) -> bool:
-        kind = kind.value_type if _is_list(kind) or types.is_dictionary(kind) else kind
+        kind = kind.value_type if is_list(kind) or types.is_dictionary(kind) else kind
         return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
 
     return [field.name for field in schema if is_text(field.type)]
@@ -146,24 +142,29 @@ def _image_column(schema: pyarrow.Schema, where: str) -> str:
     return found[0]
 
 
-def _label_column(schema: pyarrow.Schema, labels: bool | str, image: str, where: str) -> str | None:
+def label_column(schema: pyarrow.Schema, labels: bool | str, image: str, where: str) -> str | None:
     others = [name for name in schema.names if name != image]
     if isinstance(labels, str) and labels not in others:
         raise InputError(f"{where} has no labels in {labels!r}. It has {listed(schema.names)}.")
     if labels is not True:
         return labels or None
     found = [name for name in others if name.lower() in ("label", "labels")] or [
-        name for name in others if LABEL_WORDS & set(words_in(name)) or _class_names(schema, name)
+        name for name in others if LABEL_WORDS & set(words_in(name)) or class_names_in(schema, name)
     ]
     if len(found) > 1:
         raise InputError(f"{where} has labels in {listed(found)}. Choose, as in labels={found[0]}.")
     return found[0] if found else None
 
 
-def _class_names(schema: pyarrow.Schema, column: str | None) -> list[str]:
+def class_names_in(schema: pyarrow.Schema, column: str | None) -> list[str]:
+    return list(map(str, feature_of(schema, column).get("names", [])))
+
+
+def feature_of(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
+    """What Hugging Face's `datasets` says about a column, if it wrote the file."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     feature = described.get("info", {}).get("features", {}).get(column)
-    return list(map(str, feature.get("names", []))) if isinstance(feature, dict) else []
+    return feature if isinstance(feature, dict) else {}
 
 
 def _stream(
@@ -172,7 +173,7 @@ def _stream(
     where, columns = files.show(name), [image, label] if label else [image]
     with _opened(files, name) as file:
         size, schema = file.metadata.num_rows, file.schema_arrow
-        if not set(columns) <= set(schema.names) or _class_names(schema, label) != class_names:
+        if not set(columns) <= set(schema.names) or class_names_in(schema, label) != class_names:
             raise InputError(f"{where} has other columns or classes than the rest. Remove it.")
         values_per_row = _values_per_row(file.metadata, image)
     check_values(values_per_row, where)
@@ -213,13 +214,13 @@ def _image(cell: pyarrow.Array) -> NDArray[Any] | FileOpener:
     if isinstance(cell.type, pyarrow.FixedShapeTensorType):
         return cell.to_numpy_ndarray()[0]
     cell = getattr(cell, "storage", cell)
-    if not _is_list(cell.type):
+    if not is_list(cell.type):
         value = cell[0].as_py()
         if (data := value["bytes"] if isinstance(value, dict) else value) is None:
             raise ValueError("it has only the path of an image, and not its bytes")
         return functools.partial(io.BytesIO, data)
     shape = []
-    while _is_list(cell.type):
+    while is_list(cell.type):
         lengths = cell.value_lengths().unique().to_pylist()
         cell = cell.flatten()
         if len(lengths) != 1 or cell.null_count:

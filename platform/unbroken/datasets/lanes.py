@@ -1,0 +1,126 @@
+"""An order made of lanes: microbatch m of every step takes the next examples of lane m.
+
+A run's `microbatches` never changes, so its lanes do not depend on the workers. A worker computes
+the same microbatches in every step, so it needs only the data that their lanes pass through.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from unbroken.datasets.order import DataOrder, Indices
+from unbroken.microbatches import share
+
+# Given a lane, and a start and a stop in it, the examples there. A lane has no end.
+Stream = Callable[[int, int, int], Indices]
+
+_CHUNK = 8192  # positions of a lane worked out at a time, to spread NumPy's overhead per call
+
+
+class Lanes:
+    """Deals the positions 0, 1, 2, ... in rounds. In each, lane m gets `widths[m]` in a row."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        self._widths = np.array(widths, np.int64)
+        self._offsets = self._widths.cumsum() - self._widths
+        self._round = sum(widths)
+
+    def positions(self, lane: int, start: int, stop: int) -> Indices:
+        """The positions that the lane gets as its `start`-th to its `stop`-th."""
+        rounds, places = np.divmod(np.arange(start, stop), self._widths[lane])
+        return rounds * self._round + self._offsets[lane] + places
+
+    def counts_below(self, position: int) -> Indices:
+        """How many of the positions below this one each lane gets."""
+        rounds, rest = divmod(position, self._round)
+        return rounds * self._widths + (rest - self._offsets).clip(0, self._widths)
+
+
+@dataclass(frozen=True)
+class Shuffling:
+    """All that a stream depends on, besides its data."""
+
+    lanes: Lanes
+    seed: str | None  # None keeps the stored order
+    window: float  # the blocks that one lane shuffles together
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneOrder(DataOrder):
+    """Each epoch gives every example to one lane, once."""
+
+    stream_for: Callable[[Shuffling], Stream]
+    window: int  # the blocks that all lanes shuffle together
+
+    @classmethod
+    def like(cls, plain: DataOrder, stream_for: Callable[[Shuffling], Stream], window: int) -> Self:
+        return cls(*plain.shared_fields(), stream_for=stream_for, window=window)
+
+    def batch(self, step: int) -> Indices:
+        numbers = range(len(self.cut(step)[0]))
+        return np.concatenate([self.microbatch(step, number) for number in numbers])
+
+    def microbatch(self, step: int, number: int) -> Indices:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        width = len(share(self.batch_size, number, self.microbatches))
+        start = epoch * self._per_epoch[number] + batch * width
+        stop = start + len(self.cut(step)[0][number])
+        length = max(min(_CHUNK, self._per_epoch[number]), width)
+        first, last = start // length, (stop - 1) // length
+        parts = (
+            self._cached_stream(number, at, at + length)[max(start - at, 0) : stop - at]
+            for at in range(first * length, last * length + 1, length)
+        )
+        return np.concatenate(list(parts))
+
+    def first_examples(self, steps: int) -> Indices:
+        """Lane by lane, so that workers who share these out each read few blocks."""
+        lanes: list[list[Indices]] = [[] for _ in range(self.microbatches)]
+        for step in range(steps):
+            for number in range(len(self.cut(step)[0])):
+                lanes[number].append(self.microbatch(step, number))
+        return np.concatenate([examples for lane in lanes for examples in lane])
+
+    def sample(self, count: int, seed: int) -> Indices:
+        """The first of another shuffle. Examples from everywhere would take a block each."""
+        return self.like(DataOrder(self.size, count, seed), self.stream_for, self.window).batch(0)
+
+    @functools.cached_property
+    def _per_epoch(self) -> list[int]:
+        """How many examples each lane gives in an epoch."""
+        steps = self.steps_per_epoch
+        counts = [(steps - 1) * width for width in self._widths]
+        for number, positions in enumerate(self.cut(steps - 1)[0]):
+            counts[number] += len(positions)
+        return counts
+
+    @property
+    def _widths(self) -> list[int]:
+        return [len(share(self.batch_size, m, self.microbatches)) for m in range(self.microbatches)]
+
+    def _lanes(self) -> Lanes:
+        """A round is an epoch. What `drop_last` leaves out goes to a lane that nobody reads."""
+        return Lanes([*self._per_epoch, self.size - self.epoch_size])
+
+    @functools.cached_property
+    def _cached_stream(self) -> Stream:
+        """Keeps three chunks a lane, since prefetching looks ahead of training."""
+        seed = str(self.seed) if self.shuffle else None
+        shuffling = Shuffling(self._lanes(), seed, self.window / self.microbatches)
+        return functools.lru_cache(3 * self.microbatches)(self.stream_for(shuffling))
+
+
+class EndlessOrder(LaneOrder):
+    """For a mixture, whose lanes run on from epoch to epoch. So it has no short batch."""
+
+    @functools.cached_property
+    def epoch_size(self) -> int:
+        batches, rest = divmod(self.size, self.batch_size)
+        return (batches + (rest > 0 and not self.drop_last)) * self.batch_size
+
+    def _lanes(self) -> Lanes:
+        """A round is a step, so that the lanes go through a small set together."""
+        return Lanes(self._widths)

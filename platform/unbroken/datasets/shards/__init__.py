@@ -1,0 +1,1 @@
+"""Reading tar and Parquet shards where they lie, a block at a time."""
