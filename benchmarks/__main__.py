@@ -28,6 +28,11 @@ BENCHMARKS = {
     "restart": "restarts:restarting",
     "growth": "growth:growing",
     "sweep": "sweeps:sweeping",
+    "stream": "shards.reading:streaming",
+    "stream-start": "shards.reading:starting",
+    "stream-bytes": "shards.training:fetching",
+    "stream-kills": "shards.training:surviving",
+    "mixing": "shards.mixing:mixing",
 }
 # Read when a process starts.
 ALIKE = {

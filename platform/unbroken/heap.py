@@ -22,19 +22,25 @@ _PARAMETERS = {
 }
 
 
-@contextlib.contextmanager
-def freed_memory_kept() -> Iterator[None]:
+def keep_freed_memory() -> bool:
     """Keep what one step frees for the next, as CUDA's allocator does.
 
     By default glibc returns the free end of its heap to the kernel, so each step page-faults its
-    gradients and activations in again. This leaves alone an allocator that the user has tuned.
+    gradients and activations in again. Returns False, and leaves it, if the user has tuned it.
     """
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     if is_tuned or _PARAMETERS.keys() & os.environ.keys() or not _GLIBC:
-        yield
-        return
+        return False
     for number, value, _ in _PARAMETERS.values():
         _GLIBC.mallopt(number, value)
+    return True
+
+
+@contextlib.contextmanager
+def freed_memory_kept() -> Iterator[None]:
+    if not (_GLIBC and keep_freed_memory()):
+        yield
+        return
     try:
         yield
     finally:

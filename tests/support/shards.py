@@ -95,7 +95,7 @@ class Streamed(unbroken.Recipe):
         "max_steps": 30,
         "batch_size": 14,
         "microbatches": 4,
-        "shuffle_window": 8,
+        "shuffle_window": 4,
         "log_every_updates": 1,
         "val_every_updates": 10,
         "checkpoint_every_updates": 1,

@@ -158,7 +158,7 @@ def test_it_trains_on_the_latents_that_the_example_precomputes(captioned, monkey
     flags = ["--vae", "vae", "--local", *["--captions"] * captioned]
     monkeypatch.setattr(sys, "argv", ["latents.py", "photos", "latents", *flags])
     runpy.run_path(str(Path(flow.__file__).parents[1] / "examples/latents.py"), run_name="__main__")
-    settings = SETTINGS | {"data": "latents", "latent_column": "latent"}
+    settings = SETTINGS | {"data": "latents", "latent_column": "latent", "flip": False}
     settings |= {} if captioned else {"text_encoder": None}
     train("whole", "flow", **settings)
     train("broken", "flow", stop_at=2, **settings)

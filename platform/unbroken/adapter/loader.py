@@ -10,7 +10,6 @@ from unbroken.datasets.batches import Batches, BatchRequest, Collate
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError
 from unbroken.randomness import generators_preserved
-from unbroken.settings.schema import Settings
 
 
 class SeekableLoader:
@@ -43,7 +42,7 @@ class SeekableLoader:
                 "steps. Train it with a Recipe."
             )
         order = DataOrder(size, batch_size * group.size, seed, shuffle, True, group.size)
-        self._order = arrangement.order(order, Settings().shuffle_window)
+        self._order = arrangement.order(order, window=None)
         self._rank = group.rank
         self._num_workers = num_workers
         self._pin_memory = pin_memory

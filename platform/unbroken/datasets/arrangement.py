@@ -29,6 +29,8 @@ class Block(Hashable, Protocol):
     def size(self) -> int:
         """In bytes, as stored."""
 
+    def is_cached(self) -> bool: ...
+
     def pin(self) -> None:
         """Keep it in the cache until `unpin`, or the end of this process."""
 
@@ -51,7 +53,7 @@ class Arrangement:
     def has_blocks(self) -> bool:
         return False
 
-    def order(self, plain: DataOrder, window: int) -> DataOrder:
+    def order(self, plain: DataOrder, window: int | None) -> DataOrder:
         """The order for this data, with the batches and the seed of `plain`."""
         return plain
 

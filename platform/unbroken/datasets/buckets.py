@@ -109,7 +109,7 @@ class _Keyed(Arrangement):
     def has_blocks(self) -> bool:
         return self._inner.has_blocks
 
-    def order(self, plain: DataOrder, window: int) -> DataOrder:
+    def order(self, plain: DataOrder, window: int | None) -> DataOrder:
         return BucketOrder.around(self._inner.order(plain, window), self.keys)
 
     def stream(self, shuffling: Shuffling) -> Stream:

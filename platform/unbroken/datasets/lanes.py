@@ -17,6 +17,7 @@ from unbroken.microbatches import share
 # Given a lane, and a start and a stop in it, the examples there. A lane has no end.
 Stream = Callable[[int, int, int], Indices]
 
+_WINDOW, _WINDOW_OF_A_LANE = 128, 4  # blocks, by default. Stored runs depend on both.
 _CHUNK = 8192  # positions of a lane worked out at a time, to spread NumPy's overhead per call
 
 
@@ -56,7 +57,10 @@ class LaneOrder(DataOrder):
     window: int  # the blocks that all lanes shuffle together
 
     @classmethod
-    def like(cls, plain: DataOrder, stream_for: Callable[[Shuffling], Stream], window: int) -> Self:
+    def like(
+        cls, plain: DataOrder, stream_for: Callable[[Shuffling], Stream], window: int | None
+    ) -> Self:
+        window = window or max(_WINDOW, _WINDOW_OF_A_LANE * plain.microbatches)
         return cls(*plain.shared_fields(), stream_for=stream_for, window=window)
 
     def batch(self, step: int) -> Indices:

@@ -18,6 +18,7 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import EventSink, Warned
+from unbroken.heap import keep_freed_memory
 from unbroken.wording import listed
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def _start(batches: Dataset[Any], requests: Iterable[Any], **options: Any) -> An
             sampler=requests,
             batch_size=None,
             collate_fn=_require_picklable,
-            worker_init_fn=_ignore_outside_signals,
+            worker_init_fn=_prepare_worker,
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
             **options,
@@ -141,7 +142,12 @@ def _require_picklable(batch: Any) -> Any:
     return batch
 
 
-def _ignore_outside_signals(_: int) -> None:
+def _prepare_worker(_: int) -> None:
+    keep_freed_memory()  # or each batch's examples would be page-faulted in anew
+    _ignore_outside_signals()
+
+
+def _ignore_outside_signals() -> None:
     """Terminals and SLURM signal every process, but the parent needs batches until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)

@@ -104,7 +104,7 @@ class _Mixed(Arrangement):
     def has_blocks(self) -> bool:
         return any(part.has_blocks for part in self._parts)
 
-    def order(self, plain: DataOrder, window: int) -> DataOrder:
+    def order(self, plain: DataOrder, window: int | None) -> DataOrder:
         order = EndlessOrder.like(plain, self.stream, window)
         return BucketOrder.around(order, self.keys) if self.key_names else order
 

@@ -10,12 +10,12 @@ from unbroken.events import EventSink, Warned
 
 T = TypeVar("T")
 
-THREADS = 16
-MOST_BYTES_UNDER_WAY = 2**29  # unless one block is larger
+THREADS = 32  # they mostly wait for the storage
+MOST_BYTES_UNDER_WAY = 2**27  # or two blocks. Each takes several times its size in memory.
 
 _MOST_PLANNED = 4096  # batches
 _PLANNED_AT_A_TIME = 16  # so that looking far ahead never holds up one batch
-_CROWDED = 32  # so many blocks have pushed out others that were still needed
+_CROWDED = 16  # so many batches have lost a block before they could read it
 
 
 def with_blocks_fetched(
@@ -53,7 +53,7 @@ class _Prefetcher(Generic[T]):
         self._downloads: dict[Block, Future[None]] = {}
         self._held: dict[Block, bytes] = {}  # those that wait for room
         self._has_new_room = False
-        self._pushed_out = 0
+        self._misses = 0
 
     def next(self) -> tuple[T, list[Block]] | None:
         self._look_ahead()
@@ -65,6 +65,7 @@ class _Prefetcher(Generic[T]):
             self._ahead.remove(block)
             self._wait_for(block)
             self._start_downloads()
+        self._warn_if_crowded(blocks)
         return request, blocks
 
     def release(self, blocks: list[Block]) -> None:
@@ -110,7 +111,7 @@ class _Prefetcher(Generic[T]):
         under_way = sum(block.size for block in self._downloads) if self._queued else 0
         while self._queued and len(self._downloads) < 2 * THREADS:
             under_way += self._queued[0].size
-            if self._downloads and under_way > MOST_BYTES_UNDER_WAY:
+            if len(self._downloads) > 1 and under_way > MOST_BYTES_UNDER_WAY:
                 return
             self._start(self._queued.popleft())
 
@@ -133,8 +134,12 @@ class _Prefetcher(Generic[T]):
         entry = self._held.pop(block, None)
         if entry is not None and not block.store(entry, is_urgent=False):
             block.store(entry, is_urgent=True)
-            self._pushed_out += 1
-            if self._pushed_out == _CROWDED:
+
+    def _warn_if_crowded(self, blocks: list[Block]) -> None:
+        """Looks at one block of each batch. A reader fetches again whatever has been evicted."""
+        if blocks and not blocks[0].is_cached():
+            self._misses += 1
+            if self._misses == _CROWDED:
                 self._report(
                     Warned(
                         "The shard cache cannot hold the blocks that are being shuffled, so some "

@@ -15,8 +15,6 @@ from unbroken.datasets.arrangement import Arrangement, Block, digest, groups_of
 from unbroken.datasets.lanes import LaneOrder, Shuffling, Stream
 from unbroken.datasets.order import DataOrder, Indices, permute
 
-LEAST_WINDOW = 4  # blocks for a lane, however many lanes and sets share `shuffle_window`
-
 
 class InBlocks(Arrangement):
     def __init__(
@@ -39,7 +37,7 @@ class InBlocks(Arrangement):
     def has_blocks(self) -> bool:
         return True
 
-    def order(self, plain: DataOrder, window: int) -> DataOrder:
+    def order(self, plain: DataOrder, window: int | None) -> DataOrder:
         return LaneOrder.like(plain, self.stream, window) if plain.shuffle else plain
 
     def stream(self, shuffling: Shuffling) -> Stream:
@@ -69,7 +67,7 @@ class _Windows:
         self._counts, self._starts = counts[counts > 0], (counts.cumsum() - counts)[counts > 0]
         self._size = int(counts.sum())
         self._lanes, self._seed = shuffling.lanes, shuffling.seed
-        self._window = max(math.ceil(shuffling.window), LEAST_WINDOW)
+        self._window = math.ceil(shuffling.window)
         self._line = functools.lru_cache(2)(self._line_up)
 
     def take(self, lane: int, start: int, stop: int) -> Indices:

@@ -76,8 +76,8 @@ class Settings(Options):
         None, "The files or folders of `data` for `train` and `validation`, if names do not say."
     )
     shuffle: bool = _setting(True, "Use a new order in each epoch.")
-    shuffle_window: Count = _setting(
-        128, "For shards: how many of their blocks are shuffled together, over all microbatches."
+    shuffle_window: Count | None = _setting(
+        None, "For shards: the blocks that are shuffled together. 128 or 4 a microbatch if null."
     )
     skip_damaged: Free[bool] = _setting(
         False, "For shards: leave out and count examples that cannot be decoded, and go on."

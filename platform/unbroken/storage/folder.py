@@ -100,6 +100,10 @@ class Folder(ABC):
     @abstractmethod
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
 
+    def read_part(self, name: str, start: int, stop: int, size: int) -> bytes:
+        """As `read`, for a file whose `size` is known. In a bucket, that saves a request."""
+        return self.read(name, start, stop)
+
     @abstractmethod
     def open(self, name: str) -> IO[bytes]:
         """A seekable file, which is not read all at once."""

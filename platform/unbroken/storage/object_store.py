@@ -188,6 +188,22 @@ class ObjectFolder(Folder):
 
         return _retried(download)
 
+    def read_part(self, name: str, start: int, stop: int, size: int) -> bytes:
+        from pyarrow.dataset import IpcFileFormat  # only a data set's fragment can be told its size
+
+        def download() -> bytes:
+            fragment = IpcFileFormat().make_fragment(
+                self._path(name), self._filesystem, file_size=size
+            )
+            with fragment.open() as file:
+                return _read_range(file, start, stop - start)
+
+        try:
+            with _as_os_errors():
+                return download()
+        except OSError:  # `read` retries, and tells a missing file from a passing fault
+            return self.read(name, start, stop)
+
     def open(self, name: str) -> IO[bytes]:
         raw = _retried(lambda: _RetriedReader(self._filesystem.open_input_file(self._path(name))))
         return io.BufferedReader(raw, _READ_AHEAD)

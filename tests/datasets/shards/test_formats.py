@@ -83,6 +83,7 @@ def test_parquet_columns_are_decoded_by_type_name_and_content():
         "ragged": [[[1], [2, 3]], None],
         "grid": pyarrow.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8).reshape(2, 2, 2)),
         "name": pyarrow.array(["x", "y"]).dictionary_encode(),
+        "tags": pyarrow.array([["a"], []], pyarrow.list_(pyarrow.dictionary("int8", "string"))),
         "view": pyarrow.array(["v", None], pyarrow.string_view()),
     }
     table = pyarrow.table(columns).replace_schema_metadata({"huggingface": json.dumps(described)})
@@ -94,7 +95,7 @@ def test_parquet_columns_are_decoded_by_type_name_and_content():
     assert [array.tolist() for array in arrays] == [[1, 1], [1, 2, 3], [], [[4, 5], [6, 7]]]
     plain = ("sound", "hash", "ragged", "name", "view")
     assert [first[field] for field in plain] == [files[0], b"\xff\xd8\xff", [[1], [2, 3]], "x", "v"]
-    assert (second["ragged"], second["view"]) == (None, None)
+    assert (second["ragged"], second["view"], first["tags"]) == (None, None, ["a"])
 
 
 @pytest.mark.parametrize("kind", ["tar", "parquet"])

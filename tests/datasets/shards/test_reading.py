@@ -68,7 +68,7 @@ def test_the_next_window_is_fetched_before_it_is_needed_and_nothing_else_is(down
 
 
 def test_a_cache_smaller_than_the_window_is_slow_and_says_so_but_is_right(monkeypatch):
-    train, _ = load_shards(write_shards("set", [700]), number_of)
+    train, _ = load_shards(write_shards("set", [300]), number_of)
     monkeypatch.setenv("UNBROKEN_CACHE_GB", "0.0003")
     events = []
     assert max(cached_bytes() for _ in epoch(train, 64, report=events.append)) <= 300_000

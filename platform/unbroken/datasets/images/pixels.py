@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -38,6 +39,7 @@ _UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_METADATA = re.compile("exif|xmp", re.IGNORECASE)  # in the keys under which Pillow finds a turn
 _QUARTER_TURNS = (5, 6, 7, 8)
 _CHANNEL_COUNTS = (1, 3, 4)
 _SUBFILE_TYPE, _REDUCED = 254, 1  # the TIFF tag, and its bit for a smaller copy of another page
@@ -86,16 +88,17 @@ def convert_image(example: Example, target: TargetFormat) -> bytes:
         array = _as_uint8(_channels_last(example.image, example.name), target, example.name)
         if (planes := array.transpose(2, 0, 1)).shape == target.shape:
             return planes.tobytes()
-        return _resize(Image.fromarray(array[..., 0] if len(planes) == 1 else array), target.shape)
+        image = Image.fromarray(array[..., 0] if len(planes) == 1 else array)
+        return bytes(_resize(image, target.shape))
     with _opened(example.image, example.name) as image:
-        return _resize(_upright(image, example.name), target.shape)
+        return bytes(_resize(_upright(image, example.name), target.shape))
 
 
 def decode_image(content: bytes, size: Size | None, channels: int | None) -> Tensor:
     """A file's pixels as uint8 C×H×W. By default it keeps its size, and grey stays grey."""
     image = _upright(_open(io.BytesIO(content), "it"), "it")
     shape = channels or (3 if _has_colour(image) else 1), *(size or image.size[::-1])
-    return torch.frombuffer(bytearray(_resize(image, shape)), dtype=torch.uint8).view(shape)
+    return torch.from_numpy(np.ndarray(shape, np.uint8, _resize(image, shape)))
 
 
 def looks_like_an_image(content: bytes) -> bool:
@@ -168,7 +171,8 @@ def _orientation(image: Image.Image) -> int:
     """The EXIF orientation. Faulty EXIF is common and leaves the photo usable, so it is ignored."""
     if image.format == "PNG":
         image.load()  # EXIF may follow the pixels, and errors in those must not be suppressed below
-    if image.format != "TIFF":  # Pillow rotates a TIFF by itself
+    # Pillow rotates a TIFF by itself. Asking for absent EXIF takes a third of a small image's time.
+    if image.format != "TIFF" and _METADATA.search(" ".join(map(str, image.info))):
         with contextlib.suppress(Exception):
             return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return 1
@@ -190,7 +194,7 @@ def _with_8_bits(image: Image.Image, name: str) -> Image.Image:
     return image
 
 
-def _resize(image: Image.Image, shape: Shape) -> bytes:
+def _resize(image: Image.Image, shape: Shape) -> bytearray:
     channels, height, width = shape
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -198,7 +202,7 @@ def _resize(image: Image.Image, shape: Shape) -> bytes:
         image = image.convert(mode)
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
-    return b"".join(band.tobytes() for band in image.split())
+    return bytearray().join(image.tobytes("raw", band) for band in mode)
 
 
 def _channels_last(array: NDArray[Any], name: str) -> NDArray[Any]:

@@ -85,6 +85,7 @@ class BlockCache:
         self._usage = path / "usage"
         self._pinned: collections.Counter[str] = collections.Counter()
         self._pinning = threading.Lock()
+        self._writing = threading.Lock()  # so that only one thread polls for the folder's lock
         with self._errors():
             (path / "blocks").mkdir(parents=True, exist_ok=True)
             # A pin is a shared lock on one byte of this file, so it ends with its process.
@@ -133,12 +134,12 @@ class BlockCache:
                 f"A block of the shards takes {len(entry) / 1e6:,.1f} MB, and the cache may hold "
                 f"{self.limit / 1e6:,.1f} MB. Raise {LIMIT_VARIABLE}, or use smaller row groups."
             )
-        with self._locked("lock"), self._errors():
+        with self._writing, self._locked("lock"), self._errors():
             usage = self._recorded_usage()
             if usage is None or usage + len(entry) > self.limit:
                 usage = self._evict_for(len(entry), is_urgent)
             has_room = usage + len(entry) <= self.limit
-            self._usage.write_text(str(usage + has_room * len(entry)))
+            self._record_usage(usage + has_room * len(entry))
             if has_room:
                 draft = Path(f"{self._files}{UNFINISHED}-{os.getpid()}-{key}")
                 draft.write_bytes(entry)
@@ -188,6 +189,11 @@ class BlockCache:
         with contextlib.suppress(FileNotFoundError, ValueError):
             return int(self._usage.read_text())
         return None
+
+    def _record_usage(self, usage: int) -> None:
+        """In place, since ext4 flushes a file that is truncated and written again."""
+        with os.fdopen(os.open(self._usage, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+            file.write(f"{usage:20d}")
 
     @contextlib.contextmanager
     def _locked(self, name: str) -> Iterator[None]:

@@ -43,7 +43,7 @@ BLOCK = np.dtype(
 )
 
 # Stored runs depend on these two. Small blocks mix better, and large ones take fewer requests.
-_BLOCK_SIZES = (2**17, 2**19, 2**21, 2**23)
+_BLOCK_SIZES = [2**power for power in range(17, 24)]  # 128 KiB to 8 MiB
 _LEAST_BLOCKS = 1024
 
 _FORMAT = 1  # increase this whenever the same shard would get another entry
@@ -136,11 +136,12 @@ class Index:
 
     @contextlib.contextmanager
     def opened(self, name: str) -> Iterator[IO[bytes]]:
-        """A shard, to be read from start to end. What goes wrong becomes an InputError."""
+        """A shard. What goes wrong in reading it becomes an InputError."""
         where = printable(self._shards.show(name))
         try:
             with read_errors_as_input(where), self._shards.open(name) as file:
-                yield io.BufferedReader(file, _READ_BYTES)  # type: ignore[type-var]
+                # A tar is read in small pieces, and each read of a bucket is a request.
+                yield io.BufferedReader(file, _READ_BYTES) if is_tar(name) else file  # type: ignore[type-var]
         except (ValueError, pyarrow.ArrowException) as error:
             reason = printable(shortened(error, 300)).rstrip(".")
             raise InputError(f"Cannot read {where}: {reason}. Mend or remove it.") from None

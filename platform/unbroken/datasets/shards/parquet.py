@@ -1,7 +1,9 @@
 """Parquet shards: an example is a row, and a block is one or more whole row groups."""
 
+import functools
 import math
 import mmap
+import struct
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -22,7 +24,8 @@ from unbroken.storage.folder import BLOCK_BYTES
 _FOOTERS_IN_A_BLOCK = 16  # at least. The footer is fetched with each block, and must not dominate.
 _RECORD_BYTES = 2**14  # reading a row reads and checks its whole record
 _BATCH_ROWS = 1024
-_DAMAGED = b"!"  # starts a record that holds a reason in place of rows. Arrow's start with 0xFF.
+_HEAD = struct.Struct("<Q")  # the size of the schema, which a record has before its rows
+_DAMAGED = _HEAD.pack(0)  # starts a record that holds a reason in place of those
 _IMAGE_WORDS = frozenset(("image", "images", "img"))
 _BINARIES = (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
@@ -111,12 +114,12 @@ def _records_of(table: pyarrow.parquet.ParquetFile, group: int, rows: int) -> li
     try:
         for batch in table.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
             batch = _sliceable(batch)
+            schema = batch.schema.serialize().to_pybytes()
+            head = _HEAD.pack(len(schema)) + schema
             length = math.ceil(_RECORD_BYTES * len(batch) / max(batch.nbytes, 1))
             for start in range(0, len(batch), length):
-                sink, some = pyarrow.BufferOutputStream(), batch.slice(start, length)
-                with pyarrow.ipc.new_stream(sink, batch.schema) as writer:
-                    writer.write_batch(some)
-                found.append(Record(sink.getvalue().to_pybytes(), len(some)))
+                some = batch.slice(start, length)
+                found.append(Record(head + some.serialize().to_pybytes(), len(some)))
         if (held := sum(record.examples for record in found)) != rows:
             raise ValueError(f"it declares {rows:,} rows, and holds {held:,}")
     except MemoryError:
@@ -128,35 +131,45 @@ def _records_of(table: pyarrow.parquet.ParquetFile, group: int, rows: int) -> li
 
 def _sliceable(batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
     """Without what every record would repeat: metadata, dictionaries and the buffers of views."""
+    return batch.cast(pyarrow.schema(map(_plain, batch.schema))).replace_schema_metadata()
 
-    def plain(kind: pyarrow.DataType) -> pyarrow.DataType:
-        if types.is_binary_view(kind):
-            return pyarrow.large_binary()
-        if types.is_string_view(kind):
-            return pyarrow.large_string()
-        return kind.value_type if types.is_dictionary(kind) else kind
 
-    fields = [field.with_type(plain(field.type)) for field in batch.schema]
-    return batch.cast(pyarrow.schema(fields)).replace_schema_metadata()
+def _plain(field: pyarrow.Field) -> pyarrow.Field:
+    kind = field.type
+    if types.is_dictionary(kind):
+        return _plain(field.with_type(kind.value_type))
+    if types.is_struct(kind):
+        kind = pyarrow.struct(map(_plain, kind))
+    elif types.is_list(kind) or types.is_large_list(kind):
+        kind = (pyarrow.list_ if types.is_list(kind) else pyarrow.large_list)(
+            _plain(kind.value_field)
+        )
+    elif types.is_binary_view(kind) or types.is_string_view(kind):
+        kind = pyarrow.large_binary() if types.is_binary_view(kind) else pyarrow.large_string()
+    return field.with_type(kind)
 
 
 def stored_values(record: bytes, row: int) -> dict[str, Any]:
     if record.startswith(_DAMAGED):
-        raise Unreadable(record[1:].decode())
-    batch = pyarrow.ipc.open_stream(record).read_next_batch()
-    return {
-        field.name: value_of(field, values, row)
-        for field, values in zip(batch.schema, batch.columns, strict=True)
-    }
+        raise Unreadable(record[_HEAD.size :].decode())
+    rows_start = _HEAD.size + _HEAD.unpack_from(record)[0]
+    schema, fields = _parsed(record[_HEAD.size : rows_start])
+    batch = pyarrow.ipc.read_record_batch(pyarrow.py_buffer(record)[rows_start:], schema)
+    found = {}
+    for (name, tensor_field), values in zip(fields, batch.columns, strict=True):
+        tensor = None if tensor_field is None else tensor_of(tensor_field, values.slice(row, 1))
+        try:
+            found[name] = values[row].as_py() if tensor is None else tensor
+        except (UnicodeDecodeError, OverflowError) as error:
+            raise Unreadable(f"its {name} cannot be read ({error})") from None
+    return found
 
 
-def value_of(field: pyarrow.Field, values: pyarrow.Array, row: int) -> Any:
-    if is_tensor_column(field) and (tensor := tensor_of(field, values.slice(row, 1))) is not None:
-        return tensor
-    try:
-        return values[row].as_py()
-    except (UnicodeDecodeError, OverflowError) as error:
-        raise Unreadable(f"its {field.name} cannot be read ({error})") from None
+@functools.lru_cache(maxsize=256)
+def _parsed(serialized: bytes) -> tuple[pyarrow.Schema, list[tuple[str, pyarrow.Field | None]]]:
+    """The schema, and each column's name, with its field if it holds tensors."""
+    schema = pyarrow.ipc.read_schema(pyarrow.py_buffer(serialized))
+    return schema, [(field.name, field if is_tensor_column(field) else None) for field in schema]
 
 
 def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:

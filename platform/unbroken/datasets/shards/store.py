@@ -80,7 +80,7 @@ class ShardStore:
             places = np.array(lacking)
             wanted = [(number, places[own]) for number, own in groups_of(numbers[places])]
             largest = max(self.block(number).size for number, _ in wanted)
-            with ThreadPoolExecutor(min(MOST_BYTES_UNDER_WAY // largest + 1, THREADS)) as pool:
+            with ThreadPoolExecutor(min(MOST_BYTES_UNDER_WAY // largest + 2, THREADS)) as pool:
                 fetched = pool.map(lambda w: self._fetch(w[0], rows[w[1]].tolist()), wanted)
                 for (_, own), records in zip(wanted, fetched, strict=True):
                     for place, record in zip(own.tolist(), records, strict=True):
@@ -132,10 +132,11 @@ class ShardStore:
         name, size = self.names[shard], int(self._sizes[shard])
         footer_start = int(self._footers[shard]) if span.stop < size else size
         where = printable(self.folder.show(name))
+        read = functools.partial(self.folder.read_part, name)
         for wait in (*RETRY_WAITS, None):
             try:
-                content = self.folder.read(name, span.start, span.stop)
-                footer = self.folder.read(name, footer_start, size) if footer_start < size else b""
+                content = read(span.start, span.stop, size)
+                footer = read(footer_start, size, size) if footer_start < size else b""
             except (FileNotFoundError, PermissionError) as error:
                 reason = error.strerror or "it is gone"
                 raise InputError(f"Cannot read the shard {where}: {reason}. Restore it.") from None
@@ -180,6 +181,9 @@ class StoredBlock(NamedTuple):
     def size(self) -> int:
         span = self.shards.span(self.number)
         return span.stop - span.start
+
+    def is_cached(self) -> bool:
+        return node_cache().has(self.shards.key(self.number))
 
     def pin(self) -> None:
         node_cache().pin(self.shards.key(self.number))
