@@ -1,4 +1,4 @@
-"""Examples a second beside the peers, the first batch after a resume, and growth with the shards."""
+"""Examples a second beside the peers, and the start's cost by position and by shard count."""
 
 import contextlib
 import functools

@@ -122,7 +122,9 @@ class Evaluator:
         with _attributes_restored(self._setup.recipe), self._model_with(weights) as model:
             if validates:
                 for prefix, (batches, examples) in self._sets(full=True).items():
-                    first = self._requests(prefix, batches, examples[: self._batch_size])[0]
+                    # Near this worker's own share, so that it fetches no other node's shards.
+                    own = examples[len(examples) * self._group.rank // self._group.size :]
+                    first = self._requests(prefix, batches, own[: self._batch_size])[0]
                     _, means = self._pass(model, prefix, batches, first, 0)
                     found += [f"{prefix}_{name}" for name in means]
                 found += [f"val_{name}" for name in self._metrics(model)]
