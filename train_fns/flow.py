@@ -143,8 +143,7 @@ class Flow(GuidedRecipe):
         self.shape, self.num_classes = found.shape, len(found.classes)
         self._names_in_data = found.classes
         if captions:
-            first = range(min(len(found.train), MOST_KEPT_CAPTIONS))
-            self._note_captions(sorted({found.train[index][1] for index in first}), are_all=False)
+            self._note_captions(found.some_captions, are_all=False)
         return found.train, found.validation
 
     def _note_captions(self, distinct: Sequence[str], are_all: bool = True) -> None:

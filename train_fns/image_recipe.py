@@ -38,6 +38,16 @@ class ConditionalOptions(ImageOptions):
     flip: Flip = False
 
 
+def image_at(images: Any, index: int, recipe: "ImageRecipe") -> Tensor:
+    """For reading outside the steps. An image that `skip_damaged` leaves out of those is black."""
+    try:
+        return images[index][0]
+    except unbroken.DamagedExampleError:
+        if not recipe.settings.skip_damaged:
+            raise
+        return torch.zeros(recipe.shape, dtype=torch.uint8)
+
+
 class ImageRecipe(unbroken.Recipe):
     """Trains on `data`, else on the bundled digits. Examples are (uint8 image, label)."""
 

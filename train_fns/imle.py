@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 import unbroken
-from train_fns.image_recipe import ImageRecipe, LayerSize, Splits
+from train_fns.image_recipe import ImageRecipe, LayerSize, Splits, image_at
 from train_fns.nearest import Nearest, nearest, nearest_of_all
 from train_fns.network_choice import CoderOptions
 
@@ -162,7 +162,7 @@ class IMLE(ImageRecipe):
     @functools.cached_property
     def _example_features(self) -> Tensor:
         def block(indices: Sequence[int]) -> Tensor:
-            pixels = torch.stack([self.examples[index][0] for index in indices])
+            pixels = torch.stack([image_at(self.examples, index, self) for index in indices])
             return self._features(pixels.to(self.device) / 127.5 - 1)
 
         every = range(len(self.examples))

@@ -1,5 +1,6 @@
 """Precomputed latents in shards, each with its label or caption, for `flow`."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from train_fns.image_recipe import Shape
 
 LABEL_FIELDS = ("label", "labels", "cls")
 CAPTION_FIELDS = ("caption", "text", "txt", "prompt")
+INSPECTED = 64  # examples, for the shape and for captions to sample from
 MOST_CLASSES = 100_000
 
 
@@ -20,6 +22,7 @@ class Latents(NamedTuple):
     validation: unbroken.ShardSet | None
     shape: Shape
     classes: Sequence[str]
+    some_captions: Sequence[str]
 
 
 class _Pairing:
@@ -31,12 +34,19 @@ class _Pairing:
         self.numbers: Mapping[Any, int] | None = None  # of the labels
 
     def __call__(self, item: dict[str, Any]) -> tuple[Tensor, Any]:
+        for field in filter(None, (self.column, self.target)):
+            if item.get(field) is None:
+                raise unbroken.DamagedExampleError(f"it has no {field}")
         latent = torch.as_tensor(item[self.column]).float()
         if self.target is None:
             return latent, 0
-        return latent, item[self.target] if self.numbers is None else self.numbers[
-            item[self.target]
-        ]
+        target = item[self.target]
+        if self.numbers is not None:
+            return latent, self.numbers[target]
+        caption = target[0] if isinstance(target, list) and target else target
+        if not isinstance(caption, str):
+            raise unbroken.DamagedExampleError(f"its {self.target} is no text")
+        return latent, caption
 
 
 def load_latents(
@@ -46,22 +56,33 @@ def load_latents(
     train, validation = unbroken.load_shards(data, pairing, splits=splits)
     field = functools.partial(_field, train.fields)
     field(column, ())
-    try:
-        channels, height, width = train[0][0].shape
-    except (TypeError, ValueError, RuntimeError):
-        raise unbroken.InputError(
-            f"latent_column={column} must hold arrays of numbers, each shaped C×H×W."
-        ) from None
     classes: list[str] = []
     if captions:
         if (target := field(captions, CAPTION_FIELDS)) is None:
             raise unbroken.InputError(f"Name the captions among {train.fields}: captions=NAME.")
         pairing.target = target
     elif target := field(labels, LABEL_FIELDS):
-        splits = filter(None, (train, validation))
-        numbers = _numbers({label for split in splits for label in _as_list(split.column(target))})
+        columns = (_as_list(split.column(target)) for split in (train, validation) if split)
+        numbers = _numbers([label for own in columns for label in own if label is not None])
         pairing.target, pairing.numbers, classes = target, numbers, list(map(str, numbers))
-    return Latents(train, validation, (channels, height, width), classes)
+    try:
+        first = _first_sound(train)
+        channels, height, width = first[0][0].shape
+    except (TypeError, ValueError, RuntimeError):
+        raise unbroken.InputError(
+            f"latent_column={column} must hold arrays of numbers, each shaped C×H×W."
+        ) from None
+    texts = sorted({text for _, text in first}) if captions else []
+    return Latents(train, validation, (channels, height, width), classes, texts)
+
+
+def _first_sound(train: unbroken.ShardSet) -> list[tuple[Tensor, Any]]:
+    """A damaged example is named or skipped when training comes to it."""
+    found = []
+    for index in range(min(len(train), INSPECTED)):
+        with contextlib.suppress(unbroken.DamagedExampleError):
+            found.append(train[index])
+    return found or [train[0]]
 
 
 def _field(fields: Sequence[str], wanted: bool | str, usual: Sequence[str]) -> str | None:
@@ -76,14 +97,14 @@ def _as_list(values: Any) -> list[Any]:
     return values.tolist() if hasattr(values, "tolist") else values
 
 
-def _numbers(labels: set[Any]) -> dict[Any, int]:
+def _numbers(labels: list[Any]) -> dict[Any, int]:
     """As for images: whole numbers are kept, and texts are numbered in sorted order."""
-    if all(isinstance(label, int) and 0 <= label < MOST_CLASSES for label in labels):
+    if labels and all(isinstance(label, int) and 0 <= label < MOST_CLASSES for label in labels):
         return {number: number for number in range(max(labels) + 1)}
-    if not all(isinstance(label, str) for label in labels):
+    if not labels or not all(isinstance(label, str) for label in labels):
         raise unbroken.InputError(
             f"The labels must be text, or whole numbers from 0 to {MOST_CLASSES - 1:,}. "
             "Mend them, or do without them: labels=false."
         )
-    ordered = sorted(labels, key=int if all(map(str.isdecimal, labels)) else str)
+    ordered = sorted(set(labels), key=int if all(map(str.isdecimal, labels)) else str)
     return {label: number for number, label in enumerate(ordered)}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import unbroken
 from train_fns.coders import halved, halvings_to
-from train_fns.image_recipe import Flip, ImageRecipe, Shape, Splits
+from train_fns.image_recipe import Flip, ImageRecipe, Shape, Splits, image_at
 from train_fns.network_choice import CoderOptions
 
 MOST_GRID_SIDE = 8  # unless `code_stride` is given
@@ -122,7 +122,9 @@ class VAE(ImageRecipe):
             codes = torch.randint(model.vocabulary, (count, model.length), device=self.device)
             return (model.decode(codes) + 1) / 2
         order = torch.randperm(len(self.shown)).tolist()
-        pixels = torch.stack([self.shown[order[i % len(order)]][0] for i in range(count)])
+        pixels = torch.stack(
+            [image_at(self.shown, order[i % len(order)], self) for i in range(count)]
+        )
         return (model(pixels.to(self.device) / 127.5 - 1) + 1) / 2
 
 

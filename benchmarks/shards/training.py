@@ -26,7 +26,7 @@ from unbroken.storage import open_folder
 # A small `edm`, since the data is what is measured. An epoch has 235 steps.
 SETTINGS = {
     "network": "mlp",
-    "mlp_width": 64,
+    "width": 64,
     "batch_size": 256,
     "microbatches": 4,
     "sample_every_updates": None,

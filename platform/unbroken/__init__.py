@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from unbroken.datasets.shards.loading import ShardSet as ShardSet
     from unbroken.datasets.shards.loading import load_shards as load_shards
     from unbroken.debugging.check.command import check as check
+    from unbroken.errors import DamagedExampleError as DamagedExampleError
     from unbroken.errors import DivergedError as DivergedError
     from unbroken.errors import InputError as InputError
     from unbroken.errors import UnbrokenError as UnbrokenError
@@ -42,6 +43,7 @@ _HOMES = {
     "Buckets": "datasets.buckets",
     "Captioned": "samples.returned",
     "Checkpointer": "adapter.checkpointer",
+    "DamagedExampleError": "errors",
     "DivergedError": "errors",
     "Free": "settings.schema",
     "ImageSet": "datasets.images.image_set",

@@ -23,11 +23,18 @@ class NewerFormatError(InputError):
 
 
 class DamagedExampleError(InputError):
-    """An example of a shard cannot be decoded. The arguments are its name and the reason."""
+    """An example's stored bytes make no sense, as any process would find.
+
+    A `transform` may raise it too, with a reason. `skip_damaged` leaves such an example out.
+    """
+
+    def __init__(self, reason: str, example: str = "an example") -> None:
+        super().__init__(reason, example)
+        self.reason, self.example = reason, example
 
     def __str__(self) -> str:
         advice = "Mend it, or set skip_damaged=true to leave out and count such examples."
-        return f"The example {self.args[0]} is damaged: {self.args[1]}. {advice}"
+        return f"Cannot use {self.example}: {self.reason}. {advice}"
 
 
 class DivergedError(UnbrokenError):

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from unbroken.datasets.arrangement import arrangement_of
 from unbroken.datasets.batches import Batches, BatchRequest, Collate, to_device
 from unbroken.datasets.images.files import is_ignored
 from unbroken.datasets.shards import record
@@ -123,7 +124,8 @@ class _Work:
             return damaged
 
     def _plan(self, split: str, device: torch.device) -> SplitPlan:
-        arrangement, batch_size = self.splits[split].arrangement, self.settings.batch_size
+        arrangement = arrangement_of(self.splits[split].dataset, split, is_part=True)
+        batch_size = self.settings.batch_size
         rows: list[Row] = []
         for start in range(0, arrangement.size, batch_size):  # past batches that are all damaged
             if rows := self._rows(split, range(arrangement.size)[start:][:batch_size], device)[0]:

@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from unbroken import Buckets, InputError, Mixture, SeekableLoader
 from unbroken.datasets.arrangement import Arranged, arrangement_of, hidden_arrangement
+from unbroken.datasets.lanes import Lanes
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.windows import InBlocks
 
@@ -65,8 +66,8 @@ def test_these_orders_are_pinned_because_stored_runs_resume_into_them():
     ]
     assert found == [
         [3236, 3478, 3247, 2582, 971, 523],
-        [1139, 4204, 307, 3, 4206, 3736],
-        [4200, 369, 4209, 2833, 3736, 49],
+        [1139, 4204, 307, 3, 4209, 3736],
+        [4208, 1139, 3143, 3, 4209, 4206],
     ]
 
 
@@ -146,6 +147,22 @@ def test_a_mixture_goes_through_a_set_before_it_repeats_any_of_it(small):
     assert 2 <= counts.min() <= counts.max() <= 4
 
 
+def test_a_set_smaller_than_a_batch_is_gone_through_in_passes_too():
+    mixed = Mixture({"small": range(100), "large": range(10**6)}, {"small": 1, "large": 9})
+    seen = examples_of(order_of(mixed, 250, 8), range(8))
+    assert (np.bincount(seen[seen < 100], minlength=100) == 2).mean() > 0.85
+
+
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=5).filter(any), st.integers(0, 40))
+def test_lanes_share_out_every_position(widths, limit):
+    lanes = Lanes(widths)
+    dealt = [
+        lanes.positions(n, 0, 41 * bool(w)) if w else np.arange(0) for n, w in enumerate(widths)
+    ]
+    assert sorted(np.concatenate(dealt))[:41] == [*range(41)]
+    assert lanes.counts_below(limit).tolist() == [(own < limit).sum() for own in dealt]
+
+
 def test_equal_weights_balance_classes_in_every_batch_and_mixtures_nest():
     rare = Mixture({"b": ["b"] * 3, "c": ["c"] * 30}, {"b": 1, "c": 1})
     mixed = Mixture({"a": ["a"] * 3000, "rare": rare}, {"a": 1, "rare": 2})
@@ -162,6 +179,8 @@ def test_fingerprints_follow_weights_and_keys_and_not_their_form():
         return Buckets(range(3), keys).fingerprint
 
     assert mixed(1, 3) == mixed(0.25, np.float32(0.75)) != mixed(1, 2)
+    subsets = (Subset(range(9), rows) for rows in ([0, 1], [0, 2]))
+    assert len({Mixture({"a": own, "b": []}, {"a": 1, "b": 0}).fingerprint for own in subsets}) == 2
     pairs = [(1, 2), (2, 1), (1, 2)]
     forms = (
         pairs,

@@ -89,13 +89,18 @@ class Arranged(Dataset[T_co]):
         return self._arrangement.size
 
 
-def arrangement_of(dataset: Any, role: str) -> Arrangement:
-    """`role` names the data set in messages, as in "The training data"."""
+def arrangement_of(dataset: Any, role: str, is_part: bool = False) -> Arrangement:
+    """`role` names the data set in messages, as in "The training data".
+
+    A Subset of a plain set gets a fingerprint only if it `is_part` of a mixture, buckets or
+    `precompute`. Runs of the first release stored none for it.
+    """
     if isinstance(dataset, Arranged):
         return dataset._arrangement
     size = _size_of(dataset, role)
-    if isinstance(whole := _under_subsets(dataset), Arranged):
-        inner = arrangement_of(dataset.dataset, role)
+    whole = _under_subsets(dataset)
+    if isinstance(whole, Arranged) or (is_part and whole is not dataset):
+        inner = arrangement_of(dataset.dataset, role, is_part)
         if isinstance(dataset.indices, range) and dataset.indices == range(inner.size):
             return inner
         return inner.subset(checked_indices(dataset.indices, inner.size, type(whole).__name__))

@@ -19,6 +19,8 @@ from unbroken.randomness import CPU, seed_generators
 
 Collate = Callable[[list[Any]], Any]
 
+_PASSES_SORTED_AT_ONCE = 256
+
 
 class BatchRequest(NamedTuple):
     key: tuple[int | str, ...]  # seeds the augmentation
@@ -73,12 +75,16 @@ class Batches(Dataset[Loaded]):
             try:
                 examples += items_of(self.dataset, [index])
             except DamagedExampleError as error:
-                damaged.append(Damaged(index, ": ".join(error.args)))
+                damaged.append(Damaged(index, f"{error.example}: {error.reason}"))
         return examples, tuple(damaged)
 
     def passes(self, indices: Indices, size: int) -> list[Indices]:
         """`indices` in batches of at most `size`, each within one bucket."""
-        buckets = [indices[own] for _, own in groups_of(self.arrangement.keys(indices))]
+        # Sorting all of them by key would go through the shards once for each key.
+        length = _PASSES_SORTED_AT_ONCE * size
+        spans = (indices[start : start + length] for start in range(0, len(indices), length))
+        keys = self.arrangement.keys
+        buckets = [span[own] for span in spans for _, own in groups_of(keys(span))]
         return [own[start : start + size] for own in buckets for start in range(0, len(own), size)]
 
     def fetched(

@@ -49,7 +49,7 @@ class Buckets(Arranged[Any]):
 
     def __init__(self, dataset: Any, keys: Any) -> None:
         self._dataset = dataset
-        inner = arrangement_of(dataset, "bucketed")
+        inner = arrangement_of(dataset, "bucketed", is_part=True)
         if warning := hidden_arrangement(dataset):
             warnings.warn(warning, stacklevel=2)
         if inner.key_names:

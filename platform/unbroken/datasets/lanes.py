@@ -4,6 +4,7 @@ A run's `microbatches` never changes, so its lanes do not depend on the workers.
 the same microbatches in every step, so it needs only the data that their lanes pass through.
 """
 
+import bisect
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,22 +23,34 @@ _CHUNK = 8192  # positions of a lane worked out at a time, to spread NumPy's ove
 
 
 class Lanes:
-    """Deals the positions 0, 1, 2, ... in rounds. In each, lane m gets `widths[m]` in a row."""
+    """Deals the positions 0, 1, 2, ... like cards. In each round, lane m gets `widths[m]`.
+
+    A round goes on in turns, each of which gives one position to every lane that wants more.
+    """
 
     def __init__(self, widths: Sequence[int]) -> None:
-        self._widths = np.array(widths, np.int64)
-        self._offsets = self._widths.cumsum() - self._widths
-        self._round = sum(widths)
+        self._widths, self._round = np.array(widths, np.int64), sum(widths)
 
     def positions(self, lane: int, start: int, stop: int) -> Indices:
         """The positions that the lane gets as its `start`-th to its `stop`-th."""
-        rounds, places = np.divmod(np.arange(start, stop), self._widths[lane])
-        return rounds * self._round + self._offsets[lane] + places
+        rounds, turns = np.divmod(np.arange(start, stop), self._widths[lane])
+        positions = rounds * self._round
+        for width in np.unique(self._widths):  # there are only a few
+            alike = self._widths == width
+            positions += alike.sum() * turns.clip(max=width) + alike[:lane].sum() * (turns < width)
+        return positions
 
     def counts_below(self, position: int) -> Indices:
         """How many of the positions below this one each lane gets."""
         rounds, rest = divmod(position, self._round)
-        return rounds * self._widths + (rest - self._offsets).clip(0, self._widths)
+
+        def dealt(turns: int) -> int:
+            return int(self._widths.clip(max=turns).sum())
+
+        turns = bisect.bisect_right(range(self._widths.max()), rest, key=dealt) - 1
+        wants_more = self._widths > turns
+        got_more = wants_more & (wants_more.cumsum() <= rest - dealt(turns))
+        return rounds * self._widths + self._widths.clip(max=turns) + got_more
 
 
 @dataclass(frozen=True)
@@ -115,6 +128,14 @@ class LaneOrder(DataOrder):
         seed = str(self.seed) if self.shuffle else None
         shuffling = Shuffling(self._lanes(), seed, self.window / self.microbatches)
         return functools.lru_cache(3 * self.microbatches)(self.stream_for(shuffling))
+
+
+class StoredOrder(LaneOrder):
+    """For shards with shuffle=false. Only `sample` goes through lanes."""
+
+    batch = DataOrder.batch
+    microbatch = DataOrder.microbatch
+    first_examples = DataOrder.first_examples
 
 
 class EndlessOrder(LaneOrder):

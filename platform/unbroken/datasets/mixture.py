@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from fractions import Fraction
 from typing import Any
 
@@ -47,7 +47,12 @@ class Mixture(Arranged[Any]):
     def __init__(self, datasets: Mapping[Any, Any], weights: Mapping[Any, float]) -> None:
         shares = _shares(datasets, weights)
         self._datasets = list(datasets.values())
-        parts = [arrangement_of(dataset, repr(name)) for name, dataset in datasets.items()]
+        parts = [
+            Arrangement(0, None)  # as for a class that the data happens to lack
+            if not share and isinstance(dataset, Sized) and not len(dataset)
+            else arrangement_of(dataset, repr(name), is_part=True)
+            for (name, dataset), share in zip(datasets.items(), shares, strict=True)
+        ]
         for warning in filter(None, map(hidden_arrangement, self._datasets)):
             warnings.warn(warning, stacklevel=2)
         described = [(part.size, part.fingerprint) for part in parts]

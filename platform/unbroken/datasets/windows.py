@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from unbroken.datasets.arrangement import Arrangement, Block, digest, groups_of
-from unbroken.datasets.lanes import LaneOrder, Shuffling, Stream
+from unbroken.datasets.lanes import LaneOrder, Shuffling, StoredOrder, Stream
 from unbroken.datasets.order import DataOrder, Indices, permute
 
 
@@ -38,7 +38,7 @@ class InBlocks(Arrangement):
         return True
 
     def order(self, plain: DataOrder, window: int | None) -> DataOrder:
-        return LaneOrder.like(plain, self.stream, window) if plain.shuffle else plain
+        return (LaneOrder if plain.shuffle else StoredOrder).like(plain, self.stream, window)
 
     def stream(self, shuffling: Shuffling) -> Stream:
         if shuffling.seed is None:
@@ -50,9 +50,10 @@ class InBlocks(Arrangement):
 
     def subset(self, rows: Indices) -> Arrangement:
         numbers = self._numbers(rows)
-        counts = np.bincount(numbers, minlength=len(self._counts))
+        kept, counts = np.unique(numbers, return_counts=True)  # a class lies in few of the blocks
+        block_at = functools.partial(_block_among, self._block_at, kept)
         stored = numbers.argsort(kind="stable") if (np.diff(numbers) < 0).any() else None
-        return InBlocks(counts, self._block_at, digest(self.fingerprint, rows), stored)
+        return InBlocks(counts, block_at, digest(self.fingerprint, rows), stored)
 
     def blocks(self, indices: Indices) -> list[Block]:
         return list(map(self._block_at, dict.fromkeys(self._numbers(indices).tolist())))
@@ -60,6 +61,10 @@ class InBlocks(Arrangement):
     def _numbers(self, indices: Indices) -> Indices:
         places = indices if self._places is None else self._places[indices]
         return self._ends.searchsorted(places, "right")
+
+
+def _block_among(block_at: Callable[[int], Block], kept: Indices, number: int) -> Block:
+    return block_at(int(kept[number]))
 
 
 class _Windows:

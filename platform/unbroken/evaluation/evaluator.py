@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -40,6 +41,7 @@ from unbroken.run.run import Run
 from unbroken.samples import Samples
 from unbroken.sharding.layout import Layout
 from unbroken.weight_sets import RAW, weights_part
+from unbroken.wording import counted, listed
 
 _TRAIN_BATCHES_WITHOUT_VALIDATION = 4
 
@@ -125,7 +127,7 @@ class Evaluator:
                     # Near this worker's own share, so that it fetches no other node's shards.
                     own = examples[len(examples) * self._group.rank // self._group.size :]
                     first = self._requests(prefix, batches, own[: self._batch_size])[0]
-                    _, means = self._pass(model, prefix, batches, first, 0)
+                    (_, means), _ = self._pass(model, prefix, batches, first, 0)
                     found += [f"{prefix}_{name}" for name in means]
                 found += [f"val_{name}" for name in self._metrics(model)]
             if samples and not self._group.rank:
@@ -161,11 +163,19 @@ class Evaluator:
         own = share(len(requests), self._group.rank, self._group.size)
         with contextlib.closing(batches.fetched(requests[own.start : own.stop])) as fetched:
 
-            def measure(index: int) -> BatchMeans:
+            def measure(index: int) -> tuple[BatchMeans, list[str]]:
                 next(fetched, None)
                 return self._pass(model, purpose, batches, requests[index], index)
 
-            return weighted_means(self._map(f"Computing {purpose}_loss", measure, spans))
+            passes = self._map(f"Computing {purpose}_loss", measure, spans)
+        means = weighted_means([own for own, _ in passes])
+        damaged = [example for _, examples in passes for example in examples]
+        if not damaged or batches is self._data.train:  # the steps count those
+            return means
+        if not self._group.rank:
+            count = counted(len(damaged), "damaged example")
+            warnings.warn(f"Validation leaves out {count}: {listed(damaged, 4)}.", stacklevel=1)
+        return means | {"damaged": len(damaged)}
 
     def _requests(self, purpose: str, batches: Batches, examples: Indices) -> list[BatchRequest]:
         """The seeds ignore the step and the weights, so every evaluation sees the same noise."""
@@ -174,11 +184,13 @@ class Evaluator:
 
     def _pass(
         self, model: nn.Module, purpose: str, batches: Batches, request: BatchRequest, number: int
-    ) -> BatchMeans:
+    ) -> tuple[BatchMeans, list[str]]:
+        """Also returns the examples that were left out."""
         setup, seed = self._setup, self._settings.val_seed
         loaded = batches[request]
+        damaged = [example.text for example in loaded.damaged]
         if not (count := float(setup.count(loaded, len(request.indices)))):
-            return 0, {}
+            return (0, {}), damaged
         unused = [loaded.batch]  # a loss may change its batch in place, so each call gets its own
 
         def measure(phase: str, loss: Loss, with_gradients: bool = False) -> dict[str, float]:
@@ -193,9 +205,10 @@ class Evaluator:
             return measure(phase, loss, with_gradients=True)
 
         if not overrides(setup.recipe, "build_phases"):  # then no optimizer need be built
-            return count, measure("", setup.recipe.loss)
+            return (count, measure("", setup.recipe.loss)), damaged
         means = {name: measure(name, phase.loss) for name, phase in setup.phases.items()}
-        return count, join_phases(means, {name: p.every for name, p in setup.phases.items()})
+        every = {name: phase.every for name, phase in setup.phases.items()}
+        return (count, join_phases(means, every)), damaged
 
     @torch.no_grad()
     def _metrics(self, model: nn.Module) -> dict[str, float]:

@@ -22,7 +22,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.samples.returned import are_images, as_uint8, describe
 
 NEIGHBOURS = 3
-_TRIED = 64  # real images, where two would not be typical
+_TRIED = 64  # real images that are tried at the start, if some may be damaged or of other sizes
 _BLOCK_VALUES = 2**24  # how many pairwise distances are in memory at a time
 
 # Takes a progress bar's title, a function of a batch's number and the batches. See evaluator.py.

@@ -16,7 +16,7 @@ from unbroken.errors import InputError
 from unbroken.settings.bounds import check_extent
 from unbroken.settings.schema import EXCLUSIVE_KEYS, NAMED_FEATURES, Options, Settings
 from unbroken.settings.text import show_value
-from unbroken.storage.location import is_pattern, is_uri, portable_path, without_credentials
+from unbroken.storage.location import portable_path, without_credentials
 from unbroken.wording import did_you_mean, shortened
 
 Model = TypeVar("Model", bound=Options)
@@ -84,7 +84,7 @@ def _normalise(key: str, value: Any) -> Any:
     if is_path and isinstance(value, str | os.PathLike):
         # Made absolute, as a resume may start elsewhere. A value that is no file may be a name.
         value = os.fspath(value)
-        if value.startswith("~") or os.path.exists(value) or _names_shards(value):  # noqa: PTH110
+        if value.startswith("~") or os.path.exists(value):  # noqa: PTH110 (never raises)
             value = portable_path(value)
     if isinstance(value, str) and without_credentials(value) != value:
         raise InputError(
@@ -92,11 +92,6 @@ def _normalise(key: str, value: Any) -> Any:
             "Pass them in the environment instead."
         )
     return value
-
-
-def _names_shards(value: str) -> bool:
-    is_of_shards = value.lower().endswith((".tar", ".tar.gz", ".tgz", ".parquet", ".pq"))
-    return is_of_shards and is_pattern(value) and not is_uri(value)
 
 
 def _validate(model: type[Model], keys: Mapping[str, str], values: Mapping[str, Any]) -> Model:

@@ -102,6 +102,7 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
         if not text:
             raise InputError(f"{key}= has no value. Write {key}=null to turn it off.")
         is_yaml = text[0] in "[{'\"" or any(form.match(text) for _, form in _RESOLVERS[None][:-1])
+        is_yaml &= not (key == "data" and text[0] in "[{")  # a pattern, as in {train,val}-*.tar
         # Other text is taken as it is, since a path may hold ": " or " #".
         values[key] = _parse(text, shortened(argument, 60)) if is_yaml else text
     return values

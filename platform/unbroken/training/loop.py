@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from unbroken.activity import Activity
 from unbroken.digests import joint_digest
 from unbroken.distributed.group import WorkerGroup
-from unbroken.errors import UnbrokenError, WorkerLostError, explain
+from unbroken.errors import InputError, UnbrokenError, WorkerLostError, explain
 from unbroken.evaluation.evaluator import EvaluationInterrupted, Evaluator
 from unbroken.evaluation.model_copy import FrozenWeightChanged
 from unbroken.events import AT_STEP, EventSink, Outcome, Stepped, Stop, Validated, Warned
@@ -89,6 +89,15 @@ class Loop:
             if count <= _NAMED_DAMAGED or count.bit_count() == 1:
                 so_far = f"{counted(count, 'damaged example')} so far"
                 self.report(Warned(f"Step {progress.step} left out {example} ({so_far})."))
+        has_seen_enough = (
+            progress.examples >= 1000 or progress.step == self.state.settings.max_steps
+        )
+        if examples and has_seen_enough and 2 * progress.damaged > progress.examples:
+            raise InputError(
+                f"{progress.damaged:,} of {progress.examples:,} examples were damaged, the last "
+                f"{examples[-1]}. That is too many to skip. If the recipe does not need that "
+                "field, name it in load_shards(raw=...)."
+            )
 
     def _observe(self, save_requested: bool = False) -> Stop | None:
         """Log, validate, preview and save, as due after this step. None of it changes the state."""

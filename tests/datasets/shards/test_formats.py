@@ -191,6 +191,7 @@ def test_unsound_shards_are_refused_by_name(files, message):
         ("set", {"splits": {"train": "nope"}}, "'nope'.* It has part-000.tar and part-001.tar"),
         ("set", {"splits": {"train": "*", "validation": "*1.tar"}}, "part-001.tar in both"),
         ("set", {"raw": ["jpg"]}, "raw names jpg"),
+        (["set"], {}, "one path or pattern, not a list"),
         ("set", {"transform": "flip"}, "must be a function"),
     ],
 )
@@ -215,9 +216,7 @@ def test_bad_arguments_are_refused(location, options, message):
 def test_a_damaged_example_is_named_with_its_shard_and_key(field, content):
     write("set", {"a.tar": SOUND, "b.tar": tar_of([(f"bad\x1b.{field}", content)])})
     train, _ = load_shards("set")
-    message = (
-        rf"example bad\\x1b in b\.tar is damaged: its {field} cannot be decoded .* skip_damaged"
-    )
+    message = rf"use bad\\x1b in b\.tar: its {field} cannot be decoded .* skip_damaged"
     with pytest.raises(InputError, match=message):
         train[4]
 
@@ -230,7 +229,7 @@ def test_a_damaged_row_group_costs_only_its_own_rows():
     Path("a.parquet").write_bytes(content.replace(b"number 3", b"numbeR 3"))
     train, _ = load_shards("a.parquet")
     assert [train[n]["text"][-1] for n in (0, 1, 4, 5)] == ["0", "1", "4", "5"]
-    with pytest.raises(InputError, match=r"row 2 in a\.parquet is damaged: its row group"):
+    with pytest.raises(InputError, match=r"row 2 in a\.parquet: its row group"):
         train[2]
 
 

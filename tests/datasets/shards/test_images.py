@@ -36,7 +36,7 @@ def test_captions_and_mixed_formats_and_sizes_in_tars():
     images, validation = load_images("set", captions=True)
     assert (images.captions[:], validation.captions[-1]) == (["one", "two", ""], "two")
     assert (images[1][0].shape, images[1][1]) == ((3, 4, 4), "two")
-    with pytest.raises(InputError, match=r"2 in train\.tar is damaged: it has no txt"):
+    with pytest.raises(InputError, match=r"2 in train\.tar: it has no txt"):
         images[2]
 
 
@@ -51,6 +51,34 @@ def test_a_pattern_streams_parquet_and_gives_what_its_folder_gives(labels, capsy
     assert [isinstance(sets[0], ShardSet) for sets in (streamed, decoded)] == [True, False]
     assert list(map(contents, streamed)) == list(map(contents, decoded))
     assert streamed[0].classes == decoded[0].classes == ("cat", "dog")
+
+
+def test_labels_of_both_splits_make_the_classes_and_must_have_the_same_names():
+    def shard(labels, names=()):
+        metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+        columns = {"image": [png_of(0)] * len(labels), "label": labels}
+        return parquet_of(pyarrow.table(columns, metadata=metadata))
+
+    write("floats", {"train.parquet": shard([0.0, 1.0]), "val.parquet": shard([2.0])})
+    assert contents(load_images("floats/*.parquet")[1])[1] == [2]
+    write(
+        "swapped", {"train.parquet": shard([0], ["a", "b"]), "val.parquet": shard([0], ["b", "a"])}
+    )
+    write("lists", {"train.parquet": shard([[0, 1]])})
+    for folder, message in (("swapped", "names other classes"), ("lists", "neither text nor")):
+        with pytest.raises(InputError, match=message):
+            load_images(f"{folder}/*.parquet")
+
+
+def test_doubtful_layouts_get_a_warning(capsys):
+    files = [("cat/0.png", png_of(0)), ("dog/v1.5.png", png_of(1))]
+    load_images(write("tars", {"train.tar": tar_of(files), "val.tar": tar_of(files)}))
+    for version in ("full", "small"):
+        write_shards(f"versions/{version}", [2], "parquet")
+    load_images("versions/*/*.parquet")
+    said = capsys.readouterr().err
+    for warning in ("have no .cls file", "only 1 have png", "in full and small of"):
+        assert warning in said
 
 
 def test_a_test_split_with_no_labels_is_left_out(capsys):
@@ -79,6 +107,7 @@ def test_a_built_in_takes_shards_as_data(recipe, recwarn):
     small = {"max_steps": 2, "batch_size": 8, "sample_every_updates": None}
     scores = {"eval_features": "pixels", "eval_samples": 8}
     splits = {"train": "part-000.tar", "validation": "part-001.tar"}
-    train("run", recipe, data=write_shards("set", [30, 9]), splits=splits, **small, **scores)
+    write_shards("set", [30, 9], make=lambda n: example(n) | ({"png": b""} if n == 3 else {}))
+    train("run", recipe, data="set", splits=splits, skip_damaged=True, **small, **scores)
     assert log("run", "validation")[-1]["val_frechet_pixels"] > 0
     assert not [warning for warning in recwarn if "wraps" in str(warning.message)]

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
+from torch.utils.data import Subset
 
 import unbroken
 from tests.support.processes import Process
@@ -65,7 +66,7 @@ def test_buckets_are_batched_apart_and_damaged_examples_can_be_left_out(capsys):
     write_shards("set", [40], make=lambda n: example(n) | ({"png": b""} if n < 17 else {}))
     shards, _ = load_shards("set", lambda item: torch.full((1 + item["cls"],), int(item["id"])))
     data = unbroken.Buckets(shards, shards.column("cls"))
-    with pytest.raises(InputError, match=r"00000 in part-000\.tar is damaged"):
+    with pytest.raises(InputError, match=r"00000 in part-000\.tar: its png"):
         precompute("out", lambda batch: {"row": batch}, data)
     precompute("out", lambda batch: {"row": batch}, data, skip_damaged=True)
     assert "left out 17 damaged examples" in capsys.readouterr().err
@@ -99,6 +100,7 @@ def on_ray():
 
 
 @pytest.mark.ray
+@pytest.mark.thorough
 def test_workers_on_ray_write_the_same_files_though_one_dies():
     with Process(on_ray) as process:
         assert "A worker was lost" in process.succeeds()
@@ -110,6 +112,7 @@ def test_workers_on_ray_write_the_same_files_though_one_dies():
     [
         ({"seed": 1}, "another batch_size or seed"),
         ({"dataset": NUMBERS[1:]}, "other data"),
+        ({"dataset": Subset([*NUMBERS, -1], [*NUMBERS[:-1], 150])}, "other data"),
         ({"function": lambda batch: encode(batch + 1)}, "another function"),
         ({"function": lambda batch: batch}, "must return a dict"),
         (

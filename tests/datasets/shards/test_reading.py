@@ -79,7 +79,7 @@ def test_a_cache_smaller_than_the_window_is_slow_and_says_so_but_is_right(monkey
             list(epoch(train))
 
 
-@pytest.mark.parametrize("fault", ["table", "record", "cut", "zeros", "deleted"])
+@pytest.mark.parametrize("fault", ["table", "record", "cut", "zeros", "cache", "blocks"])
 def test_a_damaged_cache_never_reaches_the_reader(fault):
     train, _ = load_shards(write_shards("set", [5]))
     before = [item["bin"] for item in train]
@@ -87,8 +87,8 @@ def test_a_damaged_cache_never_reaches_the_reader(fault):
     content = bytearray(file.read_bytes())
     content[{"table": 32 + 16, "record": -100}.get(fault, 0)] ^= 1
     file.write_bytes({"cut": content[:50], "zeros": bytes(len(content))}.get(fault, content))
-    if fault == "deleted":
-        shutil.rmtree("cache")
+    if fault in ("cache", "blocks"):
+        shutil.rmtree("cache" if fault == "cache" else file.parent)
     assert [item["bin"] for item in train] == before
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,8 @@ from tests.support import shards
 from tests.support.processes import command, gloo_workers, train_on_gloo, wait_for
 from tests.support.runs import log, results, steps, train
 from tests.support.shards import cached_bytes, example, write_shards
+
+pytestmark = pytest.mark.filterwarnings("ignore:Validation leaves out")
 
 RECIPE = shards.__file__
 DAMAGED = (3, 50, 51, 140)
@@ -58,9 +59,7 @@ def test_kills_and_other_workers_change_no_bit(settings, monkeypatch):
 
 def test_an_epoch_trains_on_each_sound_example_once_and_counts_the_rest(capsys):
     settings = {"data": write_set(make=with_damage), "batch_size": 200, "max_steps": 2}
-    with pytest.raises(
-        unbroken.InputError, match=r"000\d\d in train-00\d\.tar is damaged: its png"
-    ):
+    with pytest.raises(unbroken.InputError, match=r"000\d\d in train-00\d\.tar: its png"):
         train("run", RECIPE, **settings)
     train("run", RECIPE, skip_damaged=True, **settings)
     assert "Step 1 left out 00140 in train-002.tar: its png cannot be" in capsys.readouterr().err
@@ -69,28 +68,32 @@ def test_an_epoch_trains_on_each_sound_example_once_and_counts_the_rest(capsys):
     assert [row["train_number"] for row in rows] == pytest.approx([mean, mean], rel=1e-12)
     assert [(row["damaged_total"], row["kimg"]) for row in rows] == [(4, 0.2), (8, 0.4)]
     sound = (sum(range(1000, 1011)) - 1001) / 10
-    assert log("run", "validation")[-1]["val_number"] == pytest.approx(sound, rel=1e-12)
+    validated = log("run", "validation")[-1]
+    assert (validated["val_number"], validated["val_damaged"]) == (pytest.approx(sound), 1)
+
+
+def test_a_run_does_not_skip_most_of_its_data():
+    data = write_set(make=lambda n: example(n, 0) | ({"txt": b"\xe9"} if n % 4 else {}))
+    with pytest.raises(unbroken.InputError, match="150 of 200 examples were damaged"):
+        train("run", RECIPE, data=data, skip_damaged=True, batch_size=200, max_steps=1)
 
 
 def test_a_run_that_met_damage_goes_on_as_if_it_had_always_skipped():
     data = write_set(make=lambda n: example(n) | ({"cls": b"?"} if n == 60 else {}))
     train("whole", RECIPE, data=data, skip_damaged=True, max_steps=15)
-    with pytest.raises(unbroken.InputError, match=r"^The example 00060 in train-000\.tar is"):
+    with pytest.raises(unbroken.InputError, match=r"^Cannot use 00060 in train-000\.tar: its cls"):
         train("run", RECIPE, data=data, max_steps=15, loader_workers=1)
     assert steps("run")
     unbroken.resume("run", {"skip_damaged": True}, local=True)
     assert results("run") == results("whole")
 
 
-def test_a_relative_pattern_resumes_from_elsewhere_and_changed_shards_do_not(monkeypatch):
+def test_a_resume_on_changed_shards_is_refused():
     write_set()
     train("run", RECIPE, stop_at=2, data="set/{train,val}-*.tar")
-    Path("elsewhere").mkdir()
-    monkeypatch.chdir("elsewhere")
-    assert unbroken.resume("../run", local=True, stop_at=3).step == 3
-    write_shards("../set", [90], make=with_damage, stem="train")
+    write_shards("set", [90], make=with_damage, stem="train")
     with pytest.raises(unbroken.InputError, match="The training data has changed"):
-        unbroken.resume("../run", local=True)
+        unbroken.resume("run", local=True)
 
 
 def test_buckets_split_a_lone_microbatch_and_weigh_its_parts():

@@ -30,8 +30,8 @@ FileOpener = Callable[[], IO[bytes]]
 
 CACHE_FOLDER = "unbroken-decoded"
 _ZIPS = (".zip", ".npz")
-_TARS = (".tar", ".tar.gz", ".tgz")
-ARCHIVES = (*_ZIPS, *_TARS)
+TARS = (".tar", ".tar.gz", ".tgz")
+ARCHIVES = (*_ZIPS, *TARS)
 _NAME_IS_UTF8 = 0x800  # a flag of a zip's member
 _TAR_READ_BYTES = 2**21  # at a time, since each seek in a bucket is a new request
 _IGNORED = (
@@ -204,7 +204,7 @@ def open_files(listing: FileListing, scratch: Path, splits: Splits | None) -> It
         with reading(root):
             if name.endswith(_ZIPS):
                 found = list(_in_zip(stack.enter_context(folder.open(listing.file))))
-            elif name.endswith(_TARS):
+            elif name.endswith(TARS):
                 file = stack.enter_context(folder.open(listing.file))
                 if is_gzip(file):  # unpack it once, since each seek back would start again
                     packed, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))

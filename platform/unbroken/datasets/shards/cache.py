@@ -134,7 +134,14 @@ class BlockCache:
                 f"A block of the shards takes {len(entry) / 1e6:,.1f} MB, and the cache may hold "
                 f"{self.limit / 1e6:,.1f} MB. Raise {LIMIT_VARIABLE}, or use smaller row groups."
             )
-        with self._writing, self._locked("lock"), self._errors():
+        has_room = True  # also if the cache is deleted meanwhile: readers then fetch it again
+        with (
+            self._writing,
+            self._locked("lock"),
+            self._errors(),
+            contextlib.suppress(FileNotFoundError),
+        ):
+            Path(self._files).mkdir(parents=True, exist_ok=True)
             usage = self._recorded_usage()
             if usage is None or usage + len(entry) > self.limit:
                 usage = self._evict_for(len(entry), is_urgent)
@@ -148,7 +155,6 @@ class BlockCache:
 
     def _evict_for(self, size: int, is_urgent: bool) -> int:
         """Returns the bytes that are left."""
-        Path(self._files).mkdir(exist_ok=True)  # people may delete the cache at any time
         self._folder.clear_unfinished("blocks")
         stamps = self._folder.child("blocks").walk(lambda name: False)
         sizes = {key: stamps[key][0] for key in sorted(stamps, key=lambda key: stamps[key][1])}
@@ -198,7 +204,7 @@ class BlockCache:
     @contextlib.contextmanager
     def _locked(self, name: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            with self._errors():
+            with self._errors(), contextlib.suppress(FileNotFoundError):  # it is being deleted
                 stack.enter_context(self._folder.lock(name, math.inf))
             yield
 

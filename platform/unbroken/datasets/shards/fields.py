@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unbroken.datasets.images.pixels import SUFFIXES, Size, decode_image
+from unbroken.errors import DamagedExampleError
 from unbroken.wording import shortened
 
 KEY = "__key__"  # the field that holds the name of a tar's example, as in WebDataset
@@ -22,10 +23,6 @@ _KINDS = {
 }
 
 
-class Unreadable(ValueError):
-    """An example's stored bytes make no sense. Any process would find the same."""
-
-
 def kind_by_name(field: str) -> str:
     return _KINDS.get(field.rpartition(".")[2].lower(), PLAIN)
 
@@ -37,18 +34,18 @@ class Decoder:
     channels: int | None = None
 
     def __call__(self, field: str, stored: Any) -> Any:
-        if (kind := self.kinds.get(field, PLAIN)) == PLAIN:
+        if (kind := self.kinds.get(field, PLAIN)) == PLAIN or stored is None:
             return stored
         content = stored["bytes"] if isinstance(stored, dict) else stored  # Hugging Face's files
         if content is None:
-            raise Unreadable(f"its {field} is missing")
+            raise DamagedExampleError(f"its {field} has only the path of a file, and not its bytes")
         try:
             return self._decode(kind, content)
         except MemoryError:  # another machine might have had enough
             raise
         except Exception as error:  # noqa: BLE001 (decoders raise many kinds)
             reason = shortened(error, 200).rstrip(".") or type(error).__name__
-            raise Unreadable(f"its {field} cannot be decoded ({reason})") from None
+            raise DamagedExampleError(f"its {field} cannot be decoded ({reason})") from None
 
     def _decode(self, kind: str, content: bytes) -> Any:
         if kind == IMAGE:

@@ -22,6 +22,7 @@ class Description(NamedTuple):
     footer: int  # where the bytes start that every block needs. A tar has none.
     kinds: dict[str, str]  # how each field is decoded
     counts: dict[str, int]  # how many examples have each field
+    class_names: dict[str, str]  # a hash of them, for each column whose classes have names
     largest_cls: int = -1  # of a tar's .cls files
 
 

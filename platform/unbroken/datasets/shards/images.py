@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow.compute
@@ -21,12 +21,12 @@ from unbroken.datasets.images.image_set import ImageSet
 from unbroken.datasets.images.pixels import Shape
 from unbroken.datasets.order import Indices, permute
 from unbroken.datasets.shards import parquet
-from unbroken.datasets.shards.fields import CLASS, IMAGE, TEXT, Decoder, Unreadable
+from unbroken.datasets.shards.fields import CLASS, IMAGE, TEXT, Decoder
 from unbroken.datasets.shards.listing import ShardListing, is_tar
 from unbroken.datasets.shards.loading import ShardSet, open_stores, uneven_fields
 from unbroken.datasets.shards.store import ShardStore
 from unbroken.datasets.windows import InBlocks
-from unbroken.errors import InputError
+from unbroken.errors import DamagedExampleError, InputError
 from unbroken.wording import counted, listed
 
 # Stored runs depend on these three numbers.
@@ -49,8 +49,8 @@ class _Pairing:
         return self.image(stored), target
 
     def image(self, stored: dict[str, Any]) -> Tensor:
-        if (field := next((name for name in self.images if name in stored), None)) is None:
-            raise Unreadable("it has no image")
+        if (field := next((n for n in self.images if stored.get(n) is not None), None)) is None:
+            raise DamagedExampleError("it has no image")
         return self.decoder(field, stored[field])
 
     def label(self, stored: dict[str, Any]) -> int:
@@ -58,19 +58,19 @@ class _Pairing:
             return 0
         value = self._target(stored)
         number = self.numbers.get(value) if isinstance(value, str) else value
-        if not (isinstance(number, int) and 0 <= number < len(self.classes)):
-            raise Unreadable(f"its label is {value!r:.60}, which is none of the classes")
+        if not (_is_whole(number) and 0 <= number < len(self.classes)):
+            raise DamagedExampleError(f"its label is {value!r:.60}, which is none of the classes")
         return int(number)
 
     def caption(self, stored: dict[str, Any]) -> str:
         value = self._target(stored)
         if not isinstance(value := value[0] if value and isinstance(value, list) else value, str):
-            raise Unreadable(f"its caption is {value!r:.60}, and not text")
+            raise DamagedExampleError(f"its caption is {value!r:.60}, and not text")
         return unicodedata.normalize("NFC", value).replace("\r\n", "\n").strip()
 
     def _target(self, stored: dict[str, Any]) -> Any:
         if self.target is None or stored.get(self.target) is None:
-            raise Unreadable(f"it has no {self.target}")
+            raise DamagedExampleError(f"it has no {self.target}")
         return self.decoder(self.target, stored[self.target])
 
 
@@ -135,7 +135,7 @@ class _Captions(Sequence[str]):
         for record in store.records(self._images._stored(indices)):
             try:
                 captions.append(pairing.caption(store.stored_values(record)))
-            except Unreadable:
+            except DamagedExampleError:
                 captions.append("")
         return captions
 
@@ -146,7 +146,7 @@ def stream_images(
     """The training and validation images, where each was found, and warnings."""
     train, *own = open_stores(listing, options.splits)
     where, notes = listing.folder.show(train.names[0]), listing.notes
-    target, classes, numbers = _target(train, options, where, notes)
+    target, classes, numbers = _target([train, *own], options, where, notes)
     kinds = {field: kind for store in (*own, train) for field, kind in store.kinds.items()}
     pairing = _Pairing(Decoder(kinds), _image_fields(kinds, where), target, classes, numbers)
     channels, *size = _shape(train, pairing, options, str(listing), notes)
@@ -160,6 +160,16 @@ def stream_images(
         own = []
     sources = [f"streamed from {counted(len(store.names), 'shard')}" for store in (train, *own)]
     notes += uneven_fields(train, [target] if target else [])
+    if (count := sum(train.field_counts.get(field, 0) for field in pairing.images)) < train.size:
+        notes.append(
+            f"Of the {train.size:,} training examples, only {count:,} have {listed(pairing.images)}"
+            ". A file's extension starts at the first dot of its name."
+        )
+    if options.labels is True and not target and is_tar(where):
+        notes.append(
+            f"The examples in {listing} have no .cls file, so they have no classes. The names of "
+            "shards and of folders in them are not read as labels. labels=false confirms that."
+        )
     if own or train.size == 1:
         return [StreamedImages(s, pairing, None, None) for s in (train, *own)], sources, notes
     held = _held_out(train.counts)
@@ -186,12 +196,13 @@ def _image_fields(kinds: dict[str, str], where: str) -> tuple[str, ...]:
 
 
 def _target(
-    store: ShardStore, options: DecodeOptions, where: str, notes: list[str]
+    stores: list[ShardStore], options: DecodeOptions, where: str, notes: list[str]
 ) -> tuple[str | None, tuple[str, ...] | None, dict[str, int]]:
     """The field of the labels or captions, the classes, and each class's number if it is text."""
+    store = stores[0]
     if is_tar(where):
         texts = [field for field, kind in store.kinds.items() if kind == TEXT]
-        label, names = _label_file(store, options, where, notes), []
+        label, names = _label_file(store, options, where), []
     else:
         with store.index.opened(store.names[0]) as file:
             schema = parquet.opened(file).schema_arrow
@@ -200,30 +211,31 @@ def _target(
         names = class_names_in(schema, label)
     if options.captions:
         return caption_column(notes, texts, options.captions, where), None, {}
+    labelled = [own for own in stores if label in own.kinds]
+    if len({dict(named).get(str(label)) for own in labelled for named in own.class_names}) > 1:
+        raise InputError(f"{where} names other classes in {label} than another shard. Remove one.")
     if label is None or names:
         return label, tuple(names), {}
     if label == "cls" and is_tar(where):
-        values: list[Any] = [store.largest_cls]
+        values: list[Any] = [own.largest_cls for own in labelled]
     else:
-        values = _distinct(store, label)
+        values = list({value for own in labelled for value in _distinct(own, label)})
     if values and all(isinstance(value, str) for value in values):
         names = sorted(values, key=int if all(map(str.isdecimal, values)) else str)
         return label, tuple(names), {name: number for number, name in enumerate(names)}
-    if (
-        not values
-        or not all(isinstance(v, int) for v in values)
-        or not 0 <= max(values) < MAX_CLASSES
-    ):
+    if not values or not all(map(_is_whole, values)) or not 0 <= max(values) < MAX_CLASSES:
         raise InputError(
             f"The labels in {label} of {where} are neither text nor whole numbers from 0 to "
             f"{MAX_CLASSES - 1:,}. Mend the labels, or do without them: labels=false."
         )
-    return label, tuple(map(str, range(max(values) + 1))), {}
+    return label, tuple(map(str, range(int(max(values)) + 1))), {}
 
 
-def _label_file(
-    store: ShardStore, options: DecodeOptions, where: str, notes: list[str]
-) -> str | None:
+def _is_whole(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+
+
+def _label_file(store: ShardStore, options: DecodeOptions, where: str) -> str | None:
     known = [field for field, kind in store.kinds.items() if kind in (CLASS, TEXT)]
     if isinstance(options.labels, str) and options.labels not in known:
         raise InputError(
@@ -236,8 +248,10 @@ def _label_file(
 
 def _distinct(store: ShardStore, field: str) -> list[Any]:
     decoder, values = Decoder(store.kinds), set()
-    for stored in pyarrow.compute.unique(store.column(field)).drop_null().to_pylist():
-        with contextlib.suppress(Unreadable):  # it is named when training comes to it
+    if pyarrow.types.is_nested((column := store.column(field)).type):
+        return [None]  # which is no label
+    for stored in pyarrow.compute.unique(column).drop_null().to_pylist():
+        with contextlib.suppress(DamagedExampleError):  # it is named when training comes to it
             values.add(decoder(field, stored))
     return list(values)
 
@@ -249,7 +263,7 @@ def _inspected(store: ShardStore) -> list[dict[str, Any]]:
     rows = [starts[b] + np.arange(min(store.counts[b], _INSPECTED_IN_A_BLOCK)) for b in blocks]
     found = []
     for record in store.records(np.concatenate(rows)):
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(DamagedExampleError):
             found.append(store.stored_values(record))
     return found
 
@@ -257,7 +271,7 @@ def _inspected(store: ShardStore) -> list[dict[str, Any]]:
 def _has_targets(store: ShardStore, pairing: _Pairing) -> bool:
     """Hugging Face writes -1 for the secret labels of a test split."""
     for stored in _inspected(store):
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(DamagedExampleError):
             pairing.caption(stored) if pairing.classes is None else pairing.label(stored)
             return True
     return False
@@ -270,7 +284,7 @@ def _shape(
         return options.channels, *options.size
     shapes: list[torch.Size] = []
     for stored in _inspected(store):
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(DamagedExampleError):
             shapes.append(pairing.image(stored).shape)
     if not shapes:
         raise InputError(f"None of the first images in {root} can be decoded.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from unbroken import limits
-from unbroken.datasets.images.files import common_folders, is_ignored
+from unbroken.datasets.images.files import TARS, common_folders, is_ignored
 from unbroken.datasets.images.formats.parquet import SHARD
 from unbroken.datasets.splits import matcher
 from unbroken.errors import InputError
@@ -17,7 +17,6 @@ from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
 from unbroken.storage.location import Location, LocationLike, is_pattern
 from unbroken.wording import listed
 
-TARS = (".tar", ".tar.gz", ".tgz")
 PARQUETS = (".parquet", ".pq")
 
 
@@ -39,6 +38,11 @@ class ShardListing:
 
     @classmethod
     def of(cls, given: LocationLike) -> Self:
+        if not isinstance(given, str | os.PathLike):
+            raise InputError(
+                f"Shards are named by one path or pattern, not a {type(given).__name__}. "
+                "Braces can list several, as in {a,b}/*.tar."
+            )
         location = Location.parse(given)
         with read_errors_as_input(location):
             folder, stamps = _at(location)

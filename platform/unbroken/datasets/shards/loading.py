@@ -1,6 +1,5 @@
 """`unbroken.load_shards`, and the data sets that it returns."""
 
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import pyarrow
 from unbroken.datasets.arrangement import Arranged, checked_indices, digest
 from unbroken.datasets.images.pixels import checked_channels, height_and_width
 from unbroken.datasets.order import Indices
-from unbroken.datasets.shards.fields import KEY, Decoder, Unreadable
+from unbroken.datasets.shards.fields import KEY, Decoder
 from unbroken.datasets.shards.listing import ShardListing, is_tar
 from unbroken.datasets.shards.record import require_finished
 from unbroken.datasets.shards.store import ShardStore
@@ -37,7 +36,7 @@ class ShardSet(Arranged[Any]):
     """The extensions or columns."""
 
     fingerprint: str
-    """A hash of the shards' bytes, and of how they are decoded."""
+    """A hash of the shards' bytes, and of the images' size and channels."""
 
     def __init__(self, store: ShardStore, decoder: Decoder, transform: Transform | None) -> None:
         self._store, self._decoder, self._transform = store, decoder, transform
@@ -70,7 +69,7 @@ class ShardSet(Arranged[Any]):
     def _decoded_or_none(self, field: str, stored: Any) -> Any:
         try:
             return self._decoder(field, stored)
-        except Unreadable:
+        except DamagedExampleError:
             return None
 
     def _item(self, stored: dict[str, Any]) -> Any:
@@ -84,8 +83,10 @@ class ShardSet(Arranged[Any]):
             stored: dict[str, Any] = {}
             try:
                 yield make(stored := store.stored_values(record))
-            except Unreadable as error:
-                raise DamagedExampleError(store.describe(index, stored), printable(error)) from None
+            except DamagedExampleError as error:
+                raise DamagedExampleError(
+                    printable(error.reason), store.describe(index, stored)
+                ) from None
             except Exception as error:
                 error.add_note(f"The example was {store.describe(index, stored)}.")
                 raise
@@ -112,7 +113,7 @@ def load_shards(
     shards for "train" and "validation", where their own names do not say. Validation is None if no
     shard is for that.
     """
-    if location is None or not os.fspath(location):
+    if not location:
         raise InputError("There are no shards to load. Add data=PATH.")
     if not (transform is None or callable(transform)):
         raise InputError(f"transform must be a function of an item, not {transform!r:.60}.")
@@ -147,6 +148,12 @@ def open_stores(listing: ShardListing, splits: Splits | None) -> list[ShardStore
     groups = (
         group_as_given(root, names, splits) if splits else group_by_name(root, names, listing.notes)
     )
+    folders = sorted({name.rpartition("/")[0] or "." for name in groups[0] if not is_tar(name)})
+    if len(folders) > 1 and not splits:
+        listing.notes.append(
+            f"The Parquet files in {listed(folders)} of {root} are read as one set, and the "
+            "folders' names as no column. If those are versions of it, name one."
+        )
     stores = [ShardStore(listing.folder, {n: listing.stamps[n] for n in group}) for group in groups]
     for store in stores:
         if not store.size:

@@ -13,12 +13,14 @@ import pyarrow.parquet
 import xxhash
 from pyarrow import types
 
-from unbroken.datasets.images.formats.parquet import LFS_POINTER, feature_of
+from unbroken.datasets.arrangement import digest
+from unbroken.datasets.images.formats.parquet import LFS_POINTER, class_names_in, feature_of
 from unbroken.datasets.images.pixels import looks_like_an_image
-from unbroken.datasets.shards.fields import IMAGE, PLAIN, Unreadable, kind_by_name
+from unbroken.datasets.shards.fields import IMAGE, PLAIN, kind_by_name
 from unbroken.datasets.shards.format import BlockSpan, Description, Record
 from unbroken.datasets.shards.tensors import is_tensor_column, tensor_of
 from unbroken.datasets.splits import words_in
+from unbroken.errors import DamagedExampleError
 from unbroken.storage.folder import BLOCK_BYTES
 
 _FOOTERS_IN_A_BLOCK = 16  # at least. The footer is fetched with each block, and must not dominate.
@@ -58,7 +60,9 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
         start, stop, rows = size, 0, 0
     kinds = {field.name: _kind(table, field) for field in table.schema_arrow}
     counts = dict.fromkeys(kinds, sum(span.examples for span in spans))
-    return Description(footer_start, kinds, counts), spans
+    names = {column: class_names_in(table.schema_arrow, column) for column in kinds}
+    classes = {column: digest(own) for column, own in names.items() if own}
+    return Description(footer_start, kinds, counts, classes), spans
 
 
 def opened(file: Any) -> pyarrow.parquet.ParquetFile:
@@ -151,7 +155,7 @@ def _plain(field: pyarrow.Field) -> pyarrow.Field:
 
 def stored_values(record: bytes, row: int) -> dict[str, Any]:
     if record.startswith(_DAMAGED):
-        raise Unreadable(record[_HEAD.size :].decode())
+        raise DamagedExampleError(record[_HEAD.size :].decode())
     rows_start = _HEAD.size + _HEAD.unpack_from(record)[0]
     schema, fields = _parsed(record[_HEAD.size : rows_start])
     batch = pyarrow.ipc.read_record_batch(pyarrow.py_buffer(record)[rows_start:], schema)
@@ -161,7 +165,7 @@ def stored_values(record: bytes, row: int) -> dict[str, Any]:
         try:
             found[name] = values[row].as_py() if tensor is None else tensor
         except (UnicodeDecodeError, OverflowError) as error:
-            raise Unreadable(f"its {name} cannot be read ({error})") from None
+            raise DamagedExampleError(f"its {name} cannot be read ({error})") from None
     return found
 
 

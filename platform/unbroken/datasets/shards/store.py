@@ -57,6 +57,7 @@ class ShardStore:
             for field, count in description.counts.items():
                 self.kinds.setdefault(field, description.kinds[field])
                 self.field_counts[field] = self.field_counts.get(field, 0) + count
+        self.class_names = {tuple(e.description.class_names.items()) for e in entries}
         self.largest_cls = max(entry.description.largest_cls for entry in entries)
 
     @property

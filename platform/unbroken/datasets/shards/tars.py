@@ -14,12 +14,12 @@ from typing import IO, Any, NamedTuple
 import pyarrow
 import xxhash
 
+from unbroken.datasets.images.files import is_gzip
 from unbroken.datasets.shards.fields import KEY, kind_by_name
 from unbroken.datasets.shards.format import BlockSpan, Description, Record
 
 _UNIT = 512  # a header's size, and what a file's content is padded to
 _END = bytes(_UNIT)
-_GZIP = b"\x1f\x8b"
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", ord("S")
 _LONG_NAME, _PAX = ord("L"), ord("x")
 _READ_BYTES = 2**24  # a header may declare more than there is
@@ -38,7 +38,7 @@ class _Example(NamedTuple):
 
 
 def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, list[BlockSpan]]:
-    is_packed = _is_gzip(file)
+    is_packed = is_gzip(file)
     spans: list[BlockSpan] = []
     counts: Counter[str] = Counter()
     seen: dict[str, tuple[str, ...]] = {}
@@ -65,7 +65,7 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
     if examples:
         spans.append(BlockSpan(start, stop, examples, 0, checksum.digest()))
     kinds = {field: kind_by_name(field) for field in counts}
-    return Description(size, kinds, dict(counts), largest_cls), spans
+    return Description(size, kinds, dict(counts), {}, largest_cls), spans
 
 
 def records(span: BlockSpan, content: bytes, footer: bytes, size: int) -> Iterable[Record]:
@@ -85,14 +85,8 @@ def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
         yield pyarrow.array([e.files.get(field) for e in examples], pyarrow.large_binary())
 
 
-def _is_gzip(file: IO[bytes]) -> bool:
-    start = file.read(len(_GZIP))
-    file.seek(0)
-    return start == _GZIP
-
-
 def _unpacked(file: IO[bytes]) -> Any:
-    return gzip.GzipFile(fileobj=file) if _is_gzip(file) else file
+    return gzip.GzipFile(fileobj=file) if is_gzip(file) else file
 
 
 def _examples(file: IO[bytes], is_whole: bool) -> Iterator[_Example]:
