@@ -5,7 +5,6 @@ Each shuffles, decodes every image to a uint8 tensor, and makes batches of 64 wi
 
 import itertools
 import json
-import resource
 import sys
 import time
 import warnings
@@ -13,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch.utils.data import DataLoader
 
@@ -77,13 +77,14 @@ def main(reader: str, most_batches: int | None, *arguments: Any) -> None:
         from unbroken import SeekableLoader, load_shards  # noqa: F401
     else:
         __import__(reader)
-    memory, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    examples, first = 0, None
-    for images, _ in itertools.islice(globals()[reader](*arguments), most_batches):
-        examples, first = examples + len(images), first or time.perf_counter() - began
-    memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) * 1024
+    memory, began = psutil.Process().memory_info().rss, time.perf_counter()
+    batches = iter(globals()[reader](*arguments))  # held, so that its memory is counted
+    opened, examples, first = time.perf_counter() - began, 0, 0.0
+    for images, _ in itertools.islice(batches, most_batches):
+        examples, first = examples + len(images), first or time.perf_counter() - began - opened
     rate = examples / (time.perf_counter() - began)
-    print(json.dumps({"rate": rate, "first": first, "memory": memory, "examples": examples}))
+    memory = psutil.Process().memory_info().rss - memory
+    print(json.dumps({"rate": rate, "opened": opened, "first": first, "memory": memory}))
 
 
 if __name__ == "__main__":

@@ -116,9 +116,9 @@ def starting(rounds: int = 5) -> None:
                 for start in (0.01, 0.9)
             }
             found = interleave(field, rounds)
-    print(f"\nFrom load_shards to the first batch, and memory after 100 ({rounds} rounds)\n")
-    print_row("", "s", "added MB")
-    print_row(*["---"] * 3)
+    print(f"\nStarting on a new node ({rounds} rounds)\n")
+    print_row("", "Listing and index, s", "Then the first batch, s", "MB added after 100")
+    print_row(*["---"] * 4)
     for name, results in found.items():
-        seconds, memory = ([result[key] for result in results] for key in ("first", "memory"))
-        print_row(name, spread(seconds), spread(memory, 1e-6))
+        scales = {"opened": 1, "first": 1, "memory": 1e-6}
+        print_row(name, *(spread([r[key] for r in results], scales[key]) for key in scales))
