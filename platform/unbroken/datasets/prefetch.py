@@ -1,17 +1,21 @@
 """Fetching blocks ahead of the batches that need them. The order says which those are."""
 
 import collections
+import itertools
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from unbroken.datasets.arrangement import Block
+from unbroken.errors import UnbrokenError
 from unbroken.events import EventSink, Warned
 
 T = TypeVar("T")
 
 THREADS = 32  # they mostly wait for the storage
 MOST_BYTES_UNDER_WAY = 2**27  # or two blocks. Each takes several times its size in memory.
+OUTAGE_SECONDS = 900  # half of the default hang_timeout
 
 _MOST_PLANNED = 4096  # batches
 _PLANNED_AT_A_TIME = 16  # so that looking far ahead never holds up one batch
@@ -126,14 +130,26 @@ class _Prefetcher(Generic[T]):
     def _wait_for(self, block: Block) -> None:
         if block not in self._downloads:
             return
-        if self._downloads[block].exception():  # that may have been long ago, so all try again
-            for failed, download in list(self._downloads.items()):
-                if download.done() and download.exception():
-                    self._start(failed)
+        if self._downloads[block].exception():
+            self._outlast_failure(block)
         self._downloads.pop(block).result()
         entry = self._held.pop(block, None)
         if entry is not None and not block.store(entry, is_urgent=False):
             block.store(entry, is_urgent=True)
+
+    def _outlast_failure(self, block: Block) -> None:
+        """Each download has its own retries. This waits out an outage that is longer than those."""
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        for attempt in itertools.count():
+            for failed, download in list(self._downloads.items()):
+                if download.done() and download.exception():
+                    self._start(failed)
+            if not isinstance(error := self._downloads[block].exception(), OSError):
+                return
+            if time.monotonic() >= deadline:
+                raise UnbrokenError(f"{error}\nResume the run once the storage is back.")
+            if not attempt:
+                self._report(Warned(f"{error}\nTrying for {OUTAGE_SECONDS // 60} more minutes."))
 
     def _warn_if_crowded(self, blocks: list[Block]) -> None:
         """Looks at one block of each batch. A reader fetches again whatever has been evicted."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from unbroken.evaluation.model_copy import model_with
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.evaluation.sampling import draw_preview
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.events import EventSink, Stop, Warned
+from unbroken.events import EventSink, Stop, Warned, ignore
 from unbroken.metrics import Metric, finite_or_none
 from unbroken.microbatches import share
 from unbroken.numerics import autocast, local_device
@@ -64,7 +63,9 @@ class Evaluator:
         track: Track = no_progress_bar,
         score_samples: bool = True,
         layout: Layout | None = None,
+        report: EventSink = ignore,
     ) -> None:
+        self._report_once = report
         self._setup = setup
         self._layout = layout or Layout()
         self._data = setup.data
@@ -172,9 +173,9 @@ class Evaluator:
         damaged = [example for _, examples in passes for example in examples]
         if not damaged or batches is self._data.train:  # the steps count those
             return means
-        if not self._group.rank:
-            count = counted(len(damaged), "damaged example")
-            warnings.warn(f"Validation leaves out {count}: {listed(damaged, 4)}.", stacklevel=1)
+        count = counted(len(damaged), "damaged example")
+        self._report_once(Warned(f"Validation leaves out {count}: {listed(damaged, 4)}."))
+        self._report_once = ignore  # every validation would say the same
         return means | {"damaged": len(damaged)}
 
     def _requests(self, purpose: str, batches: Batches, examples: Indices) -> list[BatchRequest]:
@@ -273,12 +274,12 @@ def score_run(
             return {n: finite_or_none(evaluator.score(w, full=True)) for n, w in sets.items()}
 
         try:
-            scores = score_all(evaluator := Evaluator(setup, track=progress_bar))
+            scores = score_all(evaluator := Evaluator(setup, track=progress_bar, report=report))
         except NoImagesError as error:
             if not is_default:
                 raise
             report(Warned(f"{error} Only the losses are reported."))
-            evaluator = Evaluator(setup, track=progress_bar, score_samples=False)
+            evaluator = Evaluator(setup, track=progress_bar, score_samples=False, report=report)
             scores = score_all(evaluator)
     scorer = evaluator.scorer
     return {

@@ -86,7 +86,9 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             state, group, nodes, audits, suspicions, first, shlex.join(check), record, report_once
         )
         keeper = Keeper(state, group, stepper, store, resumed, report)
-        evaluator = Evaluator(setup, group, worker.should_stop, layout=state.layout)
+        evaluator = Evaluator(
+            setup, group, worker.should_stop, layout=state.layout, report=report_once
+        )
         cadence = Cadence.of(setup)
         loop = Loop(
             state, group, cadence, stepper, evaluator, auditor, keeper, report_once, first + 1

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from tests.support.processes import Process, wait_for
 from tests.support.shards import cached_bytes, write_shards
-from unbroken import InputError, load_shards
+from unbroken import InputError, UnbrokenError, load_shards
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.shards import store
@@ -124,6 +124,24 @@ def test_passing_storage_errors_are_retried_and_a_lost_shard_is_named(s3, monkey
     train._store.folder.delete("part-001.tar")
     with pytest.raises(InputError, match=r"shard s3://.*part-001\.tar: .*Restore it"):
         list(epoch(train))
+
+
+def test_an_outage_is_waited_out_for_a_while(monkeypatch):
+    """The shard cannot be read while a folder has its name."""
+    monkeypatch.setattr(store, "RETRY_WAITS", (0.001,))
+    train, _ = load_shards(write_shards("set", [10]), number_of)
+    shard = Path("set/part-000.tar")
+    shard.rename("away"), shard.mkdir()
+    with monkeypatch.context() as impatient:
+        impatient.setattr("unbroken.datasets.prefetch.OUTAGE_SECONDS", 0)
+        with pytest.raises(UnbrokenError, match=r"(?s)part-000\.tar.*once the storage is back"):
+            list(epoch(train))
+
+    def restore(warning):
+        assert "Trying for 15 more minutes" in warning.text
+        shard.rmdir(), Path("away").rename(shard)
+
+    assert len(list(epoch(train, report=restore))) == 2
 
 
 def read_in_forks(location):

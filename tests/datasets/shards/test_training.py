@@ -13,8 +13,6 @@ from tests.support.processes import command, gloo_workers, train_on_gloo, wait_f
 from tests.support.runs import log, results, steps, train
 from tests.support.shards import cached_bytes, example, write_shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation leaves out")
-
 RECIPE = shards.__file__
 DAMAGED = (3, 50, 51, 140)
 
@@ -62,7 +60,9 @@ def test_an_epoch_trains_on_each_sound_example_once_and_counts_the_rest(capsys):
     with pytest.raises(unbroken.InputError, match=r"000\d\d in train-00\d\.tar: its png"):
         train("run", RECIPE, **settings)
     train("run", RECIPE, skip_damaged=True, **settings)
-    assert "Step 1 left out 00140 in train-002.tar: its png cannot be" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Step 1 left out 00140 in train-002.tar: its png cannot be" in said
+    assert "Validation leaves out 1 damaged example: 01001 in val-000.tar" in said
     mean = (sum(range(200)) - sum(DAMAGED)) / 196
     rows = log("run", "train")
     assert [row["train_number"] for row in rows] == pytest.approx([mean, mean], rel=1e-12)
