@@ -167,5 +167,8 @@ def test_it_trains_on_the_latents_that_the_example_precomputes(captioned, monkey
     with pytest.raises(InputError, match="no field 'z'"):
         train("other", "flow", **settings | {"latent_column": "z"})
     shutil.rmtree("latents")
-    model = unbroken.load_model("whole")
-    assert model.sample(2, **({} if captioned else {"labels": ["dog"]})).shape == (2, 3, 6, 8)
+    trained = unbroken.load_model("whole")
+    assert trained.recipe.class_names == (() if captioned else ("cat", "dog"))
+    with torch.no_grad():
+        drawn = trained.recipe.sample(trained.model, 2, None)
+    assert (drawn.samples if captioned else drawn).shape == (2, 3, 6, 8)
