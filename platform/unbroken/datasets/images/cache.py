@@ -7,16 +7,15 @@ names, sizes and times of the data's files. KEY.json is written after KEY.bin, t
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 
-from unbroken.datasets.cache_folder import VARIABLE, cache_root
+from unbroken.datasets.cache_folder import LOCK, VARIABLE, alone_in, cache_root
 from unbroken.datasets.images.decoding import CacheIndex, DecodeOptions, Digests, decode
 from unbroken.datasets.images.entry import CacheDamage, CacheEntry
 from unbroken.datasets.images.files import CACHE_FOLDER, FileListing, open_files
@@ -27,8 +26,6 @@ from unbroken.storage.folder import Sink
 T = TypeVar("T")
 
 _FORMAT = 2  # increase this whenever the same files would decode to a different entry
-_LOCK = "lock"
-_SILENT_WAIT = 5.0  # seconds
 
 
 class CachedImages:
@@ -87,7 +84,7 @@ def _load(
         # One process hashes an earlier release's entry for all, unless the cache is read-only.
         if entry := stored(may_hash=not os.access(folder.path, os.W_OK)):
             return entry
-        with _locked(folder, listing) as has_lock:
+        with alone_in(folder, f"decode {listing}") as has_lock:
             if not (entry := stored(may_hash=True)):
                 _clear(folder, file, has_lock)
                 entry = _build(folder, file, listing, options)
@@ -113,24 +110,12 @@ def _key(*values: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
 
 
-@contextlib.contextmanager
-def _locked(folder: DiskFolder, listing: FileListing) -> Iterator[bool]:
-    """Yields False if the file system has no locks, so that others may be writing too."""
-    with contextlib.ExitStack() as stack:
-        try:
-            has_lock = stack.enter_context(folder.lock(_LOCK, _SILENT_WAIT))
-        except TimeoutError:
-            print(f"Waiting for another process to decode {listing}", file=sys.stderr, flush=True)
-            has_lock = stack.enter_context(folder.lock(_LOCK, math.inf))
-        yield has_lock
-
-
 def _clear(folder: DiskFolder, file: Path, has_lock: bool) -> None:
     """Delete a damaged entry, what a kill left, and entries for files that have changed."""
     if (index := file.with_suffix(".json")).exists():
         print(f"Warning: {file} is damaged, and is decoded again.", file=sys.stderr, flush=True)
         folder.delete(index.name)  # first, so that after a kill the next load decodes at once
-    for name in folder.list().keys() - {_LOCK} if has_lock else ():
+    for name in folder.list().keys() - {LOCK} if has_lock else ():
         with contextlib.suppress(OSError):  # NFS cannot delete a file that is mapped
             folder.delete(name)
 

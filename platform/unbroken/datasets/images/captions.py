@@ -49,6 +49,10 @@ def caption_column(notes: list[str], texts: Sequence[str], captions: bool | str,
     return found[0]
 
 
+def cleaned(caption: str) -> str:
+    return unicodedata.normalize("NFC", caption).replace("\r\n", "\n").strip()
+
+
 def with_caption_read(example: Example) -> Example:
     """Read a caption that has a file of its own."""
     return example._replace(label=example.label()) if callable(example.label) else example
@@ -73,7 +77,7 @@ class CaptionEncoder:
         if not isinstance(caption, str):
             raise InputError(f"{name} has the caption {caption!r:.60}. Store it as text.")
         with reading(f"the caption of {name}"):  # JSON can hold half of a surrogate pair
-            encoded = unicodedata.normalize("NFC", caption).replace("\r\n", "\n").strip().encode()
+            encoded = cleaned(caption).encode()
         self._empty += not encoded
         self._text += encoded
         self._ends.append(len(self._text))

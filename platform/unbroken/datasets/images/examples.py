@@ -2,7 +2,7 @@
 
 import array
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -51,6 +51,12 @@ def split_rows(count: int, own_validation: int) -> tuple[Indices, Indices]:
     return np.delete(rows, held), held
 
 
+def sorted_classes(names: Iterable[str]) -> list[str]:
+    """By value, if all are digits."""
+    classes = sorted(names)
+    return sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes
+
+
 class LabelEncoder:
     """Gives each label a class number. Numbers are kept, and texts are numbered in sorted order."""
 
@@ -95,9 +101,7 @@ class LabelEncoder:
             classes = self._class_names or list(map(str, range(max(integers) + 1)))
             numbers = np.array(integers)[coded]
         else:
-            classes = sorted(map(str, self._codes))
-            if all(name.isdecimal() for name in classes):
-                classes.sort(key=int)
+            classes = sorted_classes(map(str, self._codes))
             by_name = {name: number for number, name in enumerate(classes)}
             numbers = np.array([by_name[str(label)] for label in self._codes])[coded]
         unused = np.setdiff1d(np.arange(len(classes)), numbers[train_rows])

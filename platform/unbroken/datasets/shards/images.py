@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from unbroken.datasets.arrangement import checked_indices, digest
-from unbroken.datasets.images.captions import caption_column
+from unbroken.datasets.images.captions import caption_column, cleaned
 from unbroken.datasets.images.decoding import DecodeOptions, most_common_size
-from unbroken.datasets.images.examples import MAX_CLASSES, held_out_count
+from unbroken.datasets.images.examples import MAX_CLASSES, held_out_count, sorted_classes
 from unbroken.datasets.images.formats.parquet import class_names_in, label_column, text_columns
 from unbroken.datasets.images.image_set import ImageSet
 from unbroken.datasets.images.pixels import Shape
@@ -66,7 +65,7 @@ class _Pairing:
         value = self._target(stored)
         if not isinstance(value := value[0] if value and isinstance(value, list) else value, str):
             raise DamagedExampleError(f"its caption is {value!r:.60}, and not text")
-        return unicodedata.normalize("NFC", value).replace("\r\n", "\n").strip()
+        return cleaned(value)
 
     def _target(self, stored: dict[str, Any]) -> Any:
         if self.target is None or stored.get(self.target) is None:
@@ -221,7 +220,7 @@ def _target(
     else:
         values = list({value for own in labelled for value in _distinct(own, label)})
     if values and all(isinstance(value, str) for value in values):
-        names = sorted(values, key=int if all(map(str.isdecimal, values)) else str)
+        names = sorted_classes(values)
         return label, tuple(names), {name: number for number, name in enumerate(names)}
     if not values or not all(map(_is_whole, values)) or not 0 <= max(values) < MAX_CLASSES:
         raise InputError(

@@ -9,9 +9,7 @@ nodes that build at the same time share the work.
 import contextlib
 import io
 import json
-import math
 import random
-import sys
 import threading
 import zipfile
 import zlib
@@ -23,7 +21,7 @@ import numpy as np
 import pyarrow
 
 from unbroken.datasets.arrangement import digest
-from unbroken.datasets.cache_folder import VARIABLE, cache_root
+from unbroken.datasets.cache_folder import VARIABLE, alone_in, cache_root
 from unbroken.datasets.shards import parquet, tars
 from unbroken.datasets.shards.format import Description, Format
 from unbroken.datasets.shards.listing import is_tar
@@ -48,7 +46,6 @@ _LEAST_BLOCKS = 1024
 
 _FORMAT = 1  # increase this whenever the same shard would get another entry
 _READ_BYTES = 2**23
-_SILENT_WAIT = 5.0  # seconds
 _MOST_ERRORS = 10
 
 
@@ -215,12 +212,8 @@ class Index:
     def _alone_on_the_node(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with os_errors_as_input(_NO_CACHE.format(cache_root())):
-                try:
-                    stack.enter_context(self._node.lock("lock", _SILENT_WAIT))
-                except TimeoutError:
-                    where = self._shards.location.without_query()
-                    print(f"Waiting for another process to read {where}", file=sys.stderr)
-                    stack.enter_context(self._node.lock("lock", math.inf))
+                where = self._shards.location.without_query()
+                stack.enter_context(alone_in(self._node, f"read {where}"))
             yield
 
 
