@@ -303,6 +303,8 @@ def test_replicas_that_differ_again_are_the_recipes_fault():
         (2, 1, "flip@8", 9),  # before an epoch's validation
         (3, 0, "flip@13", 14),
         (4, 2, "flip@2", 2),  # found by an early audit
+        (2, 0, "flip@4", 4),  # in an audited step, by the worker with the most microbatches
+        (2, 1, "flip@4", 4),
         (2, 0, "glitch@1", 1),
         (2, 1, "glitch@2", 2),
     ],

@@ -26,11 +26,14 @@ class Difference:
         return dataclasses.replace(self, element=element, clues=tuple(enumerate(values)))
 
     def culprits(self, truth: object) -> tuple[int, ...]:
-        """A fault spreads through the gradients, so even a sound worker may be a little off."""
+        """The `truth` of a second try overrules the vote, in which a worker may have had several.
+
+        A fault spreads through the gradients, so even a sound worker may be a little off.
+        """
         errors = [(rank, _error(clue, truth)) for rank, clue in self.clues]
         least = min(error for _, error in errors)
         far = {rank for rank, error in errors if error > _CLEARLY * least}
-        return tuple(rank for rank in self.suspects if rank in far) or self.suspects
+        return tuple(sorted(far)) or self.suspects
 
 
 def _error(value: object, truth: object) -> float:
