@@ -17,10 +17,12 @@ SETTINGS = ROOT / "docs" / "settings.md"
 
 
 def table(settings):
-    rows = ["| Key | Default | Free | Meaning |", "| --- | --- | --- | --- |"]
-    for key, default, is_free, meaning in settings:
+    rows = ["| Key | Default | Free | Changeable | Meaning |", "| --- | --- | --- | --- | --- |"]
+    for key, default, is_free, is_changeable, meaning in settings:
         shown = "required" if default is None else f"`{default}`"
-        rows.append(f"| `{key}` | {shown} | {'yes' if is_free else ''} | {meaning} |")
+        rows.append(
+            f"| `{key}` | {shown} | {'yes' * is_free} | {'yes' * is_changeable} | {meaning} |"
+        )
     return "\n".join(rows)
 
 

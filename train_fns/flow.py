@@ -70,10 +70,10 @@ class Flow(GuidedRecipe):
         width: LayerSize = Field(64, multiple_of=4, description="Width of the transformer.")
         blocks: BlockCount = Field(2, description="Its blocks, each with attention.")
         heads: PositiveInt = Field(4, description="Attention heads in each block.")
-        time_distribution: Literal["uniform", "logit_normal"] = Field(
+        time_distribution: unbroken.Changeable[Literal["uniform", "logit_normal"]] = Field(
             "logit_normal", description="How training draws t: `uniform` or `logit_normal`."
         )
-        label_dropout: float = Field(
+        label_dropout: unbroken.Changeable[float] = Field(
             0.1, ge=0, le=1, description="Share of examples trained without label or caption."
         )
         guidance: Guidance = 0.5

@@ -12,7 +12,8 @@ import unbroken
 from train_fns.image_recipe import ImageRecipe
 
 LabelDropout = Annotated[
-    float, Field(ge=0, le=1, description="Share of examples trained without their label.")
+    unbroken.Changeable[float],
+    Field(ge=0, le=1, description="Share of examples trained without their label."),
 ]
 Guidance = Annotated[unbroken.Free[float], Field(description="Guidance weight; 0 is plain.")]
 

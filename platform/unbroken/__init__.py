@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from unbroken.recipes.recipe import Recipe as Recipe
     from unbroken.samples.returned import Audio as Audio
     from unbroken.samples.returned import Captioned as Captioned
+    from unbroken.settings.schema import Changeable as Changeable
     from unbroken.settings.schema import Free as Free
     from unbroken.settings.schema import Options as Options
     from unbroken.sweeps.results import SweepResult as SweepResult
@@ -42,6 +43,7 @@ _HOMES = {
     "Audio": "samples.returned",
     "Buckets": "datasets.buckets",
     "Captioned": "samples.returned",
+    "Changeable": "settings.schema",
     "Checkpointer": "adapter.checkpointer",
     "DamagedExampleError": "errors",
     "DivergedError": "errors",

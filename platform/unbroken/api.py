@@ -17,6 +17,7 @@ from unbroken.launching.options import (
     parse_workers,
 )
 from unbroken.launching.plan import plan_resume, plan_train, with_lineage
+from unbroken.launching.steering import Steering
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import find_recipe, refuse_while_importing_a_recipe
 from unbroken.settings.text import read_mapping
@@ -71,6 +72,8 @@ def resume(
     run_dir: LocationLike,
     settings: Mapping[str, Any] | None = None,
     *,
+    change: bool = False,
+    from_step: int | None = None,
     workers: int | tuple[int, int] | str | None = None,
     local: bool = False,
     stop_at: int | None = None,
@@ -84,12 +87,14 @@ def resume(
     """Resume a run from its newest good checkpoint. Returns and raises as `train` does.
 
     `settings` may increase `max_steps`, and change the settings that never affect the weights.
+    With `change`, they are added to `changes`, and hold from that checkpoint on. `from_step` rolls
+    the run back to an earlier checkpoint first.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     options = LaunchOptions(count, local, stop_at, seconds, max_failures, address, hardware)
-    plan = plan_resume(open_folder(run_dir), settings or {})
+    plan = plan_resume(open_folder(run_dir), settings or {}, Steering(change, from_step))
     with contextlib.closing(Display()) as display:
         init = plan.lineage.init if plan.lineage else None
         return launch(with_lineage(plan, init, options, display), options, display)

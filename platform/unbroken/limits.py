@@ -42,6 +42,7 @@ LOADER_WORKERS = Limit(1024, "loader processes for a worker")
 WORKERS = Limit(100_000, "workers")
 MICROBATCHES = Limit(1_000_000, "microbatches")
 EMAS = Limit(1000, "EMAs in a list")
+CHANGES = Limit(1000, "steps in `changes`", "For a smooth curve, use the recipe's lr_factor().")
 
 TRAININGS = Limit(
     10_000, "trainings", "Shorten the lists, or use `search: random` with `samples:`."

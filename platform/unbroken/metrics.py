@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
+from pydantic import BaseModel
+
 from unbroken.errors import InputError
 from unbroken.settings.schema import Settings
 from unbroken.weight_sets import RAW, is_ema_name
@@ -50,6 +52,35 @@ def score_of(settings: Settings, metrics: Mapping[str, Any]) -> float | None:
     if name is None or metrics[name] is None:
         return None
     return -metrics[name] if settings.keep_best_mode == "max" else metrics[name]
+
+
+class Plateau(BaseModel):
+    """For early stopping: the best score so far, and how many validations have come since."""
+
+    ranking: tuple[str | None, str]  # keep_best_metric and keep_best_mode
+    best: float | None = None
+    validations: int = 0
+
+
+def plateau_after(
+    before: Plateau | None, settings: Settings, metrics: Mapping[str, Any]
+) -> Plateau:
+    """After one more validation. It counts afresh if a resume has changed the ranking."""
+    ranking, score = _ranking(settings), score_of(settings, finite_or_none(metrics))
+    before = before if before and before.ranking == ranking else Plateau(ranking=ranking)
+    if score is not None and (before.best is None or score < before.best):
+        return Plateau(ranking=ranking, best=score, validations=0)
+    return Plateau(ranking=ranking, best=before.best, validations=before.validations + 1)
+
+
+def is_out_of_patience(plateau: Plateau | None, settings: Settings) -> bool:
+    if not (plateau and settings.early_stop_patience and plateau.ranking == _ranking(settings)):
+        return False
+    return plateau.validations >= settings.early_stop_patience
+
+
+def _ranking(settings: Settings) -> tuple[str | None, str]:
+    return settings.keep_best_metric, settings.keep_best_mode
 
 
 def require_ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> None:

@@ -53,6 +53,13 @@ class CommitByRename:
             raise
         return manifest
 
+    def copy(self, path: str, source: Folder, manifest: Manifest | None) -> None:
+        if self.folder.list(path):
+            self.remove(path)
+        _copy_files(source, self.folder.child(draft := _temporary_beside(path)), manifest)
+        with self.guard():
+            self.folder.move(draft, path)
+
     def discard(self, path: str, token: str) -> None:
         self.folder.delete_folder(self.draft_of(path, token))
 
@@ -99,6 +106,12 @@ class CommitByMarker:
             self.folder.delete(f"{path}/{UNFINISHED}")
         return manifest
 
+    def copy(self, path: str, source: Folder, manifest: Manifest | None) -> None:
+        self._empty(path)
+        with self.guard():
+            _copy_files(source, self.folder.child(path), manifest)
+            self.folder.delete(f"{path}/{UNFINISHED}")
+
     def discard(self, path: str, token: str) -> None:
         if MANIFEST not in self.folder.list(path):  # a request that seemed to fail may have landed
             self.remove(path)
@@ -131,6 +144,16 @@ def commit_strategy(folder: Folder) -> type[CommitByRename | CommitByMarker]:
 
 def receipts_beside(path: str, token: str) -> str:
     return f"{_temporary_beside(path, token)}-receipts"
+
+
+def _copy_files(source: Folder, target: Folder, manifest: Manifest | None) -> None:
+    """The manifest comes last. Without a new one, even a damaged checkpoint is copied."""
+    found = (name for name, entry in source.list().items() if not entry.is_folder)
+    names = manifest.files if manifest else [n for n in found if not n.startswith(UNFINISHED)]
+    for name in sorted(names, key=MANIFEST.__eq__):
+        target.copy(name, source, name)
+    if manifest:
+        target.write(MANIFEST, manifest.encode())
 
 
 def _temporary_beside(path: str, token: str | None = None) -> str:

@@ -9,7 +9,9 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer, field_validator
 
 from unbroken.errors import DamageError, InputError, newer_format
+from unbroken.metrics import Plateau
 from unbroken.settings.config import PREFIX
+from unbroken.settings.course import Position
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 2  # the newest that this release reads
@@ -51,6 +53,7 @@ class Details(Provenance):
     examples: int
     elapsed_s: float
     metrics: dict[str, float | None]  # of this step's validation; None if not finite
+    plateau: Plateau | None = None  # of the validations so far
     score_metric: str | None = None  # the metric that the manifest's score comes from
     former_best: bool = False  # best by a metric that the run used earlier, so never pruned
 
@@ -105,6 +108,10 @@ class Manifest(BaseModel):
         if self.details is None:
             raise InputError(f"The checkpoint of step {self.step} was not saved by a run.")
         return self.details
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self.run_details.examples)
 
     def logged_score(self) -> tuple[str, float | None]:
         """The ranking metric and its value. `score` is that value negated if higher is better."""

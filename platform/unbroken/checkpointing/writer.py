@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,14 +28,14 @@ class Retention:
     keep_last: int | None = 2
     keep_best: int | None = 1
     keep_every: int | None = None
-    keep_step: int | None = None  # the first checkpoint after --init-from, which no seed rebuilds
+    keep_steps: Collection[int] = ()
 
     def expired(self, manifests: Mapping[int, Manifest]) -> list[int]:
         """The steps to delete, given every checkpoint's manifest by step."""
         if self.keep_last is None:
             return []
         steps = sorted(manifests)
-        kept = {*steps[-self.keep_last :], self.keep_step}
+        kept = {*steps[-self.keep_last :], *self.keep_steps}
         kept.update(best.step for best in best_first(manifests.values())[: self.keep_best or 0])
         kept.update(m.step for m in manifests.values() if m.details and m.details.former_best)
         if self.keep_every:
@@ -119,6 +119,13 @@ class CheckpointWriter:
             contents = {name + SUFFIX: state for name, state in parts.items()}
             manifest = self._strategy.create(path, contents, make_manifest)
         self._known[step] = manifest
+
+    def copy_from(
+        self, source: CheckpointReader, step: int, manifest: Manifest | None = None
+    ) -> None:
+        """Store another folder's checkpoint as it is, or with a new `manifest`."""
+        path = self._reader.path(step)
+        self._strategy.copy(path, source.folder.child(source.path(step)), manifest)
 
     def tidy(self, step: int, joint: JointSave) -> None:
         """After a joint save, delete its receipts, and its shards unless they were committed."""

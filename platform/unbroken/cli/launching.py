@@ -71,8 +71,15 @@ def resume(
         list[str] | None,
         key_values(
             "Settings that do not affect the weights, such as keep_last=5, or a higher max_steps. "
-            "For any other change, `resume` refuses and prints a command that forks the run."
+            "Others, such as lr=1e-4, need --change."
         ),
+    ] = None,
+    change: Annotated[
+        bool, flag("--change", "Make the settings hold from this step on, and record that.")
+    ] = False,
+    from_step: Annotated[
+        int | None,
+        option("STEP", "Roll back to this checkpoint first. Later steps are set aside.", min=0),
     ] = None,
     workers: options.Workers = None,
     local: options.Local = False,

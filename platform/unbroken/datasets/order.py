@@ -84,6 +84,17 @@ class DataOrder:
         epoch, batch = divmod(step, self.steps_per_epoch)
         return epoch * self.epoch_size + batch * self.batch_size
 
+    def position(self, step: int) -> tuple[int, int]:
+        """The step's epoch, and the number of its batch in that."""
+        return divmod(step, self.steps_per_epoch)
+
+    def ends_epoch(self, step: int) -> bool:
+        return (step + 1) % self.steps_per_epoch == 0
+
+    def as_of(self, step: int) -> "DataOrder":
+        """This order, if the batch size of that step were to hold for good."""
+        return self
+
     def batch_length(self, step: int) -> int:
         return min(self.batch_size, self.epoch_size - step % self.steps_per_epoch * self.batch_size)
 

@@ -104,7 +104,7 @@ class Evaluator:
     def first_batch_loss(self) -> float:
         """Stands in for the training loss at step 0, before any step has produced one."""
         with self._model_with(plain_state_dict(self._setup.model)) as model:
-            examples = self._data.order.batch(0)
+            examples = self._data.first_order.batch(0)
             means = self._mean_losses(model, "train_eval", self._data.train, examples)
         return means.get("loss", math.nan)
 
@@ -144,7 +144,7 @@ class Evaluator:
     @functools.cached_property
     def _train_examples(self) -> Indices:
         """The examples for train_eval: the run's first batches, as many as validation has."""
-        order = self._data.order
+        order = self._data.first_order
         validation_batch = self._settings.val_batch_size or order.batch_size
         count = math.ceil(self._data.validation_size / validation_batch)
         count = min(count or _TRAIN_BATCHES_WITHOUT_VALIDATION, order.steps_per_epoch)

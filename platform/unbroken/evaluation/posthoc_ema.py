@@ -7,7 +7,7 @@ over the real steps, which also covers half-lives, ramp-ups and skipped steps.
 """
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -164,7 +164,8 @@ def _target_settings(config: Config, wanted: Mapping[str, Any]) -> Settings:
     profiles = dict.fromkeys(EMA_SETTINGS) | dict(wanted)
     if all(profiles[key] is None for key in EMA_SETTINGS):
         profiles["ema_sigma_rel"] = _DEFAULT_WIDTHS
-    settings = resolve(type(config.options), {}, config.values() | profiles).settings
+    values = config.values() | {config.key("changes"): None} | profiles
+    settings = resolve(type(config.options), {}, values).settings
     check_counts(settings, config.values())
     return settings
 
@@ -174,13 +175,24 @@ def _fit(run: Run, setup: Setup, targets: Settings, steps: list[int]) -> dict[Em
     order = setup.data.order
     positions = [(step, order.examples_before(step)) for step in range(steps[-1])]
 
-    def weighting(profile: EmaProfile, settings: Settings) -> Weighting:
-        betas = [1.0 if s in skipped else profile.beta(settings, s, seen) for s, seen in positions]
+    def weighting(profile_in: Callable[[Settings], tuple[EmaProfile, Settings]]) -> Weighting:
+        by_stage = {id(stage): profile_in(stage) for stage in setup.config.every_settings()}
+        betas = []
+        for step, examples in positions:
+            profile, settings = by_stage[id(setup.config.at(step).settings)]
+            betas.append(1.0 if step in skipped else profile.beta(settings, step, examples))
         return Weighting(betas)
 
-    trained = setup.settings
-    basis = SnapshotBasis([weighting(p, trained) for p in snapshot_emas(trained).values()], steps)
-    return {profile: basis.fit(weighting(profile, targets)) for profile in ema_profiles(targets)}
+    def tracked(name: str) -> Weighting:
+        return weighting(lambda stage: (snapshot_emas(stage)[name], stage))
+
+    def wanted(profile: EmaProfile) -> Weighting:
+        return weighting(
+            lambda stage: (profile, targets.model_copy(update={"batch_size": stage.batch_size}))
+        )
+
+    basis = SnapshotBasis(list(map(tracked, snapshot_emas(setup.settings))), steps)
+    return {profile: basis.fit(wanted(profile)) for profile in ema_profiles(targets)}
 
 
 def _rebuild(

@@ -60,7 +60,7 @@ class SampleScorer:
     @functools.cached_property
     def _real_examples(self) -> Indices:
         """Taken from a seeded shuffle, since the training data may be sorted by class."""
-        return self._setup.data.order.sample(self.real_count, self._setup.settings.val_seed)
+        return self._setup.data.first_order.sample(self.real_count, self._setup.settings.val_seed)
 
     @functools.cached_property
     def _real_features(self) -> Tensor:

@@ -197,7 +197,7 @@ class StateTransfer:
             return Progress(source.step, expected)
         self._carry(f"{source.examples} examples seen")
         if source.examples != expected:
-            epoch, batch = divmod(source.step, order.steps_per_epoch)
+            epoch, batch = order.position(source.step)
             self._notes.append(
                 "The source had other batches. The data goes on from where this run's would be "
                 f"at that step: epoch {epoch + 1}, batch {batch + 1}."

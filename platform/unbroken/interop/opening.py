@@ -26,6 +26,7 @@ from unbroken.interop.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.interop.names import NameGroups
 from unbroken.interop.source import NATIVE, Source
 from unbroken.run.run import Kind, checkpoints_in, kind_of
+from unbroken.settings.config import PREFIX
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
@@ -206,6 +207,8 @@ def _epoch(manifest: Manifest) -> int | None:
         return None
     size, settings = manifest.details.train_size, manifest.details.settings
     order = DataOrder(size, settings["batch_size"], 0, drop_last=settings["drop_last"])
+    if "batch_size" in str(settings.get(PREFIX + "changes", settings.get("changes"))):
+        return max(manifest.details.examples - 1, 0) // order.epoch_size + 1
     return max(manifest.step - 1, 0) // order.steps_per_epoch + 1
 
 

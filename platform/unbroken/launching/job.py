@@ -25,6 +25,7 @@ class Job:
     stop_at: int | None = None
     changes: tuple[str, ...] = ()  # what this launch changed, for the record
     lineage: Lineage | None = None  # where the first checkpoint comes from
+    kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from unbroken.events import Event, EventSink, Info, Outcome, Stepped, Warned
 from unbroken.launching.job import Job, Worker
 from unbroken.launching.on_ray.driver import run_on_ray
 from unbroken.launching.options import LaunchOptions
-from unbroken.launching.plan import Plan, using_storage
+from unbroken.launching.plan import Plan, is_last, using_storage
 from unbroken.launching.signals import STOP_SIGNALS, StopFlag
 from unbroken.launching.training_function import run_job
 from unbroken.launching.watchdog.last_resort import last_resort
@@ -24,6 +24,7 @@ from unbroken.run.layout import discard, next_numbered
 from unbroken.run.ownership import as_owner, own
 from unbroken.run.previews import stored_previews
 from unbroken.run.record import write_record
+from unbroken.run.rollback import roll_back
 from unbroken.run.run import Run
 from unbroken.storage import open_folder
 from unbroken.storage.disk import DiskFolder
@@ -76,10 +77,16 @@ def _already_done(plan: Plan, folder: Folder, options: LaunchOptions) -> Outcome
     """The outcome of a run that has nothing left to do, so that no workers need to start."""
     run = Run(folder)
     newest = run.checkpoints.newest_manifest() if plan.record else None
-    if newest is None:
+    if (
+        plan.roll_back_to is not None
+        and options.stop_at is not None
+        and options.stop_at < plan.roll_back_to
+    ):
+        raise InputError(f"Step {plan.roll_back_to} is past --stop-at {options.stop_at}.")
+    if newest is None or plan.roll_back_to is not None:
         return None
     is_past = options.stop_at is not None and options.stop_at < newest.step
-    if newest.step == plan.config.settings.max_steps:
+    if is_last(newest, plan.config):
         is_done = not (plan.changes or plan.mends) and run.last_attempt().status == "finished"
         if is_done and run.checkpoints.is_whole(newest.step):
             metrics = newest.run_details.metrics.items()
@@ -103,20 +110,33 @@ def _own_and_run(
     with contextlib.ExitStack() as stack:
         with using_storage(folder):
             ticket = stack.enter_context(own(folder))
-            if Run(folder).read_record(plan.recipe) != plan.record:
+            run = Run(folder)
+            has_moved = plan.changes and run.checkpoints.newest_step() != plan.saved_step
+            if has_moved or run.read_record(plan.recipe) != plan.record:
                 raise InputError(f"Another command has just changed {folder}. Try again.")
         try:
             with using_storage(folder), as_owner(folder, ticket):
+                if (step := plan.roll_back_to) is not None and (place := roll_back(run, step)):
+                    report(Info(f"Rolled back to step {step}. What came later is in {place}"))
                 values = plan.config.values()
                 lineage = plan.lineage.stored() if plan.lineage else None
-                write_record(folder, plan.recipe, values, plan.record is None, lineage)
+                write_record(
+                    folder, plan.recipe, values, plan.record is None, lineage, plan.planned_changes
+                )
             for warning in plan.warnings:
                 report(Warned(warning))
             for change in plan.changes:
                 report(Info(f"Changed {change}"))
             changes = tuple(map(str, plan.changes))
             job = Job(
-                folder.location, ticket, plan.recipe, values, options.stop_at, changes, plan.lineage
+                folder.location,
+                ticket,
+                plan.recipe,
+                values,
+                options.stop_at,
+                changes,
+                plan.lineage,
+                plan.kept_steps,
             )
             if not options.local:
                 return run_on_ray(job, plan.config, options, report_and_note_steps, stop_flag)
@@ -151,7 +171,8 @@ def _report_outcome(
             f"To see why:\nunbroken replay {shlex.quote(place)} --step {outcome.first_bad_step}"
         )
     if outcome.status == "finished":
-        report(Info(f"Finished at step {outcome.step}. Results are in {place}"))
+        why = f" ({outcome.reason})" if outcome.reason else ""
+        report(Info(f"Finished at step {outcome.step}{why}. Results are in {place}"))
         if previews := stored_previews(folder):
             report(Info(f"Samples: {folder.show_relative(previews[max(previews)][0])}"))
     else:

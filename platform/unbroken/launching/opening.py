@@ -20,6 +20,7 @@ from unbroken.launching.job import Job
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import Run
+from unbroken.training.cadence import Cadence
 from unbroken.training.frozen import frozen_weights, saving_advice
 from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
 from unbroken.training.recorder import Recorder
@@ -136,8 +137,13 @@ class _Opener:
         attempt: Attempt,
     ) -> Recorder:
         settings, lineage = self.state.settings, self.job.lineage
-        keep = settings.keep_last, settings.keep_best, settings.keep_every_updates
-        retention = Retention(*keep, keep_step=lineage.first_step if lineage else None)
+        kept = [*Cadence.of(self.state.setup, self.job.kept_steps).kept_steps]
+        kept += [lineage.first_step] if lineage else []  # which no seed rebuilds
+        # Where the latest change began, so that another value can be tried from there.
+        kept += [step for step in settings.changes or () if resumed and step <= resumed.step][-1:]
+        retention = Retention(
+            settings.keep_last, settings.keep_best, settings.keep_every_updates, kept
+        )
         recorder = Recorder(
             self.run, guard, writer, retention, frozen, self.state, resumed, attempt, self.report
         )
@@ -172,6 +178,7 @@ class _Opener:
 def _load(checkpoint: Checkpoint, state: State) -> Manifest:
     state.setup.follow(checkpoint.manifest.details)
     state.load_state_dict(checkpoint.parts)
+    state.plateau = checkpoint.manifest.run_details.plateau
     return checkpoint.manifest
 
 

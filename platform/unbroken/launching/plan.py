@@ -17,6 +17,15 @@ from unbroken.init_from.transfer import StateTransfer
 from unbroken.interop.source import Source
 from unbroken.launching.on_ray.connection import will_embed
 from unbroken.launching.options import LaunchOptions
+from unbroken.launching.steering import (
+    Entries,
+    Steering,
+    check_new_length,
+    require_proportions,
+    split_given,
+    steer,
+)
+from unbroken.metrics import is_out_of_patience
 from unbroken.numerics import numerics
 from unbroken.randomness import CPU
 from unbroken.recipes.prompts import check_preview_prompts
@@ -28,7 +37,7 @@ from unbroken.run.record import RunRecord, code_path, read_config
 from unbroken.run.run import Run
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
-from unbroken.settings.config import Config, resolve, with_stored_keys
+from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
 from unbroken.settings.schema import Options
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
@@ -46,9 +55,14 @@ class Plan:
     warnings: tuple[str, ...] = ()
     lineage: Lineage | None = None
     mends: bool = False  # whether it writes a lost or damaged file again, even in a finished run
+    saved_step: int = 0  # the newest checkpoint's, when the plan was made
+    roll_back_to: int | None = None
+    planned_changes: Entries | None = None
+    kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
 
     def __post_init__(self) -> None:
         check_counts(self.config.settings, self.record.settings if self.record else {})
+        require_proportions(self.recipe.load(), self.config)
 
 
 def using_storage(place: object) -> contextlib.AbstractContextManager[None]:
@@ -83,6 +97,7 @@ def plan_train(
             f"{folder} holds a run of {stored.class_name}, not of {recipe.class_name}. "
             "Choose another --run-dir."
         )
+    config = resolve(recipe_type.Options, config.values(), _steered_since(record, config, given))
     # `train` does not read config.yaml, so without this check it would silently undo an edit there.
     edited = _with_edits(folder, record, recipe_type.Options)
     for edit in changes_between(record.settings, edited):
@@ -91,19 +106,32 @@ def plan_train(
                 f"{folder.show(CONFIG)} was edited ({edit}), and `train` does not read it. "
                 "Use `resume`, or give that setting too. If nobody edited it, delete the file."
             )
-    return _plan_existing_run(folder, record, recipe, config)
+    return _plan_existing_run(folder, record, recipe, config, Steering(), {})
 
 
-def plan_resume(folder: Folder, given: Mapping[str, Any]) -> Plan:
+def _steered_since(record: RunRecord, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What resumes have added to the run, which repeating its `train` command must not undo."""
+    changes, skips = config.key("changes"), config.key("skip_steps")
+    added = (
+        {skips: record.settings[skips]} if skips not in given and record.settings.get(skips) else {}
+    )
+    is_as_planned = (config.values()[changes] or {}) == record.planned_changes
+    if record.settings.get(changes) and (is_as_planned or changes not in given):
+        added[changes] = record.settings[changes]
+    return added
+
+
+def plan_resume(folder: Folder, given: Mapping[str, Any], steering: Steering) -> Plan:
     require_durable(folder)
     run = Run(folder)
     record = run.record
     recipe, from_copy = run.find_recipe()
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
     edited = _with_edits(folder, record, recipe.load().Options)
+    given, entry = split_given(given, edited, steering)
     config = resolve(recipe.load().Options, edited.values(), given)
     check_preview_prompts(recipe.load(), config.settings)
-    plan = _plan_existing_run(folder, record, recipe, config)
+    plan = _plan_existing_run(folder, record, recipe, config, steering, entry)
     if from_copy:
         warning = f"{recipe.target} is gone, so the run's own copy is used: {record.code}."
         return dataclasses.replace(plan, warnings=(warning, *plan.warnings))
@@ -125,24 +153,28 @@ def _with_edits(folder: Folder, record: RunRecord, options_type: type[Options]) 
 
 
 def _plan_existing_run(
-    folder: Folder, record: RunRecord, recipe: RecipeReference, config: Config
+    folder: Folder,
+    record: RunRecord,
+    recipe: RecipeReference,
+    config: Config,
+    steering: Steering,
+    entry: Mapping[str, Any],
 ) -> Plan:
     run = Run(folder)
     with using_storage(folder):
         newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
-    done = (newest.step, newest.run_details.examples) if newest else (0, 0)
-    if refused := refused_on_resume(record.settings, config, *done):
+        steered = steer(run, record, config, entry, steering.from_step)
+    config, done = steered.config, steered.position
+    if refused := refused_on_resume(record.settings, config, done, may_shorten=steering.change):
         lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
-        if any(change.key == "max_steps" for change in refused):
-            lines.append(
-                "max_steps can only be raised, and under a cosine only during the warmup. "
-                "--stop-at ends a run early."
-            )
+        lines += _refusal_advice(refused, config, done.step)
         if edited := [c.key for c in refused if in_config.get(c.key, c.old) != c.old]:
             lines.append(f"{folder.show(CONFIG)} has changed {listed(edited)}. {CONFIG_MEND}")
         lines.append(_fork_advice(folder, record, recipe, config, newest.step if newest else None))
         raise InputError("\n".join(lines))
     warnings = []
+    if steered.start and config.settings.max_steps != record.settings["max_steps"]:
+        warnings += check_new_length(recipe.load())
     if record.is_stand_in:
         warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
     if record.code and record.code != code_path(recipe):
@@ -155,12 +187,38 @@ def _plan_existing_run(
     with using_storage(folder):
         changes += _unrecorded_changes(run, newest, record, config) if newest else []
         # Otherwise workers start, and the one that rewinds the logs examines them.
-        if newest and newest.step == config.settings.max_steps and not (mends or changes):
+        if newest and is_last(newest, config) and not (mends or changes or steered.rolls_back):
             of_log, of_table = examine_logs(run)
             mends = bool(of_table)
             warnings += [] if mends else of_log
     lineage = Lineage.from_stored(record.lineage) if record.lineage else None
-    return Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage, mends)
+    plan = Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage, mends)
+    return dataclasses.replace(
+        plan,
+        saved_step=newest.step if newest else 0,
+        roll_back_to=steered.position.step if steered.rolls_back else None,
+        planned_changes=steered.planned_changes,
+    )
+
+
+def is_last(manifest: Manifest, config: Config) -> bool:
+    """Whether the run ends at this checkpoint."""
+    has_stopped_early = is_out_of_patience(manifest.run_details.plateau, config.settings)
+    return has_stopped_early or manifest.step == config.settings.max_steps
+
+
+def _refusal_advice(refused: list[Change], config: Config, step: int) -> list[str]:
+    keys, advice = [change.key for change in refused], []
+    if "max_steps" in keys:
+        advice.append(
+            "max_steps can only be raised, or lowered with --change, and only while no learning "
+            "rate so far has depended on it. --stop-at ends a run early."
+        )
+    if {config.key("changes"), config.key("skip_steps")} & {*keys}:
+        advice.append(f"That alters the {step} steps that are done. --from-step goes back first.")
+    if all(is_changeable(key, type(config.options)) for key in keys):
+        advice.append(f"`resume` with --change makes new values hold from step {step} on.")
+    return advice
 
 
 def _unrecorded_changes(

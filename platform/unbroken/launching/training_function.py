@@ -89,7 +89,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         evaluator = Evaluator(
             setup, group, worker.should_stop, layout=state.layout, report=report_once
         )
-        cadence = Cadence.of(setup)
+        cadence = Cadence.of(setup, job.kept_steps)
         loop = Loop(
             state, group, cadence, stepper, evaluator, auditor, keeper, report_once, first + 1
         )

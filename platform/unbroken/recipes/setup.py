@@ -13,6 +13,7 @@ from unbroken.checkpointing.manifest import Details
 from unbroken.datasets.arrangement import hidden_arrangement
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
+from unbroken.datasets.resizing import ResizedOrder
 from unbroken.errors import InputError
 from unbroken.randomness import seed_generators
 from unbroken.recipes.losses import count_targets
@@ -36,6 +37,7 @@ class Setup:
         """With a stored `data_summary` that the recipe can take, the data is not read."""
         self.config = config
         self.settings = config.settings
+        self.current = config  # the stage that the recipe sees: that of the latest step to begin
         self.device = device
         self.recipe = instantiate(recipe_type, config, device)
         self.counts_targets = overrides(recipe_type, "count_targets")
@@ -44,7 +46,7 @@ class Setup:
             seed_generators(self.settings.seed, "datasets")
             self.recipe.load_data_summary(data_summary)
         else:
-            self._data = Data(self.recipe, self.settings)  # first, since it may size the model
+            self._data = Data(self.recipe, config)  # first, since it may size the model
 
     @property
     def has_read_data(self) -> bool:
@@ -116,8 +118,17 @@ class Setup:
         if details and not details.counts_targets:
             self.counts_targets = False
 
+    def enter_stage(self, step: int) -> bool:
+        """Show the recipe what holds after `step` finished steps. Returns whether that is new."""
+        if (stage := self.config.at(step)) is self.current:
+            return False
+        self.current = stage
+        self.recipe.settings, self.recipe.options = _for_recipes(stage.settings), stage.options
+        return True
+
     def restore_recipe(self, step: int, state: dict[str, Any]) -> None:
         self.recipe.step = step
+        self.enter_stage(step - 1)  # a change at `step` must not touch that step's validation
         seed_generators(self.settings.seed, "restore", step)
         self.recipe.load_state_dict(state)
 
@@ -125,7 +136,8 @@ class Setup:
 class Data:
     """The recipe's data sets, and the order in which the run goes through the first."""
 
-    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+    def __init__(self, recipe: Recipe, config: Config) -> None:
+        settings = config.settings
         seed_generators(settings.seed, "datasets")
         found: Any = recipe.datasets()
         if not isinstance(found, tuple | list) or len(found) != 2:
@@ -147,20 +159,24 @@ class Data:
         if warning := hidden_arrangement(train):
             warnings.warn(warning, stacklevel=1)
         size = self.train.arrangement.size
-        if settings.drop_last and size < settings.batch_size:
+        largest = max(each.batch_size for each in config.every_settings())
+        if settings.drop_last and size < largest:
             raise InputError(
-                f"drop_last=true leaves no batch: batch_size={settings.batch_size}, "
+                f"drop_last=true leaves no batch: batch_size={largest}, "
                 f"and there are {size} training examples."
             )
-        order = DataOrder(
-            size,
-            settings.batch_size,
-            settings.seed,
-            settings.shuffle,
-            settings.drop_last,
-            settings.microbatches,
-        )
-        self.order = self.train.arrangement.order(order, settings.shuffle_window)
+
+        @functools.cache
+        def order_for(batch_size: int) -> DataOrder:
+            fields = settings.seed, settings.shuffle, settings.drop_last, settings.microbatches
+            plain = DataOrder(size, batch_size, *fields)
+            return self.train.arrangement.order(plain, settings.shuffle_window)
+
+        # Evaluations take their training examples from the first, which no change affects.
+        self.order = self.first_order = order_for(settings.batch_size)
+        sizes = [(step, stage.settings.batch_size) for step, stage in config.stages]
+        if any(later != settings.batch_size for _, later in sizes):
+            self.order = ResizedOrder.after(self.first_order, order_for, sizes)
 
 
 def _summarises_its_data(recipe_type: type[Recipe]) -> bool:
@@ -174,14 +190,20 @@ def _is_method(value: Any) -> bool:
     return hasattr(value, "__get__") and not inspect.isgetsetdescriptor(value)
 
 
+def _for_recipes(settings: Settings) -> Settings:
+    """Without the plans for later steps, so that editing those cannot alter earlier ones."""
+    return settings.model_copy(update={"changes": None, "skip_steps": None})
+
+
 def instantiate(recipe_type: type[Recipe], config: Config, device: torch.device) -> Recipe:
     """Sets the attributes first, so that `__init__` can read them and needs no arguments."""
     recipe = recipe_type.__new__(recipe_type)
-    recipe.settings, recipe.options = config.settings, config.options
+    settings = _for_recipes(config.settings)
+    recipe.settings, recipe.options = settings, config.options
     recipe.device, recipe.step = device, 0
     seed_generators(config.settings.seed, "init")
     recipe_type.__init__(recipe)
-    if isinstance(recipe.settings, Settings) and recipe.settings != config.settings:
+    if isinstance(recipe.settings, Settings) and recipe.settings != settings:
         advice = "The run does not use them. Put them in the class's `defaults`."
         warnings.warn(f"{recipe_type.__name__} replaced its settings. {advice}", stacklevel=1)
     return recipe

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from unbroken.settings.config import setting_keys, with_stored_keys
-from unbroken.settings.schema import EXCLUSIVE_KEYS, Options, Settings, is_declared_free
+from unbroken.settings.schema import (
+    EXCLUSIVE_KEYS,
+    Options,
+    Settings,
+    is_declared_changeable,
+    is_declared_free,
+)
 from unbroken.settings.text import show_value
 from unbroken.sweeps.formatting import print_table
 from unbroken.sweeps.space import built_in_spaces
@@ -19,6 +25,7 @@ class SettingRow(NamedTuple):
     key: str
     default: str | None  # None if it must be given
     is_free: bool
+    is_changeable: bool
     meaning: str
 
 
@@ -35,7 +42,8 @@ def settings_of(owner: type[Options], defaults: Mapping[str, Any] = {}) -> list[
         else:
             default = _show(field.get_default(call_default_factory=True))
         meaning = " ".join((field.description or "").split())
-        settings.append(SettingRow(key, default, is_declared_free(owner, key), meaning))
+        marks = is_declared_free(owner, key), is_declared_changeable(owner, key)
+        settings.append(SettingRow(key, default, *marks, meaning))
     return settings
 
 
@@ -62,16 +70,17 @@ def print_settings(recipe: str | None) -> None:
         _print_section(f"Settings of every run (* marks a default of {name}):", shared)
         _print_section(f"Options of {name}:", settings_of(found.Options, defaults))
     print("Give them as KEY=VALUE or in a --config file. Free settings may change on resume.")
+    print("Changeable ones may take new values in mid-run: unbroken resume RUN KEY=VALUE --change")
 
 
 def _print_section(heading: str, settings: list[SettingRow]) -> None:
     print(printable(heading if settings else f"{heading} none"), end="\n\n")
     if settings:
         rows = (
-            [key, default or "(required)", "yes" if free else "", meaning]
-            for key, default, free, meaning in settings
+            [key, default or "(required)", "yes" * free, "yes" * changeable, meaning]
+            for key, default, free, changeable, meaning in settings
         )
-        print_table(["key", "default", "free", "meaning"], rows)
+        print_table(["key", "default", "free", "changeable", "meaning"], rows)
         print()
 
 

@@ -55,7 +55,7 @@ class Curve:
 @dataclass(frozen=True)
 class History:
     curves: dict[str, Curve]  # by metric
-    skips: Floats  # the steps that were skipped as not finite
+    skips: Floats  # the steps that were skipped
 
 
 def read_history(log: LogReader) -> History:
@@ -110,6 +110,7 @@ class PlottedRun:
     name: str
     history: History
     resumes: list[int]
+    changes: dict[int, str]  # in words, by step
     weights: str = "ema"  # the weight set to draw when several runs share a chart
 
 
@@ -135,6 +136,7 @@ class Chart:
     y_ticks: list[Tick]
     lines: list[ChartLine]
     resumes: list[tuple[int, list[int]]]  # a run's colour, and x positions
+    changes: list[tuple[int, int, str]]  # a run's colour, an x position, and what changed
     skips: list[int]
     readout: dict[str, Any]  # for the page's script
 
@@ -218,6 +220,12 @@ def _chart(quantity: str, runs: list[PlottedRun], steps: _Scale) -> Chart:
         y_ticks=values.ticks(),
         lines=[_line(label, colour, curve, steps, values) for label, colour, _, curve in chosen],
         resumes=[(i, steps.positions(run.resumes)) for i, run in enumerate(runs) if run.resumes],
+        changes=[
+            (colour, x, f"After step {step:,}, {text}")
+            for colour, run in enumerate(runs)
+            for step, text in run.changes.items()
+            for x in steps.positions([step])
+        ],
         skips=steps.positions(skips) if quantity in ("train_loss", "grad_norm_max") else [],
         readout={"from": steps.low, "to": steps.high, "lines": readouts},
     )

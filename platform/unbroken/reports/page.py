@@ -146,7 +146,8 @@ def _compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> 
             found = read_history(LogReader(b"")), {}
         history, previews[name] = found
         resumes = [later.from_step for later in run.attempts[1:] if later.from_step is not None]
-        plotted.append(PlottedRun(name, history, resumes, weights.get(name, "ema")))
+        resumes = [step for step in resumes if step not in run.changes]
+        plotted.append(PlottedRun(name, history, resumes, run.changes, weights.get(name, "ema")))
 
     every = [run.settings for run in runs.values()]
     keys = dict.fromkeys(key for own in every for key in own)

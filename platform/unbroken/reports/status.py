@@ -24,7 +24,7 @@ from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
 from unbroken.sweeps.formatting import print_table, show_rounded
-from unbroken.wording import printable, printable_lines
+from unbroken.wording import printable, printable_lines, shortened
 
 _MAX_CHECKPOINTS = 8
 _COUNTS = ("checkpoints", "restarts", "exact")
@@ -153,6 +153,9 @@ def _print_run(run: RunStatus) -> None:
         "Best": f"{best.metric} {show_rounded(best.value)} at step {best.step}"
         if best
         else "none yet",
+        "Changes": shortened(
+            "; ".join(f"after step {s}, {text}" for s, text in run.changes.items()), 600
+        ),
         "Checkpoints": ", ".join(steps) or "none",
         "Restarts": str(run.restarts),
         "Exact": run.verdict,

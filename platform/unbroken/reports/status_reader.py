@@ -11,8 +11,11 @@ from unbroken.errors import UnbrokenError
 from unbroken.events import Event, Warned
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import is_owned
+from unbroken.run.record import RunRecord
 from unbroken.run.run import Run
 from unbroken.run.stall_notice import Stall, read_stall
+from unbroken.settings.changes import Change
+from unbroken.settings.config import PREFIX
 from unbroken.storage.folder import Folder, read_errors_as_input
 from unbroken.sweeps.records import (
     RESULTS,
@@ -68,6 +71,7 @@ class RunStatus:
     folder: Folder
     recipe: str
     settings: dict[str, Any]
+    changes: dict[int, str]  # in words, by the steps that are done before each
     lineage: dict[str, Any] | None
     state: RunState
     reason: str | None
@@ -89,7 +93,7 @@ class RunStatus:
 
     @property
     def restarts(self) -> int:
-        return max(len(self.attempts) - 1, 0)
+        return max(sum(not attempt.is_move for attempt in self.attempts) - 1, 0)
 
     @property
     def shown_state(self) -> str:
@@ -146,7 +150,7 @@ def run_status(folder: Folder) -> RunStatus | None:
     state = cast(RunState, last.status or "killed")
     if is_live:
         state, reason = "running", ""
-    elif state == "finished" and step < max_steps:  # max_steps was raised after it finished
+    elif state == "finished" and step < max_steps and not reason:  # max_steps was raised since
         state = "stopped"
     elif not last and final and final.observed:
         state = "finished"  # a copy without attempts/
@@ -155,6 +159,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         folder=folder,
         recipe=record.recipe["target" if record.recipe["kind"] == "name" else "class_name"],
         settings=record.settings,
+        changes=_changes_in_words(record),
         lineage=lineage and {key: lineage.get(key) for key in ("source", "layout", "step")},
         state=state,
         reason=reason or None,
@@ -167,6 +172,16 @@ def run_status(folder: Folder) -> RunStatus | None:
         audits=last.audits,
         stall=read_stall(folder) if is_live else None,
     )
+
+
+def _changes_in_words(record: RunRecord) -> dict[int, str]:
+    is_taken = record.options is None or "changes" in record.options
+    key = PREFIX + "changes" if is_taken else "changes"
+    values, words = dict(record.settings), {}
+    for step, entry in (record.settings.get(key) or {}).items():
+        words[int(step)] = ", ".join(str(Change(k, values.get(k), new)) for k, new in entry.items())
+        values |= entry
+    return words
 
 
 def _liveness_and_attempts(run: Run) -> tuple[bool, list[Attempt]]:

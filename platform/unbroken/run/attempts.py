@@ -3,6 +3,7 @@
 Starts, stops and changed settings are recorded here, so that the logs equal an unbroken run's.
 """
 
+import contextlib
 import json
 import re
 from collections import Counter
@@ -61,6 +62,7 @@ class Attempt(BaseModel):
     audits: Audits = Audits()
     is_rescuing: bool = False  # rank 0 has outlived another worker, and saves the last step
     is_takeover: bool = False  # no new workers started: a survivor saves in rank 0's place
+    is_move: bool = False  # no workers started: the run was rolled back, or took another's steps
     # The rest is unset while the attempt runs, and stays so if it is killed.
     ended: str | None = None
     status: str | None = None  # finished, stopped, diverged or failed
@@ -110,6 +112,18 @@ class AttemptWriter:
         content = json.dumps(self._attempt.model_dump(exclude_unset=True), indent=1)
         with self._guard():
             self._folder.write(_path(self.number), content.encode())
+
+
+def record_move(
+    folder: Folder, step: int, has_checkpoint: bool, reason: str, like: Attempt
+) -> None:
+    """The run is now at `step` without having trained. It has the audits and the data of `like`."""
+    kept = {"audits", "environment", "train_size", "fingerprints"} & like.model_fields_set
+    attempt = Attempt(from_step=step, is_move=True, **{key: getattr(like, key) for key in kept})
+    ending = {"checkpoint": step if has_checkpoint else None, "status": "stopped", "step": step}
+    AttemptWriter(folder, contextlib.nullcontext, attempt.model_copy(update=ending)).end(
+        reason=reason
+    )
 
 
 def _path(number: int) -> str:

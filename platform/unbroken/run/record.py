@@ -41,6 +41,8 @@ class RunRecord:
     code: str | None = None  # the copy of a recipe that was given as a file
     lineage: dict[str, Any] | None = None  # of a run that was started with --init-from
     options: list[str] | None = None  # which settings are the recipe's; None in earlier releases
+    # If `resume --change` has added to `changes`: the entries that were given as a setting.
+    planned_changes: dict[str, Any] | None = None
     is_stand_in: bool = False  # made from the run's other files, as run.json is damaged or missing
 
     @classmethod
@@ -76,7 +78,9 @@ class RunRecord:
         lineage, options = content.get("lineage"), content.get("options")
         if options is None and _is_outvoted(folder, settings):
             raise ValueError("it has other settings than the run")
-        return cls(recipe, settings, content["code"], lineage, options)
+        return cls(
+            recipe, settings, content["code"], lineage, options, content.get("planned_changes")
+        )
 
 
 def _damaged_record(folder: Folder, state: str) -> DamagedRecordError:
@@ -144,10 +148,13 @@ def write_record(
     settings: dict[str, Any],
     new: bool,
     lineage: dict[str, Any] | None = None,
+    planned_changes: dict[str, Any] | None = None,
 ) -> None:
     code = code_path(recipe)
     record: dict[str, Any] = {"recipe": recipe.stored(), "code": code, "settings": settings}
     record["options"] = list(recipe.load().Options.model_fields)
+    if planned_changes is not None:
+        record["planned_changes"] = planned_changes
     files = {CONFIG: dump_mapping(settings)}
     if lineage:
         record["lineage"] = lineage
@@ -168,9 +175,12 @@ def write_record(
 def read_config(folder: Folder) -> dict[str, Any]:
     """config.yaml as it is now. Someone may have edited it."""
     try:
-        return read_mapping_in(folder, CONFIG)
+        values = read_mapping_in(folder, CONFIG)
     except FileNotFoundError:
         return {}
+    # With text as keys, like the record's JSON. `changes` has steps there.
+    mappings = ((key, value) for key, value in values.items() if isinstance(value, dict))
+    return values | {key: {str(k): v for k, v in value.items()} for key, value in mappings}
 
 
 def has_our_config(folder: Folder) -> bool:

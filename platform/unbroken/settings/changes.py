@@ -1,14 +1,15 @@
 """Which settings may change once a run has started. Every command asks here.
 
 A setting or option that is declared `Free` never touches the weights, so it may change. The one
-exception is a change to or from `sharding=model`, which has arithmetic of its own.
+exception is a change to or from `sharding=model`, which has arithmetic of its own. `max_steps`,
+`changes` and `skip_steps` may change as far as that leaves the finished steps as they were.
 """
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from unbroken.settings.config import PREFIX, Config, resolve, unambiguous_setting
-from unbroken.settings.schedules import warmup_position
+from unbroken.settings.course import Position, course, shared_steps
 from unbroken.settings.schema import Options, Settings, is_declared_free
 from unbroken.settings.text import show_value
 
@@ -19,7 +20,7 @@ _NOT_AFFECTING_EVALUATION = (
     *("sample_every_updates", "checkpoint_every_updates", "checkpoint_every_seconds"),
     *("keep_last", "keep_best", "keep_best_metric", "keep_best_mode", "keep_every_updates"),
     *(PREFIX + name for name in ("sharding", "save_frozen", "audit_every_updates", "hang_timeout")),
-    PREFIX + "skip_damaged",
+    *(PREFIX + name for name in ("skip_damaged", "early_stop_patience")),
 )
 
 
@@ -56,17 +57,24 @@ def changes_between(stored: Mapping[str, Any], config: Config) -> list[Change]:
     return [Change(key, old[key], new) for key, new in config.values().items() if old[key] != new]
 
 
+def steps_unchanged(stored: Mapping[str, Any], config: Config, known: Position) -> float:
+    """How many steps of the stored run stay as they are with the timeline that `config` has."""
+    timeline = {key: config.values()[key] for key in _timeline_keys(config)}
+    old, new = (resolve(type(config.options), stored, given) for given in ({}, timeline))
+    return shared_steps(course(old, known), course(new, known))
+
+
 def refused_on_resume(
-    stored: Mapping[str, Any], config: Config, step: int, examples: int
+    stored: Mapping[str, Any], config: Config, done: Position, may_shorten: bool = False
 ) -> list[Change]:
-    """For a run that has done `step` steps. max_steps may rise if no rate so far depended on it."""
-    position, warmup = warmup_position(config.settings, step, examples)
-    can_extend = config.settings.lr_schedule == "constant" or position <= warmup
-    return [
-        change
-        for change in _not_free(stored, config)
-        if not (change.key == "max_steps" and change.new > change.old and can_extend)
-    ]
+    """For a run that goes on from `done`."""
+    changes, timeline = _not_free(stored, config), _timeline_keys(config)
+    if refused := [change for change in changes if change.key not in timeline]:
+        return refused
+    if changes and steps_unchanged(stored, config, done) < done.step:
+        return changes
+    is_short = config.settings.max_steps <= done.step or not may_shorten
+    return [c for c in changes if c.key == "max_steps" and c.new < c.old and is_short]
 
 
 def refused_on_reading(stored: Mapping[str, Any], config: Config) -> list[Change]:
@@ -74,17 +82,23 @@ def refused_on_reading(stored: Mapping[str, Any], config: Config) -> list[Change
     return _not_free(stored, config, allowed="data")
 
 
-def refused_by_checkpoint(stored: Mapping[str, Any], config: Config) -> list[Change]:
-    """What shows that a checkpoint is another run's. A resume may have raised max_steps."""
-    return _not_free(stored, config, allowed="max_steps")
+def refused_by_checkpoint(stored: Mapping[str, Any], config: Config, at: Position) -> list[Change]:
+    """What shows that a checkpoint is another run's. max_steps may have risen since."""
+    stored = {**stored, "max_steps": config.settings.max_steps}
+    return refused_on_resume(stored, config, at)
 
 
 def changes_in_fork(stored: Mapping[str, Any], config: Config) -> list[Change]:
     """What keeps a fork from having its source's bits. The source may be another recipe's run."""
-    allowed = "max_steps" if config.settings.lr_schedule == "constant" else None
+    names = {settings.lr_schedule for settings in config.every_settings()}
+    allowed = "max_steps" if names <= {"constant", "inverse_sqrt"} else None
     values = config.values().items()
     changes = [Change(key, stored[key], new) for key, new in values if stored.get(key, new) != new]
     return _refused(changes, config, allowed)
+
+
+def _timeline_keys(config: Config) -> list[str]:
+    return [config.key(name) for name in ("max_steps", "changes", "skip_steps")]
 
 
 def _not_free(stored: Mapping[str, Any], config: Config, allowed: str = "") -> list[Change]:

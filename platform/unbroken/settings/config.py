@@ -4,6 +4,9 @@ Settings and a recipe's options share one space of keys. So that a new setting n
 with an option of that name, the option keeps the name, and the setting is written `unbroken.NAME`.
 """
 
+import bisect
+import dataclasses
+import operator
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +15,18 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from unbroken import limits
 from unbroken.errors import InputError
 from unbroken.settings.bounds import check_extent
-from unbroken.settings.schema import EXCLUSIVE_KEYS, NAMED_FEATURES, Options, Settings
-from unbroken.settings.text import show_value
+from unbroken.settings.schedules import ema_profiles
+from unbroken.settings.schema import (
+    EXCLUSIVE_KEYS,
+    NAMED_FEATURES,
+    Options,
+    Settings,
+    is_declared_changeable,
+)
+from unbroken.settings.text import NumberKey, show_value
 from unbroken.storage.location import portable_path, without_credentials
 from unbroken.wording import did_you_mean, shortened
 
@@ -43,12 +54,29 @@ RESERVED = frozenset(
 
 @dataclass(frozen=True)
 class Config:
+    """The values that a run starts with, and those of each stage that `changes` begins."""
+
     settings: Settings
     options: Options
+    stages: tuple[tuple[int, "Config"], ...] = ()  # each with the steps that are done before it
+
+    def at(self, step: int) -> "Config":
+        """What holds for the update that follows `step` finished ones."""
+        begun = bisect.bisect_right(self.stages, step, key=operator.itemgetter(0))
+        return self.stages[begun - 1][1] if begun else self
+
+    def key(self, setting: str) -> str:
+        """The key of a setting, beside this recipe's options."""
+        return PREFIX + setting if setting in type(self.options).model_fields else setting
+
+    def every_settings(self) -> list[Settings]:
+        return [self.settings, *(stage.settings for _, stage in self.stages)]
 
     def values(self) -> dict[str, Any]:
         """Every key, with values that JSON and YAML can hold."""
         keys, settings = setting_keys(type(self.options)), self.settings.model_dump(mode="json")
+        if changes := settings["changes"]:
+            settings["changes"] = {NumberKey(step): entry for step, entry in changes.items()}
         options = self.options.model_dump(mode="json")
         return {keys[name]: value for name, value in settings.items()} | options
 
@@ -72,7 +100,53 @@ def resolve(
         if key not in known:
             raise InputError(f"There is no setting {shortened(key)!r}.{did_you_mean(key, known)}")
     settings = _validate(Settings, of_settings, values)
-    return Config(settings, _validate(options_type, of_options, values))
+    config = Config(settings, _validate(options_type, of_options, values))
+    return config if settings.changes is None else _with_stages(config, settings.changes)
+
+
+def is_changeable(key: str, options_type: type[Options]) -> bool:
+    """Whether `changes` may set this stored key."""
+    if key in options_type.model_fields:
+        return is_declared_changeable(options_type, key)
+    name = key.removeprefix(PREFIX)
+    return name in Settings.model_fields and is_declared_changeable(Settings, name)
+
+
+def _with_stages(config: Config, changes: Mapping[int, Mapping[str, Any]]) -> Config:
+    """Check each entry, and store it in the form that the other values have."""
+    limits.CHANGES.check(len(changes), config.key("changes"))
+    values = config.values() | {config.key("changes"): None}
+    stages, entries = [], {}
+    for step in sorted(step for step in changes if changes[step]):
+        entry = with_stored_keys(changes[step], type(config.options))
+        try:
+            stage = _next_stage(config, values, entry)
+        except InputError as error:
+            raise InputError(f"The change at step {step}: {error}") from None
+        values = stage.values()
+        entries[step] = {key: values[key] for key in entry}
+        stages.append((step, stage))
+    settings = config.settings.model_copy(update={"changes": entries or None})
+    return dataclasses.replace(config, settings=settings, stages=tuple(stages))
+
+
+def _next_stage(first: Config, values: Mapping[str, Any], entry: Mapping[str, Any]) -> Config:
+    options_type = type(first.options)
+    for key in entry:
+        if key in values and not is_changeable(key, options_type):
+            able = ", ".join(other for other in values if is_changeable(other, options_type))
+            how = " An option can if the recipe declares it as unbroken.Changeable[...]."
+            is_option = key in options_type.model_fields
+            raise InputError(f"{key} cannot change in mid-run. These can: {able}.{how * is_option}")
+    stage = resolve(options_type, values, entry)
+    old, new = (
+        [profile.setting == "ema_sigma_rel" for profile in ema_profiles(each.settings)]
+        for each in (first, stage)
+    )
+    if old != new:
+        key = next(key for key in entry if key.startswith("ema_"))
+        raise InputError(f"{key} would add or drop an EMA. Give a value for each that the run has.")
+    return stage
 
 
 def _normalise(key: str, value: Any) -> Any:

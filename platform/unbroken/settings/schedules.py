@@ -21,16 +21,27 @@ def warmup_position(settings: Settings, step: int, examples: int) -> tuple[int, 
     return step, settings.warmup_steps or 0
 
 
+def decay_start(settings: Settings) -> int:
+    """The steps that `wsd` takes before its decay."""
+    return settings.max_steps - round(settings.lr_decay_fraction * settings.max_steps)
+
+
 def lr_factor(settings: Settings, step: int, examples: int, total_examples: int) -> float:
-    """The multiple of `lr` to use: a linear warmup, then 1 or half a cosine down to the floor."""
+    """The multiple of `lr` to use: a linear warmup, and then the schedule."""
     position, warmup = warmup_position(settings, step, examples)
-    if position < warmup:
-        return position / warmup
-    if settings.lr_schedule == "constant":
-        return 1.0
+    floor, ramp = settings.lr_final_ratio, position / warmup if position < warmup else 1.0
+    if settings.lr_schedule == "wsd" and step > (start := decay_start(settings)):
+        progress = (step - start) / max(settings.max_steps - start, step - start)
+        return ramp * (floor + (1 - floor) * (1 - math.sqrt(progress)))  # Hägele et al. 2024
+    if settings.lr_schedule == "inverse_sqrt":  # Karras et al. 2024
+        reference = settings.lr_reference_steps
+        return ramp / math.sqrt(max(step / reference if reference else position / (warmup or 1), 1))
+    if position < warmup or settings.lr_schedule in ("constant", "wsd"):
+        return ramp
     end, _ = warmup_position(settings, settings.max_steps, total_examples)
     progress = (position - warmup) / (end - warmup) if position < end else 1.0
-    floor = settings.lr_final_ratio
+    if settings.lr_schedule == "linear":
+        return floor + (1 - floor) * (1 - progress)
     return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 

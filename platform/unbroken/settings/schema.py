@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -19,9 +20,13 @@ NAMED_FEATURES = ("pixels", "dinov2")
 T = TypeVar("T")
 
 _FREE = "free to change on resume"
+_CHANGEABLE = "may change in mid-run"
 
 Free = Annotated[T, _FREE]
 """`Free[float]` declares an option that never touches training, so a resume may change it."""
+
+Changeable = Annotated[T, _CHANGEABLE]
+"""`Changeable[float]` declares an option that `changes` may set. Read it anew in every step."""
 
 
 class Options(BaseModel):
@@ -41,6 +46,11 @@ def is_declared_free(owner: type[Options], key: str) -> bool:
     return _FREE in metadata
 
 
+def is_declared_changeable(owner: type[Options], key: str) -> bool:
+    metadata: list[Any] = owner.model_fields[key].metadata
+    return _CHANGEABLE in metadata
+
+
 def _one_or_distinct(values: Any) -> Any:
     if not isinstance(values, tuple):
         return values
@@ -54,6 +64,11 @@ def _one_or_distinct(values: Any) -> Any:
 _OneOrDistinct = AfterValidator(_one_or_distinct)
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Width = Annotated[float, Field(gt=0, le=0.28)]  # no power EMA is wider
+Steps = Annotated[
+    tuple[Count, ...] | None,
+    BeforeValidator(lambda steps: [steps] if isinstance(steps, int) else steps),
+    AfterValidator(lambda steps: tuple(sorted(set(steps or ()))) or None),
+]
 
 
 def _setting(default: Any, meaning: str, **limits: Any) -> Any:
@@ -61,12 +76,15 @@ def _setting(default: Any, meaning: str, **limits: Any) -> Any:
 
 
 class Settings(Options):
-    """A setting that is marked `Free` may change on resume. The others decide the weights."""
+    """A setting that is marked `Free` may change on resume. The others decide the weights.
+
+    Of those, the `Changeable` ones may take new values in mid-run, through `changes`.
+    """
 
     max_steps: Count = _setting(
         1000, "Updates in the run. A resume may raise it where that leaves the past unchanged."
     )
-    batch_size: Count = _setting(64, "Examples per update, over all workers.")
+    batch_size: Changeable[Count] = _setting(64, "Examples per update, over all workers.")
     microbatches: Count = _setting(
         1, "How many microbatches a batch is cut into. A new run defaults to its worker count."
     )
@@ -85,38 +103,72 @@ class Settings(Options):
     drop_last: bool = _setting(False, "Leave out the short batch at the end of each epoch.")
     loader_workers: Free[NonNegativeInt] = _setting(0, "Processes per worker that prefetch data.")
 
-    lr: NonNegativeFloat = _setting(1e-3, "Peak learning rate.")
+    lr: Changeable[NonNegativeFloat] = _setting(1e-3, "Peak learning rate.")
     betas: tuple[Rate, Rate] = _setting((0.9, 0.999), "AdamW's betas.")
     eps: Positive = _setting(1e-8, "AdamW's epsilon.")
-    weight_decay: NonNegativeFloat = _setting(0.0, "AdamW's weight decay, on every parameter.")
-    max_grad_norm: Positive | None = _setting(None, "Clip the gradients' joint L2 norm to this.")
+    weight_decay: Changeable[NonNegativeFloat] = _setting(
+        0.0, "AdamW's weight decay, on every parameter."
+    )
+    max_grad_norm: Changeable[Positive | None] = _setting(
+        None, "Clip the gradients' joint L2 norm to this."
+    )
     diverge_after_skips: Free[Count | None] = _setting(
         25, "End the run as diverged after this many non-finite steps in a row."
+    )
+
+    changes: dict[NonNegativeInt, dict[str, Any]] | None = _setting(
+        None, "`{STEP: {KEY: VALUE}}`: the values that hold once STEP steps are done."
+    )
+    skip_steps: Steps = _setting(None, "Steps whose batch and update are left out, from 1.")
+    skip_spike_ratio: Changeable[Annotated[float, Field(gt=1)] | None] = _setting(
+        None, "Skip an update whose gradient norm is this many times the median of the last 50."
+    )
+    early_stop_patience: Free[Count | None] = _setting(
+        None, "Finish after this many validations in a row without a better `keep_best_metric`."
     )
 
     buffer_rule: Literal["first", "mean"] = _setting(
         "first", "Keep the buffers of the `first` microbatch, or the `mean` of floating-point ones."
     )
 
-    lr_schedule: Literal["constant", "cosine"] = _setting(
-        "constant", "What follows the warmup: `constant` or `cosine`."
+    lr_schedule: Changeable[Literal["constant", "cosine", "linear", "inverse_sqrt", "wsd"]] = (
+        _setting(
+            "constant",
+            "What follows the warmup: `constant`, `cosine`, `linear`, `inverse_sqrt` or `wsd`.",
+        )
     )
-    lr_final_ratio: float = _setting(0.1, "The cosine's floor, as a share of `lr`.", ge=0, le=1)
-    warmup_steps: NonNegativeInt | None = _setting(None, "Linear warmup from 0, in updates.")
-    lr_rampup_kimg: NonNegativeFloat | None = _setting(None, "Linear warmup from 0, in kimg.")
+    lr_final_ratio: Changeable[float] = _setting(
+        0.1, "Where `cosine`, `linear` and `wsd` end, as a share of `lr`.", ge=0, le=1
+    )
+    lr_decay_fraction: Changeable[float] = _setting(
+        0.1, "The last share of `max_steps`, in which `wsd` decays.", ge=0, le=1
+    )
+    lr_reference_steps: Changeable[Count | None] = _setting(
+        None, "Where `inverse_sqrt` begins to decay. At the warmup's end if null."
+    )
+    warmup_steps: Changeable[NonNegativeInt | None] = _setting(
+        None, "Linear warmup from 0, in updates."
+    )
+    lr_rampup_kimg: Changeable[NonNegativeFloat | None] = _setting(
+        None, "Linear warmup from 0, in kimg."
+    )
 
-    ema_halflife_kimg: Annotated[Positive | tuple[Positive, ...] | None, _OneOrDistinct] = _setting(
-        500.0, "EMA half-life in kimg, or a list of them."
-    )
-    ema_rampup_ratio: Positive | None = _setting(
+    ema_halflife_kimg: Changeable[
+        Annotated[Positive | tuple[Positive, ...] | None, _OneOrDistinct]
+    ] = _setting(500.0, "EMA half-life in kimg, or a list of them.")
+    ema_rampup_ratio: Changeable[Positive | None] = _setting(
         0.05, "Limit each half-life to this share of the examples seen so far."
     )
-    ema_rate: Annotated[Rate | tuple[Rate, ...] | None, _OneOrDistinct] = _setting(
+    ema_rate: Changeable[Annotated[Rate | tuple[Rate, ...] | None, _OneOrDistinct]] = _setting(
         None, "A fixed EMA rate per update, or a list of them, in place of half-lives."
     )
-    ema_rate_warmup: bool = _setting(False, "Limit update k's `ema_rate` to (k + 1) / (k + 10).")
-    ema_sigma_rel: Annotated[Width | tuple[Width, ...] | None, _OneOrDistinct] = _setting(
-        None, "Relative widths of power EMAs to keep besides the others, for `unbroken ema`."
+    ema_rate_warmup: Changeable[bool] = _setting(
+        False, "Limit update k's `ema_rate` to (k + 1) / (k + 10)."
+    )
+    ema_sigma_rel: Changeable[Annotated[Width | tuple[Width, ...] | None, _OneOrDistinct]] = (
+        _setting(
+            None, "Relative widths of power EMAs to keep besides the others, for `unbroken ema`."
+        )
     )
     ema_snapshots: Free[Count | None] = _setting(
         100, "Keep a snapshot of the `ema_sigma_rel` EMAs at about this many evenly spaced steps."

@@ -51,10 +51,17 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from None
 
 
+class NumberKey(str):
+    """A whole number as a key. JSON has only text for that, and YAML shows it without quotes."""
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever either we or a YAML 1.1 reader would take for something other than text."""
 
     yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | _RESOLVERS
+
+
+_Dumper.add_representer(NumberKey, lambda dumper, key: dumper.represent_int(int(key)))
 
 
 def _parse(document: bytes | str, origin: str) -> Any:

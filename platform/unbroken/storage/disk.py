@@ -177,6 +177,16 @@ class DiskFolder(Folder):
             raise
         _sync(target.parent)
 
+    def copy(self, name: str, source: Folder, source_name: str) -> None:
+        """As a hard link where there are any, which takes neither time nor space."""
+        _make_folder((target := self.path / name).parent, self._anchor)
+        with contextlib.suppress(OSError):
+            if isinstance(source, DiskFolder):
+                target.hardlink_to(source.path / source_name)
+                _sync(target.parent)
+                return
+        super().copy(name, source, source_name)
+
     def delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
 

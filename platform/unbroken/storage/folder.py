@@ -165,6 +165,15 @@ class Folder(ABC):
 
             self.write(name, copy)
 
+    def copy(self, name: str, source: "Folder", source_name: str) -> None:
+        """Copy a file that is only ever replaced, and never changed in place."""
+
+        def copy(sink: Sink) -> None:
+            with source.open(source_name) as file:
+                shutil.copyfileobj(file, sink, BLOCK_BYTES)
+
+        self.write(name, copy)
+
     def read_if_present(self, name: str) -> bytes | None:
         try:
             return self.read(name)

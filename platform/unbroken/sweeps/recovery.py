@@ -8,6 +8,7 @@ from unbroken.events import EventSink, Warned, ignore
 from unbroken.run.record import RunRecord
 from unbroken.run.run import Run
 from unbroken.settings.changes import refused_by_checkpoint
+from unbroken.settings.course import Position
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.damage import started_trials
 from unbroken.sweeps.plan import SweepPlan
@@ -60,7 +61,7 @@ def _difference(
         return None
     if (max_steps := record.settings["max_steps"]) != config.settings.max_steps:
         return f"it has max_steps={max_steps}"
-    return next(iter(refused_by_checkpoint(record.settings, config)), None)
+    return next(iter(refused_by_checkpoint(record.settings, config, Position(max_steps))), None)
 
 
 def restore_ledger(folder: Folder, plan: SweepPlan, store: TrialStore, report: EventSink) -> None:

@@ -1,9 +1,12 @@
 """After which steps a run logs, validates and saves. Every worker computes the same answers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from unbroken.datasets.order import DataOrder
 from unbroken.recipes.setup import Setup
+from unbroken.settings.course import extension_step
 from unbroken.settings.schema import Settings
 
 
@@ -14,11 +17,13 @@ def _is_multiple(step: int, period: int | None) -> bool:
 @dataclass(frozen=True)
 class Cadence:
     settings: Settings
-    steps_per_epoch: int
+    order: DataOrder
+    kept_steps: frozenset[int]  # saved and never pruned, since other training branches off there
 
     @classmethod
-    def of(cls, setup: Setup) -> Self:
-        return cls(setup.settings, setup.data.order.steps_per_epoch)
+    def of(cls, setup: Setup, kept_steps: Iterable[int] = ()) -> Self:
+        steps = frozenset(filter(None, [*kept_steps, extension_step(setup.config)]))
+        return cls(setup.settings, setup.data.order, steps)
 
     def validates(self, step: int) -> bool:
         return (
@@ -28,11 +33,12 @@ class Cadence:
         )
 
     def ends_epoch(self, step: int) -> bool:
-        return _is_multiple(step, self.steps_per_epoch)
+        return step > 0 and self.order.ends_epoch(step - 1)
 
     def logs_epoch(self, step: int) -> bool:
-        epochs = self.settings.log_loss_every_epochs
-        return epochs is not None and _is_multiple(step, epochs * self.steps_per_epoch)
+        if (epochs := self.settings.log_loss_every_epochs) is None or not self.ends_epoch(step):
+            return False
+        return _is_multiple(self.order.position(step - 1)[0] + 1, epochs)
 
     def logs(self, step: int) -> bool:
         return self._periodic_or_last(step, self.settings.log_every_updates)
@@ -50,6 +56,7 @@ class Cadence:
         return (
             self.validates(step)
             or self.snapshots(step)
+            or step in self.kept_steps
             or _is_multiple(step, self.settings.checkpoint_every_updates)
             or _is_multiple(step, self.settings.keep_every_updates)
         )

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,12 +33,9 @@ class MicrobatchFeed:
     def __init__(self, setup: Setup, group: WorkerGroup, steps: range, report: EventSink) -> None:
         self._setup = setup
         self._group = group
-        self._batches = setup.data.train.stream(
-            (request for step in steps for request in self.requests(step)),
-            setup.settings.loader_workers,
-            pin=setup.device.type == "cuda",
-            report=report,
-        )
+        self._last_step, self._report_own = steps.stop, report
+        self.skipped = frozenset(step - 1 for step in setup.settings.skip_steps or ())  # never read
+        self._open(steps.start)
         self.targets: list[float] = []  # of every microbatch in the step that was taken last
         self.damaged: list[str] = []  # the examples that were left out of that step
         self._read_ahead: list[Loaded] = []
@@ -54,6 +51,22 @@ class MicrobatchFeed:
                     "To use it, fork the run with --init-from RUN --keep-progress."
                 )
             )
+
+    def _open(self, first: int) -> None:
+        """Only up to the next change, since a loader worker keeps its first options."""
+        setup = self._setup
+        stop = min([self._last_step, *(step for step, _ in setup.config.stages if step > first)])
+        steps = (step for step in range(first, stop) if step not in self.skipped)
+        self._batches: Generator[Loaded, None, None] = setup.data.train.stream(
+            (request for step in steps for request in self.requests(step)),
+            setup.settings.loader_workers,
+            pin=setup.device.type == "cuda",
+            report=self._report_own,
+        )
+
+    def begin_stage(self, step: int) -> None:
+        self.close()
+        self._open(step)
 
     def close(self) -> None:
         self._batches.close()
@@ -134,12 +147,12 @@ class MicrobatchFeed:
     def read_ahead(self, step: int) -> None:
         """Fetch the first microbatch of the coming `step`, while the GPU is still busy."""
         # An earlier phase may have done so, and a short batch may leave this worker none.
-        if self._read_ahead or not self.cut(step)[1][self._group.rank]:
+        if self._read_ahead or step in self.skipped or not self.cut(step)[1][self._group.rank]:
             return
         self._group.clock.enter(Activity.FETCH)
         self._setup.recipe.step = step  # what `collate` would see after a resume
         try:
-            self._read_ahead += itertools.islice(self._batches, 1)  # nothing, after the last step
+            self._read_ahead += itertools.islice(self._batches, 1)  # nothing, at the end of a stage
         finally:
             self._setup.recipe.step = step - 1
 

@@ -11,14 +11,21 @@ from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError, UnbrokenError, WorkerLostError, explain
 from unbroken.evaluation.evaluator import EvaluationInterrupted, Evaluator
 from unbroken.evaluation.model_copy import FrozenWeightChanged
-from unbroken.events import AT_STEP, EventSink, Outcome, Stepped, Stop, Validated, Warned
-from unbroken.metrics import Metric, check_ranking, doubt_of_ranking_metric, require_ranking_metric
+from unbroken.events import AT_STEP, EventSink, Info, Outcome, Stepped, Stop, Validated, Warned
+from unbroken.metrics import (
+    Metric,
+    check_ranking,
+    doubt_of_ranking_metric,
+    is_out_of_patience,
+    plateau_after,
+    require_ranking_metric,
+)
 from unbroken.recipes.recipe import overrides
 from unbroken.training.audit.auditor import Auditor, Mismatch
 from unbroken.training.cadence import Cadence
 from unbroken.training.control import Votes
 from unbroken.training.keeper import Keeper
-from unbroken.training.progress import Window
+from unbroken.training.progress import SPIKE, Window
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.weight_sets import RAW
@@ -48,7 +55,7 @@ class Loop:
         self.group.clock.step, scorer = progress.step, self.evaluator.scorer
         check_ranking(settings, scorer.features.name if scorer else None)
         stop = None if self.keeper.is_observed else self._observe()
-        while not stop and not self.divergence() and progress.step < last_step:
+        while not (stop or self.divergence() or self._stops_early) and progress.step < last_step:
             votes = self._step()
             stop = votes.stop or self._observe(votes.save)
 
@@ -59,6 +66,10 @@ class Loop:
         if divergence := self.divergence():
             return self._diverge(*divergence)
         self._save()
+        if progress.step < settings.max_steps and self._stops_early:
+            validations = counted(settings.early_stop_patience or 0, "validation")
+            reason = f"stopped early, after {validations} without a better score"
+            return Outcome("finished", progress.step, reason, metrics=self.metrics)
         if progress.step < settings.max_steps:
             return Outcome("stopped", progress.step, AT_STEP.reason, metrics=self.metrics)
         return Outcome("finished", progress.step, metrics=self.metrics)
@@ -101,17 +112,19 @@ class Loop:
 
     def _observe(self, save_requested: bool = False) -> Stop | None:
         """Log, validate, preview and save, as due after this step. None of it changes the state."""
-        step = self.state.step
+        step, settings, plateau = self.state.step, self.state.settings, self.state.plateau
         try:
             self._log_training()
             if step == self.first_step:
                 self._rehearse()
             if self.cadence.validates(step):
                 self._validate()
+                plateau = plateau_after(plateau, settings, self.metrics)
             elif self.cadence.logs_epoch(step):
                 losses = self._evaluate(full=False)
                 self._log("epoch", self.state.progress.this_epoch.means() | losses)
-            if self.cadence.previews(step) and self._can_sample:
+            is_last = settings.sample_every_updates and is_out_of_patience(plateau, settings)
+            if (is_last or self.cadence.previews(step)) and self._can_sample:
                 self.keeper.record_preview(self._from_rank_0(Activity.PREVIEW, self._preview))
         except EvaluationInterrupted as interruption:
             return interruption.stop
@@ -121,6 +134,7 @@ class Loop:
                 self.keeper.save_alone()
             raise
         self.state.release_recipe_state()
+        self.state.plateau = plateau
         self.keeper.note_observed(self.metrics)
         if (save_requested or self.cadence.saves(step)) and not self.divergence():
             self._save()
@@ -163,13 +177,18 @@ class Loop:
             phases = [name for name, (_, _, last) in failing if last == progress.step]
             values = {"loss": progress.last.loss, "grad_norm": progress.last.grad_norm}
             values |= {f"{name}_skipped": 1 for name in phases}
-            self._log("skip", values | {"skipped_total": progress.skipped})
-            is_milestone = progress.skipped in (1, 10, 100, 1000)
+            values["skipped_total"] = progress.skipped + progress.left_out
+            cause = progress.last.cause
+            self._log("skip", values | ({"cause": cause} if cause else {}))
+            is_milestone = not cause and progress.skipped in (1, 10, 100, 1000)
             is_normal = self.state.scaler.is_enabled()  # fp16 skips steps to find its loss scale
             if is_milestone and not is_normal:
                 what = f"the update of {listed(phases)} " if phases else ""
                 outcome = f"{what}is skipped ({progress.skipped} so far)"
                 self.report(Warned(f"Step {progress.step} was not finite, and {outcome}."))
+            if cause == SPIKE and (progress.left_out <= 10 or progress.left_out.bit_count() == 1):
+                spike = f"its gradient norm of {progress.last.grad_norm:.4g} is a spike"
+                self.report(Info(f"Step {progress.step} is skipped: {spike}."))
         if progress.last and self.cadence.logs(progress.step):
             summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
             if self.state.scaler.is_enabled():
@@ -216,7 +235,7 @@ class Loop:
 
     def _log(self, event: str, values: dict[str, Any]) -> None:
         progress = self.state.progress
-        epoch, batch = divmod(max(progress.step - 1, 0), self.cadence.steps_per_epoch)
+        epoch, batch = self.cadence.order.position(max(progress.step - 1, 0))
         place = {"epoch": epoch + 1, "batch_index": batch + 1 if progress.step else 0}
         lr = progress.last.lr if progress.last else self.state.schedule.first_peak_lr
         row = {"event": event, "step": progress.step, **place, **values, "lr": lr}
@@ -224,6 +243,10 @@ class Loop:
 
     def _save(self, observed: bool = True) -> None:
         self.keeper.save(observed, before=self.auditor.compare_replicas)
+
+    @property
+    def _stops_early(self) -> bool:
+        return is_out_of_patience(self.state.plateau, self.state.settings)
 
     @property
     def _leads(self) -> bool:

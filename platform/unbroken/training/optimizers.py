@@ -73,17 +73,19 @@ class RunningValues:
     A fork carries the first over, and takes the second from its own recipe.
     """
 
-    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
-        self._optimizers = optimizers
+    def __init__(self, optimizers: Mapping[str, Optimizer], scheduled: Iterable[str]) -> None:
+        """The `scheduled` keys change, but are settings all the same."""
+        self._optimizers, self._scheduled = optimizers, set(scheduled)
         self._as_built = {part: _group_values(each) for part, each in optimizers.items()}
 
     def changed(self) -> dict[str, list[str]]:
         """For each optimizer that may have any, the keys that have changed since it was built."""
         found = {}
         for part, optimizer in self._optimizers.items():
-            changed = _group_values(optimizer) - self._as_built[part]
+            differing = _group_values(optimizer) - self._as_built[part]
+            changed = {key for _, key, _ in differing} - self._scheduled
             if changed or not is_from_torch(optimizer):
-                found[part] = sorted({key for _, key, _ in changed})
+                found[part] = sorted(changed)
         return found
 
 

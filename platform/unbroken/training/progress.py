@@ -2,11 +2,17 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from unbroken.recipes.losses import join_phases
+
+# Why a step that did not fail is skipped, as the log gives it.
+LISTED, SPIKE = "skip_steps", "spike"
+# A spike is measured against the latest norms, once there are enough. Stored runs depend on both.
+_NORMS_KEPT, _NORMS_NEEDED = 50, 10
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,12 @@ class StepResult:
     grad_norm: float
     lr: float
     skipped: bool  # whether any phase left its update out
+    cause: str = ""  # LISTED or SPIKE, if it was skipped on purpose
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it was skipped for not being finite."""
+        return self.skipped and not self.cause
 
     @property
     def loss(self) -> float:
@@ -28,7 +40,8 @@ class StepResult:
         each = results.values()
         values = join_phases({n: r.values | {"grad_norm": r.grad_norm} for n, r in results.items()})
         norm = max((r.grad_norm for r in each), key=lambda norm: (math.isnan(norm), norm))
-        return StepResult(values, norm, next(iter(each)).lr, any(r.skipped for r in each))
+        cause = "" if any(r.has_failed for r in each) else max(r.cause for r in each)
+        return StepResult(values, norm, next(iter(each)).lr, any(r.skipped for r in each), cause)
 
 
 @dataclass
@@ -70,7 +83,7 @@ class Window:
 class Progress:
     step: int = 0  # finished steps, skipped ones included
     examples: int = 0
-    skipped: int = 0
+    skipped: int = 0  # for not being finite
     skipped_in_a_row: int = 0
     last: StepResult | None = None
     since_log: Window = field(default_factory=Window)
@@ -79,29 +92,47 @@ class Progress:
     # For each named phase whose latest updates were skipped: their number, first and last step.
     failing_phases: dict[str, tuple[int, int, int]] = field(default_factory=dict)
     damaged: int = 0  # the examples that skip_damaged has left out
+    left_out: int = 0  # the steps that were skipped on purpose
+    recent_norms: dict[str, list[float]] = field(default_factory=dict)  # by phase
+
+    def is_spike(self, phase: str, norm: float, ratio: float | None) -> bool:
+        recent = self.recent_norms.get(phase, [])
+        if ratio is None or len(recent) < _NORMS_NEEDED:
+            return False
+        return norm > ratio * statistics.median(recent) > 0
+
+    def note_norms(self, phases: Mapping[str, StepResult]) -> None:
+        """Spikes count too. Otherwise a lasting rise would end all updates."""
+        for name, result in phases.items():
+            if not result.has_failed:
+                norms = [*self.recent_norms.get(name, ()), result.grad_norm]
+                self.recent_norms[name] = norms[-_NORMS_KEPT:]
 
     def add(self, result: StepResult, examples: int, phases: Mapping[str, StepResult]) -> None:
         self.step += 1
         for name in filter(None, phases):
             count, first, _ = self.failing_phases.pop(name, (0, self.step, 0))
-            if phases[name].skipped:
+            if phases[name].has_failed:
                 self.failing_phases[name] = count + 1, first, self.step
         self.examples += examples
-        self.skipped += result.skipped
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
+        self.skipped += result.has_failed
+        self.left_out += bool(result.cause)
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.has_failed else 0
         self.last = result
         for window in (self.since_log, self.since_validation, self.this_epoch):
             window.add(result)
 
     def state_dict(self) -> dict[str, Any]:
         state = dataclasses.asdict(self)
-        for newer in ("failing_phases", "damaged"):
+        for newer in ("failing_phases", "damaged", "left_out", "recent_norms"):
             if not state[newer]:  # so that a run without them keeps the file of format 1
                 del state[newer]
+        if self.last and not self.last.cause:
+            del state["last"]["cause"]
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         windows = ("since_log", "since_validation", "this_epoch")
-        self.damaged = 0  # a state that has none leaves the count out
+        vars(self).update(vars(Progress()))  # the state leaves out what is empty
         vars(self).update(state, **{name: Window(**state[name]) for name in windows})
         self.last = state["last"] and StepResult(**state["last"])

@@ -44,7 +44,7 @@ def check_checkpoint(manifest: Manifest, setup: Setup, report: EventSink) -> Non
 
 
 def require_same_settings(manifest: Manifest, config: Config) -> None:
-    if foreign := refused_by_checkpoint(manifest.run_details.settings, config):
+    if foreign := refused_by_checkpoint(manifest.run_details.settings, config, manifest.position):
         step = manifest.step
         raise InputError(f"The checkpoint of step {step} belongs to another run ({foreign[0]}).")
 

@@ -57,6 +57,7 @@ def checkpoint_news(
         "elapsed_s": elapsed_s,
         "metrics": finite_or_none(metrics),
         **state.optimizer_details(),
+        **({"plateau": state.plateau} if state.plateau else {}),
     }
 
 

@@ -1,6 +1,5 @@
-"""Setting the optimizers' learning rates, which are a pure function of the run's progress."""
+"""Setting the optimizers' learning rates and weight decay: pure functions of the run's progress."""
 
-import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +14,10 @@ from unbroken.training.progress import Progress
 
 
 class Schedule:
-    """A group with no rate, whose optimizer finds its own, is left alone."""
+    """A group with no rate, whose optimizer finds its own, is left alone.
+
+    If `lr` or `weight_decay` changes in mid-run, each group's own value changes in proportion.
+    """
 
     def __init__(self, setup: Setup, optimizers: Iterable[Optimizer], progress: Progress) -> None:
         self._setup = setup
@@ -23,33 +25,55 @@ class Schedule:
         self._progress = progress
         self._peak_lrs = [float(group["lr"]) for group in self._groups()]
         self.first_peak_lr = next(iter(self._peak_lrs), math.nan)  # logged at step 0
-        settings = setup.settings
-        has_warmup = settings.warmup_steps or settings.lr_rampup_kimg
-        varies = settings.lr_schedule != "constant" or overrides(setup.recipe, "lr_factor")
-        if not self._peak_lrs and (has_warmup or varies):
+        self._totals: dict[int, int] = {}  # by the id of a stage
+        self._decays: list[float] = []  # as built, if weight_decay ever changes
+        self.keys = ["lr"]  # of the groups, which this sets
+
+        stages = setup.config.every_settings()
+        has_warmup = any(each.warmup_steps or each.lr_rampup_kimg for each in stages)
+        varies = any(each.lr_schedule != "constant" or each.lr != stages[0].lr for each in stages)
+        if not self._peak_lrs and (has_warmup or varies or overrides(setup.recipe, "lr_factor")):
             raise InputError(
-                "The optimizer has no learning rate, so a warmup, lr_schedule or lr_factor() would "
-                "do nothing. Turn them off, or give the optimizer a rate."
+                "The optimizer has no learning rate, so a warmup, lr_schedule, lr_factor() or a "
+                "change of lr would do nothing. Turn them off, or give the optimizer a rate."
             )
+        if len({each.weight_decay for each in stages}) > 1:
+            self.keys.append("weight_decay")
+            self._decays = [float(group["weight_decay"]) for group in self._groups("weight_decay")]
+            if stages[0].weight_decay and not any(self._decays):
+                raise InputError("The optimizer has no weight decay, so a change would do nothing.")
 
     def apply(self, stepping: Iterable[Optimizer]) -> float:
         """Set all rates for the coming update. Returns the first of those in `stepping`, or NaN."""
-        step, examples = self._progress.step, self._progress.examples
-        factor = lr_factor(self._setup.settings, step, examples, self._total_examples)
+        first, now = self._setup.settings, self._setup.current.settings
+        factor = lr_factor(
+            now, self._progress.step, self._progress.examples, self._total_examples()
+        )
         factor *= self._setup.recipe.lr_factor()
         for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
-            group["lr"] = peak * factor
-        return next((group["lr"] for group in _groups_with_a_rate(stepping)), math.nan)
+            group["lr"] = _in_proportion(peak, first.lr, now.lr) * factor
+        if self._decays:
+            for group, decay in zip(self._groups("weight_decay"), self._decays, strict=True):
+                if decay or not first.weight_decay:
+                    group["weight_decay"] = _in_proportion(
+                        decay, first.weight_decay, now.weight_decay
+                    )
+        return next((group["lr"] for group in _groups_with("lr", stepping)), math.nan)
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def _groups(self, key: str = "lr") -> list[dict[str, Any]]:
         """Looked up each time, since loading an optimizer replaces its groups."""
-        return _groups_with_a_rate(self._optimizers)
+        return _groups_with(key, self._optimizers)
 
-    @functools.cached_property
     def _total_examples(self) -> int:
-        """Adds the steps left, since after --keep-progress earlier batches had their own size."""
-        before, last = self._setup.data.order.examples_before, self._setup.settings.max_steps
-        return self._progress.examples + before(last) - before(self._progress.step)
+        """Adds the steps left, since after --keep-progress earlier batches had their own size.
+
+        It ignores later changes of the batch size, or adding one would alter the past.
+        """
+        if (stage := id(self._setup.current)) not in self._totals:
+            step, last = self._progress.step, self._setup.settings.max_steps
+            before = self._setup.data.order.as_of(step).examples_before
+            self._totals[stage] = self._progress.examples + before(last) - before(step)
+        return self._totals[stage]
 
     def state_dict(self) -> dict[str, Any]:
         """For users' scripts, under torch's names. It is too little for a LambdaLR to load."""
@@ -60,6 +84,13 @@ class Schedule:
         """There is nothing to restore."""
 
 
-def _groups_with_a_rate(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
+def _groups_with(key: str, optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return [group for group in groups if group.get("lr") is not None]
+    return [group for group in groups if group.get(key) is not None]
+
+
+def _in_proportion(own: float, first: float, now: float) -> float:
+    """A group's value, which was `own` when the setting was `first`."""
+    if now == first:
+        return own
+    return now if own == first else own * (now / first)

@@ -10,6 +10,7 @@ from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import InputError
+from unbroken.metrics import Plateau
 from unbroken.recipes.setup import Setup
 from unbroken.sharding.modes import lay_out
 from unbroken.training.ema import Ema
@@ -41,7 +42,6 @@ class State(Mapping[str, Any]):
             layout.cut_state(optimizer)
         self.master = MasterWeights(self.model, self.optimizers.values(), layout)
         self.iterate = Iterate(self.model, self.optimizers.values())
-        self._running_values = RunningValues(self.optimizers)
         profiles = named_emas(self.settings)
         self.emas = {name: Ema(self.model, profile, layout) for name, profile in profiles.items()}
         self._split = SplitState(
@@ -56,8 +56,10 @@ class State(Mapping[str, Any]):
             )
         self.scaler = torch.amp.GradScaler(setup.device.type, enabled=scales_loss)
         self.progress = Progress()
+        self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers.values(), self.progress)
+        self._running_values = RunningValues(self.optimizers, self.schedule.keys)
         self._recipe_state = _RecipeState(setup, self.progress)
         self._parts = {
             "model": self.model,
@@ -86,6 +88,10 @@ class State(Mapping[str, Any]):
 
     def advance(self, result: StepResult, phases: Mapping[str, StepResult]) -> None:
         self.progress.add(result, self.setup.data.order.batch_length(self.step), phases)
+        if self.setup.current.settings.skip_spike_ratio is None:
+            self.progress.recent_norms.clear()
+        else:
+            self.progress.note_norms(phases)
         self.setup.recipe.step = self.step
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,13 +20,14 @@ from unbroken.numerics import autocast
 from unbroken.randomness import seed_generators
 from unbroken.recipes.losses import as_floats, named_losses, weighted_means
 from unbroken.recipes.recipe import overrides
+from unbroken.settings.schedules import ema_profiles
 from unbroken.training.audit.microbatch import MicrobatchAudit
 from unbroken.training.before_step import run_before_step
 from unbroken.training.control import ControlMessage, Votes
 from unbroken.training.feed import Microbatch, MicrobatchFeed
 from unbroken.training.model_check import ModelCheck
 from unbroken.training.phases import Gradients, TrainingPhase, training_phases
-from unbroken.training.progress import StepResult
+from unbroken.training.progress import LISTED, SPIKE, StepResult
 from unbroken.training.state import State
 
 T = TypeVar("T")
@@ -101,6 +102,8 @@ class Stepper:
         """Advance the state by one step. Every worker gets the same result and the same votes."""
         state, self._votes = self._state, None
         self._probe, self._audit, self._may_finish_alone = probe, audit, may_finish_alone
+        if state.setup.enter_stage(state.step):
+            self.feed.begin_stage(state.step)
         if self._has_before_step:
             self._clear_gradients()  # or before_step would see stale ones that a resumed run lacks
             self.is_midway = True
@@ -109,12 +112,15 @@ class Stepper:
         self._model_check.before_phases()
 
         results: dict[str, StepResult] = {}
-        self._or_alone(lambda: self._run_phases(results))
+        if is_listed := state.step in self.feed.skipped:
+            self.feed.damaged = []
+        else:
+            self._or_alone(lambda: self._run_phases(results))
         self.is_midway = True
         if not all(result.skipped for result in results.values()):
             self._update_emas()
 
-        result = StepResult.of_phases(results) if results else self._idle()
+        result = StepResult.of_phases(results) if results else self._idle(is_listed)
         state.advance(result, results)
         state.progress.damaged += len(self.feed.damaged)
         self._group.clock.step = state.step
@@ -126,18 +132,16 @@ class Stepper:
 
     @contextlib.contextmanager
     def _compiler_stance(self) -> Iterator[None]:
-        """Compile the shape of each bucket, however many, and never a batch of an odd size.
+        """Compile the shapes of every bucket and stage, and never a batch of an odd size.
 
         At its limit on recompilations torch turns to eager code, wherever this process then is.
         """
-        data = self._state.setup.data
+        data, stages = self._state.setup.data, self._state.setup.config.stages
         with contextlib.ExitStack() as stance:
-            if buckets := data.train.arrangement.key_names:
+            if (kinds := (len(data.train.arrangement.key_names) or 1) * (1 + len(stages))) > 1:
                 config = torch._dynamo.config
                 limits = ("recompile_limit", "accumulated_recompile_limit")
-                stance.enter_context(
-                    config.patch({n: getattr(config, n) * len(buckets) for n in limits})
-                )
+                stance.enter_context(config.patch({n: getattr(config, n) * kinds for n in limits}))
             if data.order.is_ragged(self._state.step) or self.feed.damaged:
                 stance.enter_context(torch.compiler.set_stance("force_eager"))
             yield
@@ -182,10 +186,12 @@ class Stepper:
             self._show_to_scaler(norm)
         means = weighted_means([(count, as_floats(values)) for count, values in losses])
         is_finite = math.isfinite(norm) and math.isfinite(means["loss"])
-        result = StepResult(means, norm, lr, skipped=not is_finite)
+        ratio = state.setup.current.settings.skip_spike_ratio
+        cause = SPIKE if is_finite and state.progress.is_spike(phase.name, norm, ratio) else ""
+        result = StepResult(means, norm, lr, bool(cause) or not is_finite, cause)
         if self._probe:
             self._probe.before_update(phase.name, result)
-        if is_finite:
+        if not result.skipped:
             self._clip(gradients, norm)
             phase.update_weights()
             self._buffers.commit()
@@ -286,7 +292,7 @@ class Stepper:
         self._state.scaler.unscale_(torch.optim.Optimizer([witness], {}))
 
     def _clip(self, gradients: list[Tensor], norm: float) -> None:
-        limit = self._settings.max_grad_norm
+        limit = self._state.setup.current.settings.max_grad_norm
         if limit is not None and norm + 1e-6 > limit and gradients:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
 
@@ -294,15 +300,16 @@ class Stepper:
         state, progress = self._state, self._state.progress
         if not state.emas:
             return
+        settings = state.setup.current.settings
         with state.iterate.eval_weights_in_place():
-            for ema in state.emas.values():
-                ema.update(ema.profile.beta(self._settings, progress.step, progress.examples))
+            for ema, profile in zip(state.emas.values(), ema_profiles(settings), strict=True):
+                ema.update(profile.beta(settings, progress.step, progress.examples))
 
     def _clear_gradients(self) -> None:
         for phase in self._phases:
             phase.gradients.begin()
 
-    def _idle(self) -> StepResult:
-        """The result of a step in which no phase is due, or whose batch has no target."""
+    def _idle(self, is_listed: bool) -> StepResult:
+        """The result of a step in skip_steps, or with no phase that is due, or with no target."""
         lr = self._state.schedule.apply(self._phases[0].optimizers)
-        return StepResult({}, math.nan, lr, skipped=False)
+        return StepResult({}, math.nan, lr, is_listed, LISTED if is_listed else "")

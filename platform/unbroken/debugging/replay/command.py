@@ -119,7 +119,7 @@ class _Replay:
             result, _ = self.stepper.step(probe)
         if not eager:
             self.log_check.add(result)
-        epoch, batch = divmod(step - 1, self.state.setup.data.order.steps_per_epoch)
+        epoch, batch = self.state.setup.data.order.position(step - 1)
         heading = f"Step {step} (epoch {epoch + 1}, batch {batch + 1})"
         say(self.report, "", heading, *probe.describe(), "")
         if step == self.log_check.diverged_at and not result.skipped:

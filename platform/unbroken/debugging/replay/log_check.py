@@ -62,7 +62,7 @@ class LogCheck:
         while self._lines and self._lines[0].step <= self._step:
             lines.append(self._lines.popleft())
         if result.skipped != any(line.event == "skip" for line in lines):
-            new, old = ("not finite", "finite") if result.skipped else ("finite", "not finite")
+            new, old = ("skipped", "not skipped") if result.skipped else ("not skipped", "skipped")
             self.mismatch = f"step {self._step} is {new} here, and was {old} in the run"
         for line in lines:
             self.mismatch = self.mismatch or self._compare(line, result)

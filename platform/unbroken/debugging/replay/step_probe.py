@@ -93,7 +93,9 @@ class StepProbe:
     def describe(self) -> list[str]:
         """The lines to print. Call it after the step."""
         paragraphs = [text for phase in self._phases for text in self._describe_phase(phase)]
-        if not paragraphs:
+        if self._state.step in (self._state.settings.skip_steps or ()):
+            paragraphs.append(["  Nothing is computed: the step is in skip_steps."])
+        elif not paragraphs:
             paragraphs.append(
                 ["  Nothing is updated: no phase is due, or no example has a target."]
             )
@@ -109,7 +111,7 @@ class StepProbe:
         return [line for lines in paragraphs for line in ("", *lines)][1:]
 
     def _describe_phase(self, phase: str) -> list[list[str]]:
-        stats, limit = self._phases[phase], self._state.settings.max_grad_norm
+        stats, limit = self._phases[phase], self._state.setup.current.settings.max_grad_norm
         result = stats.result
         assert result
         facts = [f"{name} {value:.6g}" for name, value in result.values.items()]
@@ -154,6 +156,8 @@ class StepProbe:
             if not math.isfinite(stats.gradient_norm if loss_is_finite else stats.losses["loss"])
         ]
         skipped = f"The update of {name} is skipped" if name else "The update is skipped"
+        if phase.result and phase.result.cause:
+            return [f"{skipped}: by skip_spike_ratio, its gradient norm is a spike."]
         if not bad:
             return [f"{skipped}: every microbatch is finite, but their sum overflows."]
         what = "is finite, but the gradients are not" if loss_is_finite else "is not finite"

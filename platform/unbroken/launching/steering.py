@@ -1,0 +1,169 @@
+"""Steering a run in mid-course: where a resume goes on from, and what `--change` adds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.errors import DamageError, InputError
+from unbroken.recipes.reads import depends_on
+from unbroken.recipes.recipe import Recipe, overrides
+from unbroken.run.record import RunRecord
+from unbroken.run.run import Run
+from unbroken.settings.changes import is_free, steps_unchanged
+from unbroken.settings.config import Config, resolve, with_stored_keys
+from unbroken.settings.course import Position, extension_step
+from unbroken.settings.schema import EXCLUSIVE_KEYS
+from unbroken.wording import listed
+
+Entries = dict[str, dict[str, Any]]  # `changes`, as a run stores it
+
+
+@dataclass(frozen=True)
+class Steering:
+    change: bool = False
+    from_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Steered:
+    config: Config
+    start: Manifest | None  # the checkpoint that the run goes on from
+    rolls_back: bool
+    planned_changes: Entries | None  # for the record
+
+    @property
+    def position(self) -> Position:
+        return self.start.position if self.start else Position()
+
+
+def split_given(
+    given: Mapping[str, Any], stored: Config, steering: Steering
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that replace the run's own, and those that go into `changes`."""
+    given = with_stored_keys(given, type(stored.options))
+    if not steering.change:
+        return given, {}
+    if not given:
+        raise InputError("--change needs a KEY=VALUE, as in lr=1e-4.")
+    known, skips = stored.values(), stored.key("skip_steps")
+    whole_run = ("max_steps", stored.key("changes"), skips)
+    entry = {
+        key: value
+        for key, value in given.items()
+        if key not in whole_run and not (key in known and is_free(key, stored.options, [value]))
+    }
+    if skips in given:  # it adds to the list
+        more = resolve(type(stored.options), known, {skips: given[skips]}).settings.skip_steps
+        given[skips] = [*(stored.settings.skip_steps or ()), *(more or ())]
+    return {key: value for key, value in given.items() if key not in entry}, entry
+
+
+def steer(
+    run: Run, record: RunRecord, config: Config, entry: Mapping[str, Any], from_step: int | None
+) -> Steered:
+    """`config` has all but the new `entry` of `changes`. The caller checks that the past stays."""
+    key, newest = config.key("changes"), run.checkpoints.newest_manifest()
+    stored: Entries = record.settings.get(key) or {}
+    planned = stored if record.planned_changes is None else record.planned_changes
+    if (entries := config.values()[key] or {}) != stored:
+        planned = entries
+    if from_step is None and newest:
+        from_step = _decay_to_undo(run, record, config, newest)
+    step = (newest.step if newest else 0) if from_step is None else from_step
+
+    if from_step is not None:  # what --change added since then belongs to the steps that go
+        later = {at: values for at, values in planned.items() if int(at) >= step}
+        entries = {at: values for at, values in entries.items() if int(at) < step} | later
+    if entry:
+        if step >= config.settings.max_steps:
+            raise InputError(
+                f"The run has done its {step} steps, so a change would affect none. "
+                "Raise max_steps too, or go back with --from-step."
+            )
+        entries = _with_entry(config, entries, step, entry)
+    config = resolve(type(config.options), config.values(), {key: entries})
+    now = config.values()[key] or {}
+    # A scheduler that repeats the command after a preemption must not undo the work since.
+    is_repeat = entry and now == stored and _has_same_past(record, config, newest)
+    if from_step is None or (is_repeat and str(step) in now):
+        return Steered(config, newest, False, None if planned == now else planned)
+    return Steered(
+        config, _checkpoint_at(run, record, step), True, None if planned == now else planned
+    )
+
+
+def _with_entry(config: Config, entries: Entries, step: int, entry: Mapping[str, Any]) -> Entries:
+    """With those values of `entry` that do not hold at `step` anyway."""
+    given = {config.key("changes"): entries}
+    before = resolve(type(config.options), config.values(), given).at(step).values()
+    own = entries.get(str(step), {})
+    entry = {key: value for key, value in entry.items() if before.get(key, ...) != value}
+    replaced = {k for keys in EXCLUSIVE_KEYS if any(map(entry.get, keys)) for k in keys}
+    kept = {key: value for key, value in own.items() if key not in replaced}
+    return entries | {str(step): kept | entry}
+
+
+def _has_same_past(record: RunRecord, config: Config, newest: Manifest | None) -> bool:
+    return not newest or steps_unchanged(record.settings, config, newest.position) >= newest.step
+
+
+def _decay_to_undo(run: Run, record: RunRecord, config: Config, newest: Manifest) -> int | None:
+    """The step from which a `wsd` run that has begun to decay goes on, if it is made longer."""
+    stored = resolve(type(config.options), {}, record.settings)
+    if config.settings.max_steps <= stored.settings.max_steps:
+        return None
+    step = extension_step(stored)
+    return step if step in run.checkpoints.steps() and (step or 0) < newest.step else None
+
+
+def _checkpoint_at(run: Run, record: RunRecord, step: int) -> Manifest | None:
+    """None for step 0 of a run that its seed builds."""
+    steps = run.checkpoints.steps()
+    if step in steps:
+        try:
+            return run.checkpoints.verify(step)
+        except DamageError as error:
+            raise InputError(f"The run cannot go on from step {step}: {error}.") from None
+    choices = steps if record.lineage else sorted({0, *steps})
+    if step in choices:
+        return None
+    earlier = max((choice for choice in choices if choice < step), default=None)
+    hint = (
+        f" To change a value at step {step} all the same, give --from-step {earlier} and "
+        f"'changes={{{step}: {{KEY: VALUE}}}}', with the entries that the run has."
+    )
+    near = sorted(sorted(choices, key=lambda choice: abs(choice - step))[:8])
+    raise InputError(
+        f"The run has no checkpoint at step {step}. It can go on from {listed(near, 8) or 'none'}."
+        + ("" if earlier is None else hint)
+    )
+
+
+def require_proportions(recipe_type: type[Recipe], config: Config) -> None:
+    """A recipe's own optimizer follows a change in proportion, and no factor turns 0 into more."""
+    if not any(overrides(recipe_type, hook) for hook in ("build_optimizer", "build_phases")):
+        return
+    for key in ("lr", "weight_decay"):
+        first, *later = (getattr(settings, key) for settings in config.every_settings())
+        if not first and any(later):
+            raise InputError(
+                f"{key} cannot change from 0, since the recipe builds its own optimizer, and "
+                "nothing shows which of its groups the new value is for. Start with a tiny value."
+            )
+
+
+def check_new_length(recipe_type: type[Recipe]) -> list[str]:
+    """For a run that has trained, and gets another max_steps. Returns warnings."""
+    readers = depends_on(recipe_type, "max_steps")
+    if "lr_factor" in readers:
+        raise InputError(
+            f"max_steps cannot change, since {recipe_type.__name__}.lr_factor() reads it: the "
+            "rates so far would have been others. Fork the run with --init-from RUN "
+            "--keep-progress, or give the recipe an option of its own for the schedule's length."
+        )
+    warning = (
+        "The recipe reads max_steps. If that shapes its training, the run will differ from one "
+        "that had the new max_steps from the start."
+    )
+    return [warning] if readers else []

@@ -1,0 +1,85 @@
+"""Whether a recipe's own code reads a setting, as far as its bytecode shows.
+
+A recipe that reads `max_steps` may train differently from its first step on when the run is made
+longer. The search covers the recipe's methods, and the user's functions and classes that they
+name. It goes by names alone, so it may see a read that is none. It misses code that is imported
+inside a function, or that walks through all settings.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class _Function(NamedTuple):
+    uses: set[str]  # the names and texts in its code
+    gives: set[str]  # its own name, its class's, and the attributes that it sets
+
+
+def depends_on(recipe_type: type, setting: str) -> set[str]:
+    """The names of the methods, helpers and attributes whose values may depend on the setting."""
+    functions, found, count = _functions_of(recipe_type), {setting}, 0
+    while count < len(found):
+        count = len(found)
+        found = found.union(*(each.gives for each in functions if each.uses & found))
+    return found - {setting}
+
+
+def _functions_of(recipe_type: type) -> list[_Function]:
+    packages = {cls.__module__.partition(".")[0] for cls in recipe_type.__mro__}
+    found, seen = [], set()
+    queue: list[Any] = [recipe_type]
+    while queue:
+        if id(item := queue.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if inspect.isclass(item):
+            queue += [*item.__bases__, *vars(item).values()]
+        elif isinstance(item, property | functools.cached_property):
+            queue.append(item.fget if isinstance(item, property) else item.func)
+        elif callable(item) or isinstance(item, classmethod):
+            queue.append(
+                getattr(item, "__func__", None) or getattr(item, "__dict__", {}).get("__wrapped__")
+            )
+        if isinstance(item, FunctionType) and _is_users(item, packages):
+            found.append(function := _describe(item))
+            queue += _named_by(item, function.uses)
+    return found
+
+
+def _is_users(function: FunctionType, packages: set[str]) -> bool:
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    is_installed = function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    return package not in ("unbroken", "abc") and (package in packages or not is_installed)
+
+
+def _describe(function: FunctionType) -> _Function:
+    uses, gives = set(), {name for name in function.__qualname__.split(".") if name.isidentifier()}
+    for code in _nested(function.__code__):
+        uses |= {*code.co_names, *code.co_freevars, *(c for c in code.co_consts if type(c) is str)}
+        gives |= {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
+    return _Function(uses - {"__init__"}, gives)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _named_by(function: FunctionType, names: set[str]) -> list[Any]:
+    named = [function.__globals__.get(name) for name in names]
+    modules = [value for value in named if isinstance(value, ModuleType)]
+    named += [vars(module).get(name) for module in modules for name in names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            named.append(cell.cell_contents)
+    return named

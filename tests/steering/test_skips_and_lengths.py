@@ -1,0 +1,179 @@
+"""Skipped steps, early stopping, the schedules, and making a run longer."""
+
+import functools
+import math
+
+import pytest
+
+import unbroken
+from tests.steering.test_changes import Line, resume
+from tests.support.processes import train_on_gloo
+from tests.support.runs import AWKWARD, bits, log, steps, train, values
+from unbroken.debugging.replay.command import replay
+from unbroken.recipes.reads import depends_on
+from unbroken.recipes.reference import find_recipe, recipe_names
+from unbroken.reports.status_reader import run_status
+from unbroken.storage import open_folder
+
+
+def weights(run):
+    return {key: value for key, value in values(run).items() if key.startswith(("model", "opt"))}
+
+
+def replayed(run, step):
+    said = []
+    replay(run, step, {}, said.append)
+    return "".join(event.text for event in said)
+
+
+def test_a_listed_step_is_skipped_as_a_non_finite_one_is_but_never_computed():
+    train("nan", nan_steps=[6, 7])
+    train("run", skip_steps=[7, 6], trouble="raise@6", diverge_after_skips=1)
+    assert weights("run") == weights("nan")
+    assert [(r["step"], r["cause"]) for r in log("run", "skip")] == [
+        (6, "skip_steps"),
+        (7, "skip_steps"),
+    ]
+    assert all(row["train_loss"] for row in log("run", "validation"))
+    assert "the step is in skip_steps" in replayed("run", 6)
+
+
+class Spiky(Line):
+    defaults = Line.defaults | {"max_steps": 80, "lr": 1e-4, "microbatches": 2}
+
+    def loss(self, model, batch):
+        is_high = self.step == 14 or self.step >= 40
+        return super().loss(model, batch) * (1000 if is_high and model.training else 1)
+
+
+def test_a_spike_is_skipped_and_a_lasting_rise_is_not_for_long():
+    rule = {"skip_spike_ratio": 30, "diverge_after_skips": 2}
+    train("run", Spiky, **rule)
+    skipped = [row["step"] for row in log("run", "skip")]
+    assert skipped[:3] == [15, 41, 42]
+    assert 55 < skipped[-1] < 70
+    train("listed", Spiky, skip_steps=skipped)
+    assert weights("run") == weights("listed")
+    train("broken", Spiky, stop_at=13, **rule)
+    train_on_gloo(2, "broken", Spiky, **rule)
+    assert bits("broken") == bits("run")
+    assert "its gradient norm is a spike" in replayed("run", 15)
+
+
+class Overfits(Line):
+    defaults = Line.defaults | {"max_steps": 40, "val_every_updates": 2, "microbatches": 2}
+    defaults |= {"keep_best_metric": "val_gap", "early_stop_patience": 3}
+
+    def metrics(self, model):
+        return {"gap": abs(self.step - 6)}
+
+
+def test_early_stopping_finishes_the_run(capsys):
+    result = train("run", Overfits)
+    assert (result.status, result.step, result.metrics["val_gap"]) == ("finished", 12, 6)
+    assert "Finished at step 12 (stopped early, after 3 validations" in capsys.readouterr().out
+    assert run_status(open_folder("run")).state == "finished"
+    assert (resume(), len(open_folder("run").list("attempts"))) == (result, 1)
+
+    train("broken", Overfits, stop_at=9)
+    train_on_gloo(2, "broken", Overfits)
+    assert bits("broken") == bits("run")
+    assert resume(settings={"early_stop_patience": 5}).step == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"lr_schedule": "linear"}, lambda s: 1 - 0.9 * (s - 2) / 6),
+        ({"lr_schedule": "inverse_sqrt"}, lambda s: math.sqrt(2 / s)),
+        ({"lr_schedule": "inverse_sqrt", "lr_reference_steps": 4}, lambda s: min(2 / s**0.5, 1)),
+        (
+            {"lr_schedule": "wsd", "lr_decay_fraction": 0.5},
+            lambda s: 1 - 0.45 * max(s - 4, 0) ** 0.5,
+        ),
+    ],
+)
+def test_the_schedules(settings, expected):
+    train("run", Line, lr=1, warmup_steps=2, **settings)
+    rates = [row["lr"] for row in log("run", "train")]
+    assert rates == pytest.approx([0, 0.5, *map(expected, range(2, 8))], abs=1e-15)
+
+
+WSD = {"lr_schedule": "wsd", "lr_decay_fraction": 0.25, "keep_last": 1}
+
+
+def test_a_finished_wsd_run_is_made_longer_from_where_its_decay_began():
+    train("run", max_steps=12, **WSD)
+    short = bits("run")
+    resume(settings={"max_steps": 20})
+    train("long", max_steps=20, **WSD)
+    assert bits("run") == bits("long")
+    assert bits("run/rolled-back/001") == short
+    assert 15 in steps("run")
+
+
+def test_a_cool_down_can_begin_sooner():
+    train("run", max_steps=100, stop_at=9, **WSD)
+    with pytest.raises(unbroken.InputError, match="max_steps: 100 -> 11"):
+        resume(settings={"max_steps": 11}, change=True)
+    resume(settings={"max_steps": 12}, change=True)
+    train("short", max_steps=12, **WSD)
+    assert bits("run") == bits("short")
+
+
+def share_done(recipe):
+    return recipe.step / recipe.settings.max_steps
+
+
+class Direct(Line):
+    def lr_factor(self):
+        return 1 - self.step / self.settings.max_steps
+
+
+class Cached(Line):
+    def __init__(self):
+        self.total = self.settings.max_steps
+
+    def lr_factor(self):
+        return 1 - self.step / self.total
+
+
+class ThroughHelpers(Line):
+    @functools.cached_property
+    def curve(self):
+        return lambda: share_done(self)
+
+    def lr_factor(self):
+        return 1 - self.curve()
+
+
+class Halving(Line):
+    def lr_factor(self):
+        return 0.5**self.step
+
+
+class Annealing(Halving):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * share_done(self)
+
+
+@pytest.mark.parametrize("recipe", [Direct, Cached, ThroughHelpers])
+def test_max_steps_stays_if_lr_factor_reads_it(recipe):
+    train("run", recipe, stop_at=4)
+    with pytest.raises(unbroken.InputError, match=r"lr_factor\(\) reads it"):
+        resume(settings={"max_steps": 16})
+    assert resume(settings={"max_steps": 16}, from_step=0).step == 16
+
+
+@pytest.mark.parametrize(("recipe", "warns"), [(Halving, False), (Annealing, True)])
+def test_max_steps_may_rise_if_lr_factor_does_not_read_it(recipe, warns, capsys):
+    train("run", recipe)
+    assert resume(settings={"max_steps": 10}).step == 10
+    assert ("The recipe reads max_steps" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("name", [*recipe_names(), AWKWARD])
+def test_no_built_in_reads_max_steps(name):
+    recipe = find_recipe(name).load()
+    assert not depends_on(recipe, "max_steps")
+    assert depends_on(recipe, "options")
