@@ -134,6 +134,5 @@ def sweep(
         "accelerator_type": accelerator_type,
     }
     plan = plan_sweep(read_space(space, flags), settings or {})
-    if dry_run:
-        return list_trials(plan)
-    return run_sweep(plan, None if run_dir is None else open_folder(run_dir), address)
+    folder = None if run_dir is None else open_folder(run_dir)
+    return list_trials(plan, folder) if dry_run else run_sweep(plan, folder, address)

@@ -10,7 +10,6 @@ from tests.support.recipes import Awkward
 from tests.support.runs import AWKWARD
 from unbroken.storage import open_folder
 from unbroken.sweeps.checks import ema_warning
-from unbroken.sweeps.optuna_search import suggest
 from unbroken.sweeps.plan import plan_sweep
 from unbroken.sweeps.records import Trial
 from unbroken.sweeps.space import read_space
@@ -155,6 +154,18 @@ def test_rungs_are_validated_steps():
         ("space: {lr: [1]}\nmetric: val_l2", "Did you mean 'val_l1'?"),
         ("space: {lr: [1]}\nasha: {grace_step: 1}", "Did you mean 'grace_steps'?"),
         ("space: {lr: [1]}\nasha: {grace_steps: 14}", "below max_steps"),
+        ("space: {lr: [1, 2]}\nsearch: pbt\nasha: true", "does not go with `asha:`"),
+        ("space: {lr: [1, 2]}\npbt: {interval_steps: 2}", "needs `search: pbt`"),
+        ("space: {lr: [1, 2]}\nsearch: pbt\npbt: {interval_step: 2}", "'interval_steps'?"),
+        ("space: {lr: [1, 2]}\nsearch: pbt\npbt: {interval_steps: 14}", "below max_steps"),
+        ("space: {seed: [1, 2]}\nsearch: pbt", "an axis that can change"),
+        ("space: {seed: [1, 2]}\nreplicates: 2", "not both"),
+        ("space: {lr: [1, 2], eps: [1]}\npaired: [lr, eps]", "equally many"),
+        ("space: {lr: [1, 2]}\npaired: [lr, eps]", "eps must be a list under"),
+        ("space: {lr: [1]}\nsettings: {init_from: a}", "beside `recipe:`"),
+        ("space: {lr: [1]}\ninit_from: nowhere", "nowhere"),
+        ("space: {changes: [{3: {seed: 1}}]}", "seed cannot change"),
+        ("space: {ema_rate: [0.5], changes: [{3: {ema_rate: 0.1}}]}", "a list of EMAs is swept"),
         ("space: {lr: [1]}\nsearch: bayes", "'optuna'"),
         ("space: {lr: [1]}\ntime_budget: soon", "3h50m"),
         ("space: {lr: [1]}\nworkers: 2\ngpus_per_worker: 0.5", "share a GPU"),
@@ -167,20 +178,3 @@ def test_a_bad_space_is_refused_and_leaves_nothing(text, message):
     with pytest.raises(unbroken.InputError, match=re.escape(message)):
         unbroken.sweep("space.yaml")
     assert [path.name for path in Path().iterdir()] == ["space.yaml"]
-
-
-def test_optuna_learns_from_the_best_ema_of_each_trial():
-    space = {"lr": {"uniform": [0, 1]}, "ema_halflife_kimg": [1, 2]}
-    plan, trials = make_plan(space, search="optuna", samples=30), []
-    for number in range(1, 31):
-        values = suggest(plan, trials, number)
-        metrics = {"val_loss_ema": 9 + values["lr"], "val_loss_ema2": abs(values["lr"] - 0.8)}
-        trials.append(Trial(number=number, values=values, status="finished", metrics=metrics))
-    assert 0.65 < sorted(trial.values["lr"] for trial in trials[-15:])[7] < 0.95
-
-
-def test_optuna_never_repeats_a_training():
-    plan, trials = make_plan({"betas": [[0, 0], [0.5, 0]], "seed": [1, 2]}, search="optuna"), []
-    while values := suggest(plan, trials, len(trials) + 1):
-        trials.append(Trial(number=len(trials) + 1, values=values, status="diverged"))
-    assert len({repr(trial.values) for trial in trials}) == len(trials) == 4

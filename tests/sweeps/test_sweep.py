@@ -139,13 +139,46 @@ def test_a_signal_saves_every_trial_and_optuna_resumes():
     assert len({row["lr"] for row in rows}) == 5
 
 
+NOTES_ITS_WORKERS = """
+import os
+from pathlib import Path
+import neighbour
+
+class Noting(neighbour.Awkward):
+    def before_step(self, model):
+        super().before_step(model)
+        assert vars(neighbour).setdefault("lr", self.settings.lr) == self.settings.lr
+        Path(f"worker-{os.getpid()}").touch()
+"""
+
+
 @pytest.mark.thorough
-def test_trials_of_several_workers_take_turns_on_a_cluster_with_room_for_one(unbroken_bits):
-    write_space(space={"lr": [0.02, 0.001]}, asha={"grace_steps": 10}, workers=2, cpus_per_worker=1)
+def test_trials_of_several_workers_keep_one_group_over_rungs_and_trials(unbroken_bits):
+    Path("neighbour.py").write_text(Path(AWKWARD).read_text())
+    Path("noting.py").write_text(NOTES_ITS_WORKERS)
+    keys = {"asha": {"grace_steps": 5, "reduction_factor": 2}, "workers": 2, "cpus_per_worker": 1}
+    write_space(recipe="noting.py", space={"lr": [0.02, 0.001]}, **keys)
     command("sweep", "space.yaml", "--run-dir", "sweep", "--concurrency", 1).succeeds()
     assert [row["status"] for row in results("sweep")] == ["finished", "pruned"]
-    assert {attempt["workers"] for attempt in attempts("sweep", 1)} == {2}
+    assert [attempt["workers"] for attempt in attempts("sweep", 1)] == [2] * 3
+    assert len(list(Path().glob("worker-*"))) == 2
     assert bits("sweep/trials/0001") == unbroken_bits
+
+
+@pytest.mark.thorough
+def test_pbt_is_the_same_at_another_concurrency_and_across_a_kill():
+    keys = {"search": "pbt", "samples": 4, "pbt": {"interval_steps": 3, "fraction": 0.5}}
+    write_space(space={"lr": {"loguniform": [1e-3, 1e-1]}}, **keys)
+    sweep = ["sweep", "space.yaml", "trouble=wait@8", "--run-dir"]
+    with command(*sweep, "killed", "--concurrency", 2) as driver:
+        reached("wait@8", driver)
+        driver.kill()
+    command(*sweep, "killed", "--concurrency", 3).succeeds()
+    command(*sweep, "whole", "--concurrency", 1).succeeds()
+    ours, theirs = ([row | {"run_dir": 0} for row in results(s)] for s in ("killed", "whole"))
+    assert (len(ours), ours) == (4 + 4 * 2, theirs)
+    for trial in Path("whole/trials").iterdir():
+        assert bits(f"killed/trials/{trial.name}") == bits(trial)
 
 
 SCRIPT = """

@@ -1,6 +1,5 @@
 """Damage to a sweep's own files. Its trials run in this process, so that Ray need not start."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,34 +9,18 @@ import unbroken
 from tests.support.looking import edit
 from unbroken.debugging.verify import verify
 from unbroken.events import ignore
-from unbroken.run.run import Run
 from unbroken.storage import open_folder
 from unbroken.sweeps.records import read_trials, trial_path
 
 SWEEP = Path("runs/001-sweep-space")
 
 
-def run_trials_here(manager, *_):
-    while config := manager.next_config():
-        number, settings = config["number"], json.loads(config["settings"])
-        run = manager.folder.child(trial_path(number))
-        saved = max(Run(run).checkpoints.steps(), default=0)
-        for stop_at in (*(rung for rung in manager.plan.rungs() if rung >= saved), None):
-            unbroken.train("denoiser.py", settings, run_dir=str(run), local=True, stop_at=stop_at)
-            newest = Run(run).checkpoints.newest_manifest()
-            status = "at rung" if stop_at else "finished"
-            update = {"status": status, "step": newest.step, "metrics": newest.details.metrics}
-            if not manager.on_update(number, update):
-                break
-
-
 @pytest.fixture(autouse=True)
-def _stored_sweep(monkeypatch):
+def _stored_sweep(monkeypatch, without_ray):
     """Of its four trials, one is finished, one pruned, one stopped and one yet to start."""
     shutil.copytree(Path(__file__).parents[1] / "data" / "sweep-format-1", SWEEP)
     shutil.copy(next(SWEEP.glob("trials/0001/code/*")), "denoiser.py")
     shutil.copy(SWEEP / "space.yaml", "space.yaml")
-    monkeypatch.setattr("unbroken.sweeps.sweep.run_trials", run_trials_here)
     monkeypatch.setattr("unbroken.sweeps.plots.plot_results", lambda *_: b"")
 
 

@@ -114,7 +114,9 @@ def sweep(
         int | None, option("N", "The most trials to run at once.", min=1)
     ] = None,
     stop_after: options.StopAfter = None,
-    dry_run: Annotated[bool, flag("--dry-run", "List the trials, and train none.")] = False,
+    dry_run: Annotated[
+        bool, flag("--dry-run", "List the trials as a tree, and train none.")
+    ] = False,
     address: options.Address = None,
     gpus_per_worker: options.Gpus = None,
     cpus_per_worker: options.Cpus = None,

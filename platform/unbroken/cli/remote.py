@@ -43,6 +43,8 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         from unbroken.sweeps.space import read_space
 
         space = read_space(flags["space"], {"recipe": flags["recipe"]})
+        if space.init_from:
+            _check_location(space.init_from, "init_from")
         flags["recipe"] = upload.recipe(plan_sweep(space, given).recipe)
         upload.modules(space.folder)
         subject = upload.file(flags.pop("space"))

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from unbroken.errors import DivergedError, InputError, UnbrokenError
 from unbroken.events import Event, EventSink, Info, Outcome, Stepped, Warned
 from unbroken.launching.job import Job, Worker
 from unbroken.launching.on_ray.driver import run_on_ray
+from unbroken.launching.on_ray.trainer import Trainer
 from unbroken.launching.options import LaunchOptions
 from unbroken.launching.plan import Plan, is_last, using_storage
 from unbroken.launching.signals import STOP_SIGNALS, StopFlag
@@ -55,6 +56,7 @@ def execute_plan(
     report: EventSink,
     stop_flag: StopFlag,
     announce: bool = False,
+    trainer: Trainer | None = None,
 ) -> tuple[Folder, Outcome]:
     """Execute the plan. A launch that writes nothing leaves no empty folders behind."""
     absent = _absent_folders(plan.folder or open_folder("runs"))
@@ -68,7 +70,7 @@ def execute_plan(
     elif announce:
         report(Info(f"Run directory: {folder.show_relative()}"))
     try:
-        return folder, outcome or _own_and_run(plan, folder, options, report, stop_flag)
+        return folder, outcome or _own_and_run(plan, folder, options, report, stop_flag, trainer)
     finally:
         _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
@@ -97,8 +99,36 @@ def _already_done(plan: Plan, folder: Folder, options: LaunchOptions) -> Outcome
     return None
 
 
+@contextlib.contextmanager
+def owning(plan: Plan, folder: Folder) -> Iterator[str]:
+    """Own the run, which must still be as the plan found it. Yields the launch's ticket."""
+    with contextlib.ExitStack() as stack:
+        with using_storage(folder):
+            ticket, run = stack.enter_context(own(folder)), Run(folder)
+            has_moved = plan.changes and run.checkpoints.newest_step() != plan.saved_step
+            if has_moved or run.read_record(plan.recipe) != plan.record:
+                raise InputError(f"Another command has just changed {folder}. Try again.")
+        yield ticket
+
+
+def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> None:
+    """Any roll-back comes first, since the new settings do not fit the later checkpoints."""
+    with using_storage(folder), as_owner(folder, ticket):
+        if (step := plan.roll_back_to) is not None and (place := roll_back(Run(folder), step)):
+            report(Info(f"Rolled back to step {step}. What came later is in {place}"))
+        values, lineage = plan.config.values(), plan.lineage.stored() if plan.lineage else None
+        write_record(
+            folder, plan.recipe, values, plan.record is None, lineage, plan.planned_changes
+        )
+
+
 def _own_and_run(
-    plan: Plan, folder: Folder, options: LaunchOptions, report: EventSink, stop_flag: StopFlag
+    plan: Plan,
+    folder: Folder,
+    options: LaunchOptions,
+    report: EventSink,
+    stop_flag: StopFlag,
+    trainer: Trainer | None,
 ) -> Outcome:
     has_stepped = False
 
@@ -107,22 +137,10 @@ def _own_and_run(
         has_stepped = has_stepped or isinstance(event, Stepped)
         report(event)
 
-    with contextlib.ExitStack() as stack:
-        with using_storage(folder):
-            ticket = stack.enter_context(own(folder))
-            run = Run(folder)
-            has_moved = plan.changes and run.checkpoints.newest_step() != plan.saved_step
-            if has_moved or run.read_record(plan.recipe) != plan.record:
-                raise InputError(f"Another command has just changed {folder}. Try again.")
+    with owning(plan, folder) as ticket:
         try:
-            with using_storage(folder), as_owner(folder, ticket):
-                if (step := plan.roll_back_to) is not None and (place := roll_back(run, step)):
-                    report(Info(f"Rolled back to step {step}. What came later is in {place}"))
-                values = plan.config.values()
-                lineage = plan.lineage.stored() if plan.lineage else None
-                write_record(
-                    folder, plan.recipe, values, plan.record is None, lineage, plan.planned_changes
-                )
+            record_plan(plan, folder, ticket, report)
+            values = plan.config.values()
             for warning in plan.warnings:
                 report(Warned(warning))
             for change in plan.changes:
@@ -139,7 +157,9 @@ def _own_and_run(
                 plan.kept_steps,
             )
             if not options.local:
-                return run_on_ray(job, plan.config, options, report_and_note_steps, stop_flag)
+                return run_on_ray(
+                    job, plan.config, options, report_and_note_steps, stop_flag, trainer=trainer
+                )
             gpus = options.hardware.gpus
             device = local_device(None if gpus is None else gpus > 0)
             worker = Worker(0, 1, device, report_and_note_steps, stop_flag)

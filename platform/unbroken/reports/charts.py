@@ -205,7 +205,7 @@ def _select_curves(quantity: str, runs: list[PlottedRun]) -> list[tuple[str, int
 
 def _chart(quantity: str, runs: list[PlottedRun], steps: _Scale) -> Chart:
     chosen = _select_curves(quantity, runs)
-    values = _value_scale([curve for *_, curve in chosen], from_zero=quantity == "lr")
+    values = value_scale([curve for *_, curve in chosen], from_zero=quantity == "lr")
     metrics = sorted({metric for _, _, metric, _ in chosen})
     notes = [", ".join(metrics)] if len(runs) > 1 and metrics != [quantity] else []
     skips = np.concatenate([run.history.skips for run in runs])
@@ -231,7 +231,7 @@ def _chart(quantity: str, runs: list[PlottedRun], steps: _Scale) -> Chart:
     )
 
 
-def _value_scale(curves: list[Curve], from_zero: bool) -> _Scale:
+def value_scale(curves: list[Curve], from_zero: bool) -> _Scale:
     low = float(min(curve.lows.min() for curve in curves))
     high = float(max(curve.highs.max() for curve in curves))
     if from_zero and low >= 0:

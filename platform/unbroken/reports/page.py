@@ -17,7 +17,14 @@ from unbroken.errors import InputError
 from unbroken.reports.charts import SIDE, Chart, History, PlottedRun, charts_of, read_history
 from unbroken.reports.previews import Preview, read_previews
 from unbroken.reports.status import FolderStatus, print_warnings, problems_of, read_status
-from unbroken.reports.status_reader import RunStatus, SweepStatus, Unreadable, try_reading
+from unbroken.reports.status_reader import (
+    RunStatus,
+    SweepStatus,
+    Unreadable,
+    read_each,
+    try_reading,
+)
+from unbroken.reports.sweep_charts import Parallel, TrialCurves, parallel_coordinates, trial_curves
 from unbroken.run.layout import write_output
 from unbroken.run.log_reader import LogReader
 from unbroken.run.run import Run
@@ -27,12 +34,14 @@ from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
 from unbroken.sweeps.formatting import show_rounded
 from unbroken.sweeps.plots import HeatMap, heat_map
+from unbroken.sweeps.records import trial_path
 from unbroken.wording import printable
 
 Found = TypeVar("Found", bound=RunStatus | SweepStatus)
 
 _MAX_RUNS_DRAWN = 20  # ten colours, plain and dashed
 _MAX_TRIALS_DRAWN = 8
+_MAX_TRIAL_CURVES = 1000
 _MAX_BINS = 10  # rows or columns of a heat map
 
 
@@ -52,6 +61,8 @@ class Comparison:
 class _SweepSection:
     status: SweepStatus
     heat: HeatMap | None
+    parallel: Parallel | None
+    curves: TrialCurves
     leaders: Comparison | None
 
 
@@ -99,16 +110,31 @@ def _by_short_name(found: Iterable[Found]) -> dict[str, Found]:
 
 
 def _section(sweep: SweepStatus) -> _SweepSection:
-    finished = [result for result in sweep.results if result.has_final_score]
-    has_map = finished and sweep.axes
-    heat = heat_map(list(sweep.axes), finished, sweep.mode, _MAX_BINS) if has_map else None
+    finished = sweep.ranking.candidates
+    keys = [key for key in sweep.axes if finished and key in finished[0].values]
+    heat = heat_map(keys, finished, sweep.mode, _MAX_BINS) if keys else None
+    parallel = parallel_coordinates(finished, sweep.metric, heat) if heat else None
     runs: dict[str, RunStatus] = {}
     weights = {}
     for trial in sweep.trials.values():
         if isinstance(trial.run, RunStatus) and len(runs) < _MAX_TRIALS_DRAWN:
             name = f"trial {trial.best.trial.number}"
             runs[name], weights[name] = trial.run, trial.best.weights
-    return _SweepSection(sweep, heat, _compare(runs, weights) if runs else None)
+    leaders = _compare(runs, weights) if runs else None
+    return _SweepSection(sweep, heat, parallel, _curves_of(sweep), leaders)
+
+
+def _curves_of(sweep: SweepStatus) -> TrialCurves:
+    numbers = [number for number, trial in sweep.trials.items() if trial.run][:_MAX_TRIAL_CURVES]
+    found = read_each(
+        lambda folder: read_history(Run(folder).read_log()), sweep.folder, map(trial_path, numbers)
+    )
+    histories = {
+        number: (history, sweep.trials[number].best.weights)
+        for number, history in zip(numbers, found, strict=True)
+        if isinstance(history, History)
+    }
+    return trial_curves(histories, sweep.metric)
 
 
 @functools.cache

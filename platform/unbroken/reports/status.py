@@ -176,12 +176,21 @@ def _print_sweep(sweep: SweepStatus) -> None:
         "State": sweep.state,
         "Trials": sweep.tally,
         "Best": winner or "none yet",
+        "Its setting": _mean_of_seeds(sweep),
     }
     _print_fields(fields)
     if sweep.trials:
         print()
         columns = ["trial", "state", "step", sweep.metric, *sweep.axes, *_COUNTS]
         print_table(columns, (_trial_row(trial, sweep) for trial in sweep.trials.values()))
+
+
+def _mean_of_seeds(sweep: SweepStatus) -> str | None:
+    leader = sweep.ranking.candidates[0] if sweep.best else None
+    if leader is None or leader.spread is None:
+        return None
+    summary = f"mean {show_rounded(leader.score)}, std {leader.spread:.2g}, {leader.count} seeds."
+    return f"{summary} {sweep.ranking.doubt() or ''}".rstrip()
 
 
 def _trial_row(trial: TrialStatus, sweep: SweepStatus) -> list[str]:

@@ -17,12 +17,10 @@ from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.settings.changes import Change
 from unbroken.settings.config import PREFIX
 from unbroken.storage.folder import Folder, read_errors_as_input
+from unbroken.sweeps.ranking import Ranking, TrialResult, latest_values, rank
 from unbroken.sweeps.records import (
     RESULTS,
     SweepRecord,
-    TrialResult,
-    best_result,
-    rank,
     read_trials,
     trial_path,
 )
@@ -208,13 +206,18 @@ def _without_takeovers(attempts: list[Attempt]) -> list[Attempt]:
 class TrialStatus:
     best: TrialResult  # the result of the trial's best EMA
     run: RunStatus | Unreadable | None  # None until it has begun to train
+    evolves: bool = False  # under PBT
 
     @property
     def state(self) -> str:
         """How the trial ended, or until it has ended, the state of its run."""
         if self.best.trial.status != "unfinished":
             return self.best.trial.status
-        if isinstance(self.run, RunStatus) and self.run.state != "finished":
+        if (
+            isinstance(self.run, RunStatus)
+            and self.run.state != "finished"
+            and not self.best.trial.waits_at
+        ):
             return self.run.state
         return "waiting"
 
@@ -232,7 +235,8 @@ class TrialStatus:
     @property
     def values(self) -> dict[str, Any]:
         """Without a score no EMA is the best, so the swept EMA setting is left out."""
-        return self.best.trial.values if self.best.score is None else self.best.values
+        values = self.best.trial.values if self.best.score is None else self.best.values
+        return latest_values(values) if self.evolves else values
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -256,13 +260,13 @@ class SweepStatus:
     axes: dict[str, str]  # each key, and the values that it takes
     state: RunState
     planned: int
-    results: list[TrialResult]
+    ranking: Ranking
     trials: dict[int, TrialStatus]  # only started trials, best first
     damage: list[str]
 
     @property
     def best(self) -> TrialResult | None:
-        return best_result(self.results)
+        return self.ranking.best
 
     @property
     def tally(self) -> str:
@@ -293,11 +297,13 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
     warnings: list[Event] = []
     was_live = is_owned(folder)
     stored = read_trials(folder, warnings.append)
-    results = rank(stored.values(), record.ema_variants(), identity["metric"], identity["mode"])
+    metric, mode, search = identity["metric"], identity["mode"], identity.get("search", "grid")
+    ranking = rank(stored.values(), record.ema_variants(), metric, mode, search)
     runs = dict(zip(stored, read_each(run_status, folder, map(trial_path, stored)), strict=True))
     trials: dict[int, TrialStatus] = {}
-    for result in results:
-        trials.setdefault(result.trial.number, TrialStatus(result, runs[result.trial.number]))
+    for result in ranking.results:
+        number = result.trial.number
+        trials.setdefault(number, TrialStatus(result, runs[number], evolves=search == "pbt"))
 
     statuses = {trial.status for trial in stored.values()}
     planned = max(record.trainings, len(stored))
@@ -317,12 +323,12 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
     return SweepStatus(
         folder=folder,
         recipe=next(recipes, identity["recipe"]),
-        metric=identity["metric"],
-        mode=identity["mode"],
+        metric=metric,
+        mode=mode,
         axes={key: identity[f"space.{key}"] for key in identity["axes"]},
         state=state,
         planned=planned,
-        results=results,
+        ranking=ranking,
         trials=trials,
         damage=[warning.text for warning in warnings if isinstance(warning, Warned)],
     )

@@ -14,7 +14,7 @@ from unbroken.checkpointing.commit import Guard
 from unbroken.events import EventSink, Warned
 from unbroken.run import log_format, tensorboard
 from unbroken.run.claims import OWNER
-from unbroken.run.layout import ATTEMPTS, CODE, DAMAGED, LOG, SAMPLES, TENSORBOARD, TRAIN_LOG
+from unbroken.run.layout import ATTEMPTS, CODE, DAMAGED, LOG, SAMPLES, TRAIN_LOG
 from unbroken.run.log_format import Row
 from unbroken.run.log_reader import read_logged_step
 from unbroken.run.previews import preview_stem, stored_previews
@@ -76,7 +76,7 @@ class LogWriter:
                 folder.clear_unfinished(name)
         if self._csv.size == 0:
             self._csv.unwritten = log_format.CSV_HEADER
-        events = folder.log(f"{TENSORBOARD}/events.out.tfevents.{attempt:010d}.unbroken")
+        events = folder.log(tensorboard.file_of(attempt))
         self._tensorboard = _Stream(events, 0, tensorboard.opening(last_step + 1))
         self._streams = (self._json, self._csv, self._tensorboard)
         self._files: dict[str, bytes] = {}

@@ -17,12 +17,17 @@ from tensorboardX.proto.tensor_pb2 import TensorProto
 from tensorboardX.proto.tensor_shape_pb2 import TensorShapeProto
 from tensorboardX.record_writer import masked_crc32c
 
+from unbroken.run.layout import TENSORBOARD
 from unbroken.run.log_format import Row
 from unbroken.samples import Clips, Images, Samples, Texts
 from unbroken.samples.kinds import visible
 
 _NOT_PLOTTED = {"step", "epoch", "batch_index", "elapsed_s"}
 _MAX_CLIPS = 16  # each takes a card of the audio panel
+
+
+def file_of(attempt: int) -> str:
+    return f"{TENSORBOARD}/events.out.tfevents.{attempt:010d}.unbroken"
 
 
 def opening(first_step: int) -> bytes:

@@ -25,14 +25,14 @@ class Axis:
     sampler: Any = None  # a Tune domain; None for a grid
 
     @classmethod
-    def parse(cls, key: str, written: Any) -> Self:
+    def parse(cls, key: str, written: Any, may_repeat: bool = False) -> Self:
         if hasattr(written, "tolist"):
             written = written.tolist()
         check_extent({key: written})
         if isinstance(written, dict) and set(written) == {"grid_search"}:
             written = list(written["grid_search"])
         if isinstance(written, list | tuple | range):
-            return cls(key, _distinct(key, list(written)))
+            return cls(key, _distinct(key, list(written), may_repeat))
         if isinstance(written, dict) and len(written) == 1:
             written = _sampler(key, *next(iter(written.items())))
         if isinstance(written, sample.Categorical):
@@ -63,12 +63,11 @@ class Axis:
     def _distribution(self) -> Any:
         return getattr(self.sampler.get_sampler(), "sampler", self.sampler.get_sampler())
 
-    def for_tune(self, as_grid: bool) -> Any:
+    def for_tune(self, as_grid: bool, by_index: bool = False) -> Any:
         if self.values is None:
             return self.sampler
-        if as_grid and not self.sampler:
-            return tune.grid_search(self.values)
-        return tune.choice(self.values)
+        values = list(range(len(self.values))) if by_index else self.values
+        return tune.grid_search(values) if as_grid and not self.sampler else tune.choice(values)
 
     def extremes(self) -> list[Any]:
         """The sampled values to check in advance: every choice, or both ends of a range."""
@@ -80,6 +79,13 @@ class Axis:
         if isinstance(self.sampler, sample.Integer):
             return [low, high - 1]
         return [math.nextafter(low, high), math.nextafter(high, low)]
+
+    def clipped(self, value: float) -> float:
+        """The nearest value in the sampler's range."""
+        low, high = self.bounds or (-math.inf, math.inf)
+        if isinstance(self.sampler, sample.Integer):
+            value, high = round(value), high - 1
+        return min(max(value, low), high)
 
     def describe(self) -> str:
         """sweep.json stores and compares this text, so its form must not change."""
@@ -108,11 +114,11 @@ class Axis:
         return "lower" if share <= _EDGE_SHARE else "upper" if share >= 1 - _EDGE_SHARE else None
 
 
-def _distinct(key: str, values: list[Any]) -> list[Any]:
+def _distinct(key: str, values: list[Any], may_repeat: bool = False) -> list[Any]:
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     if not values:
         raise InputError(f"space: {key} is an empty list.")
-    if len(set(map(repr, values))) < len(values):
+    if len(set(map(repr, values))) < len(values) and not may_repeat:
         raise InputError(f"space: {key} has a value twice.")
     return values
 

@@ -14,7 +14,8 @@ from unbroken.launching.on_ray.relay import Message
 from unbroken.metrics import finite_or_none
 from unbroken.sweeps.formatting import make_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan
-from unbroken.sweeps.records import Trial, TrialStore
+from unbroken.sweeps.ranking import latest_values
+from unbroken.sweeps.records import Trial, TrialStore, Values
 
 _TABLE_SECONDS = 0.5
 _LINE_SECONDS = 30.0
@@ -42,7 +43,9 @@ class SweepDisplay:
                 self._live.stop()
 
     def trial_ended(self, trial: Trial) -> None:
-        swept = "".join(f", {key}={show_rounded(value)}" for key, value in trial.values.items())
+        swept = "".join(
+            f", {key}={show_rounded(value)}" for key, value in self._values(trial).items()
+        )
         metric, score = self._plan.space.metric, self._plan.score(trial.metrics)
         result = trial.error if score is None else f"{metric} {show_rounded(score)}"
         at = f" at step {trial.step}" if trial.status != "failed" else ""
@@ -79,7 +82,11 @@ class SweepDisplay:
 
     def _draw(self) -> None:
         assert self.store
-        progress = {n: f"{active['step']}/{active['total']}" for n, active in self._active.items()}
+        progress = {
+            n: f"{active['step']}/{active['total']}"
+            for n, active in self._active.items()
+            if not self.store[n].waits_at
+        }
         if not self._live:
             if running := [f"trial {n} at {steps}" for n, steps in progress.items()]:
                 print("Running:", ", ".join(running), flush=True)
@@ -92,9 +99,12 @@ class SweepDisplay:
         self._live.start()
         self._live.update(make_table([*columns, self._plan.space.metric], rows), refresh=True)
 
+    def _values(self, trial: Trial) -> Values:
+        return latest_values(trial.values) if self._plan.space.search == "pbt" else trial.values
+
     def _row(self, trial: Trial, progress: str | None) -> list[str]:
         score = self._active.get(trial.number, {}).get("score", self._plan.score(trial.metrics))
         status = "running" if progress else trial.status.replace("unfinished", "waiting")
-        values = (show_rounded(trial.values[axis.key]) for axis in self._plan.axes)
+        values = (show_rounded(self._values(trial)[axis.key]) for axis in self._plan.axes)
         score_text = "" if score is None else show_rounded(score)
         return [str(trial.number), *values, status, progress or str(trial.step), score_text]

@@ -1,6 +1,7 @@
 """The driver's side of a sweep: fit the trials to the cluster, start Tune, and watch."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import tempfile
@@ -11,16 +12,16 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
-from ray.tune.search import Searcher
 
 from unbroken.errors import UnbrokenError
-from unbroken.events import Info, Warned
+from unbroken.events import Info, Saved, Warned
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.capacity import Capacity, Resources, describe_workers, embedded_cpus
 from unbroken.launching.on_ray.connection import connect, environment
-from unbroken.launching.on_ray.driver import COLLECT_SECONDS, collect_mail, in_background
+from unbroken.launching.on_ray.driver import COLLECT_SECONDS, collect_mail
 from unbroken.launching.on_ray.relay import start_relay
 from unbroken.launching.on_ray.roster import Roster
+from unbroken.launching.on_ray.trainer import in_background
 from unbroken.launching.options import Hardware, LaunchOptions, WorkerRange
 from unbroken.launching.watchdog.stalls import WakingTime
 from unbroken.sweeps.display import SweepDisplay
@@ -28,7 +29,7 @@ from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.trainable import TrialActor, TrialContext
 from unbroken.sweeps.trial_manager import TrialManager
 
-_MAX_CRASHES = 2  # of a trial's process, not counting crashes that follow a new checkpoint
+_MAX_FALSE_STARTS = 2  # of an actor in a row
 _DEFAULT_CONCURRENCY = 64  # for a cluster that does not say how far it can grow
 # The actor of a multi-worker trial only drives its workers, so it leaves all CPUs to them.
 _DRIVER_ONLY = {private.HEAD_NODE: 0.001}
@@ -48,7 +49,7 @@ def run_trials(
         capacity.require(space.workers, resources)
         # Tune cannot see the workers of a TorchTrainer, so we limit the concurrency ourselves.
         room = int(min(capacity.room_at_most(resources), 10**6)) // space.workers
-        at_once = min(space.concurrency or _DEFAULT_CONCURRENCY, room, len(manager.pending))
+        at_once = min(space.concurrency or _DEFAULT_CONCURRENCY, room, manager.trials_left)
         display(Info(f"{at_once} at a time, each on {describe_workers(space.workers, resources)}."))
         if reason := capacity.why_waiting(space.workers, resources):
             display(Info(reason))
@@ -61,20 +62,24 @@ def run_trials(
             recipe=plan.pickled_recipe,
             search_path=plan.recipe.search_path,
             options=_trial_options(plan, resources),
-            rungs=plan.rungs(),
+            lineage=plan.lineage,
             relay=relay,
             working_directory=str(Path.cwd()),
         )
         stack.enter_context(environment(_tune_environment(at_once)))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         bundle = resources if space.workers == 1 else _DRIVER_ONLY
-        tuned = in_background(lambda: _tuner(context, bundle, manager, at_once, scratch).fit())
+        slots = _Slots(manager, relay)
+        tuned = in_background(lambda: _tuner(context, bundle, slots, at_once, scratch).fit())
         roster = Roster(WakingTime())
         restarts = plan.config(plan.trainings[0]).settings.hang_timeout is not None
         while True:
             ended = bool(wait([tuned], COLLECT_SECONDS).done)
             mail = collect_mail(relay, stop := manager.stop_flag())
             display.update(mail.messages)
+            for number, message in mail.messages:
+                if isinstance(message, Saved):
+                    manager.on_saved(number, message.step)
             if ended:
                 break
             for number, presence in mail.presences.items():
@@ -83,7 +88,7 @@ def run_trials(
             if restarts and (frozen := roster.find_frozen(is_stopping=bool(stop))):
                 display(Warned(f"Trial {frozen.sender} {frozen.symptom} It is killed."))
                 roster.kill(frozen.sender)
-    if error := tuned.exception():
+    if error := tuned.exception() or (not manager.is_done() and slots.error):
         raise UnbrokenError(f"The sweep failed: {error}\nRun the same command to resume it.")
 
 
@@ -107,42 +112,67 @@ def _tune_environment(at_once: int) -> dict[str, str]:
 
 
 def _tuner(
-    context: TrialContext, bundle: Resources, manager: TrialManager, at_once: int, scratch: str
+    context: TrialContext, bundle: Resources, slots: "_Slots", at_once: int, scratch: str
 ) -> tune.Tuner:
     for name in ("ray.tune", "ray.air", "ray.train"):  # we report crashed trials ourselves
         logging.getLogger(name).setLevel(logging.CRITICAL)
     trainable: Any = tune.with_parameters(TrialActor, context=context)
     return tune.Tuner(
         tune.with_resources(trainable, tune.PlacementGroupFactory([bundle])),
+        param_space={"slot": tune.grid_search(list(range(at_once)))},
         tune_config=tune.TuneConfig(
-            metric="score",
-            mode="min",
-            search_alg=_Searcher(manager),
-            scheduler=_Scheduler(manager),
-            num_samples=len(manager.pending),
-            max_concurrent_trials=at_once,
-            reuse_actors=True,
-            trial_name_creator=lambda trial: f"trial-{trial.config['number']:04d}",
+            scheduler=_Scheduler(slots),
+            trial_name_creator=lambda trial: f"slot-{trial.config['slot']}",
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(
             name=f"unbroken-sweep-{context.launch}",
             storage_path=scratch,
             verbose=0,
-            stop=_Stopper(manager),
-            callbacks=[_Callback(manager)],
-            failure_config=tune.FailureConfig(max_failures=_MAX_CRASHES),
+            stop=_Stopper(slots),
+            callbacks=[_Callback(slots)],
+            failure_config=tune.FailureConfig(max_failures=_MAX_FALSE_STARTS),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
 
 
-class _TuneAdapter:
-    """Forwards Tune's calls to the manager, and keeps the manager out of Tune's snapshots."""
+class _Slots:
+    """Tune's trials, each of which trains legs of ours for as long as there are enough.
 
-    def __init__(self, manager: TrialManager) -> None:
+    If each leg were a trial of Tune's, it would end the idle actors whenever a round has to wait.
+    """
+
+    def __init__(self, manager: TrialManager, relay: Any) -> None:
+        self.manager, self._relay = manager, relay
+        self._working: dict[int, int | None] = {}  # by live slot, the trial that it trains
+        self.error: object = None
+
+    def on_result(self, slot: int, update: str | None) -> bool:
+        """Gives the slot its next leg, if there is one. Returns whether it is still needed."""
+        if number := self._working.get(slot):
+            self.manager.on_update(number, json.loads(update or ""))
+        if (leg := self.manager.next_leg()) or number:
+            ray.get(self._relay.order.remote(slot, leg and dataclasses.asdict(leg)))
+        self._working[slot] = leg.number if leg else None
+        is_spare = len(self._working) > self.manager.trials_left or self.manager.stop_flag()
+        if is_spare and not leg:
+            del self._working[slot]
+        return slot in self._working
+
+    def on_crash(self, slot: int, error: object) -> None:
+        self.error = error
+        if number := self._working.pop(slot, None):
+            ray.get(self._relay.order.remote(slot, None))
+            self.manager.on_crash(number, error)
+
+
+class _TuneAdapter:
+    """Forwards Tune's calls to the slots, and keeps those out of Tune's snapshots."""
+
+    def __init__(self, slots: _Slots) -> None:
         super().__init__()
-        self.manager = manager
+        self.slots = slots
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -151,40 +181,18 @@ class _TuneAdapter:
         return self
 
 
-class _Searcher(_TuneAdapter, Searcher):
-    def set_search_properties(self, *_: Any, **__: Any) -> bool:
-        return True
-
-    def suggest(self, trial_id: str) -> Any:
-        return self.manager.next_config() or Searcher.FINISHED
-
-    def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        """The scheduler has already recorded the result."""
-
-
 class _Scheduler(_TuneAdapter, FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        continues = self.manager.on_update(trial.config["number"], json.loads(result["update"]))
-        return TrialScheduler.CONTINUE if continues else TrialScheduler.STOP
+        trial.max_failures = trial.num_failures + _MAX_FALSE_STARTS + 1
+        is_needed = self.slots.on_result(trial.config["slot"], result["update"])
+        return TrialScheduler.CONTINUE if is_needed else TrialScheduler.STOP
 
 
 class _Callback(_TuneAdapter, tune.Callback):
-    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self.manager.running.add(trial.config["number"])
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self.manager.running.discard(trial.config["number"])
-
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self.manager.running.discard(trial.config["number"])
-        # A long trial may lose any number of spot nodes, as long as it keeps saving.
-        if self.manager.has_advanced(trial.config["number"]):
-            trial.max_failures += 1
+        self.slots.on_crash(trial.config["slot"], trial.get_error())
 
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self.manager.running.discard(trial.config["number"])
-        error = f"Its process keeps dying: {trial.get_error()}"
-        self.manager.on_update(trial.config["number"], {"status": "failed", "error": error})
+    on_trial_error = on_trial_recover
 
 
 class _Stopper(_TuneAdapter, tune.Stopper):
@@ -192,4 +200,4 @@ class _Stopper(_TuneAdapter, tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        return self.manager.has_stopped()
+        return self.slots.manager.is_done()

@@ -9,15 +9,17 @@ from rich.table import Table
 from rich.text import Text
 
 from unbroken.settings.text import show_value
-from unbroken.wording import printable
+from unbroken.wording import printable, shortened
 
 
 def show_rounded(value: Any) -> str:
+    if isinstance(value, dict):  # `changes`, whose steps are text once they have been stored
+        return "{" + ", ".join(f"{key}: {show_rounded(own)}" for key, own in value.items()) + "}"
     return f"{value:.5g}" if isinstance(value, float) else show_value(value)
 
 
 def show_tick(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else show_value(value)
+    return f"{value:.3g}" if isinstance(value, float) else shortened(show_rounded(value), 32)
 
 
 def is_numeric(values: list[Any]) -> bool:

@@ -1,36 +1,31 @@
 """Turning a search space into a list of trainings. This needs no cluster and writes no file."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from ray import cloudpickle
-from ray.tune.search.variant_generator import generate_variants
 
 from unbroken import limits
 from unbroken.errors import InputError
+from unbroken.init_from.lineage import InitOptions, Lineage, parse_init
 from unbroken.launching.plan import plan_train
 from unbroken.metrics import Metric
-from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.reference import RecipeReference, find_recipe
-from unbroken.settings.config import Config, with_stored_keys
+from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
 from unbroken.settings.schedules import EMA_SETTINGS
+from unbroken.settings.schema import Options
 from unbroken.sweeps.axes import Axis
-from unbroken.sweeps.records import EmaVariants, Trial, ema_variants, metrics_of
+from unbroken.sweeps.draws import draw_trainings, ema_values, paired_axes
+from unbroken.sweeps.ranking import SEED, metrics_of
+from unbroken.sweeps.records import EmaVariants, Trial, Values, ema_variants, identify
 from unbroken.sweeps.space import Space
 
-Values = dict[str, Any]  # the swept keys of one training
-
 _DEFAULT_SAMPLES = 10
-_DEFAULT_EMA_SAMPLES = 8
-_DRAWS_PER_EMA = 51
-_SPARE_DRAWS = 200
+_DEFAULT_PBT_ROUNDS = 10
 
 
 @dataclass(frozen=True)
@@ -42,12 +37,16 @@ class SweepPlan:
     axes: list[Axis]  # without the EMA axis, whose values share a training
     ema_axis: Axis | None
     trainings: list[Values]  # under Optuna, these are random draws that are only checked
+    groups: list[list[Axis]]  # the axes that are searched, with paired ones together
+    first_rung: int | None = None  # as stored, since a sweep that grows longer keeps its rungs
+    lineage: Lineage | None = None  # the checkpoint that `init_from` was resolved to
+    numbered: dict[int, Values] | None = None  # the trainings, if stored ones have set the numbers
 
     def trial_settings(self, values: Values) -> dict[str, Any]:
-        """All the settings that one trial is given. They make it validate at ASHA's rungs."""
+        """All the settings that one trial is given. They make it validate at the rungs."""
         given = self.fixed | values
-        if self.space.asha:
-            settings = self._resolve(values).settings
+        if self.rungs():
+            settings = self.resolve(values).settings
             rungs = [rung for rung in self.rungs() if rung < settings.max_steps]
             every = settings.val_every_updates or math.inf
             extra = {*(settings.val_extra_steps or ()), *(rung for rung in rungs if rung % every)}
@@ -55,14 +54,14 @@ class SweepPlan:
         return given
 
     def config(self, values: Values) -> Config:
-        return self._resolve(self.trial_settings(values))
+        return self.resolve(self.trial_settings(values))
 
-    def _resolve(self, values: Values) -> Config:
+    def resolve(self, values: Values) -> Config:
         return plan_train(self.recipe, self.fixed | values, None, self.space.workers).config
 
     def canonical(self, values: Values) -> Values:
         """The values as a run stores them, so that 1e3 and 1000 count as one training."""
-        resolved = self._resolve(values).values()
+        resolved = self.resolve(values).values()
         return {key: resolved[key] for key in values}
 
     @functools.cached_property
@@ -73,25 +72,59 @@ class SweepPlan:
                 return int(axis.bounds[1])
         swept = any(axis.key == "max_steps" for axis in self.axes)
         trainings = self.trainings if swept else self.trainings[:1]
-        return max(self._resolve(values).settings.max_steps for values in trainings)
+        return max(self.resolve(values).settings.max_steps for values in trainings)
 
     def rungs(self) -> list[int]:
-        """The steps at which ASHA judges a trial. By default there are two."""
-        if self.space.asha is None:
+        """The steps at which ASHA or PBT judges the trials."""
+        if (first := self.first_rung or self.first_rung_for(self.max_steps)) is None:
             return []
-        factor = self.space.asha.reduction_factor
-        rungs = [self.space.asha.grace_steps or math.ceil(self.max_steps / factor**2)]
+        rungs = [first]
         while rungs[-1] < self.max_steps:
-            rungs.append(rungs[-1] * factor)
-        return rungs[:-1]
+            limits.CHANGES.check(len(rungs), "The number of rounds")
+            asha = self.space.asha
+            rungs.append(rungs[-1] * asha.reduction_factor if asha else rungs[-1] + first)
+        return [rung for rung in rungs[:-1] if rung > self.first_step]
+
+    def first_rung_for(self, max_steps: int) -> int | None:
+        """By default, ASHA has two rungs."""
+        if asha := self.space.asha:
+            return asha.grace_steps or math.ceil(max_steps / asha.reduction_factor**2)
+        if self.space.search != "pbt":
+            return None
+        given = self.space.pbt and self.space.pbt.interval_steps
+        return given or math.ceil(max_steps / _DEFAULT_PBT_ROUNDS)
+
+    @property
+    def first_step(self) -> int:
+        return self.lineage.first_step if self.lineage else 0
+
+    @property
+    def init(self) -> InitOptions | None:
+        return parse_init(*(getattr(self.space, f.name) for f in dataclasses.fields(InitOptions)))
+
+    @functools.cached_property
+    def changes_key(self) -> str:
+        return self.resolve(self.trainings[0]).key("changes")
+
+    @property
+    def seeds(self) -> list[int]:
+        """Those that each setting is trained with, or none if the seed is no list in a grid."""
+        axis = next((axis for axis in self.axes if axis.key == SEED and not axis.sampler), None)
+        is_alone = [axis] in self.groups and self.space.search == "grid"
+        return list(axis.values or ()) if axis and (self.space.replicates or is_alone) else []
+
+    def setting_of(self, values: Values) -> str:
+        """The same for all replicates of one setting."""
+        seeds = bool(self.seeds)
+        return identify({key: value for key, value in values.items() if key != SEED or not seeds})
 
     @functools.cached_property
     def ema_variants(self) -> EmaVariants:
-        settings = self._resolve(self.trainings[0]).settings
+        settings = self.resolve(self.trainings[0]).settings
         return ema_variants(settings, self.ema_axis.key if self.ema_axis else None)
 
     def score(self, metrics: Mapping[str, float | None]) -> float | None:
-        """The metric of a trial's best EMA, which is the score that ASHA and Optuna see."""
+        """The metric of a trial's best EMA, which is the score that the searches see."""
         scores = (metrics_of(metrics, name).get(self.space.metric) for name in self.ema_variants)
         finite = [score for score in scores if score is not None]
         return (min if self.space.mode == "min" else max)(finite, default=None)
@@ -99,14 +132,23 @@ class SweepPlan:
     @property
     def sample_count(self) -> int:
         is_random = self.space.search != "grid" or any(axis.sampler for axis in self.axes)
-        return (self.space.samples or _DEFAULT_SAMPLES) if is_random and self.axes else 1
+        return (self.space.samples or _DEFAULT_SAMPLES) if is_random and self.groups else 1
+
+    @property
+    def planned(self) -> dict[int, Trial]:
+        """The trials that are known in advance."""
+        listed = {} if self.space.search == "optuna" else dict(enumerate(self.trainings, 1))
+        numbered = sorted((self.numbered or listed).items())
+        return {number: Trial(number=number, values=values) for number, values in numbered}
 
     @property
     def trial_count(self) -> int:
-        return self.sample_count if self.space.search == "optuna" else len(self.trainings)
+        if self.space.search == "optuna":
+            return self.sample_count * (self.space.replicates or 1)
+        return len(self.numbered or self.trainings)
 
     def trials_to_run(self, trials: Mapping[int, Trial]) -> list[int]:
-        numbers = sorted({*range(1, self.trial_count + 1), *trials})
+        numbers = sorted({*(self.planned or range(1, self.trial_count + 1)), *trials})
         return [n for n in numbers if n not in trials or not trials[n].is_settled]
 
     @property
@@ -124,6 +166,10 @@ def plan_sweep(space: Space, overrides: Mapping[str, Any]) -> SweepPlan:
         with_stored_keys(values, recipe.load().Options)
         for values in (space.space, space.settings, overrides)
     )
+    for key in {*written, *fixed} & ({"init_from"} - recipe.load().Options.model_fields.keys()):
+        raise InputError(
+            f"{key} is a key of the space's own, beside `recipe:`. It cannot be swept."
+        )
     for key in written.keys() & fixed.keys():
         raise InputError(f"{key} is under both `settings:` and `space:`. Keep one.")
     for key, value in overrides.items():
@@ -139,23 +185,67 @@ def plan_sweep(space: Space, overrides: Mapping[str, Any]) -> SweepPlan:
             if isinstance(fixed.get(key), list | tuple):
                 written[key] = fixed.pop(key)
 
-    axes = [Axis.parse(key, value) for key, value in written.items()]
+    paired = {key for pair in space.paired for key in pair}
+    axes = [Axis.parse(key, value, may_repeat=key in paired) for key, value in written.items()]
     ema_axes = [axis for axis in axes if axis.key in EMA_SETTINGS]
     axes = [axis for axis in axes if axis.key not in EMA_SETTINGS]
     if len(ema_axes) > 1:
         raise InputError(f"Sweep either {ema_axes[0].key} or {ema_axes[1].key}, not both.")
     ema_axis = ema_axes[0] if ema_axes else None
     if ema_axis:
-        fixed[ema_axis.key] = _ema_values(ema_axis, space, axes)
+        fixed[ema_axis.key] = ema_values(ema_axis, space, axes)
 
-    plan = SweepPlan(space, recipe, cloudpickle.dumps(recipe.portable()), fixed, axes, ema_axis, [])
-    plan = dataclasses.replace(plan, trainings=_draw(plan))
+    groups = paired_axes(space, axes, pinned=overrides.keys() & fixed.keys())
+    pickled = cloudpickle.dumps(recipe.portable())
+    plan = SweepPlan(space, recipe, pickled, fixed, axes, ema_axis, [], groups)
+    seeds = _replicate_seeds(plan)
+    trainings = draw_trainings(groups, space, plan.sample_count, plan.canonical)
+    if seeds:
+        trainings = [values | {SEED: seed} for values in trainings for seed in seeds]
+        plan = dataclasses.replace(plan, axes=[*axes, Axis(SEED, seeds)])
+    plan = dataclasses.replace(plan, trainings=trainings)
     for axis in axes:  # a sampler may reach a bad value only late in the sweep
         for value in axis.extremes():
             plan.canonical(plan.trainings[0] | {axis.key: value})
     if space.asha and not plan.rungs():
         raise InputError(f"asha: grace_steps must be below max_steps, which is {plan.max_steps}.")
+    if space.search == "pbt":
+        _check_population(plan)
+    if ema_axis:
+        _require_steady_emas(plan)
     return _with_common_val_batch_size(plan)
+
+
+def _replicate_seeds(plan: SweepPlan) -> list[int]:
+    """They count up from the seed that the trials would have had."""
+    if not (count := plan.space.replicates):
+        return []
+    if any(axis.key == SEED for axis in plan.axes):
+        raise InputError("Give `replicates:` or a seed axis, not both.")
+    recipe_type = plan.recipe.load()
+    first = plan.fixed.get(SEED, recipe_type.defaults.get(SEED, 0))
+    first = resolve(Options, {}, {SEED: first}).settings.seed
+    return list(range(first, first + count))
+
+
+def _check_population(plan: SweepPlan) -> None:
+    keys = [axis.key for axis in plan.axes]
+    for key in {"max_steps", plan.changes_key} & {*keys}:
+        raise InputError(f"`search: pbt` cannot sweep {key}.")
+    if not any(is_changeable(key, plan.recipe.load().Options) for key in keys):
+        raise InputError("`search: pbt` needs an axis that can change in mid-run, such as lr.")
+    if len(plan.trainings) < 2:
+        raise InputError("`search: pbt` needs at least two different trials.")
+    if not plan.rungs():
+        raise InputError(f"pbt: interval_steps must be below max_steps, which is {plan.max_steps}.")
+
+
+def _require_steady_emas(plan: SweepPlan) -> None:
+    has_axis = any(axis.key == plan.changes_key for axis in plan.axes)
+    for values in plan.trainings if has_axis else plan.trainings[:1]:
+        changes = plan.config(values).settings.changes or {}
+        for key in {key for entry in changes.values() for key in entry} & {*EMA_SETTINGS}:
+            raise InputError(f"`changes` cannot set {key} while a list of EMAs is swept.")
 
 
 def _is_axis(override: Any, written: Any) -> bool:
@@ -177,52 +267,3 @@ def _with_common_val_batch_size(plan: SweepPlan) -> SweepPlan:
         return plan
     smallest = min(settings.batch_size // settings.microbatches for settings in trials)
     return dataclasses.replace(plan, fixed=plan.fixed | {"val_batch_size": smallest})
-
-
-def _draw(plan: SweepPlan) -> list[Values]:
-    """Each grid point, `samples` times over. Raising `samples` only appends trainings."""
-    space, axes = plan.space, plan.axes
-    as_grid = space.search == "grid"
-    grid = [len(axis.values or ()) for axis in axes if as_grid and not axis.sampler]
-    wanted = plan.sample_count * math.prod(grid)
-    amount = f"of {wanted:,} trainings" if wanted < 10**12 else "this large"
-    limits.TRAININGS.check(wanted, f"A sweep {amount}")
-    domains = {axis.key: axis.for_tune(as_grid) for axis in axes}
-    distinct: dict[str, Values] = {}
-    # Repeated draws are replaced, up to a limit, since a small space may run out of new values.
-    with contextlib.closing(_sample(domains, space.search_seed)) as draws:
-        for values in map(plan.canonical, itertools.islice(draws, 2 * wanted + _SPARE_DRAWS)):
-            distinct[repr(values)] = values
-            if len(distinct) == wanted:
-                break
-    return list(distinct.values())
-
-
-def _sample(domains: dict[str, Any], seed: int) -> Generator[Values, None, None]:
-    generator = np.random.RandomState(seed)
-    with generators_preserved():  # `tune.sample_from` functions draw from the global generators
-        seed_generators(seed, "search")
-        while True:
-            try:
-                variants = list(generate_variants(domains, False, generator))
-            except ValueError as error:
-                raise InputError(f"A sampler failed: {error.__context__ or error!r}.") from None
-            yield from (values for _, values in variants)
-
-
-def _ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:
-    """Every trial keeps the same EMAs, so that they can be compared across trials."""
-    if axis.values is not None:
-        if None in axis.values:
-            raise InputError(
-                f"space: {axis.key} cannot hold null. Every trial has raw weights too."
-            )
-        return axis.values
-    only_sampled_axis = not any(other.sampler for other in axes) and space.search == "grid"
-    count = space.ema_samples or (only_sampled_axis and space.samples) or _DEFAULT_EMA_SAMPLES
-    count = min(count, 64)
-    # Take evenly spaced quantiles of many draws, because a few plain draws would leave wide gaps.
-    with contextlib.closing(_sample({axis.key: axis.sampler}, space.search_seed)) as draws:
-        drawn = itertools.islice(draws, _DRAWS_PER_EMA * count)
-        ordered = sorted(float(values[axis.key]) for values in drawn)
-    return list(dict.fromkeys(ordered[_DRAWS_PER_EMA // 2 :: _DRAWS_PER_EMA]))

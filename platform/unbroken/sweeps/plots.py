@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, Normalize, to_hex, to_rgb
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogFormatter, NullLocator
 from numpy.typing import NDArray
 
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.sweeps.formatting import is_numeric, show_tick, sorted_distinct
-from unbroken.sweeps.records import TrialResult
+from unbroken.sweeps.ranking import SEED, Candidate, Ranking, TrialResult, history_of
+from unbroken.sweeps.records import Trial
 
 if TYPE_CHECKING:  # these import Ray, and `report` must work without it
     from unbroken.sweeps.axes import Axis
@@ -47,9 +49,9 @@ class HeatMap:
 
 
 def heat_map(
-    keys: list[str], results: list[TrialResult], mode: str, limit: int | None = None
+    keys: list[str], results: list[Candidate], mode: str, limit: int | None = None
 ) -> HeatMap:
-    """Takes finished results, best first. Beyond `limit` rows or columns, neighbours are merged."""
+    """`results` are best first. Beyond `limit` rows or columns, neighbours are merged."""
     x_key = "lr" if "lr" in keys else keys[0]
     others = [key for key in keys if key != x_key]
     y_key = next((key for key in others if key in EMA_SETTINGS), others[0] if others else "")
@@ -77,45 +79,63 @@ def _bins(values: list[Any], limit: int | None) -> tuple[list[int], list[str]]:
     return [numbers[repr(value)] for value in values], names
 
 
-def plot_results(plan: SweepPlan, results: list[TrialResult]) -> bytes:
-    """`results` are best first, and at least one is finished."""
-    finished = [result for result in results if result.has_final_score]
-    stopped = [result for result in results if result.trial.status in ("pruned", "diverged")]
-    axes = plan.all_axes
-    panels = len(axes) + 1 if len(axes) > 1 else len(axes)  # the extra panel is the heat map
+def plot_results(plan: SweepPlan, ranking: Ranking) -> bytes:
+    """At least one trial has finished."""
+    finished, is_pbt = ranking.candidates, plan.space.search == "pbt"
+    stopped = [r for r in ranking.results if r.trial.status in ("pruned", "diverged")]
+    axes = [axis for axis in plan.all_axes if axis.key in finished[0].values]
+    # The extra panel has the heat map, the population's scores, or the seeds of the only setting.
+    panels = len(axes) + (len(axes) > 1 or is_pbt or (ranking.has_replicates and not axes))
     columns = 2 if panels == 4 else max(min(panels, _COLUMNS), 1)
     rows = max(math.ceil(panels / columns), 1)
     with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):
         figure = Figure(figsize=(5 * columns, 3.8 * rows), layout="constrained")
         for index, axis in enumerate(axes):
             panel = figure.add_subplot(rows, columns, index + 1)
-            _draw_axis(panel, axis, finished, stopped)
-            panel.set_ylabel(plan.space.metric)
+            if is_pbt and axis is not plan.ema_axis:
+                _draw_histories(panel, axis, ranking)
+            else:
+                _draw_axis(panel, axis, finished, [] if is_pbt else stopped)
+                panel.set_ylabel(f"{'mean ' * ranking.has_replicates}{plan.space.metric}")
             if index == 0:
                 panel.legend(fontsize="small")
-        if len(axes) > 1:
-            _draw_heat_map(figure.add_subplot(rows, columns, panels), finished, plan)
+        if panels > len(axes):
+            panel = figure.add_subplot(rows, columns, panels)
+            if is_pbt:
+                _draw_population(panel, ranking, plan.space.metric)
+            elif axes:
+                _draw_heat_map(panel, [axis.key for axis in axes], ranking, plan)
+            else:
+                _draw_seeds(panel, finished[0], plan.space.metric)
         picture = io.BytesIO()
         figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()
 
 
 def _draw_axis(
-    panel: Axes, axis: Axis, finished: list[TrialResult], stopped: list[TrialResult]
+    panel: Axes, axis: Axis, finished: list[Candidate], stopped: list[TrialResult]
 ) -> None:
-    levels = sorted_distinct(result.values[axis.key] for result in finished + stopped)
+    levels = sorted_distinct(
+        [r.values[axis.key] for r in finished] + [r.values[axis.key] for r in stopped]
+    )
     numeric = is_numeric(levels)
 
-    def positions(results: list[TrialResult]) -> list[float]:
+    def positions(results: Sequence[Candidate | TrialResult]) -> list[float]:
         values = [result.values[axis.key] for result in results]
         return values if numeric else [levels.index(value) for value in values]
 
     xs, scores = positions(finished), [result.score for result in finished]
-    panel.plot(xs, scores, "o", color="C0", alpha=0.3, label="result")  # type: ignore[arg-type]
+    style: dict[str, Any] = {"color": "C0", "alpha": 0.3}
+    if any(spreads := [result.spread or 0 for result in finished]):
+        counts = sorted({len(result.results) for result in finished})
+        label = f"mean ± std of {counts[0]}{f' to {counts[-1]}' * (len(counts) > 1)} seeds"
+        panel.errorbar(xs, scores, spreads, fmt="o", capsize=3, label=label, **style)
+    else:
+        panel.plot(xs, scores, "o", label="result", **style)
     best_at = sorted(dict(zip(reversed(xs), reversed(scores), strict=True)).items())
     line = "-" if numeric and (axis.values or len(finished) > len(levels)) else "_"
     panel.plot(*zip(*best_at, strict=True), line, color="C0", label="best at that value")
-    panel.plot(xs[:1], scores[:1], "*", color="C3", markersize=14, label="best")  # type: ignore[arg-type]
+    panel.plot(xs[:1], scores[:1], "*", color="C3", markersize=14, label="best")
     if stopped:  # their scores are of earlier steps, so only their positions are marked
         ticks, along_top = positions(stopped), panel.get_xaxis_transform()
         marks = [0.97] * len(ticks)
@@ -130,13 +150,77 @@ def _draw_axis(
     panel.set_xlabel(axis.key)
 
 
-def _draw_heat_map(panel: Axes, results: list[TrialResult], plan: SweepPlan) -> None:
+def _population(ranking: Ranking) -> Iterator[tuple[TrialResult, dict[str, Any]]]:
+    """Each trial with the style of its line. The best comes last, and so lies on top."""
+    trials = {result.trial.number: result for result in reversed(ranking.results)}
+    best = trials.pop(ranking.candidates[0].results[0].trial.number)
+    for index, result in enumerate(trials.values()):
+        yield result, {"color": "C0", "alpha": 0.4, "label": None if index else "other trials"}
+    yield best, {"color": "C3", "linewidth": 2, "label": f"best (trial {best.trial.number})"}
+
+
+def _draw_histories(panel: Axes, axis: Axis, ranking: Ranking) -> None:
+    for result, style in _population(ranking):
+        changes = sorted(history_of(result.values).items())
+        points = [(0, result.values[axis.key])]
+        points += [(step, entry[axis.key]) for step, entry in changes if axis.key in entry]
+        steps, values = zip(*points, (result.trial.step, points[-1][1]), strict=True)
+        numeric = axis.values is None or is_numeric(axis.values)
+        panel.step(
+            steps, values if numeric else list(map(show_tick, values)), where="post", **style
+        )
+    if axis.is_logarithmic:
+        panel.set_yscale("log")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("")
+    panel.set(xlabel="step", ylabel=axis.key)
+
+
+def _draw_population(panel: Axes, ranking: Ranking, metric: str) -> None:
+    """A trial that took another's place has the scores of its ancestors before that."""
+    trials = {result.trial.number: result.trial for result in ranking.results}
+    for result, style in _population(ranking):
+        scores: dict[int, float | None] = {result.trial.step: result.score}
+        for other in trials.values():
+            scores = _inherited(other, result.trial) | scores
+        known = sorted((step, score) for step, score in scores.items() if score is not None)
+        if known:
+            panel.plot(*zip(*known, strict=True), marker=".", **style)
+    if all(result.score is None or result.score > 0 for result in ranking.results):
+        panel.set_yscale("log")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+    panel.set(xlabel="step", ylabel=metric)
+
+
+def _inherited(other: Trial, trial: Trial) -> dict[int, float | None]:
+    """The scores of `other` at the rungs up to which both have had the same settings."""
+    ours, theirs = history_of(trial.values), history_of(other.values)
+    if any(trial.values.get(k) != v for k, v in other.values.items() if not isinstance(v, dict)):
+        return {}
+    parting = min((s for s in {*ours, *theirs} if ours.get(s) != theirs.get(s)), default=math.inf)
+    return {rung: score for rung, score in other.rungs.items() if rung <= min(parting, trial.step)}
+
+
+def _draw_seeds(panel: Axes, only: Candidate, metric: str) -> None:
+    results = sorted(only.results, key=lambda result: result.values[SEED])
+    panel.plot([str(r.values[SEED]) for r in results], [r.score or 0 for r in results], "o")
+    panel.axhline(only.score, color="C3", label=f"mean of {only.count} seeds")
+    if only.spread:
+        panel.axhspan(only.score - only.spread, only.score + only.spread, alpha=0.15, label="± std")
+    panel.set(xlabel=SEED, ylabel=metric)
+    panel.legend(fontsize="small")
+
+
+def _draw_heat_map(panel: Axes, keys: list[str], ranking: Ranking, plan: SweepPlan) -> None:
     space = plan.space
-    heat = heat_map([axis.key for axis in plan.all_axes], results, space.mode)
+    heat = heat_map(keys, ranking.candidates, space.mode)
     cells = heat.cells
     image = panel.imshow(cells, cmap=heat.colours, norm=heat.scale, origin="lower", aspect="auto")
     extend = "max" if space.mode == "min" else "min"
-    panel.figure.colorbar(image, label=f"best {space.metric}", extend=extend)
+    panel.figure.colorbar(
+        image, label=f"best {'mean ' * ranking.has_replicates}{space.metric}", extend=extend
+    )
     if cells.size <= _MAX_LABELLED_CELLS and len(heat.columns) <= 8:
         for y, x in np.argwhere(~np.isnan(cells)):
             colour = heat.text_colour(cells[y, x])

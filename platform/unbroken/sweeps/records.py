@@ -1,7 +1,7 @@
-"""What a sweep stores, and how the stored trials rank. Reading needs neither Ray nor the recipe.
+"""What a sweep stores. Reading needs neither Ray nor the recipe.
 
 sweep.json says which sweep a folder holds. Each trial has one small file, replaced atomically,
-from which a restarted sweep rebuilds ASHA's rungs and Optuna's history. Tune's own snapshots are
+from which a restarted sweep derives all its decisions. Tune's own snapshots are
 pickles, and neither atomic nor current, so they go to a temporary folder and are never read.
 """
 
@@ -10,7 +10,6 @@ import json
 import re
 import shlex
 import threading
-from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
@@ -19,14 +18,13 @@ from pydantic import BaseModel, ConfigDict
 from unbroken.checkpointing.commit import Guard
 from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned
-from unbroken.metrics import Metric
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import set_aside
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
 from unbroken.storage.folder import Folder
-from unbroken.weight_sets import RAW, named_emas
+from unbroken.weight_sets import named_emas
 
 SWEEP_RECORD = "sweep.json"
 RESULTS = "results.parquet"
@@ -38,7 +36,7 @@ _TRIAL_KEYS = {"number", "values", "status", "step", "metrics", "rungs", "error"
 _IDENTITY_KEYS = ("recipe", "metric", "mode", *(f"settings.{key}" for key in EMA_SETTINGS))
 
 Status = Literal["unfinished", "finished", "pruned", "diverged", "failed"]
-_STATUS_ORDER = {"finished": 0, "pruned": 1, "unfinished": 2, "diverged": 3, "failed": 4}
+Values = dict[str, Any]  # the swept keys of one training
 
 # A training gives one result for each swept EMA. This maps the name of an EMA's weights to the
 # setting that defines it, as in {"ema2": {"ema_rate": 0.99}}.
@@ -47,10 +45,12 @@ EmaVariants = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class SweepRecord:
-    identity: dict[str, Any]  # see `_identity` in sweep.py
+    identity: dict[str, Any]  # see growth.py
     code: str | None  # a digest of the recipe's file
     trainings: int  # how many the last command planned
     release: str | None = None  # the version of unbroken that planned them
+    first_rung: int | None = None
+    lineage: dict[str, Any] | None = None  # the checkpoint that every trial starts from
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
@@ -60,7 +60,8 @@ class SweepRecord:
             identity, trainings = dict(content["identity"]), content.get("trainings", 0)
             spaces = (f"space.{key}" for key in identity["axes"])
             if {*_IDENTITY_KEYS, *spaces} <= identity.keys():
-                return cls(identity, content.get("code"), trainings, content.get("release"))
+                optional = map(content.get, ("release", "first_rung", "lineage"))
+                return cls(identity, content.get("code"), trainings, *optional)
         if holds_a_sweep(folder):
             raise DamagedRecordError(
                 f"{path} is {'missing' if data is None else 'damaged'}. With the sweep's space and "
@@ -84,17 +85,23 @@ class Trial(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     number: int
-    values: dict[str, Any]
+    values: Values  # under PBT, a trial that took another's place has its `changes` too
     status: Status = "unfinished"
     step: int = 0
     metrics: dict[str, float | None] = {}  # at `step`; None where one is not finite
-    rungs: dict[int, float | None] = {}  # the score that ASHA saw at each rung
+    rungs: dict[int, float | None] = {}  # its score at each rung
+    waits_at: int | None = None  # the rung at which it awaits its verdict
     error: str | None = None
 
     @property
     def is_settled(self) -> bool:
         """Whether it has ended for good. A failed trial is retried whenever the sweep starts."""
         return self.status not in ("unfinished", "failed")
+
+
+def identify(values: Values) -> str:
+    """The same text for the same values, in any order, and also after they have been stored."""
+    return re.sub(r"\.0(?=[,\]}])", "", json.dumps(values, sort_keys=True))  # 1.0 is 1
 
 
 def trial_path(number: int) -> str:
@@ -149,6 +156,9 @@ class TrialStore:
         with self._lock:
             return dict(self._trials)
 
+    def __contains__(self, number: int) -> bool:
+        return number in self._trials
+
     def __getitem__(self, number: int) -> Trial:
         return self._trials[number]
 
@@ -161,72 +171,8 @@ class TrialStore:
         return trial
 
 
-@dataclass(frozen=True)
-class TrialResult:
-    """One trial with one of its EMAs, which is one row of results.parquet."""
-
-    trial: Trial
-    weights: str
-    values: dict[str, Any]  # every swept key, the EMA's included
-    metrics: dict[str, float | None]
-    score: float | None
-
-    @property
-    def has_final_score(self) -> bool:
-        """Only such a result can be the best, as a pruned trial's score is from an earlier step."""
-        return self.trial.status == "finished" and self.score is not None
-
-    def row(self, folder: Folder | None) -> dict[str, Any]:
-        own = {
-            "step": self.trial.step,
-            "status": self.trial.status,
-            "weights": self.weights,
-            "run_dir": folder and folder.uri(trial_path(self.trial.number)),
-            "error": self.trial.error,
-        }
-        taken = {"trial", *own, *self.metrics}
-        values = {f"{key}_setting" if key in taken else key: v for key, v in self.values.items()}
-        return {"trial": self.trial.number, **values, **self.metrics, **own}
-
-
 def ema_variants(settings: Settings, swept_key: str | None) -> EmaVariants:
     if swept_key is None:
         return {"ema": {}}
     named = named_emas(settings).items()
     return {name: {swept_key: ema.value} for name, ema in named if ema.setting == swept_key}
-
-
-def rank(
-    trials: Iterable[Trial], variants: EmaVariants, metric: str, mode: str
-) -> list[TrialResult]:
-    """One result for each trial and EMA, best first."""
-    results = []
-    for trial in trials:
-        for weights, ema in variants.items():
-            metrics = {metric: None} | metrics_of(trial.metrics, weights)
-            score = metrics[metric]
-            results.append(TrialResult(trial, weights, trial.values | ema, metrics, score))
-    sign = 1 if mode == "min" else -1
-
-    def order(result: TrialResult) -> tuple[float, ...]:
-        trial, score = result.trial, result.score
-        furthest_first = 0 if result.has_final_score or score is None else -trial.step
-        return score is None, _STATUS_ORDER[trial.status], furthest_first, sign * (score or 0)
-
-    return sorted(results, key=order)
-
-
-def best_result(ranked: list[TrialResult]) -> TrialResult | None:
-    return ranked[0] if ranked and ranked[0].has_final_score else None
-
-
-def metrics_of(metrics: Mapping[str, float | None], weights: str) -> dict[str, float | None]:
-    """What a run would have logged if the EMA called `weights` had been its only one."""
-    own = {}
-    for name, value in metrics.items():
-        metric = Metric.parse(name)
-        if metric.weights == RAW:
-            own[name] = value
-        elif metric.weights == weights:
-            own[str(Metric(metric.quantity, "ema"))] = value
-    return own

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Container
 
 from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned, ignore
+from unbroken.init_from.lineage import Lineage
 from unbroken.run.record import RunRecord
 from unbroken.run.run import Run
 from unbroken.settings.changes import refused_by_checkpoint
@@ -16,6 +18,7 @@ from unbroken.sweeps.records import (
     SWEEP_RECORD,
     Trial,
     TrialStore,
+    Values,
     ledger_path,
     read_trials,
     trial_path,
@@ -30,6 +33,8 @@ def match_trials(folder: Folder, plan: SweepPlan) -> SweepPlan:
         if record and not any(axis.key == "microbatches" for axis in plan.axes):
             fixed = {"microbatches": record.settings["microbatches"]} | plan.fixed
             plan = dataclasses.replace(plan, fixed=fixed)  # its default is the worker count
+        if record and record.lineage and plan.init and not plan.lineage:
+            plan = dataclasses.replace(plan, lineage=Lineage.from_stored(record.lineage))
         if difference := _difference(plan, number, trials.get(number), record):
             raise InputError(
                 f"{folder.show(SWEEP_RECORD)} is damaged or missing, and this command did not "
@@ -48,14 +53,15 @@ def _difference(
     if trial:
         values = trial.values
     elif record:
-        values = {key: value for key, value in record.settings.items() if key in keys}
+        values = _values_of(record, plan, number)
     else:
         return None
     is_drawn = plan.space.search == "optuna" or number > len(plan.trainings)
-    if values.keys() != {*keys} or not (is_drawn or values == plan.trainings[number - 1]):
+    has_keys = {*keys} <= values.keys() <= {*keys, plan.changes_key}
+    if not (has_keys and (is_drawn or values in plan.trainings)):
         return f"it has {values}"
     if trial and not trial.rungs.keys() <= {*plan.rungs()}:
-        return "ASHA judged it at other steps"
+        return "it was judged at other steps"
     config = plan.config(values)
     if record is None:
         return None
@@ -78,9 +84,20 @@ def restore_ledger(folder: Folder, plan: SweepPlan, store: TrialStore, report: E
         lines = run.read_log().after(0) if passed else ()
         rows = (line.row() for line in lines if line.event == "validation" and line.step in passed)
         rungs = {row["step"]: plan.score(row) for row in rows if row}
-        values = {axis.key: record.settings[axis.key] for axis in plan.axes}
-        store.save(Trial(number=number, values=values, rungs=rungs))
+        store.save(Trial(number=number, values=_values_of(record, plan, number), rungs=rungs))
         report(Warned(f"{folder.show(ledger_path(number))} is written again from its trial's run."))
+
+
+def values_of_runs(folder: Folder, plan: SweepPlan, but: Container[int]) -> dict[int, Values]:
+    numbers = (number for number in started_trials(folder) if number not in but)
+    records = {number: _record(folder, number, plan) for number in numbers}
+    return {n: _values_of(record, plan, n) for n, record in records.items() if record}
+
+
+def _values_of(record: RunRecord, plan: SweepPlan, number: int) -> Values:
+    is_heir = plan.space.search == "pbt" and number > len(plan.trainings)
+    keys = [*(axis.key for axis in plan.axes), *[plan.changes_key] * is_heir]
+    return {key: record.settings[key] for key in keys if key in record.settings}
 
 
 def _record(folder: Folder, number: int, plan: SweepPlan) -> RunRecord | None:

@@ -1,4 +1,4 @@
-"""A sweep's outcome: results.parquet, best.yaml, results.png and the closing summary."""
+"""A sweep's outcome: its tables, best.yaml, results.png and the closing summary."""
 
 import contextlib
 import io
@@ -12,13 +12,16 @@ import pyarrow
 import pyarrow.parquet
 
 from unbroken.events import EventSink, Info
+from unbroken.settings.config import PREFIX
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.text import dump_mapping, show_value
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.formatting import print_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan
-from unbroken.sweeps.records import RESULTS, Trial, TrialResult, best_result, rank, trial_path
+from unbroken.sweeps.ranking import SEED, Candidate, Ranking, TrialResult, rank
+from unbroken.sweeps.records import RESULTS, Trial, trial_path
+from unbroken.wording import printable, shortened
 
 _LEADERBOARD_ROWS = 10
 
@@ -32,24 +35,27 @@ class SweepResult:
     best: dict[str, Any] | None
 
 
-def rank_trials(plan: SweepPlan, trials: Mapping[int, Trial]) -> list[TrialResult]:
+def rank_trials(plan: SweepPlan, trials: Mapping[int, Trial]) -> Ranking:
     """The ranking also lists planned trials that have not started."""
-    space = plan.space
-    planned = enumerate(plan.trainings if space.search != "optuna" else (), start=1)
-    every = {n: Trial(number=n, values=values) for n, values in planned} | dict(trials)
-    return rank(every.values(), plan.ema_variants, space.metric, space.mode)
+    space, every = plan.space, plan.planned | dict(trials)
+    return rank(every.values(), plan.ema_variants, space.metric, space.mode, space.search)
 
 
-def write_results(plan: SweepPlan, folder: Folder, results: list[TrialResult]) -> SweepResult:
+def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepResult:
     from unbroken.sweeps.plots import plot_results  # matplotlib is slow to import
 
-    rows, settings = [result.row(folder) for result in results], None
-    if best := best_result(results):
-        settings = _best_settings(plan, best)
+    rows, settings = [result.row(folder) for result in ranking.results], None
+    if best := ranking.best:
+        settings, leader = _best_settings(plan, best), ranking.candidates[0]
         found = f"Trial {best.trial.number}, {show_value(plan.space.metric)} {best.score:.6g}"
-        heading = f"# {found}. For `unbroken train RECIPE --config best.yaml`.\n"
+        if leader.spread is not None:
+            found += f", the best of {leader.count} seeds whose mean is {leader.score:.6g}"
+        heading = f"# {found}. For `unbroken train RECIPE --config best.yaml"
+        heading += f" {printable(plan.init)}`.\n" if plan.init else "`.\n"
         folder.write("best.yaml", heading.encode() + dump_mapping(settings))
-        folder.write("results.png", plot_results(plan, results))
+        folder.write("results.png", plot_results(plan, ranking))
+    if best and ranking.has_replicates:
+        folder.write("replicates.parquet", _parquet(list(map(_summary, ranking.candidates)), "std"))
     if rows:
         folder.write(RESULTS, _parquet(rows, plan.space.metric))
     return SweepResult(str(folder), rows, settings)
@@ -60,13 +66,23 @@ def _best_settings(plan: SweepPlan, best: TrialResult) -> dict[str, Any]:
     settings = plan.config(best.trial.values).values()
     if plan.ema_axis and plan.ema_axis.key == "ema_sigma_rel":
         settings |= dict.fromkeys(EMA_SETTINGS)  # so that the best EMA becomes the first
-    return settings | best.values
+    return settings | plan.ema_variants[best.weights]
+
+
+def _summary(candidate: Candidate) -> dict[str, Any]:
+    results = candidate.results
+    own: dict[str, Any] = {"mean": candidate.score, "std": candidate.spread, "count": len(results)}
+    own |= {"planned": candidate.planned, "weights": results[0].weights}
+    own["trials"] = sorted(result.trial.number for result in results)
+    return {f"{k}_setting" if k in own else k: v for k, v in candidate.values.items()} | own
 
 
 def _parquet(rows: list[dict[str, Any]], metric: str) -> bytes:
     columns = {}
     for name in max(rows, key=len) | {name: None for row in rows for name in row}:
         values = [row.get(name) for row in rows]
+        if name in ("changes", PREFIX + "changes"):  # as a struct, each would have all rows' steps
+            values = [show_value(value) if isinstance(value, dict) else value for value in values]
         kind = {metric: pyarrow.float64(), "error": pyarrow.string()}.get(name)
         try:
             columns[name] = pyarrow.array(values, kind)
@@ -77,37 +93,43 @@ def _parquet(rows: list[dict[str, Any]], metric: str) -> bytes:
     return file.getvalue()
 
 
-def print_summary(
-    plan: SweepPlan, folder: Folder, results: list[TrialResult], report: EventSink
-) -> None:
-    if best := best_result(results):
-        _print_leaderboard(plan, results)
-        axes = list(plan.axes)
+def print_summary(plan: SweepPlan, folder: Folder, ranking: Ranking, report: EventSink) -> None:
+    if best := ranking.best:
+        _print_leaderboard(plan, ranking)
+        if doubt := ranking.doubt():
+            report(Info(doubt))
+        values = ranking.candidates[0].values
+        axes = [axis for axis in plan.axes if axis.key != SEED and plan.space.search != "pbt"]
         if plan.ema_axis and plan.ranks_emas:  # its range is that of the EMAs that were kept
             key = plan.ema_axis.key
-            axes.append(Axis(key, [result.values[key] for result in results]))
+            axes.append(Axis(key, [result.values[key] for result in ranking.results]))
         for axis in axes:
-            if edge := axis.edge(best.values[axis.key]):
-                value = show_rounded(best.values[axis.key])
+            if edge := axis.edge(values[axis.key]):
+                value = show_rounded(values[axis.key])
                 report(Info(f"The best {axis.key}, {value}, lies on the {edge} edge of its range."))
         best_run = folder.child(trial_path(best.trial.number))
         gone = "" if best_run.list() else " (it is missing, and best.yaml trains it again)"
         report(Info(f"Best run: {shlex.quote(best_run.show_relative())}{gone}"))
-    counts = Counter({result.trial.number: result.trial.status for result in results}.values())
-    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    statuses = {result.trial.number: result.trial.status for result in ranking.results}
+    tally = ", ".join(f"{count} {status}" for status, count in Counter(statuses.values()).items())
     report(Info(f"Trials: {tally or 'none'}. Results are in {folder.show_relative()}"))
 
 
-def _print_leaderboard(plan: SweepPlan, results: list[TrialResult]) -> None:
-    keys = [axis.key for axis in plan.all_axes]
-    rows = []
-    for result in results[:_LEADERBOARD_ROWS]:
-        if result.has_final_score:
-            values = (show_rounded(result.values[key]) for key in keys)
-            rows.append(
-                [show_rounded(result.score), *values, str(result.trial.number), result.weights]
-            )
+def _print_leaderboard(plan: SweepPlan, ranking: Ranking) -> None:
+    keys = [axis.key for axis in plan.all_axes if axis.key in ranking.candidates[0].values]
+    metric, rows = plan.space.metric, []
+    for each in ranking.candidates[:_LEADERBOARD_ROWS]:
+        spread = ["" if each.spread is None else f"{each.spread:.2g}", each.count]
+        trials = ", ".join(map(str, sorted(result.trial.number for result in each.results)))
+        values = (show_rounded(each.values[key]) for key in keys)
+        score = [show_rounded(each.score), *spread * ranking.has_replicates]
+        rows.append([*score, *values, shortened(trials, 30), each.results[0].weights])
+    columns = [metric, *keys, "trial"]
+    if ranking.has_replicates:
+        columns = [f"mean {metric}", "std", "seeds", *keys, "trials"]
+    elif plan.space.search == "pbt":
+        columns = [metric, *(f"last {key}" for key in keys), "trial"]
     with contextlib.suppress(OSError):
         print()
-        print_table([plan.space.metric, *keys, "trial", "weights"], rows)
+        print_table([*columns, "weights"], rows)
         print()

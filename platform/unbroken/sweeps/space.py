@@ -1,5 +1,6 @@
 """Reading a search space from a YAML file, a Python file or a mapping. This imports no Ray."""
 
+import ast
 import importlib.util
 import runpy
 import sys
@@ -27,6 +28,24 @@ class Asha(BaseModel):
     reduction_factor: int = Field(3, ge=2)
 
 
+class Pbt(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    interval_steps: PositiveInt | None = None
+    fraction: float = Field(
+        default=0.25, gt=0, le=0.5
+    )  # of the population, that each round replaces
+
+
+def _as_groups(value: Any) -> Any:
+    is_one_group = isinstance(value, list | tuple) and value and isinstance(value[0], str)
+    return [value] if is_one_group else value or []
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | Path) else value
+
+
 def _true_means_defaults(value: Any) -> Any:
     return ({} if value else None) if isinstance(value, bool) else value
 
@@ -40,11 +59,22 @@ class Space(BaseModel):
 
     metric: str = "val_loss_ema"
     mode: Literal["min", "max"] = "min"
-    search: Literal["grid", "random", "optuna"] = "grid"
+    search: Literal["grid", "random", "optuna", "pbt"] = "grid"
+    paired: Annotated[list[list[str]], BeforeValidator(_as_groups)] = []
+    replicates: PositiveInt | None = None
     samples: PositiveInt | None = None
     ema_samples: Annotated[int, Field(gt=0, le=64)] | None = None
     search_seed: int = Field(0, ge=0, lt=2**31)
     asha: Annotated[Asha | None, BeforeValidator(_true_means_defaults)] = None
+    search_lag: PositiveInt | None = None
+    pbt: Pbt | None = None
+
+    init_from: Annotated[str | None, BeforeValidator(_as_text)] = None
+    init_step: int | str | None = None
+    init_weights: str | None = None
+    init_ema: str | None = None
+    init_partial: bool = False
+    keep_progress: bool = False
 
     workers: PositiveInt = 1
     gpus_per_worker: float | None = None
@@ -63,6 +93,9 @@ class Space(BaseModel):
 
 
 _KEYS = [key for key in Space.model_fields if key not in ("name", "folder")]
+# A Python space of the first release may have variables with names like these, for its own use.
+_NEWER_KEYS = {"paired", "replicates", "search_lag", "pbt", "init_from", "init_step"}
+_NEWER_KEYS |= {"init_weights", "init_ema", "init_partial", "keep_progress"}
 
 
 def read_space(source: str | Path | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> Space:
@@ -117,13 +150,22 @@ def _run_python(path: Path) -> dict[str, Any]:
     values = {key: variables[key] for key in _KEYS if key in variables}
     for name, value in variables.items():
         is_plain = isinstance(value, str | int | float | dict)
-        hint = did_you_mean(name, set(_KEYS) - values.keys(), likeness=0.85)
+        hint = did_you_mean(name, set(_KEYS) - _NEWER_KEYS - values.keys(), likeness=0.85)
         if hint and is_plain and name.islower() and name not in _KEYS:
             raise InputError(f"{path} sets {name}, which is not a key of a space.{hint}")
+    for key in _NEWER_KEYS & values.keys():
+        if _is_read_later(key, path):
+            del values[key]
     recipe = values.get("recipe")
     if getattr(recipe, "__module__", None) == "_unbroken_space":
         values["recipe"] = f"{path}:{getattr(recipe, '__name__', '')}"
     return values
+
+
+def _is_read_later(variable: str, path: Path) -> bool:
+    """Then it is the file's own, as in `space = {"seed": range(replicates)}`."""
+    names = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name))
+    return any(name.id == variable and isinstance(name.ctx, ast.Load) for name in names)
 
 
 def _validate(
@@ -144,11 +186,18 @@ def _validate(
     factor = space.asha and space.asha.reduction_factor
     counts = {
         "samples": space.samples,
+        "replicates": space.replicates,
         "concurrency": space.concurrency,
         "reduction_factor": factor,
     }
     for key, count in counts.items():
         limits.SWEEP_COUNT.check(count or 0, key)
+    for key, search in (("pbt", "pbt"), ("search_lag", "optuna")):
+        if getattr(space, key) and space.search != search:
+            raise InputError(f"{source} has `{key}:`, which needs `search: {search}`.")
+    for key in ("asha", "replicates"):
+        if getattr(space, key) and space.search == "pbt":
+            raise InputError(f"`search: pbt` does not go with `{key}:`.")
     return space
 
 
@@ -158,6 +207,6 @@ def _describe(error: ValidationError, source: str) -> InputError:
     if problem["type"] == "missing":
         return InputError(f"{source} needs `{key}:`.")
     if problem["type"] == "extra_forbidden":
-        hint = did_you_mean(str(problem["loc"][-1]), Asha.model_fields)
+        hint = did_you_mean(str(problem["loc"][-1]), [*Asha.model_fields, *Pbt.model_fields])
         return InputError(f"{source} has an unknown key {key!r}.{hint}")
     return InputError(f"{source}: {key} {problem['msg'].removeprefix('Input ').lower()}.")

@@ -6,58 +6,52 @@ import inspect
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from unbroken import __version__
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import EventSink, Info, Warned, ignore
 from unbroken.launching.on_ray.capacity import check_this_machine
 from unbroken.launching.on_ray.connection import will_embed
-from unbroken.launching.plan import using_storage
+from unbroken.launching.options import LaunchOptions
+from unbroken.launching.plan import Plan, using_storage, with_lineage
 from unbroken.launching.signals import StopFlag
 from unbroken.recipes.reference import recipe_names, source_digest
 from unbroken.run import ownership
 from unbroken.run.claims import forget_claims
-from unbroken.run.layout import next_numbered, require_durable, require_vacant, set_aside
+from unbroken.run.layout import next_numbered, set_aside
 from unbroken.run.sealed import DamagedRecordError
-from unbroken.settings.changes import Change, is_free
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
-from unbroken.sweeps.checks import check_plan, ema_warning
+from unbroken.sweeps.checks import check_plan
 from unbroken.sweeps.damage import deleted_trials
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.driver import run_trials
-from unbroken.sweeps.formatting import print_table, show_rounded
+from unbroken.sweeps.growth import grow_trials, identity, match_stored
+from unbroken.sweeps.listing import print_plan, print_trials
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.records import (
     RESULTS,
     SWEEP_RECORD,
     SweepRecord,
     TrialStore,
-    best_result,
+    holds_a_sweep,
     read_trials,
 )
-from unbroken.sweeps.recovery import match_trials, restore_ledger
+from unbroken.sweeps.recovery import restore_ledger
 from unbroken.sweeps.results import SweepResult, print_summary, rank_trials, write_results
 from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
 
-# A run may change these on resume, but a sweep may not, because they change the score.
-_VALIDATION_KEYS = ("val_seed", "val_batch_size")
 
-
-def list_trials(plan: SweepPlan) -> SweepResult:
-    """The dry run."""
+def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
+    """The dry run. With the folder of a stored sweep, the trials have their numbers from there."""
     display = SweepDisplay(plan)
     check_plan(plan, can_load_data=will_embed(None))
-    _print_plan(plan, display)
-    if plan.space.search == "optuna":
-        print_table(["key", "from"], [[axis.key, axis.describe()] for axis in plan.axes])
-    else:
-        keys = [axis.key for axis in plan.axes]
-        numbered = enumerate(plan.trainings, start=1)
-        rows = ([str(n), *(show_rounded(values[k]) for k in keys)] for n, values in numbered)
-        print_table(["trial", *keys], rows)
-    return SweepResult(None, [result.row(None) for result in rank_trials(plan, {})], None)
+    with using_storage(folder):
+        plan = match_stored(folder, plan) if folder and holds_a_sweep(folder) else plan
+    plan = _with_lineage(plan, None, display)
+    print_plan(plan, display)
+    print_trials(plan)
+    return SweepResult(None, [result.row(None) for result in rank_trials(plan, {}).results], None)
 
 
 def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> SweepResult:
@@ -69,25 +63,28 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
     stop_flag = StopFlag(plan.space.time_budget)
     with contextlib.ExitStack() as stack:
         with using_storage(folder or "./runs"):
-            folder = folder or find_unfinished(plan, name) or next_numbered(name)
-            plan = _match_stored(folder, plan)
+            folder = folder or find_unfinished(plan, name)
+            plan = match_stored(folder, plan) if folder else plan
+            plan = _with_lineage(plan, address, SweepDisplay(plan))
+            folder = folder or next_numbered(name)
             launch = stack.enter_context(ownership.own(folder))
-            _match_stored(folder, plan)  # another command may have written there meanwhile
+            plan = match_stored(folder, plan)  # another command may have written there meanwhile
             display = stack.enter_context(contextlib.closing(SweepDisplay(plan)))
-            _renew_record(folder, plan, display)
             store = TrialStore(folder, ownership.Fence(folder, launch).guard, display)
+            grow_trials(folder, plan, store)
+            _renew_record(folder, plan, display)
             restore_ledger(folder, plan, store, display)
             for warning in deleted_trials(folder, store.trials().values()):
                 display(Warned(warning))
         stack.enter_context(stop_flag.listening())
         display.store = store
         display(Info(f"Sweep directory: {folder.show_relative()}"))
-        _print_plan(plan, display)
+        print_plan(plan, display)
         manager = TrialManager(plan, folder, store, stop_flag, display.trial_ended)
         if store.trials():
-            display(Info(f"Resuming the sweep. Trainings left: {len(manager.pending)}."))
+            display(Info(f"Resuming the sweep. Trainings left: {manager.trials_left}."))
         try:
-            if manager.pending:
+            if manager.trials_left:
                 folder.delete(RESULTS)  # it is stale now, and `status` reads its absence as a kill
                 run_trials(manager, launch, address, display)
         except UnbrokenError:
@@ -101,9 +98,9 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
                         folder.delete_folder("")
             raise
         display.close()
-        results = rank_trials(plan, store.trials())
-        outcome = write_results(plan, folder, results)
-    print_summary(plan, folder, results, display)
+        ranking = rank_trials(plan, store.trials())
+        outcome = write_results(plan, folder, ranking)
+    print_summary(plan, folder, ranking, display)
     stop = stop_flag()
     if stop == NO_METRIC:
         raise InputError(f"The recipe has no metric {plan.space.metric!r}. Set `metric:`.")
@@ -111,39 +108,19 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
         display(Info(f"Stopped ({stop.reason}). Run the same command to resume."))
         if stop.signal:
             raise SystemExit(128 + stop.signal)
-    elif not best_result(results):
+    elif not ranking.best:
         raise UnbrokenError("No trial has finished.")
     return outcome
 
 
-def _print_plan(plan: SweepPlan, display: SweepDisplay) -> None:
-    trainings, variants = len(plan.trainings), plan.ema_variants
-    display(Info(f"Results: {trainings * len(variants)}. Trainings: {trainings}."))
-    if plan.ema_axis:
-        values = ", ".join(show_rounded(ema[plan.ema_axis.key]) for ema in variants.values())
-        display(Info(f"Each training keeps {plan.ema_axis.key} = {values}."))
-    if plan.rungs():
-        display(Info(f"ASHA judges at steps {', '.join(map(str, plan.rungs()))}."))
-    if warning := ema_warning(plan):
-        display(Warned(warning))
-
-
-def _identity(plan: SweepPlan) -> dict[str, Any]:
-    """Everything that decides the trials and their ranking, so not `samples` or the hardware."""
-    space, config = plan.space, plan.config(plan.trainings[0])
-    swept = {axis.key for axis in plan.axes}
-    settings = {
-        k: v
-        for k, v in config.values().items()
-        if (k in _VALIDATION_KEYS or not is_free(k, config.options, [v])) and k not in swept
-    }
-    return {
-        "recipe": plan.recipe.class_name,
-        **space.model_dump(include={"metric", "mode", "search", "search_seed", "asha"}),
-        "axes": [axis.key for axis in plan.all_axes],
-        **{f"space.{axis.key}": axis.describe() for axis in plan.all_axes},
-        **{f"settings.{key}": value for key, value in settings.items()},
-    }
+def _with_lineage(plan: SweepPlan, address: str | None, report: EventSink) -> SweepPlan:
+    """Choose the checkpoint of `init_from` once, since its run may go on saving newer ones."""
+    if plan.lineage or not plan.init:
+        return plan
+    shortest = min(plan.trainings, key=lambda values: values.get("max_steps", 0))
+    first = Plan(None, plan.recipe, plan.config(shortest))
+    lineage = with_lineage(first, plan.init, LaunchOptions(address=address), report).lineage
+    return dataclasses.replace(plan, lineage=lineage)
 
 
 def _recipe_digest(plan: SweepPlan) -> str | None:
@@ -178,30 +155,12 @@ def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
 
 
 def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
-    SweepRecord(_identity(plan), _recipe_digest(plan), plan.trial_count, __version__).write(folder)
-
-
-def _match_stored(folder: Folder, plan: SweepPlan) -> SweepPlan:
-    """Adapt the plan to the sweep stored in `folder`, if any. Refuse a different sweep."""
-    require_durable(folder)
-    try:
-        record = SweepRecord.read(folder)
-    except DamagedRecordError:
-        return match_trials(folder, plan)
-    if record is None:
-        require_vacant(folder, "sweep")
-        return plan
-    stored = record.identity
-    if "settings.microbatches" in stored:  # its default is the worker count, which may change
-        fixed = {"microbatches": stored["settings.microbatches"]} | plan.fixed
-        plan = dataclasses.replace(plan, fixed=fixed)
-    now = _identity(plan)
-    # A setting that is newer than the record is checked by each trial's own run.
-    if changes := [Change(k, old, now.get(k)) for k, old in stored.items() if now.get(k) != old]:
-        advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
-        lines = [f"{folder} holds another sweep:", *map(str, changes)]
-        raise InputError("\n  ".join(lines) + f"\n{advice}")
-    return plan
+    first_rung = plan.first_rung or plan.first_rung_for(plan.max_steps)
+    lineage = plan.lineage.stored() if plan.lineage else None
+    code = _recipe_digest(plan)
+    SweepRecord(identity(plan), code, plan.trial_count, __version__, first_rung, lineage).write(
+        folder
+    )
 
 
 def find_unfinished(plan: SweepPlan, name: str) -> Folder | None:
@@ -209,8 +168,9 @@ def find_unfinished(plan: SweepPlan, name: str) -> Folder | None:
     for path in sorted(Path("runs").glob(f"[0-9]*-{name}/"), reverse=True):
         folder = open_folder(path)
         try:
-            _match_stored(folder, plan)
-            left = plan.trials_to_run(read_trials(folder, ignore))
+            left = match_stored(folder, plan, may_grow=False).trials_to_run(
+                read_trials(folder, ignore)
+            )
             is_unfinished = left or RESULTS not in folder.list()
             if is_unfinished and SweepRecord.read(folder) and not _recipe_has_changed(folder, plan):
                 return folder

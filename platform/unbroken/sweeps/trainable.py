@@ -1,20 +1,14 @@
-"""The Tune actor that runs a trial, and is then reused for the next.
+"""The Tune actor that holds one trial's hardware, and trains leg after leg on it.
 
-Each Tune step trains up to the next rung, saves and returns. Resuming is exact, so this changes no
-bit, and when Tune stops a trial there is no running training to kill or to leak resources.
+Each Tune step trains one leg, saves and returns. So a trial that is pruned, or has to wait at a
+rung, leaves no running training to kill, and the process and its workers serve the next.
 """
 
-import contextlib
-import dataclasses
 import functools
 import json
-import os
 import pickle
-import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,22 +16,21 @@ import torch
 from ray import tune
 
 from unbroken.errors import explain
-from unbroken.events import AT_STEP, PREEMPTED, Stop
-from unbroken.launching.launch import execute_plan
+from unbroken.events import PREEMPTED, Stop
+from unbroken.init_from.lineage import Lineage
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.relay import RelayClient, process_stop_flag
-from unbroken.launching.on_ray.shipping import find_users_modules, prepare_process
+from unbroken.launching.on_ray.shipping import prepare_process, restoring_process_state
+from unbroken.launching.on_ray.trainer import Trainer
 from unbroken.launching.options import LaunchOptions
-from unbroken.launching.plan import plan_train
-from unbroken.numerics import release_memory
-from unbroken.recipes.reference import RecipeReference, imported_from
 from unbroken.run.ownership import require_launch
-from unbroken.run.run import Run
 from unbroken.storage import open_folder
-from unbroken.storage.location import Location, local_path
-from unbroken.sweeps.records import trial_path
+from unbroken.storage.location import Location
+from unbroken.sweeps.legs import train_leg
+from unbroken.sweeps.trial_manager import Leg
 
 _DRAIN_POLL_SECONDS = 3.0
+_IDLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -48,90 +41,53 @@ class TrialContext:
     launch: str
     recipe: bytes  # a pickled RecipeReference, so that each trial gets a class of its own
     search_path: str | None
+    lineage: Lineage | None
     options: LaunchOptions
-    rungs: list[int]
     relay: Any
     working_directory: str
 
 
 class TrialInterrupted(Exception):
-    """Only this trial was asked to stop, not the sweep. Tune restarts it in a new actor."""
+    """Only this trial was asked to stop, not the sweep. Tune starts a new actor."""
 
 
 class TrialActor(tune.Trainable):
     def setup(self, config: dict[str, Any], context: TrialContext) -> None:  # type: ignore[override]
         self._context = context
-        self._reported_step = 0
+        self._trainer = Trainer(stays=True)
 
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._reported_step = 0
-        return True
+    def cleanup(self) -> None:
+        self._trainer.close(waits=True)
 
     def step(self) -> dict[str, Any]:
-        prepare_process(self._context.working_directory)  # Tune changes it for each trial
-        client = RelayClient(
-            self._context.relay, self.config["number"], also_watch=_node_is_draining
-        )
+        context = self._context
+        prepare_process(context.working_directory)
+        if (ordered := ray.get(context.relay.ordered.remote(self.config["slot"]))) is None:
+            time.sleep(_IDLE_SECONDS)
+            return {"update": None}
+        leg = Leg(**ordered)
+        client = RelayClient(context.relay, leg.number, also_watch=_node_is_draining)
         with client.open():
             try:
-                with _restoring_process_state(self._context.search_path):
-                    update = self._train(pickle.loads(self._context.recipe), client)
+                with restoring_process_state(context.search_path):
+                    update = self._train(leg, client)
             except torch.AcceleratorError:
                 raise  # this process cannot use its GPU again
             except (Exception, SystemExit) as error:  # noqa: BLE001
                 update = {"status": "failed", "error": explain(error)}
         if update["status"] == "interrupted" and not client.driver_stop:
             raise TrialInterrupted
-        return {"update": json.dumps(update)}  # the scheduler records it, and may end the trial
+        return {"update": json.dumps(update)}  # as text, which Tune does not flatten
 
-    def _train(self, recipe: RecipeReference, client: RelayClient) -> dict[str, Any]:
+    def _train(self, leg: Leg, client: RelayClient) -> dict[str, Any]:
         if process_stop_flag():
             return {"status": "interrupted"}
         context = self._context
-        sweep = open_folder(context.location)
-        require_launch(sweep, context.launch)
-        folder = sweep.child(trial_path(self.config["number"]))
-        recipe = dataclasses.replace(recipe, loaded=recipe.load())
-        plan = plan_train(recipe, json.loads(self.config["settings"]), folder, None)
-
-        first = max(Run(folder).checkpoints.newest_step(), self._reported_step + 1)
-        rung = next((r for r in context.rungs if first <= r < plan.config.settings.max_steps), None)
-        options = dataclasses.replace(context.options, stop_at=rung)
-        _, outcome = execute_plan(plan, options, client.send, process_stop_flag)
-
-        if outcome.status == "diverged":
-            return {"status": "diverged", "step": outcome.step, "error": outcome.reason}
-        if outcome.status == "stopped" and outcome.reason != AT_STEP.reason:
-            return {"status": "interrupted"}
-        self._reported_step = outcome.step
-        manifest = Run(folder).checkpoints.newest_manifest()
-        assert manifest
-        status = "finished" if outcome.status == "finished" else "at rung"
-        return {"status": status, "step": outcome.step, "metrics": manifest.run_details.metrics}
-
-
-@contextlib.contextmanager
-def _restoring_process_state(search_path: str | None) -> Iterator[None]:
-    """Undo what a trial changed, besides generators and torch's flags, which training restores."""
-    variables = dict(os.environ)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(variables)
-        _forget_users_modules(search_path)
-        release_memory()
-
-
-def _forget_users_modules(search_path: str | None) -> None:
-    """Make the next trial import the user's modules afresh, without whatever they cached."""
-    folders = [
-        Path(local_path(folder)) for folder in (search_path, *find_users_modules()) if folder
-    ]
-    names = {name for folder in folders for name in imported_from(folder)}
-    names |= {name for name in sys.modules if name.partition(".")[0] == "train_fns"}
-    for name in names - {"__main__"}:
-        del sys.modules[name]
+        require_launch(sweep := open_folder(context.location), context.launch)
+        recipe, lineage, options = pickle.loads(context.recipe), context.lineage, context.options
+        return train_leg(
+            leg, sweep, recipe, lineage, options, client.send, process_stop_flag, self._trainer
+        )
 
 
 def _node_is_draining() -> Stop | None:

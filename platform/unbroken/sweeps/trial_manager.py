@@ -1,24 +1,48 @@
-"""Deciding which trial runs next, and whether a running trial continues or is pruned."""
+"""The state of a running sweep: which trial trains next, how far, and from whose checkpoint."""
 
 import json
+import threading
+from collections import Counter
 from collections.abc import Callable
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
-
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
 from unbroken.events import Stop
 from unbroken.launching.signals import StopFlag
 from unbroken.run.run import Run
 from unbroken.storage.folder import Folder
-from unbroken.sweeps.plan import SweepPlan, Values
+from unbroken.sweeps.pbt import PopulationSearch
+from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.records import Trial, TrialStore, trial_path
+from unbroken.sweeps.search import Search
+from unbroken.sweeps.tree import Tree
 
 NO_METRIC = Stop("the metric is missing")
 
+_MAX_CRASHES = 2  # of a trial's process, not counting crashes that follow a new checkpoint
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A trial's training up to its next rung, or to its end."""
+
+    number: int
+    settings: str  # JSON
+    rung: int | None
+    kept_steps: tuple[int, ...]  # where other trials may branch off
+    source: tuple[int, int] | None  # a trial, and the step of its checkpoint that this takes over
+
+
+def search_for(plan: SweepPlan) -> Search:
+    if plan.space.search == "optuna":
+        from unbroken.sweeps.optuna_search import TpeSearch  # Optuna is an extra
+
+        return TpeSearch(plan)
+    return PopulationSearch(plan) if plan.space.search == "pbt" else Search(plan)
+
 
 class TrialManager:
-    """The state of a running sweep. Tune calls it from one thread, through driver.py."""
+    """No trial waits while it holds hardware, nor for shared steps that nobody is training."""
 
     def __init__(
         self,
@@ -28,101 +52,154 @@ class TrialManager:
         stop_flag: StopFlag,
         on_end: Callable[[Trial], None],
     ) -> None:
-        self.plan = plan
-        self.folder = folder
-        self._store = store
-        self.stop_flag = stop_flag
-        self._on_end = on_end
-        self.pending = plan.trials_to_run(store.trials())
-        self.running: set[int] = set()
-        self._saved_steps: dict[int, int] = {}
-        self._asha = _Asha(plan)
-        for trial in store.trials().values():
-            for rung, score in trial.rungs.items():
-                self._asha.allows(trial.number, rung, score)
+        self.plan, self.folder, self.stop_flag = plan, folder, stop_flag
+        self._store, self._on_end = store, on_end
+        self._search, self._tree, self._rungs = search_for(plan), Tree(plan), plan.rungs()
+        self._trials = plan.planned | store.trials()
+        failed = [trial for trial in self._trials.values() if trial.status == "failed"]
+        for trial in [each for each in failed if self._search.may_retry(self._trials, each.number)]:
+            self._trials[trial.number] = trial.model_copy(update={"status": "unfinished"})
+        for trial in self._trials.values():
+            self._tree.add(trial.number, trial.values)
+        self._running: dict[int, Leg] = {}
+        self._saved: dict[int, set[int]] = {}  # each trial's checkpoints, once they were needed
+        self._newest_at_start: dict[int, int] = {}  # of each trial's latest leg
+        self._crashes: Counter[int] = Counter()
+        self._is_stuck = False  # whether nothing has happened since no leg was found
+        self._lock = threading.RLock()
 
-    def next_config(self) -> dict[str, Any] | None:
-        while self.pending and not self.stop_flag():
-            number = self.pending.pop(0)
-            trial = self._store.trials().get(number)
-            values = trial.values if trial else self._new_values(number)
-            if values is not None:
-                trial = trial or Trial(number=number, values=values)
-                self._store.save(trial, status="unfinished", error=None)
-                given = self.plan.trial_settings(values)
-                resolved = self.plan.config(values).values()
-                settings = {key: resolved[key] for key in (*given, "microbatches")}
-                # Pass JSON text, or Tune would merge, flatten and search the values again.
-                return {"number": number, "settings": json.dumps(settings)}
-        return None
+    @property
+    def trials_left(self) -> int:
+        """Or under PBT, how many can still train at a time."""
+        with self._lock:
+            unfinished = sum(trial.status == "unfinished" for trial in self._trials.values())
+            return unfinished + self._search.still_to_propose(self._trials)
 
-    def on_update(self, number: int, update: dict[str, Any]) -> bool:
-        """Record what a trial reports, and return whether it should train further."""
-        trial, status = self._store[number], update.pop("status")
-        if status == "interrupted":
+    def next_leg(self) -> Leg | None:
+        """None if all that is left must wait for the legs that are running."""
+        with self._lock:
+            if self._is_stuck or self.stop_flag():
+                return None
+            self._judge()
+            while True:
+                ready = (t for _, t in sorted(self._trials.items()) if self._is_ready(t))
+                if trial := next(ready, None):
+                    return self._begin(trial)
+                if not (proposed := self._search.propose(self._trials)):
+                    self._is_stuck = True
+                    return None
+                for trial in proposed:
+                    self._tree.add(trial.number, trial.values)
+                    self._save(trial)
+
+    def is_done(self) -> bool:
+        return not self._running and (self._is_stuck or bool(self.stop_flag()))
+
+    def on_saved(self, number: int, step: int) -> None:
+        with self._lock:
+            if (leg := self._running.get(number)) and step in leg.kept_steps:
+                self._checkpoints(number).add(step)
+                self._is_stuck = False
+
+    def on_update(self, number: int, update: dict[str, Any]) -> None:
+        """Record how a leg has ended."""
+        with self._lock:
+            self._release(number)
+            trial, status = self._trials[number], update.pop("status")
+            if status == "interrupted":
+                return
+            metric, score = self.plan.space.metric, self.plan.score(update.get("metrics", {}))
+            if status == "at rung":
+                status, rung = "unfinished", update["step"]
+                update["rungs"] = trial.rungs | {rung: score}
+                update["waits_at"] = None if score is None else rung
+            if status in ("diverged", "failed"):
+                update["metrics"] = {}
+            elif metric not in update["metrics"]:
+                status, update["error"] = "failed", f"It has no metric {metric!r}."
+                if not any(other.status == "finished" for other in self._trials.values()):
+                    self.stop_flag.request(NO_METRIC)  # no other trial will have it either
+            elif score is None:
+                status, update["error"] = "diverged", f"{metric} is not finite"
+            self._save(trial, status=status, **update)
+
+    def on_crash(self, number: int, error: object) -> None:
+        """A long trial may lose any number of spot nodes, as long as it keeps saving."""
+        with self._lock:
+            before = self._newest_at_start[number]
+            self._release(number)
+            self._crashes[number] += max(self._checkpoints(number), default=0) <= before
+            if self._crashes[number] > _MAX_CRASHES:
+                text = f"Its process keeps dying: {error}"
+                self._save(self._trials[number], status="failed", error=text, metrics={})
+
+    def _judge(self) -> None:
+        """A verdict ends a trial or lets it go on, and either may be what another one waits for."""
+        lengths = {number: self._tree.length(number) for number in self._trials}
+        while self._rungs and (verdicts := self._search.verdicts(self._trials, lengths)):
+            for number, passes in verdicts.items():
+                status = "unfinished" if passes else "pruned"
+                self._save(self._trials[number], status=status, waits_at=None)
+
+    def _is_ready(self, trial: Trial) -> bool:
+        number = trial.number
+        if trial.status != "unfinished" or trial.waits_at or number in self._running:
             return False
-        metric, score = self.plan.space.metric, self.plan.score(update.get("metrics", {}))
-        if status == "at rung":
-            rung = update["step"]
-            passes = rung in trial.rungs or self._asha.allows(number, rung, score)
-            status = "unfinished" if passes else "pruned"
-            update["rungs"] = trial.rungs | {rung: score}
-        if status in ("diverged", "failed"):
-            update["metrics"] = {}
-        elif metric not in update["metrics"]:
-            status, update["error"] = "failed", f"It has no metric {metric!r}."
-            if not any(other.status == "finished" for other in self._store.trials().values()):
-                self.stop_flag.request(NO_METRIC)  # no other trial will have the metric either
-        elif score is None:
-            status, update["error"] = "diverged", f"{metric} is not finite"
-        trial = self._store.save(trial, status=status, **update)
-        if status != "unfinished":
-            self._on_end(trial)
-        return status == "unfinished"
+        for other, leg in self._running.items():
+            if (shared := self._tree.shared(number, other)) <= self.plan.first_step:
+                continue
+            wanted = min(shared, self._next_rung(trial) or shared, leg.rung or shared)
+            begun_at = leg.source[1] if leg.source else self._search.born_at(other)
+            reached = max([begun_at, *self._checkpoints(number), *self._checkpoints(other)])
+            if reached < wanted and wanted in (*leg.kept_steps, leg.rung):
+                return False  # the other is on its way to a checkpoint that this one can use
+        return True
 
-    def has_advanced(self, number: int) -> bool:
-        """Whether the trial has saved a later step since the last call."""
-        before = self._saved_steps.get(number, 0)
-        self._saved_steps[number] = self._run(number).checkpoints.newest_step()
-        return self._saved_steps[number] > before
+    def _begin(self, trial: Trial) -> Leg:
+        number, rung = trial.number, self._next_rung(trial)
+        relatives, length = self._tree.relatives(number), self._tree.length(number)
+        offers = [
+            (step, -other)
+            for other, shared in relatives.items()
+            for step in self._checkpoints(other)
+            if self.plan.first_step < step <= min(shared, rung or shared)
+        ]
+        source = (-max(offers)[1], max(offers)[0]) if offers else None
 
-    def has_stopped(self) -> bool:
-        return bool(self.stop_flag()) and not self.running
-
-    def _run(self, number: int) -> Run:
-        return Run(self.folder.child(trial_path(number)))
-
-    def _new_values(self, number: int) -> Values | None:
-        if self.plan.space.search != "optuna":
-            return self.plan.trainings[number - 1]
-        if record := self._run(number).read_record():  # the trial's own record was lost
-            return {axis.key: record.settings[axis.key] for axis in self.plan.axes}
-        from unbroken.sweeps.optuna_search import suggest
-
-        return suggest(self.plan, self._store.trials().values(), number)
-
-
-class _Asha:
-    """Tune's ASHA, keyed by our trial numbers because Tune's ids do not survive a restart."""
-
-    def __init__(self, plan: SweepPlan) -> None:
-        self._known: set[int] = set()
-        self._scheduler: Any = plan.space.asha and ASHAScheduler(
-            time_attr="step",
-            metric="score",
-            mode=plan.space.mode,
-            max_t=plan.max_steps,
-            grace_period=plan.rungs()[0],
-            reduction_factor=plan.space.asha.reduction_factor,
-            stop_last_trials=False,
+        furthest = max(relatives.values(), default=0)
+        kept = {*relatives.values(), *(step for step in self._rungs if step <= furthest)}
+        if self.plan.space.search == "pbt":  # only its latest rung can still have an heir
+            kept = {max([*trial.rungs, self._search.born_at(number)])}
+        elif any(axis.key == "max_steps" for axis in self.plan.axes):
+            kept.add(self._tree.growth_step(number))  # for a longer trial that is added later
+        given, resolved = (
+            self.plan.trial_settings(trial.values),
+            self.plan.config(trial.values).values(),
         )
+        settings = json.dumps({key: resolved[key] for key in (*given, "microbatches")})
+        steps = tuple(sorted(step for step in kept if self.plan.first_step < step < length))
+        self._newest_at_start[number] = max(self._checkpoints(number), default=0)
+        self._running[number] = Leg(number, settings, rung, steps, source)
+        self._save(trial, error=None)
+        return self._running[number]
 
-    def allows(self, number: int, rung: int, score: float | None) -> bool:
-        if score is None:
-            return False
-        trial = SimpleNamespace(trial_id=number)
-        if number not in self._known:
-            self._known.add(number)
-            self._scheduler.on_trial_add(None, trial)
-        decision = self._scheduler.on_trial_result(None, trial, {"step": rung, "score": score})
-        return decision == TrialScheduler.CONTINUE
+    def _next_rung(self, trial: Trial) -> int | None:
+        passed = max([*trial.rungs, self._search.born_at(trial.number)])
+        first = max([passed + 1, *self._checkpoints(trial.number)])
+        length = self._tree.length(trial.number)
+        return next((rung for rung in self._rungs if first <= rung < length), None)
+
+    def _checkpoints(self, number: int) -> set[int]:
+        if number not in self._saved:
+            run, has_begun = Run(self.folder.child(trial_path(number))), number in self._store
+            self._saved[number] = set(run.checkpoints.steps() if has_begun else ())
+        return self._saved[number]
+
+    def _release(self, number: int) -> None:
+        del self._running[number], self._saved[number]
+        self._is_stuck = False
+
+    def _save(self, trial: Trial, **changes: Any) -> None:
+        self._trials[trial.number] = trial = self._store.save(trial, **changes)
+        if trial.status != "unfinished":
+            self._on_end(trial)

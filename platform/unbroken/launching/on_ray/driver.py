@@ -1,19 +1,14 @@
 """The driver's side of a run on Ray: size the group, start it, and pass messages both ways."""
 
-import dataclasses
-import logging
-import os
-import tempfile
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import (
+    AT_STEP,
     FAULTY_NODE,
     PREEMPTED,
     REGROUPING,
@@ -27,17 +22,17 @@ from unbroken.events import (
     ignore,
 )
 from unbroken.launching.job import Job, TrainingFunction
-from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.capacity import (
     Capacity,
     Resources,
     check_this_machine,
     embedded_cpus,
 )
-from unbroken.launching.on_ray.connection import connect, environment, will_embed
+from unbroken.launching.on_ray.connection import connect, will_embed
 from unbroken.launching.on_ray.placement import Placement, place_workers
-from unbroken.launching.on_ray.relay import Failure, Mail, Message, Restarting, start_relay
+from unbroken.launching.on_ray.relay import Failure, Mail, Message, Restarting
 from unbroken.launching.on_ray.supervisor import Supervisor
+from unbroken.launching.on_ray.trainer import TEARDOWN_SECONDS, GroupRequest, Trainer
 from unbroken.launching.options import LaunchOptions, WorkerRange
 from unbroken.launching.signals import StopFlag
 from unbroken.launching.training_function import run_job
@@ -50,21 +45,7 @@ from unbroken.run.stall_notice import stall_notice
 from unbroken.settings.config import Config
 
 COLLECT_SECONDS = 0.25
-_TEARDOWN_SECONDS = 15.0
 _WAITING_NOTICE_SECONDS = 60.0
-_RESIZE_SECONDS = 15.0  # how often an elastic run looks for new nodes
-_POINTERS_KEPT = 20
-
-# Ray reads these when `fit` starts. A value in the user's environment wins.
-_TRAIN_ENVIRONMENT = {
-    # Finishing and restarting wait for the next poll, but each poll takes CPU from every worker.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
-    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
-    # How long Ray waits for a placement before planning another, as it must after losing a node.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-}
 
 
 def run_on_ray(
@@ -74,7 +55,10 @@ def run_on_ray(
     report: EventSink,
     stop_flag: StopFlag,
     function: TrainingFunction = run_job,
+    trainer: Trainer | None = None,
 ) -> Outcome:
+    """A `trainer` that stays has its workers from the last job, and keeps them for the next."""
+    trainer = trainer or Trainer()
     settings = config.settings
     workers = options.workers and WorkerRange(
         *(min(n, settings.microbatches) for n in options.workers)
@@ -103,7 +87,9 @@ def run_on_ray(
             supervisor = Supervisor(settings.hang_timeout, report, publish)
             while True:  # a run starts again without a node that is preempted or faulty
                 placement = place_workers(run, workers, resources, report)
-                fit = _Fit(function, job, placement, resources, supervisor, report, stop_flag)
+                fit = _Fit(
+                    function, job, trainer, placement, resources, supervisor, report, stop_flag
+                )
                 outcome = fit.run(options.max_failures)
                 is_preempted = outcome.reason == PREEMPTED.reason and workers.least < workers.most
                 if not (is_preempted or outcome.reason == FAULTY_NODE.reason):
@@ -112,20 +98,6 @@ def run_on_ray(
                     return Outcome.stopped(stop, outcome.step)
                 if is_preempted:
                     report(Info(f"A node is being taken away. Step {outcome.step} is saved."))
-
-
-def in_background(work: Callable[[], Any]) -> Future[Any]:
-    """Run `work` in a thread, where Ray Train and Ray Tune install no signal handlers."""
-    result: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:  # noqa: BLE001
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True, name="unbroken-ray").start()
-    return result
 
 
 def collect_mail(relay: Any, stop: Stop | None) -> Mail:
@@ -139,10 +111,11 @@ def collect_mail(relay: Any, stop: Stop | None) -> Mail:
 
 @dataclass
 class _Fit:
-    """Runs one `TorchTrainer.fit` in the background, and handles the workers' messages."""
+    """Gives the job to a trainer, and handles the workers' messages."""
 
     function: TrainingFunction
     job: Job
+    trainer: Trainer
     placement: Placement
     resources: Resources
     supervisor: Supervisor
@@ -152,56 +125,24 @@ class _Fit:
     next_notice: float = 0.0
     hang: Hang | None = None  # that is the cause of the coming restart
     leaves_a_node: bool = False
+    has_restarted: bool = False
 
     def run(self, max_failures: int) -> Outcome:
-        import ray.train.torch
-
-        logging.getLogger("ray.train").setLevel(logging.ERROR)  # after the import, which sets it
-        variables = {key: os.environ.get(key, value) for key, value in _TRAIN_ENVIRONMENT.items()}
-        with environment(variables), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as tmp:
-            relay = start_relay()
-            try:
+        trainer = self.trainer
+        request, may_stay = GroupRequest(self.placement, self.resources, max_failures), False
+        try:
+            if not trainer.is_up_for(request):
                 self._say_why_waiting(Capacity.why_waiting)
-                trainer = self._build_trainer(relay, max_failures, tmp)
-                return self._watch(in_background(trainer.fit), relay)
-            finally:
-                ray.kill(relay)  # any worker that is left, or starts late, stops without the relay
-
-    def _build_trainer(self, relay: Any, max_failures: int, ray_storage: str) -> Any:
-        from ray.train.v2.api import config
-
-        from unbroken.launching.on_ray.controller import GroupConfig, OnWorkerFailure, WritePointers
-        from unbroken.launching.on_ray.worker import train_on_worker
-
-        function = self.function
-        least, most = self.placement.workers
-        job = dataclasses.replace(self.job, recipe=self.job.recipe.portable())
-        private.start_autoscaling_coordinator()
-
-        # A closure, since the dashboard shows train_loop_config and a URI may hold credentials.
-        # Ray pickles the closure, so it must not refer to `self`.
-        def train_loop_per_worker() -> None:
-            train_on_worker(function, job, relay)
-
-        return private.lean_torch_trainer()(
-            train_loop_per_worker,
-            torch_config=GroupConfig(str(Path.cwd())),
-            scaling_config=config.ScalingConfig(
-                num_workers=most if least == most else (least, most),
-                use_gpu="GPU" in self.resources,
-                resources_per_worker=self.resources,
-                label_selector=self.placement.label_selector,
-                elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
-            ),
-            run_config=config.RunConfig(
-                # Ray Train's own folder is new for each launch. A resume needs nothing from it.
-                name=f"unbroken-{job.recipe.name}-{job.launch}",
-                storage_path=ray_storage,
-                failure_config=config.FailureConfig(max_failures=max_failures),
-                checkpoint_config=config.CheckpointConfig(num_to_keep=_POINTERS_KEPT),
-                callbacks=[OnWorkerFailure(relay), WritePointers()],
-            ),
-        )
+            trainer.submit(self.function, self.job, request)
+            outcome = self._watch(trainer.fitted, trainer.relay)
+            is_clean = outcome.status != "stopped" or outcome.reason == AT_STEP.reason
+            # After a restart, the next job would not have all of its max_failures.
+            if may_stay := trainer.stays and is_clean and not self.has_restarted:
+                trainer.withdraw_job()
+            return outcome
+        finally:
+            if not may_stay:
+                trainer.close(waits=trainer.stays)
 
     def _watch(self, fitted: Future[Any], relay: Any) -> Outcome:
         while True:
@@ -233,8 +174,8 @@ class _Fit:
     def _end(self, last: Outcome | Failure, fitted: Future[Any], relay: Any) -> Outcome:
         self.supervisor.retire_group()
         self._wait_for_survivors(fitted, relay)
-        if not self.hang:  # else Ray may be starting new workers
-            wait([fitted], _TEARDOWN_SECONDS)  # for Ray to free the workers
+        if not (self.hang or self.trainer.stays):  # after a hang, Ray may be starting new workers
+            wait([fitted], TEARDOWN_SECONDS)
         if isinstance(last, Failure):
             raise (InputError if last.is_bad_input else UnbrokenError)(last.text)
         return last
@@ -259,6 +200,7 @@ class _Fit:
                 self.supervisor.retire_group()
                 self.report(Warned(f"{self.hang.cause} It was killed." if self.hang else cause))
                 self.training, self.next_notice, self.hang = False, 0.0, None
+                self.has_restarted = True
             case MachineFailed():
                 self.report(message)
                 run, workers = Run(self.job.location), self.placement.workers

@@ -1,8 +1,8 @@
 """A mailbox between the driver and its workers or trials.
 
 Ray Train's own `report` is a barrier, and it has no way to ask workers to stop. The `Relay` actor
-carries events to the driver and stop requests back, outside the training step. It dies with the
-driver. This module imports Ray late, for --local, and never torch, for Ray Train's controller.
+carries events to the driver, and work and stop requests back, outside the training step. It dies
+with the driver. This module imports Ray late, for --local, and never torch, for the controller.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from unbroken.launching.signals import StopFlag
 # they have no progress to show, and they also learn of a stop from rank 0 in every step.
 _POST_SECONDS = 0.3
 _QUIET_POST_SECONDS = 1.0
+WORKERS = "workers"  # as the recipient of an order
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Relay:
         self._presences: dict[int, Presence] = {}  # only the newest of each sender
         self._stop: Stop | None = None
         self._last_step: int | None = None
+        self._orders: dict[object, Any] = {}
 
     def post(
         self, sender: int, messages: list[Message], presence: Presence | None = None
@@ -82,6 +84,13 @@ class Relay:
             if isinstance(message, Started | Stepped):
                 self._last_step = message.step
         return self._stop
+
+    def order(self, recipient: object, work: Any) -> None:
+        """Called by the driver. Leaves work for those who wait for it. None withdraws it."""
+        self._orders[recipient] = work
+
+    def ordered(self, recipient: object) -> Any:
+        return self._orders.get(recipient)
 
     def take_last_step(self) -> int | None:
         """Called by the controller. The last step reported by the workers that just failed."""

@@ -6,12 +6,14 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from unbroken.launching.on_ray.relay import process_stop_flag
 from unbroken.launching.signals import STOP_SIGNALS
+from unbroken.numerics import release_memory
 from unbroken.recipes.reference import OUR_PACKAGES, imported_from
+from unbroken.storage.location import local_path
 
 _USERS_CODE = "_unbroken_users_code"
 
@@ -71,3 +73,27 @@ def prepare_process(working_directory: str) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, process_stop_flag.on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+@contextlib.contextmanager
+def restoring_process_state(search_path: str | None) -> Iterator[None]:
+    """Undo what a trial changed, besides generators and torch's flags, which training restores."""
+    variables = dict(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(variables)
+        _forget_users_modules(search_path)
+        release_memory()
+
+
+def _forget_users_modules(search_path: str | None) -> None:
+    """Make the next trial import the user's modules afresh, without whatever they cached."""
+    folders = [
+        Path(local_path(folder)) for folder in (search_path, *find_users_modules()) if folder
+    ]
+    names = {name for folder in folders for name in imported_from(folder)}
+    names |= {name for name in sys.modules if name.partition(".")[0] == "train_fns"}
+    for name in names - {"__main__"}:
+        del sys.modules[name]

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import pickle
 import queue
 import secrets
 import threading
@@ -33,15 +34,17 @@ from unbroken.launching.on_ray.controller import (
     PermanentFailure,
     WindDown,
 )
-from unbroken.launching.on_ray.relay import Failure, RelayClient, process_stop_flag
-from unbroken.launching.on_ray.shipping import prepare_process  # noqa: F401 (called by name)
+from unbroken.launching.on_ray.relay import WORKERS, Failure, RelayClient, process_stop_flag
+from unbroken.launching.on_ray.shipping import (
+    prepare_process,  # noqa: F401 (called by name)
+    restoring_process_state,
+)
 from unbroken.randomness import CPU
 from unbroken.run.run import Run
-from unbroken.storage import open_folder
-from unbroken.storage.folder import Folder
 
 _DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to learn that a process died
 _PROGRESS_SECONDS = 10.0
+_IDLE_SECONDS = 0.1
 _LAST_REPORT_TIMEOUT_SECONDS = 5.0
 _ASSERT = "device-side assert triggered"  # every CUDA error mentions "device-side assertions"
 _ASSERT_HINT = (
@@ -88,11 +91,34 @@ def join_process_group(backend: str, store_path: str, size: int, rank: int) -> N
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def train_on_worker(function: TrainingFunction, job: Job, relay: Any) -> None:
-    context = ray.train.get_context()
-    rank = context.get_world_rank()
+def train_on_worker(function: TrainingFunction, job: Job | None, relay: Any) -> None:
+    """Without a `job`, the worker takes one after another from the relay, while that lives."""
     _keep_rays_log_off_the_console()
-    clock = ActivityClock()
+    dashboard = _DashboardReporter()
+    with dashboard.reporting():
+        if job:
+            _train(function, job, relay, dashboard)
+            return
+        for ordered in _ordered_jobs(relay):
+            with restoring_process_state(ordered.recipe.search_path):
+                _train(function, ordered, relay, dashboard)
+
+
+def _ordered_jobs(relay: Any) -> Iterator[Job]:
+    done = None
+    with contextlib.suppress(ray.exceptions.RayError):
+        while True:
+            if (pickled := ray.get(relay.ordered.remote(WORKERS))) in (None, done):
+                time.sleep(_IDLE_SECONDS)
+            else:
+                yield pickle.loads(done := pickled)
+
+
+def _train(
+    function: TrainingFunction, job: Job, relay: Any, dashboard: "_DashboardReporter"
+) -> None:
+    context = ray.train.get_context()
+    rank, clock, run = context.get_world_rank(), ActivityClock(), Run(job.location)
 
     def watch() -> Stop | None:
         if nccl.has_failed():
@@ -100,16 +126,15 @@ def train_on_worker(function: TrainingFunction, job: Job, relay: Any) -> None:
         return PREEMPTED if private.has_preemption_notice() else None
 
     relay_client = RelayClient(relay, rank, watch, quiet=rank > 0, clock=clock)
-    dashboard = _DashboardReporter(open_folder(job.location))
 
     def report(event: Event) -> None:
         relay_client.send(event)
-        dashboard.note(event)
+        dashboard.note(event, run)
 
     device = ray.train.torch.get_device() if ray.get_gpu_ids() else CPU
     size, node = context.get_world_size(), relay_client.node
     worker = Worker(rank, size, device, report, process_stop_flag, clock, node)
-    with dashboard.reporting(), _training.running(worker), relay_client.open():
+    with _training.running(worker), relay_client.open():
         try:
             outcome = function(job, worker)
         except (Exception, SystemExit) as error:  # noqa: BLE001
@@ -165,19 +190,19 @@ class _DashboardReporter:
     Ray gets a pointer to each checkpoint, never the folder, which it must not prune or restore.
     """
 
-    def __init__(self, run_folder: Folder) -> None:
-        self._folder = run_folder
+    def __init__(self) -> None:
         self._metrics: dict[str, Any] = {}
-        self._saved: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # None marks the end
+        # Each checkpoint's step and URI. None marks the end.
+        self._saved: queue.SimpleQueue[tuple[int, str] | None] = queue.SimpleQueue()
 
-    def note(self, event: Event) -> None:
+    def note(self, event: Event, run: Run) -> None:
         match event:
             case Stepped(step, loss):
                 self._metrics = self._metrics | {"step": step, "loss": loss}
             case Validated(_, metrics):
                 self._metrics = self._metrics | metrics
             case Saved(step):
-                self._saved.put(step)
+                self._saved.put((step, run.folder.show(run.checkpoints.path(step))))
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -212,8 +237,7 @@ class _DashboardReporter:
             return None
         if steps[-1] is None:
             self._saved.put(steps.pop())  # report this save first, and end on the next call
-        step = max(step for step in steps if step is not None)
+        step, uri = list(filter(None, steps))[-1]
         # A restart may save a step again, and Ray deletes a checkpoint whose name it sees twice.
         name = f"step-{step:08d}-{secrets.token_hex(2)}"
-        uri = self._folder.show(Run(self._folder).checkpoints.path(step))
         return self._metrics | {"checkpoint_name": name, "checkpoint_uri": uri}

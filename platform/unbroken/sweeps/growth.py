@@ -1,0 +1,201 @@
+"""Whether a folder holds this sweep, or a smaller one that it has grown from, and adopting that.
+
+A sweep may gain values on a list, samples, replicates and steps. Its stored trials keep their
+numbers, their scores and the decisions that were made about them.
+"""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from unbroken.errors import InputError
+from unbroken.events import ignore
+from unbroken.init_from.lineage import Lineage
+from unbroken.run.layout import require_durable, require_vacant
+from unbroken.run.sealed import DamagedRecordError
+from unbroken.settings.changes import Change, is_free
+from unbroken.settings.course import extension_step, shared_steps
+from unbroken.settings.schedules import EMA_SETTINGS
+from unbroken.settings.schema import Settings
+from unbroken.settings.text import parse_mapping
+from unbroken.storage.folder import Folder
+from unbroken.sweeps.plan import SweepPlan
+from unbroken.sweeps.ranking import SEED
+from unbroken.sweeps.records import (
+    SWEEP_RECORD,
+    SweepRecord,
+    TrialStore,
+    Values,
+    identify,
+    read_trials,
+)
+from unbroken.sweeps.recovery import match_trials, values_of_runs
+from unbroken.sweeps.tree import settings_read_by, trial_course
+
+# A run may change these on resume, but a sweep may not, because they change the score.
+_SCORING_KEYS = ("val_seed", "val_batch_size", "early_stop_patience")
+_LENGTH = "settings.max_steps"
+
+
+def identity(plan: SweepPlan) -> dict[str, Any]:
+    """Everything that decides the trials and their ranking, so not `samples` or the hardware."""
+    space, config = plan.space, plan.config(plan.trainings[0])
+    swept = {axis.key for axis in plan.axes}
+    settings = {
+        k: v
+        for k, v in config.values().items()
+        if (k in _SCORING_KEYS or not is_free(k, config.options, [v])) and k not in swept
+    }
+    newer = space.model_dump(include={"paired", "search_lag", "pbt"})
+    newer["population"] = space.search == "pbt" and len(plan.trainings)
+    newer["init_from"] = plan.init and str(plan.init)
+    return {
+        "recipe": plan.recipe.class_name,
+        **space.model_dump(include={"metric", "mode", "search", "search_seed", "asha"}),
+        **{key: value for key, value in newer.items() if value},
+        "axes": [axis.key for axis in plan.all_axes],
+        **{f"space.{axis.key}": axis.describe() for axis in plan.all_axes},
+        **{f"settings.{key}": value for key, value in settings.items()},
+    }
+
+
+def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> SweepPlan:
+    """Adapt the plan to the sweep stored in `folder`, if any. Refuse a different sweep."""
+    require_durable(folder)
+    try:
+        record = SweepRecord.read(folder)
+    except DamagedRecordError:
+        return _with_stored_numbers(folder, match_trials(folder, plan), {})
+    if record is None:
+        require_vacant(folder, "sweep")
+        return plan
+    stored = record.identity
+    if "settings.microbatches" in stored:  # its default is the worker count, which may change
+        fixed = {"microbatches": stored["settings.microbatches"]} | plan.fixed
+        plan = dataclasses.replace(plan, fixed=fixed)
+    changes = _differences(stored, identity(plan))
+    if refused := [c for c in changes if not (may_grow and _is_growth(c, stored, plan))]:
+        advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
+        lines = "\n  ".join([f"{folder} holds another sweep:", *map(str, refused)])
+        raise InputError("\n".join([lines, *_why_no_growth(refused), advice]))
+    lengths = _listed(stored.get("space.max_steps")) or [stored.get(_LENGTH, plan.max_steps)]
+    first_rung = record.first_rung or plan.first_rung_for(int(max(lengths)))
+    lineage = Lineage.from_stored(record.lineage) if record.lineage else None
+    plan = dataclasses.replace(plan, first_rung=first_rung, lineage=lineage)
+    return _with_stored_numbers(folder, plan, _newly_swept(stored, plan))
+
+
+def grow_trials(folder: Folder, plan: SweepPlan, store: TrialStore) -> None:
+    """Bring the stored trials up to the plan. This comes before its record, and can be repeated."""
+    try:
+        stored = record.identity if (record := SweepRecord.read(folder)) else {}
+    except DamagedRecordError:
+        return
+    is_longer = stored.get(_LENGTH, 0) < identity(plan).get(_LENGTH, 0)
+    for trial in store.trials().values():
+        values = trial.values | {
+            k: v for k, v in _newly_swept(stored, plan).items() if k not in trial.values
+        }
+        status = "unfinished" if is_longer and trial.status == "finished" else trial.status
+        if (values, status) != (trial.values, trial.status):
+            store.save(trial, values=values, status=status)
+
+
+def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """A setting that is newer than the record has had its default."""
+    defaults = {f"settings.{key}": v for key, v in Settings().model_dump(mode="json").items()}
+    newer = {key: defaults.get(key) for key in now if key in defaults or "." not in key}
+    old = {
+        key: value
+        for key, value in newer.items()
+        if key.replace("settings.", "space.") not in stored
+    } | dict(stored)
+    return [Change(key, value, now.get(key)) for key, value in old.items() if now.get(key) != value]
+
+
+def _is_growth(change: Change, stored: Mapping[str, Any], plan: SweepPlan) -> bool:
+    kind, _, key = change.key.partition(".")
+    if change.key == _LENGTH and change.new:
+        return change.new > change.old and _can_be_longer(plan, change.old)
+    if plan.space.search == "pbt":
+        return False
+    if change.key == "axes":
+        return {*change.new} == {*change.old, *_newly_swept(stored, plan)}
+    if kind == "settings":
+        return key in _newly_swept(stored, plan)
+    if kind != "space" or key in EMA_SETTINGS or not change.new:
+        return False
+    old, new = _listed(change.old), _listed(change.new)
+    is_same_form = change.old.startswith("choice") == change.new.startswith("choice")
+    return is_same_form and bool(old) and all(value in new for value in old)
+
+
+def _why_no_growth(refused: list[Change]) -> list[str]:
+    keys = {change.key.partition(".")[2] for change in refused if change.key != _LENGTH}
+    reasons = []
+    if any(change.key == _LENGTH and change.old < (change.new or 0) for change in refused):
+        reasons.append("Trials can only be made longer under `constant`, `inverse_sqrt` or `wsd`.")
+    if keys & {*EMA_SETTINGS} and len(keys) == 1:
+        reasons.append("An EMA cannot be added afterwards, since it needs every step's weights.")
+    return reasons
+
+
+def _listed(description: str | None) -> list[Any]:
+    """The values of an axis that `Axis.describe` wrote, or none if it is a range."""
+    text = (description or "").removeprefix("choice ")
+    return (
+        parse_mapping(f"values: {text}".encode(), SWEEP_RECORD)["values"] if text[:1] == "[" else []
+    )
+
+
+def _newly_swept(stored: Mapping[str, Any], plan: SweepPlan) -> Values:
+    """The settings that were fixed, and are now a list that has the same value."""
+    found: Values = {}
+    for axis in plan.axes:
+        if (name := f"settings.{axis.key}") in stored and axis.values:
+            values = (
+                plan.canonical(plan.trainings[0] | {axis.key: v})[axis.key] for v in axis.values
+            )
+            found |= {axis.key: stored[name]} if stored[name] in values else {}
+    return found
+
+
+def _can_be_longer(plan: SweepPlan, old_length: int) -> bool:
+    """Whether each trial can go on from its end, or from where its decay began."""
+    read = settings_read_by(plan.recipe.load())
+    for values in plan.trainings:
+        old, new = plan.resolve(values | {"max_steps": old_length}), plan.resolve(values)
+        shared = shared_steps(trial_course(old, read), trial_course(new, read))
+        if shared not in (old_length - 1, extension_step(old)):
+            return False
+    return True
+
+
+def _with_stored_numbers(folder: Folder, plan: SweepPlan, newly_swept: Values) -> SweepPlan:
+    """Stored trials keep their numbers. The others get the free ones, in the plan's order."""
+    if plan.space.search in ("optuna", "pbt"):
+        return plan
+    known = {number: trial.values for number, trial in read_trials(folder, ignore).items()}
+    known |= values_of_runs(folder, plan, but=known)
+    known = {number: newly_swept | values for number, values in known.items()}
+    taken = set(map(identify, known.values()))
+    new = [values for values in _wanted(plan, known.values()) if identify(values) not in taken]
+    free = (number for number in itertools.count(1) if number not in known)
+    return dataclasses.replace(plan, numbered=known | dict(zip(free, new, strict=False)))
+
+
+def _wanted(plan: SweepPlan, stored: Iterable[Values]) -> list[Values]:
+    """A longer list changes the random draws. The stored ones then count among the samples."""
+    searched = itertools.chain(*plan.groups) if plan.space.search == "grid" else ()
+    grid = [axis.key for axis in searched if not axis.sampler]
+    seeds = [{SEED: seed} for seed in plan.seeds] if plan.space.replicates else [{}]
+    by_point: dict[str, dict[str, list[Values]]] = defaultdict(dict)
+    for values, is_stored in (*((v, True) for v in stored), *((v, False) for v in plan.trainings)):
+        draws = by_point[identify({key: values.get(key) for key in grid})]
+        if is_stored or len(draws) < plan.sample_count:
+            draws.setdefault(identify(values | seeds[0]), [values | seed for seed in seeds])
+    places = {identify(values): place for place, values in enumerate(plan.trainings)}
+    wanted = (values for draws in by_point.values() for draw in draws.values() for values in draw)
+    return sorted(wanted, key=lambda values: places.get(identify(values), -1))

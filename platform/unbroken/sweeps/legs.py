@@ -1,0 +1,94 @@
+"""Training one leg of a trial: take over the steps that a relative has done, and go on to the rung.
+
+Resuming is exact, so neither the branching nor the stop at a rung changes a bit.
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+from unbroken.errors import DamageError, InputError
+from unbroken.events import AT_STEP, EventSink, Warned
+from unbroken.init_from.lineage import Lineage
+from unbroken.launching.launch import execute_plan, owning, record_plan
+from unbroken.launching.on_ray.trainer import Trainer
+from unbroken.launching.options import LaunchOptions
+from unbroken.launching.plan import Plan, is_last, plan_train
+from unbroken.launching.signals import StopFlag
+from unbroken.recipes.reference import RecipeReference
+from unbroken.run.branch import take_steps
+from unbroken.run.ownership import as_owner
+from unbroken.run.record import code_path
+from unbroken.run.run import Run
+from unbroken.settings.config import resolve
+from unbroken.settings.course import shared_steps
+from unbroken.storage.folder import Folder
+from unbroken.sweeps.records import trial_path
+from unbroken.sweeps.tree import settings_read_by, trial_course
+from unbroken.sweeps.trial_manager import Leg
+
+
+def train_leg(
+    leg: Leg,
+    sweep: Folder,
+    recipe: RecipeReference,
+    lineage: Lineage | None,
+    options: LaunchOptions,
+    report: EventSink,
+    stop_flag: StopFlag,
+    trainer: Trainer | None = None,
+) -> dict[str, Any]:
+    """Returns the update for the trial's record."""
+    run = Run(sweep.child(trial_path(leg.number)))
+    recipe = dataclasses.replace(recipe, loaded=recipe.load())
+
+    def make_plan() -> Plan:
+        plan = plan_train(recipe, json.loads(leg.settings), run.folder, None)
+        return dataclasses.replace(plan, lineage=plan.lineage or lineage, kept_steps=leg.kept_steps)
+
+    plan = make_plan()
+    if leg.source and _branch(plan, run, sweep, *leg.source, report):
+        plan = make_plan()
+    newest = run.checkpoints.newest_manifest() if plan.roll_back_to is None else None
+    is_there = newest and newest.step == leg.rung and newest.run_details.metrics
+    status = "at rung"
+    if not (newest and is_there) or is_last(newest, plan.config):
+        options = dataclasses.replace(options, stop_at=leg.rung)
+        _, outcome = execute_plan(plan, options, report, stop_flag, trainer=trainer)
+        if outcome.status == "diverged":
+            return {"status": "diverged", "step": outcome.step, "error": outcome.reason}
+        if outcome.status == "stopped" and outcome.reason != AT_STEP.reason:
+            return {"status": "interrupted"}
+        newest = run.checkpoints.newest_manifest()
+        status = "finished" if outcome.status == "finished" else status
+    assert newest
+    return {"status": status, "step": newest.step, "metrics": newest.run_details.metrics}
+
+
+def _branch(plan: Plan, run: Run, sweep: Folder, parent: int, step: int, report: EventSink) -> bool:
+    """Returns whether it did. If anything is amiss, the trial trains those steps itself."""
+    source = Run(sweep.child(trial_path(parent)))
+    if step <= (plan.saved_step if plan.roll_back_to is None else plan.roll_back_to):
+        return False
+    try:
+        if not _begins_alike(plan, source, step):
+            return False
+    except (DamageError, InputError) as error:
+        report(Warned(f"It cannot take over step {step} from trial {parent}: {error}"))
+        return False
+    with owning(plan, run.folder) as ticket:
+        record_plan(plan, run.folder, ticket, report)
+        with as_owner(run.folder, ticket):
+            reason = f"took over the steps of trial {parent}"
+            take_steps(run, source, step, plan.config.values(), reason)
+    return True
+
+
+def _begins_alike(plan: Plan, source: Run, step: int) -> bool:
+    """By what the checkpoint itself says, since its run may have been edited or steered since."""
+    recipe_type, ours = plan.recipe.load(), plan.config.values()
+    stored = source.checkpoints.verify(step).run_details.settings
+    theirs = resolve(recipe_type.Options, stored, {"val_extra_steps": ours["val_extra_steps"]})
+    read = settings_read_by(recipe_type)
+    shared = shared_steps(trial_course(plan.config, read), trial_course(theirs, read))
+    return shared >= step and source.record.code == code_path(plan.recipe)
