@@ -28,6 +28,7 @@ BENCHMARKS = {
     "restart": "restarts:restarting",
     "growth": "growth:growing",
     "sweep": "sweeps:sweeping",
+    "sweep-lengths": "sweeps:with_lengths",
     "stream": "shards.reading:streaming",
     "stream-start": "shards.reading:starting",
     "stream-bytes": "shards.training:fetching",

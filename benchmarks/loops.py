@@ -85,8 +85,7 @@ def tuned_ema(work: Work, folder: Path, timed: bool = False) -> nn.Module:
     with (folder / f"log-{rank}.jsonl").open("w") as log:
         for step, indices in enumerate(batches, 1):
             clock.tick()
-            if work.warmup_steps and step - 1 <= work.warmup_steps:
-                optimizer.param_groups[0]["lr"] = work.lr * (step - 1) / work.warmup_steps
+            optimizer.param_groups[0]["lr"] = work.lr_at(step - 1)
             optimizer.zero_grad()
             loss = loss_of(model, data.index_select(0, indices))
             loss.backward()

@@ -19,11 +19,12 @@ class Autoencoder(unbroken.Recipe):
         depth: int = 1
         unet: bool = False
         clock: unbroken.Free[Path | None] = None
+        timed_steps: unbroken.Free[int] = 0  # a recipe that read max_steps could share no trial
 
     def __init__(self) -> None:
         self._work = Work(self.options.width, self.options.depth, 1, 1, unet=self.options.unet)
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
-        self._clock = Clock(self.settings.max_steps, self.options.clock if is_first else None)
+        self._clock = Clock(self.options.timed_steps, self.options.clock if is_first else None)
 
     def datasets(self) -> tuple[TensorDataset, TensorDataset]:
         held_out = 4 if self.options.unet else 256  # a CPU takes minutes to validate in bf16
@@ -41,7 +42,8 @@ class Autoencoder(unbroken.Recipe):
 
 def settings_for(work: Work, clock: Path | None = None) -> dict[str, Any]:
     quiet = {"val_every_updates": None, "ema_rampup_ratio": None}
-    return dataclasses.asdict(work) | quiet | {"log_every_updates": LOG_EVERY, "clock": clock}
+    timing = {"clock": clock, "timed_steps": work.max_steps if clock else 0}
+    return dataclasses.asdict(work) | quiet | timing | {"log_every_updates": LOG_EVERY}
 
 
 def train(work: Work, folder: Path, workers: int | None = None, **changes: Any) -> Tensor:

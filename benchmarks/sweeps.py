@@ -1,10 +1,10 @@
-"""Learning rate × warmup × EMA half-life: 36 results, Ray's start included."""
+"""Sweeps over the rate, the warmup, the EMA's half-life and the length, Ray's start included."""
 
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from benchmarks.work import DEVICE, Work, loss_of
 AXES = {"lr": [1e-4, 3e-4, 1e-3], "warmup_steps": [0, 50, 200], "ema_halflife_kimg": [1, 4, 16, 64]}
 TRIAL_SECONDS = 20
 
+Axes = dict[str, list[Any]]
 Losses = dict[tuple[float, ...], float]
 
 
@@ -38,7 +39,7 @@ def trial(work: Work, folder: Path) -> None:
     (folder / "seconds").write_text(repr(time.perf_counter() - start))
 
 
-def on_tune(work: Work, with_trainer: bool, folder: Path) -> Losses:
+def on_tune(work: Work, axes: Axes, with_trainer: bool, folder: Path) -> Losses:
     def run(config: dict[str, Any]) -> dict[str, float]:
         (own := folder / "-".join(map(str, config.values()))).mkdir()
         train = functools.partial(trial, dataclasses.replace(work, **config), own)
@@ -56,33 +57,52 @@ def on_tune(work: Work, with_trainer: bool, folder: Path) -> Losses:
         needs = {"node:__internal_head__": 0.001} if with_trainer else {"CPU": 1, "GPU": gpus and 1}
         results = tune.Tuner(
             tune.with_resources(run, tune.PlacementGroupFactory([needs])),
-            param_space={key: tune.grid_search(values) for key, values in AXES.items()},
+            param_space={key: tune.grid_search(values) for key, values in axes.items()},
             tune_config=tune.TuneConfig(
                 max_concurrent_trials=min(gpus or CPUS, CPUS), reuse_actors=not with_trainer
             ),
             run_config=tune.RunConfig(storage_path=str(folder / "tune"), verbose=0),
         ).fit()
-        return {tuple(each.config[key] for key in AXES): each.metrics["loss"] for each in results}
+        return {tuple(each.config[key] for key in axes): each.metrics["loss"] for each in results}
 
 
-def ours(work: Work, folder: Path) -> Losses:
-    fixed = {key: value for key, value in settings_for(work).items() if key not in AXES}
+def ours(work: Work, axes: Axes, folder: Path) -> Losses:
+    fixed = {key: value for key, value in settings_for(work).items() if key not in axes}
     with private_ray():
-        unbroken.sweep({"recipe": Autoencoder, "space": AXES}, fixed, run_dir=folder / "sweep")
+        unbroken.sweep({"recipe": Autoencoder, "space": axes}, fixed, run_dir=folder / "sweep")
     rows = pyarrow.parquet.read_table(folder / "sweep/results.parquet").to_pylist()
-    return {tuple(row[key] for key in AXES): row["val_loss_ema"] for row in rows}
+    return {tuple(row[key] for key in axes): row["val_loss_ema"] for row in rows}
 
 
 def sweeping(rounds: int = 1) -> None:
+    work = dataclasses.replace(LONG, max_steps=_steps_in(TRIAL_SECONDS))
+    peers = {"Tune, reused actors": False, "Tune, a TorchTrainer a trial": True}
+    _compare(f"A 3 × 3 × 4 sweep, {work.max_steps} steps a trial", work, AXES, peers, rounds)
+
+
+def with_lengths(rounds: int = 1) -> None:
+    """The middle length takes as long as a trial of `sweeping`."""
+    shortest = round(_steps_in(TRIAL_SECONDS / 3), -1)
+    lengths = [shortest * multiple for multiple in range(1, 6)]
+    axes = AXES | {"warmup_steps": [0, shortest // 2], "max_steps": lengths}
+    work, title = (
+        dataclasses.replace(LONG, lr_schedule="wsd"),
+        f"A 3 × 2 × 4 × 5 sweep of {lengths}",
+    )
+    _compare(title, work, axes, {"Tune, reused actors": False}, rounds)
+
+
+def _steps_in(seconds: float) -> int:
     with scratch() as folder:
         turn = take_turns({"tuned": functools.partial(tuned, LONG)}, folder, False)["tuned"]
-    steps = math.ceil(TRIAL_SECONDS / turn * (LONG.max_steps // TURNS))
-    work = dataclasses.replace(LONG, max_steps=steps)
-    field: dict[str, Callable[[Path], Losses]] = {
-        "Unbroken": functools.partial(ours, work),
-        "Tune, reused actors": functools.partial(on_tune, work, False),
-        "Tune, a TorchTrainer a trial": functools.partial(on_tune, work, True),
-    }
+    return math.ceil(seconds / turn * (LONG.max_steps // TURNS))
+
+
+def _compare(title: str, work: Work, axes: Axes, peers: Mapping[str, bool], rounds: int) -> None:
+    """`peers` says for each whether its trials start a TorchTrainer."""
+    field: dict[str, Callable[[Path], Losses]] = {"Unbroken": functools.partial(ours, work, axes)}
+    for name, with_trainer in peers.items():
+        field[name] = functools.partial(on_tune, work, axes, with_trainer)
     losses, trial_seconds = {}, []
 
     def timed(name: str, folder: Path) -> float:
@@ -92,10 +112,10 @@ def sweeping(rounds: int = 1) -> None:
         return time.perf_counter() - start
 
     seconds = interleave({name: functools.partial(timed, name) for name in field}, rounds)
-    show(f"A 3 × 3 × 4 sweep, {work.max_steps} steps a trial", seconds, "Unbroken")
+    show(title, seconds, "Unbroken")
     print(f"\nA peer's trial took {spread(trial_seconds)} s.")
     for name, own in losses.items():
         gaps = [abs(own[point] / loss - 1) for point, loss in losses["Unbroken"].items()]
         print(f"{name}: {len(own)} losses, at most {max(gaps):.2%} from ours.")
-        if len(own) != math.prod(map(len, AXES.values())) or not all(gap < 0.05 for gap in gaps):
+        if len(own) != math.prod(map(len, axes.values())) or not all(gap < 0.05 for gap in gaps):
             raise SystemExit(f"{name} did other work.")

@@ -1,5 +1,6 @@
 """The work that every contender does: an autoencoder, AdamW, an EMA, and a log."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -33,12 +34,19 @@ class Work:
     max_steps: int
     lr: float = 1e-3
     warmup_steps: int = 0
+    lr_schedule: str = "constant"  # or wsd, whose last tenth decays to a tenth of the rate
     ema_halflife_kimg: float = 10.0
     unet: bool = False  # else an MLP
 
     @property
     def ema_rate(self) -> float:
         return 0.5 ** (self.batch_size / 1000 / self.ema_halflife_kimg)
+
+    def lr_at(self, done: int) -> float:
+        decay = round(self.max_steps / 10) if self.lr_schedule == "wsd" else 0
+        if (into_decay := done - self.max_steps + decay) > 0:
+            return self.lr * (1 - 0.9 * math.sqrt(into_decay / decay))
+        return self.lr * min(done / self.warmup_steps, 1) if self.warmup_steps else self.lr
 
     def model(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
