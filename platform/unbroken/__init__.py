@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from unbroken.api import resume as resume
     from unbroken.api import sweep as sweep
     from unbroken.api import train as train
+    from unbroken.api_for_results import evaluate as evaluate
+    from unbroken.api_for_results import export as export
+    from unbroken.api_for_results import sample as sample
     from unbroken.datasets.buckets import Buckets as Buckets
     from unbroken.datasets.images.image_set import ImageSet as ImageSet
     from unbroken.datasets.images.loading import load_images as load_images
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
     from unbroken.randomness import reseed as reseed
     from unbroken.recipes.phase import Phase as Phase
     from unbroken.recipes.recipe import Recipe as Recipe
+    from unbroken.reports.opened import Run as Run
+    from unbroken.reports.opened import open_run as open_run
     from unbroken.samples.returned import Audio as Audio
     from unbroken.samples.returned import Captioned as Captioned
     from unbroken.settings.schema import Changeable as Changeable
@@ -55,18 +60,23 @@ _HOMES = {
     "Phase": "recipes.phase",
     "Recipe": "recipes.recipe",
     "Result": "launching.launch",
+    "Run": "reports.opened",
     "SeekableLoader": "adapter.loader",
     "ShardSet": "datasets.shards.loading",
     "SweepResult": "sweeps.results",
     "TrainedModel": "evaluation.trained",
     "UnbrokenError": "errors",
     "check": "debugging.check.command",
+    "evaluate": "api_for_results",
+    "export": "api_for_results",
     "load_images": "datasets.images.loading",
     "load_model": "evaluation.trained",
     "load_shards": "datasets.shards.loading",
+    "open_run": "reports.opened",
     "precompute": "precomputing",
     "reseed": "randomness",
     "resume": "api",
+    "sample": "api_for_results",
     "sweep": "api",
     "train": "api",
 }

@@ -24,6 +24,12 @@ class Activity(enum.StrEnum):
     SAVE = "save"
 
 
+_OUTSIDE_STEPS = (
+    *(Activity.START, Activity.SAVE),
+    *(Activity.VALIDATION, Activity.METRICS, Activity.PREVIEW),
+)
+
+
 class Interrupted(BaseException):
     """Ends a hang. It is no Exception, so that a recipe's `except Exception` lets it through."""
 
@@ -54,6 +60,7 @@ class ActivityClock:
         self._thread = threading.get_ident()
         self._counts = dict.fromkeys(Activity, 0)
         self._seconds = dict.fromkeys(Activity, 0.0)
+        self._charged = self.activity  # what the time since then counts as
         self._first_steps: dict[Activity, int | None] = {}
 
     def enter(self, activity: Activity) -> None:
@@ -61,10 +68,21 @@ class ActivityClock:
         if self.is_interrupted:
             raise Interrupted
         now = time.monotonic()
-        self._seconds[self.activity] += now - self._since
+        self._seconds[self._charged] += now - self._since
+        # A wait for the others within a validation or a save is part of that.
+        if activity is not Activity.EXCHANGE or self._charged not in _OUTSIDE_STEPS:
+            self._charged = activity
         self._counts[activity] += 1
         self._first_steps.setdefault(activity, self.step)
         self.activity, self._since = activity, now
+
+    def charge_to(self, activity: Activity) -> None:
+        """Count the time since the last mark as spent on `activity`."""
+        self._charged = activity
+
+    def seconds_spent(self) -> dict[Activity, float]:
+        current = self._seconds[self._charged] + time.monotonic() - self._since
+        return self._seconds | {self._charged: current}
 
     def restart(self) -> None:
         """The training starts up again in this process."""

@@ -16,10 +16,10 @@ from unbroken.launching.options import (
     parse_duration,
     parse_workers,
 )
-from unbroken.launching.plan import plan_resume, plan_train, with_lineage
+from unbroken.launching.plan import Plan, plan_resume, plan_train, with_lineage
 from unbroken.launching.steering import Steering
 from unbroken.recipes.recipe import Recipe
-from unbroken.recipes.reference import find_recipe, refuse_while_importing_a_recipe
+from unbroken.recipes.reference import find_recipe, recipe_given, refuse_while_importing_a_recipe
 from unbroken.settings.text import read_mapping
 from unbroken.storage import open_folder
 from unbroken.storage.location import LocationLike
@@ -40,6 +40,8 @@ def train(
     init_ema: str | None = None,
     init_partial: bool = False,
     keep_progress: bool = False,
+    init_key: str | None = None,
+    init_prefix: str | None = None,
     workers: int | tuple[int, int] | str | None = None,
     local: bool = False,
     stop_at: int | None = None,
@@ -60,18 +62,26 @@ def train(
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     options = LaunchOptions(count, local, stop_at, seconds, max_failures, address, hardware)
-    init = parse_init(init_from, init_step, init_weights, init_ema, init_partial, keep_progress)
-    given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
+    init = parse_init(
+        *(init_from, init_step, init_weights, init_ema),
+        *(init_partial, keep_progress, init_key, init_prefix),
+    )
     folder = None if run_dir is None else open_folder(run_dir)
-    plan = plan_train(find_recipe(recipe), given, folder, count.most if count else None)
+
+    def make_plan(processes: int) -> Plan:
+        given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
+        plan = plan_train(find_recipe(recipe), given, folder, count.most if count else processes)
+        return with_lineage(plan, init, options, display)
+
     with contextlib.closing(Display()) as display:
-        return launch(with_lineage(plan, init, options, display), options, display)
+        return launch(make_plan, options, display, folder)
 
 
 def resume(
     run_dir: LocationLike,
     settings: Mapping[str, Any] | None = None,
     *,
+    recipe: str | Path | type[Recipe] | None = None,
     change: bool = False,
     from_step: int | None = None,
     workers: int | tuple[int, int] | str | None = None,
@@ -88,16 +98,21 @@ def resume(
 
     `settings` may increase `max_steps`, and change the settings that never affect the weights.
     With `change`, they are added to `changes`, and hold from that checkpoint on. `from_step` rolls
-    the run back to an earlier checkpoint first.
+    the run back to an earlier checkpoint first. `recipe` is for a class that the run cannot find
+    itself, such as one from a notebook's cell.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     options = LaunchOptions(count, local, stop_at, seconds, max_failures, address, hardware)
-    plan = plan_resume(open_folder(run_dir), settings or {}, Steering(change, from_step))
+    folder, steering = open_folder(run_dir), Steering(change, from_step)
+
+    def make_plan(_processes: int) -> Plan:
+        plan = plan_resume(folder, settings or {}, steering, recipe_given(recipe))
+        return with_lineage(plan, plan.lineage.init if plan.lineage else None, options, display)
+
     with contextlib.closing(Display()) as display:
-        init = plan.lineage.init if plan.lineage else None
-        return launch(with_lineage(plan, init, options, display), options, display)
+        return launch(make_plan, options, display, folder)
 
 
 def sweep(

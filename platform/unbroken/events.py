@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from signal import SIGTERM
 from typing import Literal
 
+from unbroken.timing import Timing
+
 
 @dataclass(frozen=True)
 class Started:
@@ -18,6 +20,7 @@ class Started:
 class Stepped:
     step: int
     loss: float
+    timing: Timing | None = None
 
 
 @dataclass(frozen=True)

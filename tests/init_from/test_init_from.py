@@ -345,7 +345,7 @@ def test_kills_throughout_the_first_start():
 def test_one_worker_reads_the_source_and_all_get_its_bits(monkeypatch, parent):
     outputs = []
 
-    def on_gloo(job, *_):
+    def on_gloo(job, *_, **_):
         outputs.extend(run_on_gloo(3, work, dataclasses.replace(job, recipe=job.recipe.portable())))
         return Outcome("finished", 14)
 

@@ -34,7 +34,7 @@ def rows(*arguments):
 def test_every_setting_has_its_default_and_meaning():
     listed = rows("settings")
     assert list(listed) == ["key", *Settings.model_fields]
-    assert listed["lr"] == ["0.001", "Peak learning rate."]
+    assert listed["lr"] == ["0.001", "yes", "Peak learning rate."]
     assert listed["log_every_updates"][:2] == ["50", "yes"]
 
 

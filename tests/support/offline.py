@@ -12,7 +12,7 @@ def stay_on_this_machine(home, variables=os.environ):
     # Without this file in its home, Ray's dashboard process probes cloud metadata addresses.
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     for name in list(variables):
-        if name == "RAY_ADDRESS" or name.startswith(("AWS_", "RAY_AUTH_")):
+        if name == "RAY_ADDRESS" or name.startswith(("AWS_", "RAY_AUTH_", "WANDB_", "MLFLOW_")):
             del variables[name]
     variables.update(
         PYTHONUSERBASE=site.getuserbase(),  # else it would move with the home
@@ -23,6 +23,11 @@ def stay_on_this_machine(home, variables=os.environ):
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
         NO_ALBUMENTATIONS_UPDATE="1",  # importing it would ask PyPI for a newer version
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_BASE_URL="http://127.0.0.1:9",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        DO_NOT_TRACK="1",
         AWS_EC2_METADATA_DISABLED="true",
         GCE_METADATA_ROOT="127.0.0.1:9",
         AWS_ACCESS_KEY_ID="test",

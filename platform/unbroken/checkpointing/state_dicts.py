@@ -40,11 +40,11 @@ def load_part(part: Any, name: str, saved: Mapping[str, Any]) -> None:
 
 def plain_state_dict(model: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
     """The model's state dict, as if nothing wrapped it or any of its layers."""
-    return _renamed(model.state_dict(keep_vars=keep_vars), _plain_paths(model))
+    return _renamed(model.state_dict(keep_vars=keep_vars), plain_paths(model))
 
 
 def load_plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
-    wrapped_paths = {plain: wrapped for wrapped, plain in _plain_paths(model).items()}
+    wrapped_paths = {plain: wrapped for wrapped, plain in plain_paths(model).items()}
     model.load_state_dict(_renamed(state, wrapped_paths), strict=True)
 
 
@@ -59,7 +59,7 @@ def trainable_names(model: nn.Module) -> list[str]:
     return names_of(model, (weight for weight in model.parameters() if weight.requires_grad))
 
 
-def _plain_paths(model: nn.Module) -> dict[str, str]:
+def plain_paths(model: nn.Module) -> dict[str, str]:
     """Each module's path without wrappers. Wrappers are recognised by type, not name."""
     modules = dict(model.named_modules(remove_duplicate=False))
     paths = {"": ""}

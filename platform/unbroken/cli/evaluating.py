@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+import unbroken
 from unbroken import limits
 from unbroken.cli import options
 from unbroken.cli.options import display, key_values, option, parse_settings
@@ -43,20 +44,18 @@ def sample(
     step: options.Step = "last",
 ) -> None:
     """Generate images, text or audio with a run's model."""
-    from unbroken.evaluation.sampling import sample_to
     from unbroken.recipes.prompts import read_prompts
 
-    sample_to(
+    unbroken.sample(
         run,
-        out,
         parse_settings(assignments),
+        out=out,
         count=count,
+        prompts=[*(prompt or ()), *(() if prompt_file is None else read_prompts(prompt_file))],
+        labels=labels,
+        seed=seed,
         weights=weights,
         step=step,
-        seed=seed,
-        labels=labels,
-        prompts=[*(prompt or ()), *(() if prompt_file is None else read_prompts(prompt_file))],
-        report=display(),
     )
 
 
@@ -87,13 +86,13 @@ def evaluate(
     """Score a run: losses, Fréchet distance, precision and recall."""
     limits.SCORED_SAMPLES.check(count or 0, "--count")
 
-    from unbroken.evaluation.evaluator import format_scores, score_run
+    from unbroken.evaluation.evaluator import format_scores
 
-    flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}
     changes = parse_settings(assignments)
-    changes |= {key: value for key, value in flags.items() if value is not None}
     with contextlib.redirect_stdout(sys.stderr):  # what a recipe prints must not spoil the JSON
-        result = score_run(run, changes, weights, step, display())
+        result = unbroken.evaluate(
+            run, changes, features=features, count=count, seed=seed, weights=weights, step=step
+        )
     print(json.dumps(result, indent=1) if as_json else format_scores(result))
 
 

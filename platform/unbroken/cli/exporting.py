@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
+import unbroken
 from unbroken.cli import options
-from unbroken.cli.options import argument, display, flag, key_values, option, parse_settings
+from unbroken.cli.options import argument, flag, key_values, option, parse_settings
 from unbroken.errors import InputError
 
 commands = typer.Typer()
@@ -49,29 +50,26 @@ def export(
             "--recipe",
         ),
     ] = None,
+    key: Annotated[
+        str | None, option("KEY", "Which state dict of another trainer's checkpoint is the model.")
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),
+    ] = None,
 ) -> None:
     """Export the weights of a run or of another trainer's checkpoint."""
-    from unbroken.interop.export import export, trainable_names_of
-    from unbroken.interop.pretrained import export_pretrained
-
-    if layout == "pretrained":
-        if recipe:
-            raise InputError("--layout pretrained uses the run's own recipe. Remove --recipe.")
-        changes = parse_settings(assignments)
-        export_pretrained(
-            source, out, display(), weights=weights, step=step, overwrite=overwrite, changes=changes
-        )
-        return
-    if assignments and not recipe:
+    if assignments and not recipe and layout != "pretrained":
         raise InputError(f"{assignments[0]!r} is one argument too many. Settings need --recipe.")
-    trainable = trainable_names_of(recipe, parse_settings(assignments)) if recipe else None
-    export(
+    unbroken.export(
         source,
         out,
-        display(),
+        parse_settings(assignments),
         weights=weights,
         step=step,
         layout=layout,
         overwrite=overwrite,
-        trainable=trainable,
+        recipe=recipe,
+        key=key,
+        prefix=prefix,
     )

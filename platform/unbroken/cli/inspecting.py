@@ -69,6 +69,19 @@ def settings(
 
 
 @commands.command()
+def track(
+    path: Annotated[str, argument("PATH", "A run, a sweep, or a folder of them.")],
+    trackers: Annotated[
+        list[str] | None, argument("TRACKER", "wandb or mlflow. By default each run's `trackers`.")
+    ] = None,
+) -> None:
+    """Send stored runs to Weights & Biases or MLflow. Steps that are there are not sent again."""
+    from unbroken.reports.track import track
+
+    track(path, trackers or [], display())
+
+
+@commands.command()
 def replay(
     run: options.Run,
     step: Annotated[int, option("N", "The step to show, counted from 1 as in the logs.", "--step")],
@@ -82,6 +95,12 @@ def replay(
     pdb: Annotated[bool, flag("--pdb", "Open pdb in the recipe's loss().")] = False,
     microbatch: Annotated[
         int | None, option("N", "The microbatch in which --pdb stops. By default 0, the first.")
+    ] = None,
+    profile: Annotated[
+        bool, flag("--profile", "Write a torch profiler trace of the step, and show its summary.")
+    ] = False,
+    out: Annotated[
+        str | None, option("FILE", "Where the trace goes. By default step-N.trace.json.")
     ] = None,
     stored_code: Annotated[
         bool, flag("--stored-code", "Use the run's stored copy of the recipe file.")
@@ -97,6 +116,10 @@ def replay(
 
     if microbatch is not None and not pdb:
         raise InputError("--microbatch says where --pdb stops. Add --pdb.")
+    if out is not None and not profile:
+        raise InputError("--out says where --profile writes. Add --profile.")
+    if profile and (pdb or anomaly):
+        raise InputError("--pdb and --anomaly would distort the times. Give --profile alone.")
 
     from unbroken.debugging.replay.command import replay
     from unbroken.progress_bar import progress_bar
@@ -110,6 +133,7 @@ def replay(
             display(),
             anomaly=anomaly,
             debug_microbatch=(microbatch or 0) if pdb else None,
+            trace=(out or f"step-{step}.trace.json") if profile else None,
             stored_code=stored_code,
             track=progress_bar,
         )

@@ -49,6 +49,13 @@ def train(
         bool,
         flag("--keep-progress", "Fork: also take the source's step, optimizer and other state."),
     ] = False,
+    init_key: Annotated[
+        str | None, option("KEY", "Which of the source's state dicts is the model.")
+    ] = None,
+    init_prefix: Annotated[
+        str | None,
+        option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),
+    ] = None,
     workers: options.Workers = None,
     local: options.Local = False,
     stop_at: options.StopAt = None,

@@ -61,7 +61,7 @@ Workers = Annotated[
     str | None,
     option("N|MIN:MAX", "How many Ray workers. A range is elastic. By default one per microbatch."),
 ]
-Local = Annotated[bool, flag("--local", "Run in this process, without Ray.")]
+Local = Annotated[bool, flag("--local", "Run in this process, or in torchrun's, without Ray.")]
 StopAt = Annotated[int | None, option("STEP", "Save and stop at this step. No schedule changes.")]
 StopAfter = Annotated[str | None, option("TIME", "Save and stop after this long, such as 3h50m.")]
 MaxFailures = Annotated[int, option("N", "Restarts allowed after workers die; -1 for no limit.")]

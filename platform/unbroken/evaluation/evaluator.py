@@ -256,10 +256,10 @@ def _attributes_restored(recipe: Recipe) -> Iterator[None]:
 
 
 def score_run(
-    location: str, changes: Mapping[str, Any], weights: str | None, step: str, report: EventSink
+    run: Run, changes: Mapping[str, Any], weights: str | None, step: int | str, report: EventSink
 ) -> dict[str, Any]:
     """`unbroken eval`: what a validation would log for a checkpoint, as `--json` prints it."""
-    loader = ModelLoader(Run(location), changes, needs_data=True)
+    loader = ModelLoader(run, changes, needs_data=True)
     is_default = "eval_features" not in changes and loader.config.settings.eval_features is None
     if is_default:
         loader.change({"eval_features": "pixels"})

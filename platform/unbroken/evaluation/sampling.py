@@ -116,23 +116,25 @@ def _cannot_score(samples: Samples) -> NoImagesError:
 
 
 def sample_to(
-    location: str,
-    out: str,
+    run: Run,
+    out: str | None,
     changes: Mapping[str, Any],
     *,
     count: int | None,
     weights: str | None,
-    step: str,
+    step: int | str,
     seed: int,
-    labels: str | None,
+    labels: str | Sequence[int | str] | None,
     prompts: Sequence[str],
     report: EventSink,
-) -> None:
-    """`unbroken sample`. It only reads the run, so the run may be live."""
+) -> Samples | None:
+    """`unbroken sample`. Without `out`, it returns the samples. The run may be live."""
     subject = "The number of prompts" if prompts and not count else "--count"
     count = count or len(prompts) or _DEFAULT_COUNT
-    write = sample_writer(out, count, subject)
-    loader = ModelLoader(Run(location), changes)
+    if out is None:
+        limits.SHOWN_SAMPLES.check(count, subject)
+    write = None if out is None else sample_writer(out, count, subject)
+    loader = ModelLoader(run, changes)
     check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
     if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
         raise InputError("preview_prompts is for training. Here, give --prompt or --prompts.")
@@ -145,9 +147,12 @@ def sample_to(
         require_sample(setup.recipe)
         classes = () if labels is None else _classes(labels, setup)
         sampler = Sampler(setup, setup.model.eval(), count, seed, classes, prompts)
+        if write is None:
+            return Samples.join(_with_progress(sampler, report))
         where = write(_with_progress(sampler, report))
     source = f"the {weights} weights of step {setup.recipe.step}"
     report(Info(f"Wrote {counted(count, 'sample')} from {source} to {where}"))
+    return None
 
 
 def _with_progress(sampler: Sampler, report: EventSink) -> Iterator[Samples]:
@@ -163,14 +168,16 @@ def _with_progress(sampler: Sampler, report: EventSink) -> Iterator[Samples]:
         report(Warned("Some of the audio was not finite, and is silent or clipped there."))
 
 
-def _classes(labels: str, setup: Setup) -> list[int]:
+def _classes(labels: str | Sequence[int | str], setup: Setup) -> list[int]:
     """Parse --labels, which has the classes' numbers or names."""
     count = setup.recipe.num_classes
     if not count:
         raise InputError("The model is not conditional, so it takes no --labels.")
     names = _class_names(setup)[:count]
     known = {str(i): i for i in range(count)} | {n: i for i, n in enumerate(names)}
-    words = [labels] if labels in known else [w.strip() for w in labels.strip("[]").split(",")]
+    if isinstance(labels, str):
+        labels = [labels] if labels in known else [w.strip() for w in labels.strip("[]").split(",")]
+    words = list(map(str, labels))
     for word in words:
         if word not in known:
             hint = "" if word.isdecimal() else did_you_mean(word, names)

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from unbroken.errors import InputError
 from unbroken.events import Event, EventSink, Warned
 from unbroken.numerics import local_device, numerics
 from unbroken.recipes.recipe import Recipe
+from unbroken.recipes.reference import recipe_given
 from unbroken.recipes.setup import Data, Setup
 from unbroken.run.run import Run
 from unbroken.settings.config import resolve
@@ -39,13 +41,15 @@ def load_model(
     step: int | str = "last",
     weights: str | None = None,
     device: torch.device | str | None = None,
+    recipe: str | Path | type[Recipe] | None = None,
 ) -> TrainedModel:
     """A run's model in eval mode, and its recipe. The global generators are left as they were.
 
     `step` is "last", "best" (the last if none was validated) or a step. `weights` is "raw", "ema",
     "ema2", ...: by default the first EMA, if there is one. `device` defaults to a GPU, if any.
+    `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
     """
-    loader = ModelLoader(Run(run_dir), {})
+    loader = ModelLoader(Run(run_dir, recipe_given(recipe)), {})
     target = local_device() if device is None else torch.empty(0, device=device).device
     name = weights or loader.weight_names[0]
     checkpoint = loader.read_checkpoint(step, [name], _warn)

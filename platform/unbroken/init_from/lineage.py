@@ -11,6 +11,7 @@ import xxhash
 from unbroken.errors import DamageError, InputError
 from unbroken.events import EventSink, ignore
 from unbroken.interop.opening import check_step, open_source
+from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import Source
 from unbroken.storage.location import Location, LocationLike, without_credentials
 from unbroken.weight_sets import check_weights_name
@@ -26,6 +27,8 @@ class InitOptions:
     init_ema: str | None = None
     init_partial: bool = False
     keep_progress: bool = False
+    init_key: str | None = None
+    init_prefix: str | None = None
 
     def __str__(self) -> str:
         words: list[str] = []
@@ -39,7 +42,13 @@ class InitOptions:
         """Choose the checkpoint, and read its shapes and counters."""
         step, weights_only = self.init_step or "last", not self.keep_progress
         return open_source(
-            self.init_from, report, step, weights_only=weights_only, shapes_only=True
+            self.init_from,
+            report,
+            step,
+            weights_only=weights_only,
+            shapes_only=True,
+            key=self.init_key,
+            prefix=self.init_prefix,
         )
 
 
@@ -50,10 +59,14 @@ def parse_init(
     ema: str | None,
     partial: bool,
     keep_progress: bool,
+    key: str | None = None,
+    prefix: str | None = None,
 ) -> InitOptions | None:
     which = None if step is None else str(step)
+    prefix = None if prefix is None else str(Rename.parse(prefix))
+    rest = weights, ema, partial, keep_progress, key, prefix
     if source is None:
-        if flags := str(InitOptions("", which, weights, ema, partial, keep_progress)):
+        if flags := str(InitOptions("", which, *rest)):
             raise InputError(f"{flags} needs --init-from SOURCE.")
         return None
     if not (text := os.fspath(source)):
@@ -67,7 +80,7 @@ def parse_init(
     for name in (weights, ema):
         check_weights_name(name)
     which = None if which == "last" else which
-    return InitOptions(Location.parse(text).portable(), which, weights, ema, partial, keep_progress)
+    return InitOptions(Location.parse(text).portable(), which, *rest)
 
 
 @dataclass(frozen=True)
@@ -95,6 +108,9 @@ class Lineage:
         found = dataclasses.asdict(self)
         options = found.pop("init")
         source = options.pop("init_from")
+        for key in ("init_key", "init_prefix"):  # so that the first release can read the rest
+            if options[key] is None:
+                del options[key]
         return {"source": source, **found, "first_step": self.first_step, "options": options}
 
     @classmethod
@@ -112,6 +128,8 @@ class Lineage:
                 weights_only=weights_only,
                 shapes_only=shapes_only,
                 lazily=not shapes_only,
+                key=self.init.init_key,
+                prefix=self.init.init_prefix,
             )
         except (InputError, DamageError) as error:
             problem = str(error)

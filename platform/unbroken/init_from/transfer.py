@@ -1,6 +1,5 @@
 """Building a new run's first checkpoint from its source, and reporting what was carried over."""
 
-import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -20,13 +19,13 @@ from unbroken.init_from.matching import (
     match_optimizer,
     match_weights,
 )
+from unbroken.init_from.renaming import fit_names
 from unbroken.interop.names import (
     Weights,
     in_order_of,
     merge_weights,
     optimizer_orders,
     tied_names,
-    wrapper_prefix,
 )
 from unbroken.interop.source import Source
 from unbroken.recipes.recipe import overrides
@@ -52,13 +51,10 @@ class StateTransfer:
         self._own_rows: dict[int, Rows] = {}  # by the id of what stands for them in `_initial`
         if state.layout.splits_weights:
             self._stand_in_for_split_weights(state)
-        # If the model's only child is called `module`, that name was stripped as a wrapper's.
-        if not source.native and (prefix := wrapper_prefix(self._initial)):
-            weights = {
-                kind: {prefix + name: value for name, value in named.items()}
-                for kind, named in source.weights.items()
-            }
-            source = dataclasses.replace(source, weights=weights)
+        renamings: list[str] = []
+        if not source.native:
+            source, renamings = fit_names(source, state.model, self._initial, not init.init_prefix)
+        self._account = [*source.account(), *renamings]
         self._source = source
         self._init = init
         self._state = state
@@ -115,7 +111,7 @@ class StateTransfer:
     def summary(self) -> list[str]:
         """What was carried over and what was not. Call `parts` first."""
         source = self._source
-        lines = [f"Carried over: {', '.join(self._carried)}."]
+        lines = [*self._account, f"Carried over: {', '.join(self._carried)}."]
         if self._missing:
             lines.append(f"Not in the source: {', '.join(self._missing)}.")
         lines += self._notes
@@ -179,6 +175,7 @@ class StateTransfer:
         if not self._init.init_partial:
             heading = f"The {name} weights of {self._source} do not fit the model:"
             advice = "Check the recipe's options, or add --init-partial to load what fits."
+            advice = " ".join([*self._account, advice])
             raise InputError("\n  ".join([heading, *lines]) + f"\n{advice}")
         heading = f"Of the {name} weights, these are not loaded:"
         self._report(Warned("\n  ".join([heading, *mismatch.lines(sys.maxsize)])))
@@ -220,7 +217,7 @@ class StateTransfer:
             return None
         names = state.optimized_names(part)
         everything = names_of(state.model, state.model.parameters())
-        weights = next(iter(source.weights.values()))
+        weights = source.first_weights
         guesses = optimizer_orders(names, self._initial, weights)
         guesses += [in_order_of(weights, [group]) for group in (self._trainable, everything)]
         try:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unbroken.errors import InputError
-from unbroken.interop.files import FILE_SUFFIXES
+from unbroken.interop.files import FILE_SUFFIXES, OTHER_SUFFIXES
+from unbroken.interop.folders import is_one_checkpoint, may_be_weights
 from unbroken.interop.layouts import DEEPSPEED, FIVE_FILE, SPLIT
 from unbroken.run.run import Kind, kind_of
 from unbroken.storage.folder import Folder
@@ -24,6 +25,8 @@ _SERIES = [
         r"(?:restart_latest|checkpoint(?:_step(?P<number>\d+))?)\.pt",
         r"(?:(?P<tag>best|last)[^/]*|(?P<number>\d+)_)snapshot\.pth",
         rf"(?:(?:[^/]*?(?P<number>\d+)[^/\d]*|[^/]+)/)?{re.escape(DEEPSPEED)}",
+        r"checkpoint[-_](?P<number>\d+)",
+        r"(?:(?P<tag>last)|epoch=\d+-step=(?P<number>\d+))\.ckpt",
     )
 ]
 
@@ -44,15 +47,16 @@ class Candidate:
     number: int | None = None  # from the name; it orders a series, but need not be the step
     tag: str | None = None  # best or last
     is_native: bool = False
+    is_second_choice: bool = False  # a .bin or .ckpt, which counts only if there is nothing else
 
 
 def find_series(folder: Folder, runs_below: bool) -> list[Candidate]:
     """The checkpoints of the one training in `folder`."""
     found = list(_search(folder, "", _DEPTH))
+    found = [candidate for candidate in found if not candidate.is_second_choice] or found
     if not found:
-        raise NoCheckpointError(
-            str(folder), f"it has no file that ends in {', '.join(FILE_SUFFIXES)}"
-        )
+        suffixes = ", ".join((*FILE_SUFFIXES, *OTHER_SUFFIXES))
+        raise NoCheckpointError(str(folder), f"it has no file that ends in {suffixes}")
     if not runs_below and all(candidate.is_native for candidate in found):
         below = listed([candidate.path for candidate in found], 20)
         raise NoCheckpointError(str(folder), f"look further down, at {below}")
@@ -94,13 +98,17 @@ def _search(folder: Folder, prefix: str, depth: int) -> Iterator[Candidate]:
         yield Candidate(prefix.rstrip("/"), home=prefix, is_native=True)
         return
     entries = folder.list(prefix.rstrip("/"))
+    if prefix and is_one_checkpoint(entries):
+        is_plain = any(name.endswith(FILE_SUFFIXES) for name in entries)
+        yield replace(_classify(prefix.rstrip("/")), is_second_choice=not is_plain)
+        return
     for name, entry in sorted(entries.items()):
         if name.startswith("."):
             continue
         if entry.is_folder and depth:
             yield from _search(folder, f"{prefix}{name}/", depth - 1)
         elif not entry.is_folder and _is_main_file(name, entries):
-            yield _classify(prefix + name)
+            yield replace(_classify(prefix + name), is_second_choice=name.endswith(OTHER_SUFFIXES))
 
 
 def _is_main_file(name: str, siblings: Collection[str]) -> bool:
@@ -110,7 +118,8 @@ def _is_main_file(name: str, siblings: Collection[str]) -> bool:
         return match[2] == ("model" if has_model else "model-ema")
     if name == SPLIT["ema"]:
         return SPLIT["raw"] not in siblings
-    return name.endswith(FILE_SUFFIXES) and (DEEPSPEED not in siblings or name == DEEPSPEED)
+    is_saved = name.endswith((*FILE_SUFFIXES, *OTHER_SUFFIXES)) and may_be_weights(name)
+    return is_saved and (DEEPSPEED not in siblings or name == DEEPSPEED)
 
 
 def _classify(path: str) -> Candidate:

@@ -23,7 +23,7 @@ from unbroken.interop.output import Encoder, check_overwrites, write_files
 from unbroken.interop.source import Source
 from unbroken.numerics import numerics
 from unbroken.randomness import CPU
-from unbroken.recipes.reference import find_recipe
+from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import require_fit_for_output
 from unbroken.settings.bounds import check_counts
@@ -48,6 +48,8 @@ def export(
     layout: str | None = None,
     overwrite: bool = False,
     trainable: list[str] | None = None,
+    key: str | None = None,
+    prefix: str | None = None,
 ) -> None:
     """`weights` chooses what goes in the single file, or in the EMA file of a `layout`."""
     check_weights_name(weights)
@@ -56,7 +58,9 @@ def export(
         for name in names:
             require_fit_for_output(folder, name)
         weights_only = layout != "five-file"
-        source = open_source(location, report, step, weights_only=weights_only, lazily=True)
+        source = open_source(
+            location, report, step, weights_only=weights_only, lazily=True, key=key, prefix=prefix
+        )
         check_overwrites(folder, names, overwrite, source.files)
 
         default = source.named_by_path or ("raw" if source.layout == "bare" else "ema")
@@ -71,6 +75,8 @@ def export(
             encoders = [partial(encode, state)]
         files = {name: encoder for name, encoder in zip(names, encoders, strict=True) if encoder}
         write_files(folder, files, names)
+    for sentence in source.account():
+        report(Info(sentence))
     if layout:
         report(Info(f"Wrote {source} to {folder}: {listed(reversed(files))}"))
     else:
@@ -134,9 +140,9 @@ def _safetensors_file(weights: Weights) -> bytes:
         raise InputError(f"safetensors cannot hold {error}. Export a .pt instead.") from None
 
 
-def trainable_names_of(recipe_name: str, given: Mapping[str, Any]) -> list[str]:
+def trainable_names_of(recipe: RecipeReference, given: Mapping[str, Any]) -> list[str]:
     """For `--recipe`: the names of the parameters that it trains, in their order."""
-    recipe_type = find_recipe(recipe_name).load()
+    recipe_type = recipe.load()
     config = resolve(recipe_type.Options, recipe_type.defaults, given)
     check_counts(config.settings, {})
     with numerics(config.settings, CPU):

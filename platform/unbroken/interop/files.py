@@ -7,7 +7,8 @@ import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -18,13 +19,15 @@ import xxhash
 
 from unbroken import limits
 from unbroken.errors import InputError
+from unbroken.events import EventSink, Warned, ignore
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
-from unbroken.wording import printable
+from unbroken.wording import listed, printable
 
 FileFormat = Literal["zip", "legacy", "safetensors"]
 
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th")
+OTHER_SUFFIXES = (".bin", ".ckpt")  # these are read too, but other programs use them as well
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _CHUNK = 2**24
@@ -43,14 +46,41 @@ _SAFE_GLOBALS: list[Any] = [
 ]
 
 
+class _UnsafeError(InputError):
+    """The file holds more than tensors and plain values."""
+
+
 class CheckpointFiles:
     """Loads the files of one checkpoint, and remembers which they were."""
 
-    def __init__(self, folder: Folder, shapes_only: bool) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        shapes_only: bool,
+        weights_only: bool = False,
+        report: EventSink = ignore,
+    ) -> None:
         """With `shapes_only`, large tensors in a bucket are not downloaded, and read as 0."""
-        self.folder = folder
-        self._shapes_only = shapes_only
+        self.folder, self.report = folder, report
+        self._shapes_only, self._weights_only = shapes_only, weights_only
         self.fingerprints: dict[str, str] = {}
+        self.unloaded: list[str] = []  # the classes and functions that stand-ins have replaced
+        self.are_in_order = True  # safetensors sorts its names
+
+    def load_extra(self, name: str, is_needed: bool = True) -> Any:
+        """A file without weights. None if it is damaged, and the caller can do without it."""
+        try:
+            return self.load(name, shapes_only=self._weights_only)
+        except InputError as error:
+            if is_needed and not self._weights_only:
+                raise
+            self.report(Warned(f"{error} The weights do not need it."))
+            return None
+
+    def refuse_if_unloaded(self, shown: str) -> None:
+        """For when no weights were found, since they may be in such an object."""
+        if self.unloaded:
+            raise _unsafe_error(f"{shown} asks for {listed(self.unloaded, 3)}")
 
     def load(self, name: str, shapes_only: bool = False) -> Any:
         shown = printable(self.folder.show(name))
@@ -61,16 +91,17 @@ class CheckpointFiles:
             # A zip lists each tensor's checksum. Other formats go by size and time, to save a read.
             checks = [e.CRC for e in entries if e.CRC] or (self.folder.stamp(name) or ())[:2]
             self.fingerprints[name] = xxhash.xxh3_128_hexdigest(str([size, *checks]).encode())
+            self.are_in_order &= kind != "safetensors"
             mappable = kind == "zip" and not any(entry.compress_type for entry in entries)
             if isinstance(self.folder, DiskFolder):
-                return _load_local(self.folder.path / name, kind, mappable, shown)
+                return _load_local(self.folder.path / name, kind, mappable, shown, self.unloaded)
             holes = (
                 _tensor_ranges(file, size, kind, entries)
                 if shapes_only or self._shapes_only
                 else []
             )
             with _local_copy(file, size, holes) as copy:
-                return _load_local(copy, kind, mappable, shown)
+                return _load_local(copy, kind, mappable, shown, self.unloaded)
 
 
 def _detect_format(file: IO[bytes], size: int, shown: str) -> FileFormat:
@@ -145,8 +176,20 @@ def _local_copy(file: IO[bytes], size: int, holes: list[range]) -> Iterator[Path
         yield Path(copy.name)
 
 
-def _load_local(path: Path, kind: FileFormat, mappable: bool, shown: str) -> Any:
-    content = _parse(path, kind, mappable, shown)
+def _load_local(
+    path: Path, kind: FileFormat, mappable: bool, shown: str, unloaded: list[str]
+) -> Any:
+    try:
+        content = _parse(path, kind, mappable, shown)
+    except _UnsafeError as refusal:  # trainers save their settings, paths and the like too
+        try:
+            names = sorted(set(_globals_in(path)))
+            content = _parse(path, kind, mappable, shown, [(_StandIn, name) for name in names])
+        except (InputError, ValueError, RuntimeError, pickle.UnpicklingError):
+            raise refusal from None
+        if not content:
+            raise refusal from None
+        unloaded += [name for name in names if name not in unloaded]
     # A tensor with a stride of 0 repeats what is stored, and takes its full size once it is copied.
     repeated = (
         max(t.numel() * t.itemsize - t.untyped_storage().nbytes(), 0)
@@ -154,6 +197,18 @@ def _load_local(path: Path, kind: FileFormat, mappable: bool, shown: str) -> Any
     )
     limits.REPEATED_BYTES.check(sum(repeated), shown)
     return content
+
+
+class _StandIn:
+    """Takes the place of any class or function. It gives a dict, which can take its items."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def _globals_in(path: Path) -> list[str]:
+    with torch.serialization.safe_globals(_SAFE_GLOBALS):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
 
 
 def _dense_tensors(content: Any) -> Iterator[torch.Tensor]:
@@ -173,12 +228,14 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _parse(path: Path, kind: FileFormat, mappable: bool, shown: str) -> Any:
+def _parse(
+    path: Path, kind: FileFormat, mappable: bool, shown: str, more: Sequence[Any] = ()
+) -> Any:
     try:
         if kind == "safetensors":
             return safetensors.torch.load_file(path)
         with (
-            torch.serialization.safe_globals(_SAFE_GLOBALS),
+            torch.serialization.safe_globals([*_SAFE_GLOBALS, *more]),
             warnings.catch_warnings(action="ignore"),
         ):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
@@ -200,7 +257,7 @@ def _truncated_error(shown: str, detail: str = "") -> InputError:
 
 
 def _unsafe_error(finding: str) -> InputError:
-    return InputError(
+    return _UnsafeError(
         f"{finding}, which could run code, so it is not loaded. "
         "Where you trust it, torch.save it again with state dicts and plain values only."
     )

@@ -1,19 +1,18 @@
-"""Recognising and reading the checkpoint layouts of other trainers."""
+"""The layouts that have a name: which files make them up, and where they keep their counters."""
 
 import contextlib
 import json
-import math
-import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
+from unbroken.events import Warned
+from unbroken.interop.contents import AmbiguousKeyError, first_count, read_contents, score_of
 from unbroken.interop.files import CheckpointFiles
-from unbroken.interop.names import Weights, strip_wrappers, wrapper_prefix
+from unbroken.interop.folders import MODEL_FILE, files_left, read_folder, read_model
+from unbroken.interop.prefixes import names_an_average
 from unbroken.interop.source import Source
 from unbroken.wording import listed, printable
 
@@ -21,80 +20,122 @@ FIVE_FILE = re.compile(r"(.+)-(model|model-ema|opt|sched|scaler)\.th")
 SPLIT = {"raw": "pytorch_model_module.pt", "ema": "pytorch_model_ema.pt"}
 DEEPSPEED = "mp_rank_00_model_states.pt"
 
+_UNAVERAGED = "current_model_state"  # Lightning's WeightAveraging puts the average in state_dict
 
-def read_layout(files: CheckpointFiles, name: str, weights_only: bool, report: EventSink) -> Source:
-    """The checkpoint that the file `name` is, or is part of."""
+
+def read_layout(files: CheckpointFiles, name: str, key: str | None) -> Source:
+    """The checkpoint that the file `name` is, or is part of. Without a name, the folder."""
+    with _explaining(files, name):
+        if not name:
+            source = _folder(files, key)
+        elif match := FIVE_FILE.fullmatch(name):
+            source = _five_file(files, match[1], key)
+        elif name in SPLIT.values():
+            content = _weight_files(files, {"model": SPLIT["raw"], "ema": SPLIT["ema"]})
+            source = replace(read_contents(content, key), layout="split", keys={})
+        else:
+            source = _one_file(files, name, key)
+    has_own_folder = not name or name == DEEPSPEED or MODEL_FILE.fullmatch(name)
+    objects = [f"objects of {listed(files.unloaded)}"] if files.unloaded else []
+    unread = (*source.unread, *(files_left(files) if has_own_folder else ()), *objects)
+    step = source.updates if source.step is None else source.step
+    return replace(source, step=step, unread=unread, is_in_order=files.are_in_order)
+
+
+@contextlib.contextmanager
+def _explaining(files: CheckpointFiles, name: str) -> Iterator[None]:
+    shown = printable(files.folder.show(name))
     try:
-        if match := FIVE_FILE.fullmatch(name):
-            return _five_file(files, match[1], weights_only, report)
-        if name in SPLIT.values():
-            return Source("split", _weight_files(files, SPLIT))
-        return _one_file(files, name)
+        yield
+    except AmbiguousKeyError as error:
+        raise InputError(f"{shown} {error}") from None
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        files.refuse_if_unloaded(shown)
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        shown = printable(files.folder.show(name))
         raise InputError(f"{shown} is in no known layout: {printable(cause)}.") from None
 
 
-def _one_file(files: CheckpointFiles, name: str) -> Source:
-    content = files.load(name)
-    folder_name = files.folder.show("_").split("/")[-2]
+def _folder(files: CheckpointFiles, key: str | None) -> Source:
+    content = read_folder(files, key)
+    source = read_contents(content, key)
+    is_plain = content.keys() == {"model"}
+    return replace(source, layout="bare", keys={}) if is_plain else replace(source, layout="folder")
+
+
+def _one_file(files: CheckpointFiles, name: str, key: str | None) -> Source:
+    content = read_model(files, name) if MODEL_FILE.fullmatch(name) else files.load(name)
     if not isinstance(content, Mapping):
         raise TypeError(f"it holds a {type(content).__name__}, not a dict")
-    nested = [str(key) for key, value in content.items() if isinstance(value, Mapping)]
-    if "model_state_dict" in nested:
-        return _restart(content)
-    if "module" in nested:
-        if name == DEEPSPEED and content.get("mp_world_size", 1) != 1:
-            raise ValueError("it is one shard of a model-parallel checkpoint; merge them first")
-        return _deepspeed(content, folder_name)
-    if "model" in nested and "ema" in nested and "shadow_params" in content["ema"]:
-        return _score_sde(content)
-    stages = [key.removesuffix("_model") for key in nested if key.endswith("_model")]
-    if "global_step" in content and (len(stages) == 1 or folder_name in stages):
-        return _staged(content, stages[0] if len(stages) == 1 else folder_name)
-    return Source("bare", {"raw": _weights(content)})
+    if name == DEEPSPEED and content.get("mp_world_size", 1) != 1:
+        raise ValueError("it is one shard of a model-parallel checkpoint; merge them first")
+
+    def is_average(each: str) -> bool:
+        return names_an_average(each) or (each == "state_dict" and _UNAVERAGED in content)
+
+    folder_name = files.folder.show("_").split("/")[-2]
+    stages = [each for each in map(str, content) if each.endswith("_model")]
+    favourites = [f"{folder_name}_model", *stages * (len(stages) == 1)] * ("global_step" in content)
+    source = read_contents(content, key, [*favourites, _UNAVERAGED], is_average)
+    if source.layout == "bare":
+        return source
+    epoch = first_count(content, ["epoch"])
+    source = replace(source, epoch=None if epoch is None else epoch + 1)
+    model, own_step = source.keys.get("raw", ""), first_count(content, ["step", "global_step"])
+
+    if model == "model_state_dict":
+        examples = first_count(content, ["cur_nimg"])
+        step = source.step if own_step is None else own_step
+        return replace(source, layout="restart-v1", step=step, epoch=epoch, examples=examples)
+    if model == "module":
+        return _deepspeed(source, content, folder_name)
+    if model == "model" and source.unnamed_ema is not None:
+        return replace(source, layout="score-sde", step=own_step)
+    if model in stages and "global_step" in content:
+        best = content.get("best_score")
+        best = best.get(model.removesuffix("_model")) if isinstance(best, Mapping) else best
+        return replace(source, layout="staged", best_score=score_of(best))
+    return replace(source, layout="lightning") if "pytorch-lightning_version" in content else source
 
 
-def _five_file(
-    files: CheckpointFiles, prefix: str, weights_only: bool, report: EventSink
-) -> Source:
-    def part(name: str) -> Any:
-        if not files.folder.stamp(path := f"{prefix}-{name}.th"):
-            return None
-        try:
-            return files.load(path, shapes_only=weights_only)
-        except InputError as error:
-            if not weights_only:
-                raise
-            report(Warned(f"{error} The weights do not need it."))
-            return None
+def _deepspeed(source: Source, content: Mapping[str, Any], tag: str) -> Source:
+    """Its optimizer is in other files, or holds flattened groups."""
+    counted = first_count(content, ["global_steps"])  # DeepSpeed's own, which a restart may reset
+    step = first_count(content, ["steps"])
+    if step is None:
+        number = re.fullmatch(r"(\d+)(\.pt)?", tag)
+        step = int(number[1]) if number else counted
+    examples = first_count(content, ["global_samples"]) if counted == step else None
+    return replace(source.without_optimizer(), layout="deepspeed", step=step, examples=examples)
 
-    weights = _weight_files(files, {"raw": f"{prefix}-model.th", "ema": f"{prefix}-model-ema.th"})
-    if not weights:
+
+def _five_file(files: CheckpointFiles, prefix: str, key: str | None) -> Source:
+    names = {part: f"{prefix}-{part}.th" for part in ("model", "model-ema")}
+    if not (content := _weight_files(files, names)):
         raise ValueError(f"there is no {prefix}-model.th beside it")
-    optimizer, scheduler = _optimizer(part("opt")), part("sched")
-    step = _count((scheduler or {}).get("last_epoch"))
-    moments = optimizer["state"].values() if optimizer else ()
-    updates = max((int(state["step"]) for state in moments if "step" in state), default=None)
-    if None not in (step, updates) and step != updates:
-        report(
+    for part in ("opt", "sched", "scaler"):
+        if files.folder.stamp(path := f"{prefix}-{part}.th"):
+            content[part] = files.load_extra(path)
+    source = read_contents(content, key)
+    step = first_count(scheduler := content.get("sched") or {}, ["last_epoch"])
+    if None not in (step, source.updates) and step != source.updates:
+        files.report(
             Warned(
                 f"{printable(prefix)}-sched.th is at step {step}, but the optimizer is at step "
-                f"{updates}. Unless updates were skipped, the files are from different saves."
+                f"{source.updates}. Unless updates were skipped, the files are from different "
+                "saves."
             )
         )
     rows = _training_rows(files.folder.read_if_present(f"{prefix}-log.jsonl") or b"")
-    scores = [_score(row.get("best_fid")) for row in rows]
-    return Source(
-        "five-file",
-        weights,
-        step=updates if step is None else step,
-        epoch=_epoch_from_one(rows[-1].get("epoch")) if rows else None,
+    scores = [score_of(row.get("best_fid")) for row in rows]
+    epoch = first_count(rows[-1], ["epoch"]) if rows else None
+    return replace(
+        source,
+        layout="five-file",
+        keys={},
+        step=step,
+        epoch=None if epoch is None else epoch + 1,
         best_score=min((score for score in scores if score is not None), default=None),
-        optimizer=optimizer,
-        scheduler=scheduler,
-        scaler=_scaler(part("scaler")),
+        scheduler=scheduler or content.get("sched"),
     )
 
 
@@ -107,109 +148,5 @@ def _training_rows(log: bytes) -> list[dict[str, Any]]:
     return rows
 
 
-def _score_sde(content: Mapping[str, Any]) -> Source:
-    averages = list(content["ema"]["shadow_params"])
-    if not all(isinstance(average, Tensor) for average in averages):
-        raise TypeError("its shadow_params are not tensors")
-    return Source(
-        "score-sde",
-        {"raw": _weights(content["model"])},
-        unnamed_ema=averages,
-        step=_count(content.get("step")),
-        optimizer=_optimizer(content.get("optimizer")),
-        scaler=_scaler(content.get("scaler")),
-    )
-
-
-def _staged(content: Mapping[str, Any], stage: str) -> Source:
-    best = content.get("best_score")
-    return Source(
-        "staged",
-        {"raw": _weights(content[f"{stage}_model"])},
-        step=_count(content["global_step"]),
-        epoch=_epoch_from_one(content.get("epoch")),
-        best_score=_score(best.get(stage) if isinstance(best, Mapping) else best),
-        optimizer=_optimizer(content.get(f"{stage}_opt")),
-        scaler=_scaler(content.get(f"{stage}_scaler")),
-    )
-
-
-def _deepspeed(content: Mapping[str, Any], tag: str) -> Source:
-    counted = _count(content.get("global_steps"))  # DeepSpeed's count, which a restart may reset
-    step = _count(content.get("steps"))
-    if step is None:
-        number = re.fullmatch(r"(\d+)(\.pt)?", tag)
-        step = int(number[1]) if number else counted
-    return Source(
-        "deepspeed",
-        _raw_and_ema(content["module"], content.get("ema")),
-        step=step,
-        epoch=_epoch_from_one(content.get("epoch")),
-        examples=_count(content.get("global_samples")) if counted == step else None,
-    )
-
-
-def _restart(content: Mapping[str, Any]) -> Source:
-    return Source(
-        "restart-v1",
-        _raw_and_ema(content["model_state_dict"], content.get("ema_state_dict")),
-        step=_count(content.get("step")),
-        epoch=_count(content.get("epoch")),
-        examples=_count(content.get("cur_nimg")),
-        optimizer=_optimizer(content.get("optimizer_state_dict")),
-    )
-
-
-def _weight_files(files: CheckpointFiles, names: Mapping[str, str]) -> dict[str, Weights]:
-    present = {kind: name for kind, name in names.items() if files.folder.stamp(name)}
-    return {kind: _weights(files.load(name)) for kind, name in present.items()}
-
-
-def _raw_and_ema(raw: Any, ema: Any) -> dict[str, Weights]:
-    return {"raw": _weights(raw), **({"ema": _weights(ema)} if ema else {})}
-
-
-def _weights(state: Any) -> Weights:
-    if not isinstance(state, Mapping) or not state:
-        raise TypeError("it has no weights where they belong")
-    for name, value in state.items():
-        if not isinstance(name, str) or not (
-            isinstance(value, Tensor) or name.endswith("_extra_state")
-        ):
-            raise TypeError(f"expected tensors by name, and found the keys {listed(state)}")
-        if getattr(value, "is_meta", False):
-            raise ValueError(f"{name} was saved without its values")
-    return strip_wrappers(state)
-
-
-def _optimizer(state: Any) -> dict[str, Any] | None:
-    if state is None:
-        return None
-    groups = [{**group, "params": list(group["params"])} for group in state["param_groups"]]
-    prefix = wrapper_prefix([name for group in groups for name in group.get("param_names", ())])
-    for group in groups:
-        if "param_names" in group:
-            names = zip(group["param_names"], group["params"], strict=True)
-            group["param_names"] = [name.removeprefix(prefix) for name, _ in names]
-    moments = {index: dict(values) for index, values in state["state"].items()}
-    return {"state": moments, "param_groups": groups}
-
-
-def _scaler(state: Any) -> dict[str, Any] | None:
-    return None if state is None else dict(state)  # a scaler that is off saves an empty dict
-
-
-def _count(value: Any) -> int | None:
-    if value is None:
-        return None
-    if (count := int(value) if isinstance(value, float) else operator.index(value)) < 0:
-        raise ValueError(f"it has a counter of {count}")
-    return count
-
-
-def _epoch_from_one(epoch: Any) -> int | None:
-    return None if epoch is None else operator.index(epoch) + 1
-
-
-def _score(value: Any) -> float | None:
-    return float(value) if value is not None and math.isfinite(float(value)) else None
+def _weight_files(files: CheckpointFiles, names: Mapping[str, str]) -> dict[str, Any]:
+    return {key: files.load(name) for key, name in names.items() if files.folder.stamp(name)}

@@ -1,6 +1,7 @@
 """Parameter names: removing wrappers' prefixes, and naming tensors that were saved as lists."""
 
 import copy
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,22 +12,28 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 Weights = Mapping[str, Any]
 NameGroups = Sequence[Sequence[str]]  # parameter names, as an optimizer groups them
 
-_WRAPPERS = ("module.", "_orig_mod.")
+# What torch.compile, activation checkpointing and FSDP put into names. No layer is called so.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_PARALLEL = "module."
 _STATISTICS = ("running_mean", "running_var")
 
 
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def wrapper_prefix(names: Collection[str]) -> str:
-    """The prefix that wrappers put on all `names`. If only some have `module.`, it is a layer."""
-    for wrapper in _WRAPPERS:
-        if names and all(name.startswith(wrapper) for name in names):
-            return wrapper + wrapper_prefix([name.removeprefix(wrapper) for name in names])
+    """What DDP has put before all `names`. If only some have `module.`, it may be a layer."""
+    if names and all(name.startswith(_PARALLEL) for name in names):
+        return _PARALLEL + wrapper_prefix([name.removeprefix(_PARALLEL) for name in names])
     return ""
 
 
 def strip_wrappers(weights: Weights) -> Weights:
-    plain = OrderedDict(weights)
+    plain = OrderedDict((plain_name(name), value) for name, value in weights.items())
     if metadata := getattr(weights, "_metadata", None):
-        plain._metadata = OrderedDict(metadata)  # type: ignore[attr-defined]
+        paths = ((plain_name(f"{path}.").removesuffix("."), v) for path, v in metadata.items())
+        plain._metadata = OrderedDict(paths)  # type: ignore[attr-defined]
     if prefix := wrapper_prefix(plain):
         consume_prefix_in_state_dict_if_present(plain, prefix)
     return plain

@@ -22,8 +22,10 @@ from unbroken.interop.candidates import (
     tagged_latest,
 )
 from unbroken.interop.files import CheckpointFiles
+from unbroken.interop.folders import is_one_checkpoint
 from unbroken.interop.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.interop.names import NameGroups
+from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import NATIVE, Source
 from unbroken.run.run import Kind, checkpoints_in, kind_of
 from unbroken.settings.config import PREFIX
@@ -43,6 +45,8 @@ def open_source(
     shapes_only: bool = False,
     runs_below: bool = True,
     lazily: bool = False,
+    key: str | None = None,
+    prefix: str | None = None,
 ) -> Source:
     """Open a file, a folder, a five-file prefix, or one of our runs or checkpoints.
 
@@ -50,15 +54,18 @@ def open_source(
     With `shapes_only`, only shapes and counters are valid: large tensors are not downloaded.
     With `runs_below`, a folder stands for the one run of ours that lies further down in it.
     With `lazily`, the tensors in a sharded checkpoint are left to `read_tensors`.
+    `key` says which state dict is the model, and `prefix` which of its names.
     """
     check_step(step)
     folder = open_folder(location)
     with os_errors_as_input(f"Cannot read {folder}"):
-        opener = _SourceOpener(step, weights_only, shapes_only, runs_below, lazily, report)
+        opener = _SourceOpener(step, weights_only, shapes_only, runs_below, lazily, key, report)
         source = opener.open(folder)
     if step and step.isdecimal() and source.step != int(step):
         raise InputError(f"{source} is not a checkpoint of step {step}.")
-    return source
+    if key is not None and source.native:
+        raise InputError(f"{source} is a run's checkpoint, which has no keys. Choose its weights.")
+    return source if prefix is None else source.renamed(Rename.parse(prefix))
 
 
 def check_step(step: str | None) -> None:
@@ -73,16 +80,19 @@ class _SourceOpener:
     shapes_only: bool
     runs_below: bool
     lazily: bool
+    key: str | None
     report: EventSink
 
     def open(self, place: Folder) -> Source:
         if place.stamp(""):
             return self._warn_if_best_asked(place, self._open_file(*open_parent(place.location)))
-        if place.list():
+        if listing := place.list():
             if (kind := kind_of(place)) in NATIVE_KINDS:
                 source = self._read_native(place, kind)
                 is_single = kind is Kind.CHECKPOINT
                 return self._warn_if_best_asked(place, source) if is_single else source
+            if is_one_checkpoint(listing):
+                return self._warn_if_best_asked(place, self._read_foreign(place, ""))
             return self._read(place, self._choose(place, find_series(place, self.runs_below)))
         folder, prefix = open_parent(place.location)
         for name in (f"{prefix.removesuffix('-')}-{part}.th" for part in ("model", "model-ema")):
@@ -124,9 +134,11 @@ class _SourceOpener:
     def _read(self, root: Folder, path: str) -> Source:
         if not root.stamp(path):
             return self.open(root.child(path))
-        folder, name = open_parent(root.child(path).location)
-        files = CheckpointFiles(folder, self.shapes_only)
-        source = read_layout(files, name, self.weights_only, self.report)
+        return self._read_foreign(*open_parent(root.child(path).location))
+
+    def _read_foreign(self, folder: Folder, name: str) -> Source:
+        files = CheckpointFiles(folder, self.shapes_only, self.weights_only, self.report)
+        source = read_layout(files, name, self.key)
         fingerprints = {folder.show(file): digest for file, digest in files.fingerprints.items()}
         return dataclasses.replace(source, location=folder.uri(name), files=fingerprints)
 
@@ -144,25 +156,25 @@ class _SourceOpener:
         if len(series) == 1:
             return series[0].path
         if self.step and self.step.isdecimal():
-            return _at_step(folder, series, int(self.step))
+            return _at_step(folder, series, int(self.step), self.key)
         if last := tagged("last") or tagged_latest(folder, series[0].home):
             return last
         newest = max(series, key=lambda candidate: candidate.number or 0)
         # A file without a number, such as restart_latest.pt, may be newer than the numbered ones.
         paths = [c.path for c in series if c.number is None or c is newest]
-        return max(paths, key=lambda path: _rank(folder, path))
+        return max(paths, key=lambda path: _rank(folder, path, self.key))
 
 
-def _rank(folder: Folder, path: str) -> tuple[int, bool]:
+def _rank(folder: Folder, path: str, key: str | None) -> tuple[int, bool]:
     """A sort key: the checkpoint's step, and then whether it has an optimizer."""
-    source = open_source(folder.child(path).location, ignore, shapes_only=True)
+    source = open_source(folder.child(path).location, ignore, shapes_only=True, key=key)
     return source.step or 0, source.optimizer is not None
 
 
-def _at_step(folder: Folder, series: list[Candidate], step: int) -> str:
+def _at_step(folder: Folder, series: list[Candidate], step: int, key: str | None) -> str:
     likely = [c.path for c in series if c.number in (None, step)]
     for paths in (likely, [candidate.path for candidate in series]):
-        ranks = {path: _rank(folder, path) for path in paths}
+        ranks = {path: _rank(folder, path, key) for path in paths}
         if matching := [path for path in paths if ranks[path][0] == step]:
             return max(matching, key=ranks.__getitem__)
     steps = listed(sorted({found for found, _ in ranks.values()}), 20)
@@ -222,8 +234,7 @@ def _with_param_names(optimizer: Any, names: NameGroups | None) -> Mapping[str, 
 def describe_source(location: LocationLike, report: EventSink) -> dict[str, Any]:
     """What `status` shows, as JSON values. Of a series, it shows the one that `export` takes."""
     source = open_source(location, report, shapes_only=True, runs_below=False)
-    weights = next(iter(source.weights.values()))
-    tensors = [value for value in weights.values() if isinstance(value, Tensor)]
+    tensors = [value for value in source.first_weights.values() if isinstance(value, Tensor)]
     others = {
         "optimizer": source.optimizer,
         "scaler": source.scaler,
@@ -237,6 +248,8 @@ def describe_source(location: LocationLike, report: EventSink) -> dict[str, Any]
         "examples": source.examples,
         "best_score": source.best_score,
         "parts": [*source.weight_names, *(name for name, state in others.items() if state)],
+        "keys": dict(source.keys),
+        "not_read": source.not_read,
         "tensors": len(tensors),
         "elements": sum(tensor.numel() for tensor in tensors),
     }

@@ -19,6 +19,7 @@ from unbroken.events import EventSink, Info, Warned
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.output import check_overwrites, entries_beside, write_files
 from unbroken.randomness import CPU
+from unbroken.recipes.reference import RecipeReference
 from unbroken.run.layout import RECORD, require_fit_for_output
 from unbroken.run.run import Run
 from unbroken.storage import open_folder
@@ -42,13 +43,14 @@ def export_pretrained(
     step: str | None = None,
     overwrite: bool = False,
     changes: Mapping[str, Any] | None = None,
+    recipe: RecipeReference | None = None,
 ) -> None:
     check_weights_name(weights)
     folder = open_folder(out)
     if (name := folder.location.name).endswith(FILE_SUFFIXES):
         raise InputError(f"--layout pretrained writes several files, so give a folder, not {name}.")
     require_fit_for_output(folder, _CONFIGS[0])
-    loader = ModelLoader(_open_run(location), changes or {})
+    loader = ModelLoader(_open_run(location, recipe), changes or {})
     if weights is None or weights == "ema":
         weights = loader.default_weights(report)
     checkpoint = loader.read_checkpoint(step or "last", [weights], report)
@@ -64,8 +66,8 @@ def export_pretrained(
     report(Info(f"Wrote {source} to {folder}: {listed(reversed(names))}"))
 
 
-def _open_run(location: LocationLike) -> Run:
-    run = Run(location)
+def _open_run(location: LocationLike, recipe: RecipeReference | None) -> Run:
+    run = Run(location, recipe)
     with read_errors_as_input(run.folder):
         if not run.folder.stamp(RECORD):
             raise InputError(

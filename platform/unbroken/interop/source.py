@@ -1,9 +1,10 @@
 """`Source`: the contents of a checkpoint, whichever trainer wrote it."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from unbroken.interop.names import (
     pairings,
     tied_names,
 )
+from unbroken.interop.prefixes import Rename
 from unbroken.wording import listed, printable
 
 NATIVE = "unbroken"  # the layout of our own checkpoints
@@ -40,6 +42,12 @@ class Source:
     scaler: Mapping[str, Any] | None = None  # empty if loss scaling was off
     native: Checkpoint | None = None  # set if Unbroken wrote the checkpoint
 
+    keys: Mapping[str, str] = field(default_factory=dict)  # where `raw`, `ema`, ... were found
+    inner_ema: str | None = None  # the prefix under which `raw` holds `ema` too
+    undecided_optimizers: Mapping[str, Any] = field(default_factory=dict)  # by key
+    unread: tuple[str, ...] = ()  # the files, keys and names that are there and are left out
+    is_in_order: bool = True  # whether the weights are in their model's order
+
     location: str = ""  # opens exactly this checkpoint again
     files: dict[str, str] = field(default_factory=dict)  # the fingerprint of each file, by its path
     named_by_path: str | None = None  # "ema" if the user gave the path of the EMA's file, and so on
@@ -51,6 +59,108 @@ class Source:
     @property
     def weight_names(self) -> list[str]:
         return [*self.weights, *(["ema"] if self.unnamed_ema else [])]
+
+    @property
+    def first_weights(self) -> Weights:
+        return next(iter(self.weights.values()))
+
+    @property
+    def updates(self) -> int | None:
+        """The steps that its optimizer has counted."""
+        moments = self.optimizer["state"].values() if self.optimizer else ()
+        return max((int(state["step"]) for state in moments if "step" in state), default=None)
+
+    @property
+    def not_read(self) -> list[str]:
+        return [*self.unread, *self.undecided_optimizers]
+
+    def account(self) -> list[str]:
+        """What was made of another trainer's checkpoint, in sentences."""
+        places = [f"{role} is {key}" for role, key in self.keys.items()]
+        places += [f"ema is {self.inner_ema}*"] if self.inner_ema else []
+        found = [f"In the source, {listed(places)}."] if places else []
+        return found + ([f"Not read: {listed(self.not_read, 20)}."] if self.not_read else [])
+
+    def with_fitting_optimizer(self) -> Self:
+        """Decide on an optimizer if there is only one, or only one with these weights' shapes."""
+        shapes = Counter(getattr(value, "shape", None) for value in self.first_weights.values())
+        fitting = [
+            key
+            for key, optimizer in self.undecided_optimizers.items()
+            if len(self.undecided_optimizers) == 1
+            or Counter(filter(None, map(_parameter_shape, optimizer["state"].values()))) <= shapes
+        ]
+        if len(fitting) != 1:
+            return self
+        others = dict(self.undecided_optimizers)
+        optimizer = others.pop(fitting[0])
+        return replace(
+            self,
+            optimizer=optimizer,
+            keys={**self.keys, "the optimizer": fitting[0]},
+            undecided_optimizers={},
+            unread=(*self.unread, *others),
+        )
+
+    def without_optimizer(self) -> Self:
+        keys = dict(self.keys)
+        unread = (*self.not_read, *filter(None, [keys.pop("the optimizer", None)]))
+        return replace(self, optimizer=None, undecided_optimizers={}, keys=keys, unread=unread)
+
+    def without_inner_ema(self, is_a_layer: bool) -> Self:
+        """Settle whether `inner_ema` is the source's EMA, or a layer of its model."""
+        raw, prefix = self.weights["raw"], self.inner_ema or ""
+        if is_a_layer:
+            return replace(self, weights={"raw": raw}, inner_ema=None)
+        rest = {name: value for name, value in raw.items() if not name.startswith(prefix)}
+        keys = {**self.keys, "ema": f"{prefix}*"}
+        return replace(self, weights={**self.weights, "raw": rest}, inner_ema=None, keys=keys)
+
+    def renamed(self, rename: Rename) -> Self:
+        """Only the weights under a prefix, with that replaced."""
+        source = self
+        if self.inner_ema:
+            source = self.without_inner_ema(is_a_layer=rename.old.startswith(self.inner_ema))
+        names = source.first_weights
+        tops = {name: "".join(name.partition(".")[:2]) for name in names}
+        if not any(map(rename.of, names)):
+            has = listed(dict.fromkeys(tops.values()), 20)
+            raise InputError(f"No name in {self} begins with {rename.old!r}. It has {has}")
+        depth = rename.old.count(".")
+        left = (name.split(".") for name in names if not rename.of(name))
+        parts = (".".join(parts[:depth]) + ".*" * (len(parts) > depth) for parts in left)
+        source = replace(
+            source.with_names(lambda name: rename.of(name) or "", weights_too=False),
+            weights={k: own for k, each in source.weights.items() if (own := rename.apply(each))},
+            unread=(*source.unread, *dict.fromkeys(parts)),
+        )
+        return source.with_fitting_optimizer()
+
+    def with_names(self, new_name: Callable[[str], str | None], weights_too: bool = True) -> Self:
+        """Rename the weights, also where an optimizer names them. None keeps a name."""
+
+        def named(name: str) -> str:
+            return name if (new := new_name(name)) is None else new
+
+        def of_optimizer(optimizer: Any) -> Any:
+            groups = [
+                group | {k: list(map(named, group[k])) for k in group.keys() & {"param_names"}}
+                for group in (optimizer["param_groups"] if optimizer else ())
+            ]
+            return optimizer and {**optimizer, "param_groups": groups}
+
+        weights = {
+            kind: {named(name): value for name, value in own.items()}
+            for kind, own in self.weights.items()
+            if weights_too and any(map(new_name, own))
+        }
+        return replace(
+            self,
+            weights={**self.weights, **weights},
+            optimizer=of_optimizer(self.optimizer),
+            more_optimizers={k: of_optimizer(v) for k, v in self.more_optimizers.items()},
+            undecided_optimizers={k: of_optimizer(v) for k, v in self.undecided_optimizers.items()},
+        )
 
     def choose_weights(self, wanted: str | None, default: str, report: EventSink) -> str:
         """The name of the weights to use. The raw ones stand in for a missing EMA."""
@@ -95,7 +205,7 @@ class Source:
             shapes = [
                 [_parameter_shape(state.get(i, {})) for i in group["params"]] for group in groups
             ]
-            if not (found := pairings(shapes, next(iter(self.weights.values())), guesses)):
+            if not (found := pairings(shapes, self.first_weights, guesses)):
                 return None
             _warn_if_ambiguous(found, report)
             names = found[0]

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unbroken.events import Event, Info, Started, Stepped, Validated, Warned
+from unbroken.timing import Timing
 from unbroken.wording import counted
 
 _BAR_SECONDS = 0.1
@@ -49,8 +50,8 @@ class Display:
                 self._rate_origin, self._next_draw = None, 0.0
                 verb = f"Resuming at step {step} of" if step else "Training to step"
                 self._line(f"{verb} {max_steps} on {counted(workers, 'worker')} ({device}).")
-            case Stepped(step, loss):
-                self._progress(step, loss)
+            case Stepped(step, loss, timing):
+                self._progress(step, loss, timing)
             case Validated(step, metrics):
                 names = [name for name in metrics if _SHOWN_METRICS.fullmatch(name)]
                 names.sort(key=lambda name: "loss" not in name)  # losses first
@@ -75,7 +76,7 @@ class Display:
             self._console.control(_CLEAR_LINE)
             self._bar_is_drawn = False
 
-    def _progress(self, step: int, loss: float) -> None:
+    def _progress(self, step: int, loss: float, timing: Timing | None) -> None:
         now = time.monotonic()
         self._next_draw = now + (_BAR_SECONDS if self._has_bar else _LINE_SECONDS)
         self._rate_origin = self._rate_origin or (step, now)
@@ -85,12 +86,17 @@ class Display:
             rate = (step - first_step) / (now - first_time)
             left = timedelta(seconds=round((self._max_steps - step) / rate))
             status += f"  {rate:.3g} steps/s  {left} left"
+        if timing and timing.examples:
+            status += f"  {timing.speed_in_words}  {timing.shares_in_words}"
+            status += f"  {timing.memory_in_words}"
         if not self._has_bar:
             self._line(f"{position}  {status}")
             return
         row = Table.grid(padding=(0, 2))
-        room = self._console.width - len(position) - len(status) - 6
-        bar = ProgressBar(self._max_steps, step, width=max(min(room, 40), 1))
+        room = self._console.width - len(position) - 6
+        bar = ProgressBar(self._max_steps, step, width=min(max(room - len(status), 10), 40))
+        while len(status) > room - (bar.width or 0) and "  " in status:
+            status = re.sub(r"(, |  )(?!.*(, |  )).*", "", status)  # drop the last figure
         row.add_row(Text(position), bar, Text(status, no_wrap=True, overflow="crop"))
         (line, *_) = self._console.render_lines(row, pad=False)
         self._console.control(_CLEAR_LINE)

@@ -1,6 +1,7 @@
 """The two arguments of the training function."""
 
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ class Job:
     changes: tuple[str, ...] = ()  # what this launch changed, for the record
     lineage: Lineage | None = None  # where the first checkpoint comes from
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
+    launched_at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)

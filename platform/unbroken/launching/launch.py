@@ -5,18 +5,20 @@ import math
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import unbroken
 from unbroken.errors import DivergedError, InputError, UnbrokenError
-from unbroken.events import Event, EventSink, Info, Outcome, Stepped, Warned
+from unbroken.events import Event, EventSink, Info, Outcome, Stepped, Warned, ignore
 from unbroken.launching.job import Job, Worker
 from unbroken.launching.on_ray.driver import run_on_ray
 from unbroken.launching.on_ray.trainer import Trainer
 from unbroken.launching.options import LaunchOptions
 from unbroken.launching.plan import Plan, is_last, using_storage
 from unbroken.launching.signals import STOP_SIGNALS, StopFlag
+from unbroken.launching.torchrun import Torchrun, torchrun_size
 from unbroken.launching.training_function import run_job
 from unbroken.launching.watchdog.last_resort import last_resort
 from unbroken.launching.watchdog.local import run_watched
@@ -27,9 +29,13 @@ from unbroken.run.previews import stored_previews
 from unbroken.run.record import write_record
 from unbroken.run.rollback import roll_back
 from unbroken.run.run import Run
+from unbroken.settings.changes import is_free
+from unbroken.settings.config import Config
 from unbroken.storage import open_folder
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
+from unbroken.tracking.following import following
+from unbroken.tracking.tracker import require_installed
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,46 @@ class Result:
     step: int
     metrics: dict[str, float]
 
+    def _repr_html_(self) -> str:
+        return unbroken.open_run(self.run_dir)._repr_html_()
 
-def launch(plan: Plan, options: LaunchOptions, report: EventSink) -> Result:
-    """Execute the plan while listening for stop signals, then report how the run ended."""
-    stop_flag = StopFlag(options.stop_after)
+
+def launch(
+    make_plan: Callable[[int], Plan],
+    options: LaunchOptions,
+    report: EventSink,
+    run_dir: Folder | None,
+) -> Result:
+    """Plan and execute a run while listening for stop signals, then report how it ended.
+
+    `make_plan` takes the number of processes that will train with --local.
+    """
+    if torchrun_size() > 1 and not options.local:
+        report(Warned("Without --local, each of torchrun's processes starts a run of its own."))
+    group = Torchrun.join(str(run_dir or "")) if options.local else None
+    if group and group.rank:
+        return _follow_rank_0(group, options, report)
+    with group.sharing_errors() if group else contextlib.nullcontext():
+        plan = make_plan(group.size if group else 1)
+        require_installed(plan.config.settings.trackers or ())
+        stop_flag = StopFlag(options.stop_after)
+        with stop_flag.listening():
+            folder, outcome = execute_plan(plan, options, report, stop_flag, True, group=group)
+    if group and not group.has_sent:
+        group.send((folder.location, outcome))
+    with group.leaving() if group else contextlib.nullcontext():
+        return _report_outcome(outcome, folder, options, report)
+
+
+def _follow_rank_0(group: Torchrun, options: LaunchOptions, report: EventSink) -> Result:
+    stop_flag = StopFlag()
     with stop_flag.listening():
-        folder, outcome = execute_plan(plan, options, report, stop_flag, announce=True)
-    return _report_outcome(outcome, folder, options, report)
+        location, work = group.receive()
+        if isinstance(work, Job):
+            with group.connected(options.hardware.wants_gpu) as device:
+                work = run_job(work, Worker(group.rank, group.size, device, report, stop_flag))
+        with group.leaving():
+            return _report_outcome(work, open_folder(location), options, ignore)
 
 
 def execute_plan(
@@ -55,22 +94,37 @@ def execute_plan(
     options: LaunchOptions,
     report: EventSink,
     stop_flag: StopFlag,
-    announce: bool = False,
+    is_alone: bool = False,
     trainer: Trainer | None = None,
+    group: Torchrun | None = None,
 ) -> tuple[Folder, Outcome]:
-    """Execute the plan. A launch that writes nothing leaves no empty folders behind."""
+    """Execute the plan. A launch that writes nothing leaves no empty folders behind.
+
+    The run `is_alone` unless it is a trial, whose sweep does the announcing and the tracking.
+    """
     absent = _absent_folders(plan.folder or open_folder("runs"))
     with using_storage(plan.folder or "./runs"):
         folder = plan.folder or next_numbered(plan.recipe.name)
         outcome = _already_done(plan, folder, options)
-    if announce and outcome:
+    if is_alone and outcome:
         for warning in plan.warnings:
             report(Warned(warning))
         report(Info("The run is finished already."))
-    elif announce:
+    elif is_alone:
         report(Info(f"Run directory: {folder.show_relative()}"))
+    trackers = (is_alone and plan.config.settings.trackers) or ()
+
+    def run(job: Job, report: EventSink) -> Outcome:
+        follow(folder, True)  # only now, so that a command that is refused sends nothing
+        if options.local:
+            return _run_here(job, plan.config, options, report, stop_flag, group)
+        return run_on_ray(job, plan.config, options, report, stop_flag, trainer=trainer)
+
     try:
-        return folder, outcome or _own_and_run(plan, folder, options, report, stop_flag, trainer)
+        with following(trackers, folder, report, stop_flag) as follow:
+            if outcome:
+                follow(folder, False)
+            return folder, outcome or _own_and_run(plan, folder, options.stop_at, report, run)
     finally:
         _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
@@ -105,7 +159,8 @@ def owning(plan: Plan, folder: Folder) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         with using_storage(folder):
             ticket, run = stack.enter_context(own(folder)), Run(folder)
-            has_moved = plan.changes and run.checkpoints.newest_step() != plan.saved_step
+            steers = not all(is_free(change.key, plan.config.options) for change in plan.changes)
+            has_moved = steers and run.checkpoints.newest_step() != plan.saved_step
             if has_moved or run.read_record(plan.recipe) != plan.record:
                 raise InputError(f"Another command has just changed {folder}. Try again.")
         yield ticket
@@ -125,10 +180,9 @@ def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> N
 def _own_and_run(
     plan: Plan,
     folder: Folder,
-    options: LaunchOptions,
+    stop_at: int | None,
     report: EventSink,
-    stop_flag: StopFlag,
-    trainer: Trainer | None,
+    run: Callable[[Job, EventSink], Outcome],
 ) -> Outcome:
     has_stepped = False
 
@@ -151,21 +205,12 @@ def _own_and_run(
                 ticket,
                 plan.recipe,
                 values,
-                options.stop_at,
+                stop_at,
                 changes,
                 plan.lineage,
                 plan.kept_steps,
             )
-            if not options.local:
-                return run_on_ray(
-                    job, plan.config, options, report_and_note_steps, stop_flag, trainer=trainer
-                )
-            gpus = options.hardware.gpus
-            device = local_device(None if gpus is None else gpus > 0)
-            worker = Worker(0, 1, device, report_and_note_steps, stop_flag)
-            limits = plan.config.settings.hang_timeout, options.max_failures
-            with _bounded_stop(stop_flag) as keep_in_touch:
-                return run_watched(run_job, job, worker, *limits, keep_in_touch)
+            return run(job, report_and_note_steps)
         except Exception:  # discard a new run that failed before its first step
             with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
                 first = plan.lineage.first_step if plan.lineage else 0
@@ -173,6 +218,32 @@ def _own_and_run(
                 if plan.record is None and is_untrained:
                     discard(folder)
             raise
+
+
+def _run_here(
+    job: Job,
+    config: Config,
+    options: LaunchOptions,
+    report: EventSink,
+    stop_flag: StopFlag,
+    group: Torchrun | None,
+) -> Outcome:
+    settings, wants_gpu = config.settings, options.hardware.wants_gpu
+    size, restarts = (group.size, 0) if group else (1, options.max_failures)  # torchrun restarts
+    if size > settings.microbatches:
+        raise InputError(
+            f"The run has microbatches={settings.microbatches}, so it cannot use torchrun's "
+            f"{size} processes. Start at most {settings.microbatches}."
+        )
+    with contextlib.ExitStack() as stack:
+        if group:
+            group.send((job.location, replace(job, recipe=job.recipe.portable())))
+        device = (
+            stack.enter_context(group.connected(wants_gpu)) if group else local_device(wants_gpu)
+        )
+        worker = Worker(0, size, device, report, stop_flag)
+        keep_in_touch = stack.enter_context(_bounded_stop(stop_flag))
+        return run_watched(run_job, job, worker, settings.hang_timeout, restarts, keep_in_touch)
 
 
 def _bounded_stop(stop_flag: StopFlag) -> contextlib.AbstractContextManager[Callable[[], None]]:

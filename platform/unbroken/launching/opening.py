@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,9 @@ class _Opener:
         frozen.remove_unfinished()
         resumed = self._restore(writer, frozen, earlier)
         attempt = _attempt(resumed, group.size, provenances[0], earlier, changes=self.job.changes)
+        if earlier:
+            lost = earlier.cost_of_restart(self.job.launched_at, attempt.elapsed_s)
+            attempt = attempt.model_copy(update={"lost_s": round(lost, 3)})
         recorder = self._recorder(guard, writer, frozen, resumed, attempt)
         group.gather((recorder.attempt.number, attempt.audits))
         device = attempt.environment["device"]
@@ -126,6 +130,7 @@ class _Opener:
         writer = CheckpointWriter(self.run.checkpoints, guard)
         writer.remove_unfinished()
         attempt = _attempt(newest, 1, provenance_of(self.state.setup), earlier, is_takeover=True)
+        attempt = attempt.model_copy(update=earlier.model_dump(include={"elapsed_s", "noted_at"}))
         return self._recorder(guard, writer, frozen, newest, attempt)
 
     def _recorder(
@@ -187,4 +192,5 @@ def _attempt(
 ) -> Attempt:
     step = resumed.step if resumed else None
     more |= {"workers": workers, "audits": earlier.audits, **dict(here)}
+    more |= {"elapsed_s": resumed.run_details.elapsed_s if resumed else 0, "noted_at": time.time()}
     return Attempt(checkpoint=step, from_step=step or 0, **more)

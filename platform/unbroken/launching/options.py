@@ -42,6 +42,10 @@ class Hardware:
         if self.accelerator_type and self.gpus == 0:
             raise InputError("An accelerator type needs more than 0 GPUs per worker.")
 
+    @property
+    def wants_gpu(self) -> bool | None:
+        return None if self.gpus is None else self.gpus > 0
+
 
 @dataclass(frozen=True)
 class LaunchOptions:

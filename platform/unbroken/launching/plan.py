@@ -121,9 +121,14 @@ def _steered_since(record: RunRecord, config: Config, given: Mapping[str, Any]) 
     return added
 
 
-def plan_resume(folder: Folder, given: Mapping[str, Any], steering: Steering) -> Plan:
+def plan_resume(
+    folder: Folder,
+    given: Mapping[str, Any],
+    steering: Steering,
+    recipe: RecipeReference | None = None,
+) -> Plan:
     require_durable(folder)
-    run = Run(folder)
+    run = Run(folder, recipe)
     record = run.record
     recipe, from_copy = run.find_recipe()
     recipe = dataclasses.replace(recipe, loaded=recipe.load())

@@ -23,6 +23,7 @@ from unbroken.training.cadence import Cadence
 from unbroken.training.control import Votes
 from unbroken.training.keeper import Keeper
 from unbroken.training.loop import Loop
+from unbroken.training.meter import Meter
 from unbroken.training.recorder import Recorder
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
@@ -90,8 +91,18 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             setup, group, worker.should_stop, layout=state.layout, report=report_once
         )
         cadence = Cadence.of(setup, job.kept_steps)
+        meter = Meter(group.clock, state.progress, worker.device)
         loop = Loop(
-            state, group, cadence, stepper, evaluator, auditor, keeper, report_once, first + 1
+            state,
+            group,
+            cadence,
+            stepper,
+            evaluator,
+            auditor,
+            keeper,
+            meter,
+            report_once,
+            first + 1,
         )
         try:
             keeper.close(outcome := loop.run(last))

@@ -75,7 +75,7 @@ class RecipeReference:
         if self.source is None:
             raise InputError(
                 f"The recipe {self.class_name} was not defined at the top level of a file. "
-                "Pass the class to unbroken.train() again, with the same run_dir."
+                f"Use the Python function, with recipe={self.class_name}."
             )
         return _pick(_execute(self.source, self.target), self.class_name, self.target)
 
@@ -97,6 +97,11 @@ def find_recipe(recipe: str | Path | type[Recipe]) -> RecipeReference:
         found = RecipeReference("name", home, "")
     loaded = found.load()
     return dataclasses.replace(found, class_name=class_name or loaded.__name__, loaded=loaded)
+
+
+def recipe_given(recipe: str | Path | type[Recipe] | None) -> RecipeReference | None:
+    """For a function that reads a run, and takes `recipe` in case the run cannot find its own."""
+    return None if recipe is None else find_recipe(recipe)
 
 
 def imported_from(folder: Path) -> list[str]:

@@ -69,6 +69,11 @@ class _SweepSection:
 def write_report(locations: Sequence[LocationLike], out: LocationLike) -> None:
     if not open_parent(out)[1].lower().endswith((".html", ".htm")):
         raise InputError("--out must be a file that ends in .html.")
+    page = render_report(locations).encode(errors="replace")
+    print(f"Wrote {printable(write_output(out, page))}")
+
+
+def render_report(locations: Sequence[LocationLike]) -> str:
     found = [item for location in locations for item in _expand(location)]
     named = _by_short_name(item for item in found if not isinstance(item, Unreadable))
     runs = {name: run for name, run in named.items() if isinstance(run, RunStatus)}
@@ -85,10 +90,9 @@ def write_report(locations: Sequence[LocationLike], out: LocationLike) -> None:
     title = ", ".join([*named][:3])
     if len(named) > 3:
         title += f" and {len(named) - 3} more"
-    page = _template().render(
+    return _template().render(
         title=title, runs=runs, drawn=drawn, sweeps=sweeps, problems=problems, now=datetime.now(UTC)
     )
-    print(f"Wrote {printable(write_output(out, page.encode(errors='replace')))}")
 
 
 def _expand(location: LocationLike) -> list[RunStatus | SweepStatus | Unreadable]:

@@ -24,7 +24,7 @@ from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
 from unbroken.sweeps.formatting import print_table, show_rounded
-from unbroken.wording import printable, printable_lines, shortened
+from unbroken.wording import listed, printable, printable_lines, shortened
 
 _MAX_CHECKPOINTS = 8
 _COUNTS = ("checkpoints", "restarts", "exact")
@@ -133,6 +133,8 @@ def _print_checkpoint(location: LocationLike, as_json: bool) -> None:
         "Step": "not stored" if found["step"] is None else str(found["step"]),
         **{name: show_rounded(value) for name, value in stored.items() if value is not None},
         "Parts": ", ".join(found["parts"]),
+        "Found under": ", ".join(f"{key} ({role})" for role, key in found["keys"].items()),
+        "Not read": listed(found["not_read"], 20),
         "Weights": f"{found['elements']:,} in {found['tensors']:,} tensors",
     }
     _print_fields(fields)
@@ -142,6 +144,7 @@ def _print_run(run: RunStatus) -> None:
     steps, best = list(map(str, run.checkpoints)), run.best
     if len(steps) > _MAX_CHECKPOINTS:
         steps = [*steps[:2], "...", *steps[-3:-1], f"{steps[-1]} ({len(steps)} in all)"]
+    timing, lost = run.timing, run.lost_in_words
     can_resume = run.state in ("stopped", "killed", "failed")
     fields = {
         "Run": str(run.folder),
@@ -157,7 +160,11 @@ def _print_run(run: RunStatus) -> None:
             "; ".join(f"after step {s}, {text}" for s, text in run.changes.items()), 600
         ),
         "Checkpoints": ", ".join(steps) or "none",
-        "Restarts": str(run.restarts),
+        "Restarts": f"{run.restarts} ({lost})" if lost else str(run.restarts),
+        "Speed": timing.speed_in_words if timing else None,
+        "Time": timing.shares_in_words if timing else None,
+        "Advice": run.advice,
+        "Peak memory": timing.memory_in_words if timing else None,
         "Exact": run.verdict,
         "Faults mended": "; ".join(map(str, run.audits.faults)),
         "Resume with": f"unbroken resume {shlex.quote(str(run.folder))}" if can_resume else None,

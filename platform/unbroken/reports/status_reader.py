@@ -1,9 +1,11 @@
 """Reading the status of a run or a sweep from its small files, without loading any weights."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from unbroken.checkpointing.manifest import best_first
@@ -24,6 +26,7 @@ from unbroken.sweeps.records import (
     read_trials,
     trial_path,
 )
+from unbroken.timing import Timing
 
 RunState = Literal["running", "stopped", "killed", "failed", "diverged", "finished"]
 T = TypeVar("T")
@@ -94,6 +97,26 @@ class RunStatus:
         return max(sum(not attempt.is_move for attempt in self.attempts) - 1, 0)
 
     @property
+    def timing(self) -> Timing | None:
+        """Of the attempts since the number of workers last changed, as that changes it all."""
+        timed = [each for each in self.attempts if each.timing and each.timing.examples]
+        alike = itertools.takewhile(lambda each: each.workers == timed[-1].workers, reversed(timed))
+        return Timing.total([each.timing for each in alike if each.timing]) if timed else None
+
+    @property
+    def lost_s(self) -> float:
+        return sum(attempt.lost_s for attempt in self.attempts) if self.restarts else 0.0
+
+    @property
+    def lost_in_words(self) -> str:
+        return f"{timedelta(seconds=round(self.lost_s))} lost" if self.lost_s >= 0.5 else ""
+
+    @property
+    def advice(self) -> str | None:
+        last = self.attempts[-1].timing if self.attempts else None
+        return last.advice(self.settings["loader_workers"]) if last else None
+
+    @property
     def shown_state(self) -> str:
         return "stalled" if self.stall else self.state
 
@@ -120,6 +143,8 @@ class RunStatus:
             "best_step": step,
             "checkpoints": self.checkpoints,
             "restarts": self.restarts,
+            "lost_s": self.lost_s,
+            "timing": self.timing and self.timing.figures(),
             "exact": self.audits.exact,
             "inexact_because": self.audits.finding,
             "machine_faults": [fault.model_dump(mode="json") for fault in self.audits.faults],

@@ -6,6 +6,9 @@ Starts, stops and changed settings are recorded here, so that the logs equal an 
 import contextlib
 import json
 import re
+import secrets
+import threading
+import time
 from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
@@ -16,7 +19,10 @@ from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.manifest import Provenance
 from unbroken.run.layout import ATTEMPTS
 from unbroken.storage.folder import Folder
+from unbroken.timing import Timing
 from unbroken.wording import printable
+
+_TIMING_SECONDS = 10.0  # between two writes of it
 
 
 class MachineFault(BaseModel):
@@ -51,6 +57,7 @@ class Attempt(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
+    token: str = ""  # unique, or empty in the first release
     started: str = ""
     checkpoint: int | None = None  # the newest that the run is known to have had
     from_step: int | None = None
@@ -63,6 +70,11 @@ class Attempt(BaseModel):
     is_rescuing: bool = False  # rank 0 has outlived another worker, and saves the last step
     is_takeover: bool = False  # no new workers started: a survivor saves in rank 0's place
     is_move: bool = False  # no workers started: the run was rolled back, or took another's steps
+    is_roll_back: bool = False
+    lost_s: float = 0.0  # what it cost to start again, with the steps that are done again
+    timing: Timing | None = None  # from its first step on
+    elapsed_s: float = 0.0  # as in the log, at the moment `noted_at`
+    noted_at: float = 0.0  # Unix time
     # The rest is unset while the attempt runs, and stays so if it is killed.
     ended: str | None = None
     status: str | None = None  # finished, stopped, diverged or failed
@@ -75,6 +87,16 @@ class Attempt(BaseModel):
     @property
     def changed_keys(self) -> set[str]:
         return {change.partition(":")[0] for change in self.changes}
+
+    def cost_of_restart(self, launched_at: float, elapsed_s: float) -> float:
+        """The seconds lost if the next attempt starts now, from a checkpoint of `elapsed_s`.
+
+        A pause between two commands does not count, since that may be a weekend.
+        """
+        redone = self.elapsed_s - elapsed_s
+        if launched_at < self.noted_at:
+            return max(time.time() - self.noted_at + redone, 0)
+        return max(time.time() - launched_at, 0) + max(redone, 0)
 
     @property
     def provenance(self) -> Provenance | None:
@@ -102,24 +124,48 @@ class AttemptWriter:
         self._guard = guard
         self.number = max(attempt_numbers(folder), default=0) + 1
         self._attempt = attempt
-        self.update(started=_now())
+        self._lock = threading.Lock()
+        self._noted: dict[str, Any] = {}
+        self._next_timing = 0.0
+        self.update(token=secrets.token_hex(8), started=_now())
+
+    def note(self, timing: Timing, elapsed_s: float) -> None:
+        """It goes out with the next write, so that no step waits for the storage."""
+        self._noted = {"timing": timing, "elapsed_s": elapsed_s, "noted_at": time.time()}
+
+    def write_timing_if_due(self) -> None:
+        is_new = self._noted.get("timing") is not self._attempt.timing
+        if is_new and time.monotonic() >= self._next_timing:
+            self.update()
+            self._next_timing = time.monotonic() + _TIMING_SECONDS
 
     def end(self, **fields: Any) -> None:
         self.update(ended=_now(), **fields)
 
     def update(self, **fields: Any) -> None:
-        self._attempt = self._attempt.model_copy(update=fields)
-        content = json.dumps(self._attempt.model_dump(exclude_unset=True), indent=1)
-        with self._guard():
-            self._folder.write(_path(self.number), content.encode())
+        with self._lock:
+            self._attempt = self._attempt.model_copy(update=self._noted | fields)
+            content = json.dumps(self._attempt.model_dump(exclude_unset=True), indent=1)
+            with self._guard():
+                self._folder.write(_path(self.number), content.encode())
 
 
 def record_move(
-    folder: Folder, step: int, has_checkpoint: bool, reason: str, like: Attempt
+    folder: Folder,
+    step: int,
+    has_checkpoint: bool,
+    reason: str,
+    like: Attempt,
+    is_roll_back: bool = False,
 ) -> None:
     """The run is now at `step` without having trained. It has the audits and the data of `like`."""
     kept = {"audits", "environment", "train_size", "fingerprints"} & like.model_fields_set
-    attempt = Attempt(from_step=step, is_move=True, **{key: getattr(like, key) for key in kept})
+    attempt = Attempt(
+        from_step=step,
+        is_move=True,
+        is_roll_back=is_roll_back,
+        **{key: getattr(like, key) for key in kept},
+    )
     ending = {"checkpoint": step if has_checkpoint else None, "status": "stopped", "step": step}
     AttemptWriter(folder, contextlib.nullcontext, attempt.model_copy(update=ending)).end(
         reason=reason

@@ -24,6 +24,7 @@ ROLLED_BACK = "rolled-back"
 SAMPLES = "samples"
 SNAPSHOTS = "snapshots"
 TENSORBOARD = "tensorboard"
+SWEEP_RECORD, TRIALS = "sweep.json", "trials"  # in the folder of a sweep
 
 # Schedulers and shells put their output in a run's folder before it starts.
 _IGNORED = re.compile(r"\..*|.*\.(out|err|log)|lost\+found")

@@ -1,6 +1,7 @@
 """A log row as a line of log.jsonl or train_log.csv."""
 
 import json
+import math
 from typing import Any
 
 from unbroken.metrics import finite_or_none
@@ -13,6 +14,7 @@ CSV_COLUMNS = (
 )
 CSV_HEADER = (",".join(CSV_COLUMNS) + "\n").encode()
 CSV_EVENTS = {"validation": 1, "epoch": 0}
+_NOT_PLOTTED = {"step", "epoch", "batch_index", "elapsed_s"}
 
 
 def json_line(row: Row) -> bytes:
@@ -24,6 +26,16 @@ def csv_line(row: Row) -> bytes:
         return b""
     cells = row | {"event": CSV_EVENTS[row["event"]]}
     return (",".join(str(cells.get(column, "")) for column in CSV_COLUMNS) + "\n").encode()
+
+
+def plotted(row: Row) -> dict[str, float]:
+    """The row's numbers, by their names in TensorBoard and the trackers."""
+    return {
+        f"{row['event']}/{key}": value
+        for key, value in row.items()
+        if isinstance(value, int | float) and key not in _NOT_PLOTTED
+        if key != "lr" or math.isfinite(value)  # an optimizer may have no rate
+    }
 
 
 def parse_row(line: bytes) -> Row:

@@ -42,12 +42,14 @@ class LogReader:
         self.size = max(size, len(head))
 
     @classmethod
-    def read(cls, folder: Folder, name: str = LOG) -> Self:
-        def read(start: int, stop: int) -> bytes:
-            return _beside_writer(folder, name, lambda log: log.read(start, stop))
+    def read(cls, folder: Folder, name: str = LOG, start: int = 0) -> Self:
+        """The part from the byte `start` on."""
+
+        def read(first: int, stop: int) -> bytes:
+            return _beside_writer(folder, name, lambda log: log.read(start + first, start + stop))
 
         head = read(0, BLOCK_BYTES)
-        return cls(head, folder.log(name).size() if len(head) == BLOCK_BYTES else 0, read)
+        return cls(head, folder.log(name).size() - start if len(head) == BLOCK_BYTES else 0, read)
 
     def blocks(self) -> Iterator[bytes]:
         """A few megabytes of whole lines at a time. Only damage makes a line too long for one."""

@@ -6,7 +6,9 @@ A slow or failing store therefore never holds up a step, and nothing is dropped 
 import collections
 import contextlib
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import xxhash
 
@@ -84,6 +86,7 @@ class LogWriter:
         self._flushing = threading.Lock()
         self._closing = threading.Event()
         self._fatal: Exception | None = None
+        self.with_each_flush: Callable[[], None] = lambda: None  # is called on the thread
         self._thread = threading.Thread(
             target=self._keep_flushing, daemon=True, name="unbroken-log"
         )
@@ -109,6 +112,10 @@ class LogWriter:
 
     def record(self, row: Row) -> None:
         self._queue.append((row, None))
+
+    def record_settings(self, settings: Mapping[str, Any]) -> None:
+        with self._flushing:
+            self._tensorboard.unwritten += tensorboard.hyperparameters(settings)
 
     def record_preview(self, step: int, samples: Samples) -> None:
         self._queue.append(({"event": "preview", "step": step}, samples))
@@ -142,6 +149,7 @@ class LogWriter:
         while not self._closing.wait(interval):
             try:
                 self._flush()
+                self.with_each_flush()
                 failing = False
             except OSError as error:
                 if not failing:

@@ -36,7 +36,7 @@ def roll_back(run: Run, step: int) -> str | None:
         aside.folder.write_blocks(name, folder.log(name).blocks())
 
     reason = f"rolled back from step {reached}, which is kept in {aside.folder.show_relative()}"
-    record_move(folder, step, step in run.checkpoints.steps(), reason, like=last)
+    record_move(folder, step, step in run.checkpoints.steps(), reason, like=last, is_roll_back=True)
     for own, theirs in ((run.checkpoints, aside.checkpoints), (run.snapshots, aside.snapshots)):
         writer = CheckpointWriter(theirs, contextlib.nullcontext)
         for later in reversed([found for found in own.steps() if found > step]):

@@ -36,7 +36,9 @@ class Run:
     The folder need not hold a whole run: one that a Checkpointer wrote has only checkpoints.
     """
 
-    def __init__(self, place: Folder | LocationLike) -> None:
+    def __init__(self, place: Folder | LocationLike, recipe: RecipeReference | None = None) -> None:
+        """`recipe` takes the place of the one that the run names."""
+        self._recipe = recipe
         self.folder = place if isinstance(place, Folder) else open_folder(place)
         self.checkpoints = CheckpointReader(self.folder)
         self.snapshots = CheckpointReader(self.folder, SNAPSHOTS)
@@ -85,6 +87,10 @@ class Run:
         """The recipe, and whether its file is gone so that the run's own copy stands in."""
         from unbroken.recipes.reference import RecipeReference, read_source
 
+        if self._recipe:
+            if (stored := self.record.recipe["class_name"]) != (given := self._recipe.class_name):
+                raise InputError(f"{self.folder} holds a run of {stored}, not of {given}.")
+            return self._recipe, False
         if self.record.code is None:
             return RecipeReference(**self.record.recipe), False
         path = Path(self.record.recipe["target"])

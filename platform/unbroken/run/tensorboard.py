@@ -4,7 +4,6 @@ tensorboardX's own writer would open files itself. These bytes go through our st
 """
 
 import html
-import math
 import re
 import struct
 import time
@@ -12,17 +11,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData, SessionStartInfo
 from tensorboardX.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboardX.proto.tensor_pb2 import TensorProto
 from tensorboardX.proto.tensor_shape_pb2 import TensorShapeProto
 from tensorboardX.record_writer import masked_crc32c
 
 from unbroken.run.layout import TENSORBOARD
-from unbroken.run.log_format import Row
+from unbroken.run.log_format import Row, plotted
 from unbroken.samples import Clips, Images, Samples, Texts
 from unbroken.samples.kinds import visible
+from unbroken.settings.text import show_value
 
-_NOT_PLOTTED = {"step", "epoch", "batch_index", "elapsed_s"}
 _MAX_CLIPS = 16  # each takes a card of the audio panel
 
 
@@ -36,13 +36,24 @@ def opening(first_step: int) -> bytes:
     return _record(file_version="brain.Event:2") + _record(step=first_step, session_log=restart)
 
 
+def hyperparameters(settings: Mapping[str, Any]) -> bytes:
+    """With no list of metrics, the HParams tab offers all scalars, and the keys of all runs."""
+    start = SessionStartInfo(start_time_secs=time.time())
+    for key, value in settings.items():
+        if isinstance(value, bool):
+            start.hparams[key].bool_value = value
+        elif isinstance(value, int | float):
+            start.hparams[key].number_value = value
+        elif value is not None:
+            start.hparams[key].string_value = show_value(value)
+    content = HParamsPluginData(session_start_info=start).SerializeToString()
+    metadata = SummaryMetadata(plugin_data={"plugin_name": "hparams", "content": content})
+    summary = Summary.Value(tag="_hparams_/session_start_info", metadata=metadata)
+    return _record(summary=Summary(value=[summary]))
+
+
 def scalars(row: Row) -> bytes:
-    values = [
-        Summary.Value(tag=f"{row['event']}/{key}", simple_value=value)
-        for key, value in row.items()
-        if isinstance(value, int | float) and key not in _NOT_PLOTTED
-        if key != "lr" or math.isfinite(value)  # an optimizer may have no rate
-    ]
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in plotted(row).items()]
     return _record(step=row["step"], summary=Summary(value=values)) if values else b""
 
 

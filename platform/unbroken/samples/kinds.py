@@ -1,5 +1,7 @@
 """Samples in host memory. Each kind knows its files."""
 
+import base64
+import html
 import io
 import itertools
 import json
@@ -18,12 +20,18 @@ from numpy.typing import NDArray
 from unbroken import limits
 from unbroken.samples.pictures import as_png, captioned_grid, check_grid, grid
 
+_SHOWN_IN_A_NOTEBOOK = 100
+_COLUMNS = ("items", "labels", "captions")
 _PAUSE_SECONDS = 0.5  # between the clips of one WAV file
+_TAGS = {
+    ".png": '<img src="data:image/png;base64,{}" style="max-width: 100%">',
+    ".wav": '<audio controls src="data:audio/wav;base64,{}"></audio>',
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # legal in JSON
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Samples(ABC):
     items: Sequence[Any]
     labels: Sequence[int] = ()  # one for each item, or none
@@ -77,6 +85,15 @@ class Samples(ABC):
             for index in range(len(self.items))
         ]
 
+    def __repr__(self) -> str:
+        return f"<{len(self.items)} samples of {self.form}>"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the first ones, as a preview has them."""
+        first = slice(_SHOWN_IN_A_NOTEBOOK)
+        few = replace(self, **{name: getattr(self, name)[first] for name in _COLUMNS})
+        return "".join(as_html(*file) for file in few.preview_files().items())
+
     def _words(self, first: int = 0) -> dict[str, bytes]:
         """The texts and captions: .txt to read, and .jsonl, which has them exactly."""
         records, blocks = self.records(), []
@@ -88,7 +105,7 @@ class Samples(ABC):
         return {".txt": visible("".join(blocks)).encode(), ".jsonl": json_lines(records)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Images(Samples):
     """Each item is a uint8 array, H×W×C."""
 
@@ -121,7 +138,7 @@ class Images(Samples):
         return files | self._words() if self.captions else files
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Texts(Samples):
     noun = "text"
     endings = (".txt", ".jsonl")
@@ -144,7 +161,7 @@ class Texts(Samples):
         return [{"text": text, **record} for text, record in pairs]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Clips(Samples):
     sample_rate: int  # `items` are int16 arrays, each frames × channels
 
@@ -216,6 +233,14 @@ def _write_wav(
 def as_wav(frames: NDArray[np.int16], sample_rate: int) -> bytes:
     _write_wav([frames], frames.shape[1], sample_rate, file := io.BytesIO())
     return file.getvalue()
+
+
+def as_html(name: str, content: bytes) -> str:
+    """A picture, a sound or a text, by the ending of its `name`. Any other file gives nothing."""
+    if name.endswith(".txt"):
+        return f"<pre>{html.escape(content.decode())}</pre>"
+    tag = _TAGS.get(name[-4:])
+    return tag.format(base64.b64encode(content).decode()) if tag else ""
 
 
 def json_lines(records: Iterable[dict[str, Any]]) -> bytes:

@@ -69,6 +69,11 @@ Steps = Annotated[
     BeforeValidator(lambda steps: [steps] if isinstance(steps, int) else steps),
     AfterValidator(lambda steps: tuple(sorted(set(steps or ()))) or None),
 ]
+Trackers = Annotated[
+    tuple[Literal["wandb", "mlflow"], ...] | None,
+    BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names),
+    AfterValidator(lambda names: tuple(sorted(set(names or ()))) or None),
+]
 
 
 def _setting(default: Any, meaning: str, **limits: Any) -> Any:
@@ -213,6 +218,7 @@ class Settings(Options):
     )
 
     log_every_updates: Free[Count | None] = _setting(50, "Log training statistics this often.")
+    trackers: Free[Trackers] = _setting(None, "Also send the log to `wandb`, `mlflow` or both.")
     sample_every_updates: Free[Count | None] = _setting(
         5000, "Draw a preview this often and at the end, if the recipe can sample."
     )

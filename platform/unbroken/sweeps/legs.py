@@ -88,7 +88,8 @@ def _begins_alike(plan: Plan, source: Run, step: int) -> bool:
     """By what the checkpoint itself says, since its run may have been edited or steered since."""
     recipe_type, ours = plan.recipe.load(), plan.config.values()
     stored = source.checkpoints.verify(step).run_details.settings
-    theirs = resolve(recipe_type.Options, stored, {"val_extra_steps": ours["val_extra_steps"]})
+    harmless = {key: ours[key] for key in ("val_extra_steps", plan.config.key("trackers"))}
+    theirs = resolve(recipe_type.Options, stored, harmless)
     read = settings_read_by(recipe_type)
     shared = shared_steps(trial_course(plan.config, read), trial_course(theirs, read))
     return shared >= step and source.record.code == code_path(plan.recipe)

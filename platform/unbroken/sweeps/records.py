@@ -19,16 +19,14 @@ from unbroken.checkpointing.commit import Guard
 from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned
 from unbroken.run.claims import OWNER
-from unbroken.run.layout import set_aside
+from unbroken.run.layout import SWEEP_RECORD, TRIALS, set_aside
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
 from unbroken.storage.folder import Folder
 from unbroken.weight_sets import named_emas
 
-SWEEP_RECORD = "sweep.json"
 RESULTS = "results.parquet"
-TRIALS = "trials"
 LEDGER_MEND = "The sweep's command writes it again, and that trial goes on from its checkpoint."
 _TRIAL_RECORDS = "ledger"
 _FORMAT_VERSION = 1

@@ -1,6 +1,7 @@
 """A sweep's outcome: its tables, best.yaml, results.png and the closing summary."""
 
 import contextlib
+import html
 import io
 import shlex
 from collections import Counter
@@ -12,9 +13,11 @@ import pyarrow
 import pyarrow.parquet
 
 from unbroken.events import EventSink, Info
+from unbroken.samples.kinds import as_html
 from unbroken.settings.config import PREFIX
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.text import dump_mapping, show_value
+from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.formatting import print_table, show_rounded
@@ -24,6 +27,7 @@ from unbroken.sweeps.records import RESULTS, Trial, trial_path
 from unbroken.wording import printable, shortened
 
 _LEADERBOARD_ROWS = 10
+_PLOT = "results.png"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,20 @@ class SweepResult:
     run_dir: str | None  # None after a dry run
     rows: list[dict[str, Any]]
     best: dict[str, Any] | None
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the leading rows, and results.png."""
+        rows = self.rows[:_LEADERBOARD_ROWS]
+        keys = [key for key in max(rows, key=len, default={}) if key not in ("run_dir", "error")]
+        lines = [
+            keys,
+            *(["" if r.get(k) is None else show_rounded(r[k]) for k in keys] for r in rows),
+        ]
+        cells = ("".join(f"<td>{html.escape(cell)}</td>" for cell in line) for line in lines)
+        table = "".join(f"<tr>{line}</tr>" for line in cells)
+        plot = self.run_dir and open_folder(self.run_dir).read_if_present(_PLOT)
+        caption = f"<caption>The first {len(rows)} of {len(self.rows)} results</caption>"
+        return f"<table>{caption}{table}</table>{as_html(_PLOT, plot) if plot else ''}"
 
 
 def rank_trials(plan: SweepPlan, trials: Mapping[int, Trial]) -> Ranking:
@@ -53,7 +71,7 @@ def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepRes
         heading = f"# {found}. For `unbroken train RECIPE --config best.yaml"
         heading += f" {printable(plan.init)}`.\n" if plan.init else "`.\n"
         folder.write("best.yaml", heading.encode() + dump_mapping(settings))
-        folder.write("results.png", plot_results(plan, ranking))
+        folder.write(_PLOT, plot_results(plan, ranking))
     if best and ranking.has_replicates:
         folder.write("replicates.parquet", _parquet(list(map(_summary, ranking.candidates)), "std"))
     if rows:

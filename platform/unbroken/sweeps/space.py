@@ -75,6 +75,8 @@ class Space(BaseModel):
     init_ema: str | None = None
     init_partial: bool = False
     keep_progress: bool = False
+    init_key: str | None = None
+    init_prefix: str | None = None
 
     workers: PositiveInt = 1
     gpus_per_worker: float | None = None
@@ -95,7 +97,14 @@ class Space(BaseModel):
 _KEYS = [key for key in Space.model_fields if key not in ("name", "folder")]
 # A Python space of the first release may have variables with names like these, for its own use.
 _NEWER_KEYS = {"paired", "replicates", "search_lag", "pbt", "init_from", "init_step"}
-_NEWER_KEYS |= {"init_weights", "init_ema", "init_partial", "keep_progress"}
+_NEWER_KEYS |= {
+    "init_weights",
+    "init_ema",
+    "init_partial",
+    "keep_progress",
+    "init_key",
+    "init_prefix",
+}
 
 
 def read_space(source: str | Path | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> Space:

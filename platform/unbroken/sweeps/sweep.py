@@ -33,13 +33,17 @@ from unbroken.sweeps.records import (
     RESULTS,
     SWEEP_RECORD,
     SweepRecord,
+    Trial,
     TrialStore,
     holds_a_sweep,
     read_trials,
+    trial_path,
 )
 from unbroken.sweeps.recovery import restore_ledger
 from unbroken.sweeps.results import SweepResult, print_summary, rank_trials, write_results
 from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
+from unbroken.tracking.following import following
+from unbroken.tracking.tracker import require_installed
 
 
 def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
@@ -56,6 +60,7 @@ def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
 
 def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> SweepResult:
     check_plan(plan, can_load_data=will_embed(address))
+    require_installed(trackers := plan.config(plan.trainings[0]).settings.trackers or ())
     if will_embed(address):
         check_this_machine(plan.space.workers, plan.space.hardware)
     suffix = re.sub(r"[^\w.-]", "-", plan.space.name).removeprefix("sweep").strip("-")
@@ -80,7 +85,17 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
         display.store = store
         display(Info(f"Sweep directory: {folder.show_relative()}"))
         print_plan(plan, display)
-        manager = TrialManager(plan, folder, store, stop_flag, display.trial_ended)
+        follow = stack.enter_context(following(trackers, folder, display, stop_flag))
+
+        def on_change(trial: Trial) -> None:
+            is_live = trial.status == "unfinished"
+            follow(folder.child(trial_path(trial.number)), is_live and not trial.waits_at)
+            if not is_live:
+                display.trial_ended(trial)
+
+        for number in store.trials():  # a tracker may lack the last steps of earlier commands
+            follow(folder.child(trial_path(number)), False)
+        manager = TrialManager(plan, folder, store, stop_flag, on_change)
         if store.trials():
             display(Info(f"Resuming the sweep. Trainings left: {manager.trials_left}."))
         try:

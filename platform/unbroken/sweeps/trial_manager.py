@@ -50,10 +50,10 @@ class TrialManager:
         folder: Folder,
         store: TrialStore,
         stop_flag: StopFlag,
-        on_end: Callable[[Trial], None],
+        on_change: Callable[[Trial], None],
     ) -> None:
         self.plan, self.folder, self.stop_flag = plan, folder, stop_flag
-        self._store, self._on_end = store, on_end
+        self._store, self._on_change = store, on_change
         self._search, self._tree, self._rungs = search_for(plan), Tree(plan), plan.rungs()
         self._trials = plan.planned | store.trials()
         failed = [trial for trial in self._trials.values() if trial.status == "failed"]
@@ -201,5 +201,4 @@ class TrialManager:
 
     def _save(self, trial: Trial, **changes: Any) -> None:
         self._trials[trial.number] = trial = self._store.save(trial, **changes)
-        if trial.status != "unfinished":
-            self._on_end(trial)
+        self._on_change(trial)

@@ -15,6 +15,7 @@ from unbroken.errors import WorkerLostError
 from unbroken.events import EventSink, Info, Outcome, Stop
 from unbroken.run.log_format import Row
 from unbroken.samples import Samples
+from unbroken.timing import Timing
 from unbroken.training.recorder import Recorder
 from unbroken.training.shard_writer import ShardWriter
 from unbroken.training.standby import Standby
@@ -63,6 +64,10 @@ class Keeper:
     def record_preview(self, samples: Samples) -> None:
         if self._store:
             self._store.record_preview(self._state.step, samples)
+
+    def note_timing(self, timing: Timing) -> None:
+        if self._recorder:
+            self._recorder.attempt.note(timing, self._recorder.elapsed())
 
     def check(self) -> None:
         """Raise what went wrong in the background."""

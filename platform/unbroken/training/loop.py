@@ -25,6 +25,7 @@ from unbroken.training.audit.auditor import Auditor, Mismatch
 from unbroken.training.cadence import Cadence
 from unbroken.training.control import Votes
 from unbroken.training.keeper import Keeper
+from unbroken.training.meter import Meter
 from unbroken.training.progress import SPIKE, Window
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
@@ -46,9 +47,11 @@ class Loop:
     evaluator: Evaluator
     auditor: Auditor
     keeper: Keeper
+    meter: Meter
     report: EventSink  # only rank 0's shows anything
     first_step: int  # the run's own first, which is not 1 after --keep-progress
     metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
+    _has_advised: bool = False
 
     def run(self, last_step: int) -> Outcome:
         progress, settings = self.state.progress, self.state.settings
@@ -87,11 +90,20 @@ class Loop:
         audit = self.auditor.before_step()
         result, votes = self.stepper.step(None, audit, self.keeper.may_finish_alone)
         self.metrics = {}
-        self.report(Stepped(progress.step, result.loss))
+        if self.meter.after_step():
+            self._note_timing()
+        self.report(Stepped(progress.step, result.loss, self.meter.timing))
         self._name_damaged(self.stepper.feed.damaged)
         self.auditor.after_step()
         self.keeper.check()
         return votes
+
+    def _note_timing(self) -> None:
+        assert self.meter.timing
+        self.keeper.note_timing(timing := self.meter.timing)
+        if not self._has_advised and (advice := timing.advice(self.state.settings.loader_workers)):
+            self.report(Info(advice))
+            self._has_advised = True
 
     def _name_damaged(self, examples: list[str]) -> None:
         """The first few, and then ever fewer, since web data has thousands."""
@@ -243,6 +255,9 @@ class Loop:
 
     def _save(self, observed: bool = True) -> None:
         self.keeper.save(observed, before=self.auditor.compare_replicas)
+        if self.meter.timing:
+            self.meter.read()
+            self._note_timing()
 
     @property
     def _stops_early(self) -> bool:

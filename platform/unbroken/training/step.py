@@ -174,6 +174,8 @@ class Stepper:
             losses, communicated = self._forward_backward(phase, microbatches)
         if self._group.has_gpus and not self._has_before_step:  # before_step may change the data
             self.feed.read_ahead(state.step + 1)
+            if self._group.device.type == "cuda" and not torch.cuda.current_stream().query():
+                self._group.clock.charge_to(Activity.COMPUTE)  # the GPU did not wait for that read
             self._group.clock.enter(Activity.COMPUTE)  # the GPU's work is yet to be waited for
         gradients, losses = self._reduce(phase.gradients, losses, communicated)
         lr = state.schedule.apply(phase.optimizers)

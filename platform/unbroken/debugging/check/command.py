@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 
 from unbroken.debugging.check.experiments import LOCAL_WORKERS
 from unbroken.debugging.check.launchers import local_launcher, ray_launcher

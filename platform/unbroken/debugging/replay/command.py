@@ -10,6 +10,7 @@ import torch
 from unbroken.checkpointing.manifest import Manifest, Provenance
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.debugging.replay.log_check import LogCheck
+from unbroken.debugging.replay.profile import check_trace_name, profiling
 from unbroken.debugging.replay.step_probe import StepProbe
 from unbroken.debugging.text import differences, say, warn
 from unbroken.distributed.group import WorkerGroup
@@ -52,10 +53,16 @@ def replay(
     *,
     anomaly: bool = False,
     debug_microbatch: int | None = None,
+    trace: str | None = None,
     stored_code: bool = False,
     track: Track = no_progress_bar,
 ) -> None:
-    """Show `step`, which counts from 1. Then raise UnbrokenError if the log does not match."""
+    """Show `step`, which counts from 1. Then raise UnbrokenError if the log does not match.
+
+    With `trace`, the step is profiled into that file instead of being shown.
+    """
+    if trace:
+        check_trace_name(trace)
     run = Run(location)
     recipe_type, config = run.load_recipe(changes, stored_code)
     settings = config.settings
@@ -91,7 +98,11 @@ def replay(
         if log_check.logged_until < step:
             warn(report, f"The log ends before step {step}. The run may not have got that far.")
         with contextlib.closing(Stepper(state, group, log_check.last_step, report)) as stepper:
-            _Replay(state, stepper, log_check, report, track).show(step, anomaly, debug_microbatch)
+            replayed = _Replay(state, stepper, log_check, report, track)
+            if trace:
+                replayed.profile(step, trace)
+            else:
+                replayed.show(step, anomaly, debug_microbatch)
 
     if log_check.mismatch:
         finding = f"The replay differs from the run: {log_check.mismatch}."
@@ -128,6 +139,17 @@ class _Replay:
         if eager:
             say(self.report, f"Step {step} ran without torch.compile, so its last bits may differ.")
         elif not self.log_check.mismatch:
+            self._run_to(self.log_check.last_step)
+        self._report_confirmation(step)
+
+    def profile(self, step: int, trace: str) -> None:
+        if self.state.step == step - 1:
+            warn(self.report, f"Step {step} is this process's first, so it includes the start-up.")
+        self._run_to(step - 1)
+        with profiling(self.state.setup.device, trace, self.report):
+            result, _ = self.stepper.step()
+        self.log_check.add(result)
+        if not self.log_check.mismatch:
             self._run_to(self.log_check.last_step)
         self._report_confirmation(step)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 
 from unbroken.errors import InputError, UnbrokenError, explain
 from unbroken.events import EventSink, Info, Warned
