@@ -29,6 +29,7 @@ BENCHMARKS = {
     "growth": "growth:growing",
     "sweep": "sweeps:sweeping",
     "sweep-lengths": "sweeps:with_lengths",
+    "sweep-busy": "sweep_busy:staying_busy",
     "stream": "shards.reading:streaming",
     "stream-start": "shards.reading:starting",
     "stream-bytes": "shards.training:fetching",

@@ -16,7 +16,7 @@ from benchmarks.on_gloo import in_group, train_in_group
 from benchmarks.recipe import settings_for
 from benchmarks.steps import MANY_MILLION, race
 from benchmarks.work import DEVICE, Work, flat, loss_of
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 
 WORKERS = 2
 ONE_MILLION = Work(width=512, depth=4, batch_size=256, max_steps=400)
@@ -46,7 +46,7 @@ def _race(sharding: str, name: str, peer: Callable[[Work, Path], Shares], rounds
 def _ours(sharding: str, work: Work, folder: Path) -> Tensor:
     settings = settings_for(work, folder) | {"sharding": sharding}
     train_in_group(WORKERS, folder / "run", settings, lambda train: train() and None)
-    return flat(Run(folder / "run").checkpoints.load(work.max_steps).parts["model-ema"])
+    return flat(RunReader(folder / "run").checkpoints.load(work.max_steps).parts["model-ema"])
 
 
 def _peer(loop: Callable[[Work, Path], Shares], work: Work, folder: Path) -> Tensor:

@@ -21,12 +21,11 @@ srun --kill-on-bad-exit=0 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@
     --nnodes="$SLURM_NNODES" --nproc-per-node="$SLURM_GPUS_ON_NODE" \
     --master-addr="$first_node" --master-port=$((20000 + SLURM_JOB_ID % 10000)) \
     --signals-to-handle=SIGUSR1,SIGTERM,SIGINT --shutdown-timeout=280 \
-    -m unbroken train "$@" --local --run-dir "$run_dir"
+    -m unbroken train "$@" --run-dir "$run_dir"
 status=$?
 
 # torchrun exits with 1 after any signal, so ask the run how it ended.
-state=$(unbroken status "$run_dir" --json | python -c 'import json, sys; print(json.load(sys.stdin)["state"])')
-if [[ $status != 0 && $state == stopped ]]; then
+if [[ $status != 0 ]] && unbroken status "$run_dir" --json | grep -q '"state": "stopped"'; then
     scontrol requeue "$SLURM_JOB_ID"
 else
     exit $status

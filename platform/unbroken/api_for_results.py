@@ -18,7 +18,7 @@ from unbroken.interop.pretrained import export_pretrained
 from unbroken.launching.display import Display
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import recipe_given
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.storage.location import LocationLike
 
@@ -44,7 +44,7 @@ def sample(
     if count is not None and count < 1:
         raise InputError(f"count must be at least 1, not {count}.")
     return sample_to(
-        Run(run_dir, recipe_given(recipe)),
+        RunReader(run_dir, recipe_given(recipe)),
         None if out is None else os.fspath(out),
         settings or {},
         count=count,
@@ -72,7 +72,7 @@ def evaluate(
     limits.SCORED_SAMPLES.check(count or 0, "count")
     flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}
     changes = {**(settings or {}), **{k: v for k, v in flags.items() if v is not None}}
-    return score_run(Run(run_dir, recipe_given(recipe)), changes, weights, step, Display())
+    return score_run(RunReader(run_dir, recipe_given(recipe)), changes, weights, step, Display())
 
 
 def export(

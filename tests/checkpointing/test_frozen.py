@@ -21,7 +21,7 @@ from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import DamageError
 from unbroken.randomness import CPU
 from unbroken.recipes.setup import Setup
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.training.state import State
 
@@ -36,11 +36,11 @@ def digests(state):
 
 def state_of(run):
     """The last checkpoint as every reader sees it, with the order of its keys."""
-    return digests(Run(run).checkpoints.load(4).parts)
+    return digests(RunReader(run).checkpoints.load(4).parts)
 
 
 def frozen_file(run):
-    (name,) = Run(run).folder.list("frozen")
+    (name,) = RunReader(run).folder.list("frozen")
     return f"frozen/{name}"
 
 
@@ -66,7 +66,7 @@ def test_the_state_is_the_same_and_the_frozen_weights_are_in_one_file(both):
     stored = torch.load(Path("once", frozen_file("once")), weights_only=True)
     assert stored["base.weight"].data_ptr() == stored["tied.weight"].data_ptr()
     assert digests(stored | part("once", "model-ema")) == digests(part("always", "model-ema"))
-    whole = Run("once").checkpoints.load(4).parts["model"]
+    whole = RunReader("once").checkpoints.load(4).parts["model"]
     assert whole._metadata == part("always", "model")._metadata
 
 
@@ -79,7 +79,7 @@ def test_only_what_needs_it_is_format_2(both):
         assert stored(f"always/{folder}")["format_version"] == 1
         assert "frozen" not in stored(f"always/{folder}")
     assert not Path("always/frozen").exists()
-    manifest = Run("always").checkpoints.manifest(4)
+    manifest = RunReader("always").checkpoints.manifest(4)
     for file in ("opt2.th", "opt10.th", "master.th", "iterate.th"):
         files = manifest.files | {file: manifest.files["opt.th"]}
         assert manifest.model_copy(update={"files": files}).format_version == 2
@@ -89,7 +89,7 @@ def test_only_what_needs_it_is_format_2(both):
 def test_a_stored_run_of_format_2_opens_whole_and_goes_on():
     """tests/data/format-2 is for good. Never write it again."""
     shutil.copytree(Path(__file__).parents[1] / "data" / "format-2", "run")
-    stored = Run("run").checkpoints.load(2).parts["model-ema"]
+    stored = RunReader("run").checkpoints.load(2).parts["model-ema"]
     assert stored["0.bias"].tolist() == [1, 2]
     assert unbroken.resume("run", local=True).status == "finished"
     assert list(part("run", "model")) == ["1.weight", "1.bias"]
@@ -142,7 +142,7 @@ def test_a_fork_stores_its_sources_frozen_weights_and_not_its_own(both):
     unbroken.train(FineTune, {"seed": 5}, run_dir="other", **fork)
     assert frozen_file("other") == frozen_file("once")
     shutil.rmtree("once")
-    assert Run("other").checkpoints.is_whole(2)
+    assert RunReader("other").checkpoints.is_whole(2)
 
 
 def test_the_mode_may_change_on_a_resume(both):
@@ -215,7 +215,7 @@ def test_frozen_weights_are_read_once_for_many_checkpoints(both, cli, monkeypatc
 def test_an_ema_holds_no_copy_of_a_frozen_weight(mode, both):
     config = resolve(FineTune.Options, FineTune.defaults, {"save_frozen": mode})
     state = State(Setup(FineTune, config, CPU), WorkerGroup.single(CPU))
-    state.load_state_dict(Run(mode).checkpoints.load(2).parts)
+    state.load_state_dict(RunReader(mode).checkpoints.load(2).parts)
     for parts in (state.state_dict(), Staging().copy(state.state_dict())):
         sets = [parts[name] for name in ("model", "model-ema", "model-ema2")]
         assert len({weights["base.weight"].data_ptr() for weights in sets}) == 1

@@ -28,7 +28,7 @@ from unbroken.init_from.lineage import InitOptions
 from unbroken.launching.options import LaunchOptions
 from unbroken.launching.plan import plan_train, with_lineage
 from unbroken.recipes.reference import find_recipe
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 
 SETTINGS = {"ema_sigma_rel": [0.05, 0.1], "ema_snapshots": 7, "keep_every_updates": 4}
@@ -57,7 +57,7 @@ def test_every_kept_checkpoint_has_the_values_of_an_unsharded_run(both):
     for step in steps("whole"):
         assert values("sharded", step) == values("whole", step)
     assert results("sharded") == results("whole")
-    for reader in (Run("sharded").checkpoints, Run("sharded").snapshots):
+    for reader in (RunReader("sharded").checkpoints, RunReader("sharded").snapshots):
         manifest = reader.manifest(14)
         assert (manifest.format_version, sorted(manifest.shards)) == (2, [0, 1, 2])
     assert [name for name in all_files("sharded") if "unfinished" in name] == []
@@ -68,7 +68,7 @@ def test_every_command_opens_them(both):
     for run in ("whole", "sharded"):
         call("sample", run, "--count", 2, "--out", f"{run}.png")
         call("export", run, f"{run}.pt", "--weights", "ema2")
-        file = Run(run).checkpoints.manifest(14).parts["model"]
+        file = RunReader(run).checkpoints.manifest(14).parts["model"]
         call("export", f"{run}/{path_of(14)}/{file}", f"{run}.safetensors")
         call("export", run, f"{run}-five/latest", "--layout", "five-file")
         call("ema", run, "ema_sigma_rel=0.07", "--max-residual", 1, "--out", f"{run}.th")
@@ -95,7 +95,7 @@ def test_diff_and_verify_name_what_is_wrong(both):
     said = Process(call, "diff", f"sharded/{path_of(14)}", f"whole/{path_of(12)}")
     assert said.wait() == 1
     assert "model.th enter.weight" in said.output
-    shard = Run("sharded").checkpoints.manifest(14).shards[2]
+    shard = RunReader("sharded").checkpoints.manifest(14).shards[2]
     flip_a_bit("sharded", f"{path_of(14)}/{shard}", position=-1)
     assert f"{shard} does not match its checksum" in findings("sharded")
 
@@ -106,16 +106,19 @@ def test_a_resume_may_change_the_workers_and_the_layout(both):
     assert part("run", "model")  # one worker writes plain files
     # The stop comes before step 10 is validated, so the resume changes only its manifest.
     train_on_gloo(4, "run", AWKWARD, trouble="term@10", trouble_rank=2, **SHARDED)
-    assert not Run("run").checkpoints.manifest(10).run_details.observed
+    assert not RunReader("run").checkpoints.manifest(10).run_details.observed
     train_on_gloo(2, "run", AWKWARD, **SHARDED)
     assert results("run") == results("whole")
-    assert Run("run").snapshots.steps() == Run("whole").snapshots.steps()
+    assert RunReader("run").snapshots.steps() == RunReader("whole").snapshots.steps()
     assert findings("run") == ""
 
 
 def test_damage_that_one_worker_finds_makes_all_step_back(both):
     # On the same workers, nobody but rank 2 reads the optimizer's state that it wrote.
-    folder, shard = Path("sharded", path_of(14)), Run("sharded").checkpoints.manifest(14).shards[2]
+    folder, shard = (
+        Path("sharded", path_of(14)),
+        RunReader("sharded").checkpoints.manifest(14).shards[2],
+    )
     flip_a_bit(folder, shard, position=-1)
     output = train_on_gloo(3, "sharded", AWKWARD, **SHARDED)[0]
     assert f"{shard} does not match its checksum. Using step 12 instead" in " ".join(output.split())
@@ -145,7 +148,7 @@ def test_a_split_model_takes_what_fits_of_a_source_and_keeps_the_rest(both):
     init = InitOptions(str(Path("source.pt").absolute()), init_partial=True)
     fork_on_gloo(4, "split", AWKWARD, init, sharding="model", max_steps=1)
     fork_on_gloo(1, "plain", AWKWARD, init, max_steps=1)
-    split, plain = (Run(run).checkpoints.load(0).parts for run in ("split", "plain"))
+    split, plain = (RunReader(run).checkpoints.load(0).parts for run in ("split", "plain"))
     assert split["model"]["leave.weight"].equal(weights["enter.weight"])
     for name in ("model", "model-ema2"):
         assert joint_digest(split[name]) == joint_digest(plain[name])
@@ -166,7 +169,7 @@ def test_a_stored_sharded_run_opens_and_goes_on():
     """tests/data/format-2-sharded is for good. Never write it again."""
     shutil.copytree(Path(__file__).parents[1] / "data" / "format-2-sharded", "run")
     assert joint_digest(values("run")) == "e2c366f296175e053717b4a4c20abc5e"
-    model = Run("run").checkpoints.load(2).parts["model-ema"]
+    model = RunReader("run").checkpoints.load(2).parts["model-ema"]
     assert model["0.weight"] is model["1.weight"]
     assert unbroken.resume("run", local=True).status == "finished"
     assert part("run", "model")["marks"].tolist() == [1, 2]
@@ -177,10 +180,10 @@ def test_frozen_weights_are_stored_once():
     train("whole", recipe, save_frozen="always")
     for workers, stop_at in ((2, 2), (3, None)):
         train_on_gloo(workers, "run", recipe, stop_at, sharding="optimizer", save_frozen="once")
-    models = [Run(run).checkpoints.load(4).parts["model"] for run in ("run", "whole")]
+    models = [RunReader(run).checkpoints.load(4).parts["model"] for run in ("run", "whole")]
     assert list(models[0]) == list(models[1])
     assert values("run") == values("whole")
-    assert len(Run("run").folder.list("frozen")) == 1
+    assert len(RunReader("run").folder.list("frozen")) == 1
     for shard in Path("run").rglob("*.safetensors"):
         assert b"base.weight" not in shard.read_bytes()
 
@@ -195,6 +198,6 @@ def test_frozen_weights_are_stored_once():
     ],
 )
 def test_one_workers_checkpoint_of_a_sharded_model_has_format_2(finished, settings, version):
-    manifest = Run(finished / "whole").checkpoints.manifest(14)
+    manifest = RunReader(finished / "whole").checkpoints.manifest(14)
     details = manifest.run_details.model_copy(update={"settings": settings})
     assert Manifest(step=14, files=manifest.files, details=details).format_version == version

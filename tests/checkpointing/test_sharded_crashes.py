@@ -24,7 +24,7 @@ from tests.support.runs import AWKWARD, all_files, results, steps, train, values
 from unbroken.checkpointing import saver
 from unbroken.launching.plan import plan_train
 from unbroken.recipes.reference import find_recipe
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import UNFINISHED
 
@@ -63,18 +63,18 @@ def run_workers(run, function, *arguments, size=2):
 
 def check_ending(run, whole):
     for reader, theirs in (
-        (Run(run).checkpoints, Run(whole).checkpoints),
-        (Run(run).snapshots, Run(whole).snapshots),
+        (RunReader(run).checkpoints, RunReader(whole).checkpoints),
+        (RunReader(run).snapshots, RunReader(whole).snapshots),
     ):
         assert all(map(reader.is_whole, reader.steps()))
         assert set(reader.steps()) <= set(theirs.steps())
     assert all(values(run, step) == values(whole, step) for step in steps(run))
     train(run, **SETTINGS)
     assert results(run) == results(whole)
-    assert (steps(run), Run(run).snapshots.steps()) == ([2, 3], [2, 3])
+    assert (steps(run), RunReader(run).snapshots.steps()) == ([2, 3], [2, 3])
     named = {
         f"{reader.path(step)}/{file}"
-        for reader in (Run(run).checkpoints, Run(run).snapshots)
+        for reader in (RunReader(run).checkpoints, RunReader(run).snapshots)
         for step, manifest in reader.manifests().items()
         for file in manifest.shards.values()
     }

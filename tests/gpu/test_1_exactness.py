@@ -20,7 +20,7 @@ from train_fns.digits import load_digits
 from unbroken.checkpointing.staging import Staging
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.run.attempts import Audits
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 
 # The bundled handwritten digits. A GPU gets them enlarged, and the CPU a run that it can finish.
 UNET = {"data": "digits.npz", "network": "unet", "microbatches": 2, "warmup_steps": 5}
@@ -47,7 +47,7 @@ def break_a_unet(settings):
     assert "Resuming at step" in finish(start(recipe, "broken", mortal))
     finish(whole)
     assert bits("broken") == bits("whole")
-    assert Run("broken").last_attempt().audits == Audits(exact=True)
+    assert RunReader("broken").last_attempt().audits == Audits(exact=True)
 
 
 def test_a_unet(record, record_property):
@@ -137,7 +137,7 @@ def test_compile(monkeypatch, tmp_path):
     finish(whole)
     finish(start_with_cache("first", "broken"))
     assert bits("broken") == bits("whole")
-    assert Run("broken").last_attempt().audits == Audits(exact=True)
+    assert RunReader("broken").last_attempt().audits == Audits(exact=True)
 
 
 def fetch_from_the_device():

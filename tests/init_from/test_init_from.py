@@ -262,7 +262,7 @@ def test_a_fork_with_another_optimizer_than_adam():
     ],
 )
 def test_a_refusal_starts_no_ray_and_leaves_nothing(monkeypatch, local, settings, options, message):
-    monkeypatch.setattr(launch, "run_on_ray", lambda *_: pytest.fail("Ray would start"))
+    monkeypatch.setattr(launch, "run_on_ray", lambda *_, **__: pytest.fail("Ray would start"))
     with pytest.raises(InputError, match=message):
         start(**{"source": FOREIGN / "five-file"} | options, settings=settings, local=local)
     assert list(Path().iterdir()) == []
@@ -345,7 +345,7 @@ def test_kills_throughout_the_first_start():
 def test_one_worker_reads_the_source_and_all_get_its_bits(monkeypatch, parent):
     outputs = []
 
-    def on_gloo(job, *_, **_):
+    def on_gloo(job, *_, trainer):
         outputs.extend(run_on_gloo(3, work, dataclasses.replace(job, recipe=job.recipe.portable())))
         return Outcome("finished", 14)
 

@@ -120,7 +120,6 @@ def test_lightning(averages, capsys):
             self.model, self.teacher = network(), network(3).requires_grad_(False)
 
         def training_step(self, batch):
-            self.raw = self.model
             return self.model(batch).square().mean()
 
         def configure_optimizers(self):
@@ -130,7 +129,8 @@ def test_lightning(averages, capsys):
     settings.width = 8
     callbacks = [ModelCheckpoint("saved", save_top_k=-1), *[WeightAveraging()] * averages]
     trainer = lightning.Trainer(max_epochs=2, logger=False, callbacks=callbacks)
-    trainer.fit(Module(Path("data"), settings), list(torch.randn(2, 2, 4)))
+    trainer.fit(Module(Path("data"), settings), torch.utils.data.DataLoader(torch.randn(4, 4), 2))
+    Path("executed").unlink()  # Lightning has copied the settings
     got = start_from("saved", keep_progress=True)
     assert not Path("executed").exists()
     stored = torch.load("saved/epoch=1-step=4.ckpt", weights_only=False)

@@ -21,7 +21,7 @@ from unbroken.checkpointing.manifest import best_first
 from unbroken.events import Warned
 from unbroken.interop.export import export
 from unbroken.interop.opening import open_source
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 
 
 def exported(source, out, **options):
@@ -37,7 +37,7 @@ def contents(folder):
 
 @pytest.mark.parametrize(("out", "read"), [("w.pt", load), ("w.safetensors", load_file)])
 def test_our_run_with_its_tied_weights(parent, out, read):
-    best = best_first(Run(parent).checkpoints.manifests().values())[0].step
+    best = best_first(RunReader(parent).checkpoints.manifests().values())[0].step
     for options, name, step in [
         ({}, "model-ema", 14),
         ({"weights": "raw", "step": "5"}, "model", 5),

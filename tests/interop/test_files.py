@@ -81,9 +81,10 @@ def test_each_kind_of_file_opens_whole_and_is_refused_if_truncated(kind):
         (b"<!DOCTYPE html>", "not a checkpoint.*DOCTYPE"),
         ([torch.ones(1)], "no known layout: it holds a list"),
         ({}, "no known layout"),
-        ({"net": {"w": torch.ones(1)}, "\x1b[2J": 1}, r"found the keys net and \\x1b\[2J"),
+        ({"net": {"w": 1}, "\x1b[2J": 1}, r"found the keys net and \\x1b\[2J"),
         ({"w": torch.ones(1, device="meta")}, "without its values"),
-        ({"model_state_dict": {"w": torch.ones(1)}, "step": "ten"}, "no known layout"),
+        ({"model": {"a.w": torch.ones(1), "a.b": "ten"}}, "a.b is no tensor"),
+        ({"model": torch.nn.Linear(1, 1), "step": 1}, r"asks for torch\.nn\.modules"),
     ],
 )
 def test_a_file_that_is_no_checkpoint_is_refused(content, message):

@@ -69,7 +69,10 @@ def test_the_command_chooses_weights_and_step_for_diffusers(run_of):
     assert_same(weights(UNet2DModel, "out"), part(run, "model", 1))
     app([*command, "--overwrite", "preview_count=1"], standalone_mode=False)
     assert_same(weights(UNet2DModel, "out"), part(run, "model-ema"))
-    for more, message in [("--recipe=edm", "Remove --recipe"), ("lr=1", "shaped the training")]:
+    for more, message in [
+        ("--recipe=edm", "a run of Pretrained, not of EDM"),
+        ("lr=1", "shaped the training"),
+    ]:
         with pytest.raises(InputError, match=message):
             app([*command, more], standalone_mode=False)
 

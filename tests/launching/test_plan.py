@@ -11,7 +11,7 @@ import unbroken
 from tests.support.processes import command
 from tests.support.recipes import Augmented, Awkward
 from tests.support.runs import AWKWARD, all_files, bits, steps, train
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 
 
 def resume(run="run", **settings):
@@ -41,7 +41,7 @@ def follow_the_refusal(run, new_run, *assignments):
     program, *arguments = shlex.split(refused.output.splitlines()[-1])
     assert program == "unbroken"
     command(*arguments, "--local", "--run-dir", new_run, "--stop-at", 8).succeeds()
-    return refused.output, Run(new_run).record
+    return refused.output, RunReader(new_run).record
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_command_in_a_refusal_forks_the_run(location, changes):
     train(location, stop_at=5)
     assignments = [f"{key}={json.dumps(value)}" for key, value in changes.items()]
     _, fork = follow_the_refusal(location, "fork", *assignments)
-    assert fork.settings == Run(location).record.settings | changes
+    assert fork.settings == RunReader(location).record.settings | changes
     assert fork.lineage["first_step"] == 5
 
 

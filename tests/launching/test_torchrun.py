@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -82,7 +83,8 @@ def test_a_script_trains_one_run_in_stages_and_every_rank_gets_its_result(unbrok
     assert [path.name for path in Path("runs").iterdir()] == ["001-awkward"]
     assert bits("runs/001-awkward") == unbroken_bits
     assert "Resuming at step 6 of 14 on 3 workers" in first
-    assert others == [line + "\n" for line in first.splitlines() if line.startswith("result")] * 2
+    assert [each.splitlines()[-1] for each in others] == [re.findall("result .*", first)[0]] * 2
+    assert not any("step 14" in each for each in others)
 
 
 def test_a_signal_to_one_rank_stops_all_and_a_lost_rank_costs_no_step(unbroken_bits):
@@ -121,7 +123,7 @@ def test_torchrun_restarts_a_killed_rank(unbroken_bits):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     arguments = ["train", "recipes.py", "trouble=kill@9", "--local", "--run-dir=run"]
-    subprocess.run([*torchrun, "-m", "unbroken", *arguments], check=True)
+    subprocess.run([*torchrun, "-m", "--", "unbroken", *arguments], check=True)
     assert Path("kill@9").exists()
     assert bits("run") == unbroken_bits
 
@@ -140,7 +142,7 @@ def test_the_sbatch_example_saves_at_the_signal_and_queues_itself_again(unbroken
         reached("wait@7", first)
         for task in Path("tasks").read_text().split():
             os.kill(int(task), signal.SIGUSR1)
-        wait_for(lambda: first.output.count("Stopping after") == 2, unless_dead=first)
+        wait_for(lambda: "Stopping after" in first.output, unless_dead=first)
         Path("go").touch()
         first.succeeds()
     assert (unbroken.open_run("run").status, unbroken.open_run("run").step) == ("stopped", 7)

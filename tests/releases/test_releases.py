@@ -24,7 +24,7 @@ from tests.support.runs import bits, file_digests, part, steps, train
 from tests.train_fns.building import save_images
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.record import RunRecord, write_record
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
@@ -83,7 +83,7 @@ def test_a_live_run_of_the_release_in_a_bucket_is_refused_until_it_is_killed(rel
     run = s3.uri("run")
     with release.python("-m", "unbroken", *waiting_in(run, release, "trouble=wait@7")) as old:
         reached("wait@7", old)
-        assert Run(run).is_live()
+        assert RunReader(run).is_live()
         with pytest.raises(unbroken.InputError, match=f"in use by process {old.pid}"):
             train(run, release.awkward)
     assert train(run, release.awkward).status == "finished"

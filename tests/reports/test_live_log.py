@@ -1,4 +1,4 @@
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 
 
@@ -22,4 +22,4 @@ def test_a_log_whose_chunks_are_joined_during_the_read_gives_each_row_once(s3, m
     for meddle in (join_then_read, delete_then_read):
         folder.write("log.jsonl", rows[0])
         monkeypatch.setattr(folder, "read", meddle)
-        assert [line.text for line in Run(folder).read_log().after(0)] == rows
+        assert [line.text for line in RunReader(folder).read_log().after(0)] == rows

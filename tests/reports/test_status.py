@@ -17,7 +17,7 @@ from tests.support.processes import Process, command, reached, wait_for
 from tests.support.runs import AWKWARD, flip_a_bit, log, steps, train
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.run import ownership
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 
 ROOT = Path(__file__).parents[2]
@@ -100,7 +100,7 @@ def test_a_run_that_ends_while_status_reads_it_is_not_taken_for_killed(run, monk
     attempt = run / "attempts" / "0002.json"
     ended = attempt.read_text()
     attempt.write_text('{"from_step": 6}')
-    monkeypatch.setattr(Run, "is_live", lambda _: not attempt.write_text(ended))
+    monkeypatch.setattr(RunReader, "is_live", lambda _: not attempt.write_text(ended))
     assert status(run)["state"] == "finished"
 
 

@@ -18,7 +18,7 @@ from unbroken.debugging.diff.logs import RunLog, compare_logs
 from unbroken.launching import launch
 from unbroken.run.log_format import json_line
 from unbroken.run.log_writer import LogWriter
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 
 LOG, TABLE = Path("run/log.jsonl"), Path("run/train_log.csv")
@@ -187,8 +187,8 @@ def test_a_long_log_is_rewound_and_compared_in_little_memory(row, monkeypatch):
     lines = [row % (step, b"-" * 4000) for step in range(1, 2001)]  # 8 MB
     open_folder("run").write("log.jsonl", b"".join(lines))
     tracemalloc.start()
-    found = compare_logs(RunLog(Run("run")), RunLog(Run("run")))
-    last = Run("run").logged_step()
+    found = compare_logs(RunLog(RunReader("run")), RunLog(RunReader("run")))
+    last = RunReader("run").logged_step()
     rewind("run", 1234)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -196,6 +196,8 @@ def test_a_long_log_is_rewound_and_compared_in_little_memory(row, monkeypatch):
     if row.startswith(b"{"):
         assert (found.rows, last, LOG.read_bytes()) == (2000, 2000, b"".join(lines[:1234]))
         assert len(table("run")) == 1234
-        assert [line.step for line in Run("run").read_log().after(1000)] == [*range(1001, 1235)]
+        assert [line.step for line in RunReader("run").read_log().after(1000)] == [
+            *range(1001, 1235)
+        ]
     else:
         assert (found.rows, last, kept()) == (0, 0, [b"".join(lines)])

@@ -14,7 +14,7 @@ from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken import cli
 from unbroken.errors import SupersededError
 from unbroken.run.ownership import Fence, own
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.sealed import seal, unseal
 from unbroken.storage import open_folder
 
@@ -82,10 +82,10 @@ def test_a_finished_run_gets_its_lost_record_back(run, also):
 def test_a_fork_keeps_its_lineage(run):
     flags = {"init_from": run, "keep_progress": True, "local": True, "stop_at": 11}
     unbroken.train(AWKWARD, run_dir="fork", **flags)
-    lineage = Run("fork").record.lineage
+    lineage = RunReader("fork").record.lineage
     Path("fork/run.json").write_text("{")
     follow_the_mend("fork")
-    assert Run("fork").record.lineage == lineage
+    assert RunReader("fork").record.lineage == lineage
 
 
 @pytest.mark.parametrize(

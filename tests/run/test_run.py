@@ -1,4 +1,4 @@
-"""`Run`, and telling what a folder holds."""
+"""`RunReader`, and telling what a folder holds."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import torch
 import unbroken
 from tests.support.runs import train
 from unbroken.checkpointing.manifest import Manifest
-from unbroken.run.run import Kind, Run, kind_of
+from unbroken.run.run import Kind, RunReader, kind_of
 from unbroken.storage import open_folder
 
 
@@ -58,5 +58,5 @@ def test_the_typed_records_keep_all_that_format_1_stores():
         again = Manifest.decode(path.read_bytes(), str(path)).encode()
         assert json.loads(again) == json.loads(path.read_bytes())
     for path in attempts:
-        attempt = Run(path.parents[1]).attempts()[int(path.stem) - 1]
+        attempt = RunReader(path.parents[1]).attempts()[int(path.stem) - 1]
         assert attempt.model_dump(mode="json", exclude_unset=True) == json.loads(path.read_bytes())

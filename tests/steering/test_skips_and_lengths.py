@@ -2,6 +2,7 @@
 
 import functools
 import math
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +37,13 @@ def test_a_listed_step_is_skipped_as_a_non_finite_one_is_but_never_computed():
     ]
     assert all(row["train_loss"] for row in log("run", "validation"))
     assert "the step is in skip_steps" in replayed("run", 6)
+
+
+def test_repeating_a_command_that_adds_skips_undoes_nothing():
+    train("run", keep_last=None)
+    for _ in range(2):
+        unbroken.resume("run", {"skip_steps": [7]}, change=True, from_step=5, local=True)
+    assert [path.name for path in Path("run/rolled-back").iterdir()] == ["001"]
 
 
 class Spiky(Line):

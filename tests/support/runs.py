@@ -10,7 +10,7 @@ import xxhash
 import unbroken
 from tests.support import recipes
 from unbroken.digests import digest, leaves, name_of
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 
 AWKWARD = recipes.__file__
@@ -21,7 +21,7 @@ def train(run, recipe=AWKWARD, stop_at=None, **settings):
 
 
 def steps(run):
-    return Run(run).checkpoints.steps()
+    return RunReader(run).checkpoints.steps()
 
 
 def path_of(step):
@@ -61,7 +61,7 @@ def bits(run):
 
 def values(run, step=None):
     """A digest of each value in a checkpoint, the latest by default, whether sharded or not."""
-    parts = Run(run).checkpoints.load(steps(run)[-1] if step is None else step).parts
+    parts = RunReader(run).checkpoints.load(steps(run)[-1] if step is None else step).parts
     return {
         name_of(name, path): digest(leaf)
         for name, state in parts.items()

@@ -224,6 +224,12 @@ def test_one_plain_train_reproduces_the_winner_of_pbt_with_pictures(taken):
     assert sweep(axes, {"lr_schedule": "constant", "drop_last": True}, AWKWARD, **keys) == result
 
 
+def test_an_heir_trains_no_step_again_however_far_ahead_its_parent_is(taken):
+    keys = {"search": "pbt", "samples": 6, "pbt": {"interval_steps": 2}}
+    sweep({"lr": {"loguniform": [1e-3, 1e-1]}}, {"max_steps": 10, "keep_last": 1}, **keys)
+    assert len(taken) == 6 * 10
+
+
 def test_paired_axes():
     axes = {"lr": [0.1, 0.2, 0.2], "eps": [1, 2], "batch_size": [2, 4, 8]}
     rows = sweep(axes, paired=["lr", "batch_size"], dry_run=True).rows

@@ -10,7 +10,7 @@ from unbroken.errors import DamageError, InputError, NewerFormatError
 from unbroken.events import EventSink
 from unbroken.run.damage import examine_config, examine_logs
 from unbroken.run.layout import DAMAGED, RECORD
-from unbroken.run.run import Kind, Run, checkpoints_in, kind_of
+from unbroken.run.run import Kind, RunReader, checkpoints_in, kind_of
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder, read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -75,7 +75,7 @@ def _examine(folder: Folder, depth: int = 0) -> Iterator[tuple[Folder, _Findings
         return
     try:
         if kind is Kind.RUN:
-            _examine_run(Run(folder), found)
+            _examine_run(RunReader(folder), found)
         else:
             _examine_checkpoints(checkpoints_in(folder, kind), "checkpoint", found)
     except DamageError as error:
@@ -94,7 +94,7 @@ def _examine_sweep(folder: Folder) -> Iterator[tuple[Folder, _Findings]]:
         yield folder, _Findings(notes=[str(error)], is_checked=False, is_sweep=True)
 
 
-def _examine_run(run: Run, found: _Findings) -> None:
+def _examine_run(run: RunReader, found: _Findings) -> None:
     folder, is_of_train = run.folder, True  # a Checkpointer's folder has only checkpoints
     try:
         if record := run.read_record():

@@ -36,7 +36,7 @@ from unbroken.recipes.losses import (
 from unbroken.recipes.phase import Loss, seed_key
 from unbroken.recipes.recipe import NoImagesError, Recipe, overrides
 from unbroken.recipes.setup import Setup
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.sharding.layout import Layout
 from unbroken.weight_sets import RAW, weights_part
@@ -256,7 +256,11 @@ def _attributes_restored(recipe: Recipe) -> Iterator[None]:
 
 
 def score_run(
-    run: Run, changes: Mapping[str, Any], weights: str | None, step: int | str, report: EventSink
+    run: RunReader,
+    changes: Mapping[str, Any],
+    weights: str | None,
+    step: int | str,
+    report: EventSink,
 ) -> dict[str, Any]:
     """`unbroken eval`: what a validation would log for a checkpoint, as `--json` prints it."""
     loader = ModelLoader(run, changes, needs_data=True)

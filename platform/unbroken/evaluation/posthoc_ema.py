@@ -26,7 +26,7 @@ from unbroken.metrics import Metric, finite_or_none, require_ranking_metric, sco
 from unbroken.numerics import local_device
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import write_output
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.config import Config, resolve
 from unbroken.settings.schedules import EMA_SETTINGS, EmaProfile, alike_halflives, ema_profiles
@@ -97,7 +97,7 @@ def rebuild_emas(
     report: EventSink,
 ) -> None:
     wanted = {key: given[key] for key in (*EMA_SETTINGS, *_SHAPE_KEYS) if key in given}
-    run = Run(location)
+    run = RunReader(location)
     changes = {key: given[key] for key in given.keys() - wanted.keys()}
     loader = ModelLoader(run, changes, needs_data=True)
     steps = _undamaged_steps(run.snapshots, report)
@@ -170,7 +170,9 @@ def _target_settings(config: Config, wanted: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _fit(run: Run, setup: Setup, targets: Settings, steps: list[int]) -> dict[EmaProfile, Fit]:
+def _fit(
+    run: RunReader, setup: Setup, targets: Settings, steps: list[int]
+) -> dict[EmaProfile, Fit]:
     skipped = {step - 1 for step in run.read_log().skipped_steps()}
     order = setup.data.order
     positions = [(step, order.examples_before(step)) for step in range(steps[-1])]

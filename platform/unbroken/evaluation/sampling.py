@@ -19,7 +19,7 @@ from unbroken.randomness import seed_generators
 from unbroken.recipes.prompts import check_prompts, preview_method
 from unbroken.recipes.recipe import NoImagesError, require_sample
 from unbroken.recipes.setup import Setup
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.samples import Images, Samples
 from unbroken.samples.returned import Captioned, are_images, as_samples, encodable
 from unbroken.wording import counted, did_you_mean
@@ -116,7 +116,7 @@ def _cannot_score(samples: Samples) -> NoImagesError:
 
 
 def sample_to(
-    run: Run,
+    run: RunReader,
     out: str | None,
     changes: Mapping[str, Any],
     *,

@@ -18,7 +18,7 @@ from unbroken.numerics import local_device, numerics
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import recipe_given
 from unbroken.recipes.setup import Data, Setup
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.storage.location import LocationLike
 from unbroken.weight_sets import RAW, named_emas, weights_part
@@ -49,7 +49,7 @@ def load_model(
     "ema2", ...: by default the first EMA, if there is one. `device` defaults to a GPU, if any.
     `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
     """
-    loader = ModelLoader(Run(run_dir, recipe_given(recipe)), {})
+    loader = ModelLoader(RunReader(run_dir, recipe_given(recipe)), {})
     target = local_device() if device is None else torch.empty(0, device=device).device
     name = weights or loader.weight_names[0]
     checkpoint = loader.read_checkpoint(step, [name], _warn)
@@ -61,7 +61,9 @@ def load_model(
 class ModelLoader:
     """The one way from a stored run to a model with its weights. It builds no optimizer."""
 
-    def __init__(self, run: Run, changes: Mapping[str, Any], needs_data: bool = False) -> None:
+    def __init__(
+        self, run: RunReader, changes: Mapping[str, Any], needs_data: bool = False
+    ) -> None:
         """Unless the caller `needs_data`, or gives `data`, a checkpoint's summary stands in."""
         self.run = run
         self._needs_data = needs_data or "data" in changes

@@ -13,7 +13,7 @@ from unbroken.events import EventSink, Info, ignore
 from unbroken.init_from.lineage import Lineage
 from unbroken.init_from.transfer import StateTransfer
 from unbroken.interop.source import NATIVE
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.training.recorder import checkpoint_details
 from unbroken.training.state import State
 
@@ -48,7 +48,9 @@ def commit_first_checkpoint(
         report(Info(f"  {line}"))
 
 
-def contribute_first_shard(lineage: Lineage, state: State, group: WorkerGroup, run: Run) -> None:
+def contribute_first_shard(
+    lineage: Lineage, state: State, group: WorkerGroup, run: RunReader
+) -> None:
     """What the other workers of a sharded run do during `commit_first_checkpoint`."""
     _load_source(lineage, state, ignore)
     from_rank_0: Any = group.gather(None)[0]

@@ -84,7 +84,9 @@ def _translated(given: Weights, model: nn.Module, wanted: Weights) -> Weights:
                 load = _without_values(layer)._load_from_state_dict
                 load(state, prefix, dict(versions.get(path, {})), False, [], [], [])
     found = {name: value for name, value in state.items() if not getattr(value, "is_meta", False)}
-    return found if len(match_weights(wanted, found)[0]) > len(matched) else given
+    fitting = match_weights(wanted, found)[0]
+    has_weights = any(getattr(value, "ndim", 0) for value in fitting.values())  # not just counters
+    return found if has_weights and len(fitting) > len(matched) else given
 
 
 def _without_values(layer: nn.Module) -> nn.Module:

@@ -21,7 +21,7 @@ from unbroken.interop.output import check_overwrites, entries_beside, write_file
 from unbroken.randomness import CPU
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.layout import RECORD, require_fit_for_output
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Content, Folder, Sink, read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -66,8 +66,8 @@ def export_pretrained(
     report(Info(f"Wrote {source} to {folder}: {listed(reversed(names))}"))
 
 
-def _open_run(location: LocationLike, recipe: RecipeReference | None) -> Run:
-    run = Run(location, recipe)
+def _open_run(location: LocationLike, recipe: RecipeReference | None) -> RunReader:
+    run = RunReader(location, recipe)
     with read_errors_as_input(run.folder):
         if not run.folder.stamp(RECORD):
             raise InputError(

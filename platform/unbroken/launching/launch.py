@@ -28,7 +28,7 @@ from unbroken.run.ownership import as_owner, own
 from unbroken.run.previews import stored_previews
 from unbroken.run.record import write_record
 from unbroken.run.rollback import roll_back
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.changes import is_free
 from unbroken.settings.config import Config
 from unbroken.storage import open_folder
@@ -62,7 +62,10 @@ def launch(
     `make_plan` takes the number of processes that will train with --local.
     """
     if torchrun_size() > 1 and not options.local:
-        report(Warned("Without --local, each of torchrun's processes starts a run of its own."))
+        if options.asks_for_ray:
+            report(Warned("This asks for Ray, so each of torchrun's processes starts its own run."))
+        else:  # torchrun takes a typed --local for a flag of its own, unless it follows `--`
+            options = replace(options, local=True)
     group = Torchrun.join(str(run_dir or "")) if options.local else None
     if group and group.rank:
         return _follow_rank_0(group, options, report)
@@ -131,7 +134,7 @@ def execute_plan(
 
 def _already_done(plan: Plan, folder: Folder, options: LaunchOptions) -> Outcome | None:
     """The outcome of a run that has nothing left to do, so that no workers need to start."""
-    run = Run(folder)
+    run = RunReader(folder)
     newest = run.checkpoints.newest_manifest() if plan.record else None
     if (
         plan.roll_back_to is not None
@@ -158,7 +161,7 @@ def owning(plan: Plan, folder: Folder) -> Iterator[str]:
     """Own the run, which must still be as the plan found it. Yields the launch's ticket."""
     with contextlib.ExitStack() as stack:
         with using_storage(folder):
-            ticket, run = stack.enter_context(own(folder)), Run(folder)
+            ticket, run = stack.enter_context(own(folder)), RunReader(folder)
             steers = not all(is_free(change.key, plan.config.options) for change in plan.changes)
             has_moved = steers and run.checkpoints.newest_step() != plan.saved_step
             if has_moved or run.read_record(plan.recipe) != plan.record:
@@ -169,7 +172,9 @@ def owning(plan: Plan, folder: Folder) -> Iterator[str]:
 def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> None:
     """Any roll-back comes first, since the new settings do not fit the later checkpoints."""
     with using_storage(folder), as_owner(folder, ticket):
-        if (step := plan.roll_back_to) is not None and (place := roll_back(Run(folder), step)):
+        if (step := plan.roll_back_to) is not None and (
+            place := roll_back(RunReader(folder), step)
+        ):
             report(Info(f"Rolled back to step {step}. What came later is in {place}"))
         values, lineage = plan.config.values(), plan.lineage.stored() if plan.lineage else None
         write_record(
@@ -214,7 +219,9 @@ def _own_and_run(
         except Exception:  # discard a new run that failed before its first step
             with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
                 first = plan.lineage.first_step if plan.lineage else 0
-                is_untrained = not has_stepped and set(Run(folder).checkpoints.folders()) <= {first}
+                is_untrained = not has_stepped and set(RunReader(folder).checkpoints.folders()) <= {
+                    first
+                }
                 if plan.record is None and is_untrained:
                     discard(folder)
             raise

@@ -20,7 +20,7 @@ from unbroken.init_from.commit import commit_first_checkpoint, contribute_first_
 from unbroken.launching.job import Job
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.training.cadence import Cadence
 from unbroken.training.frozen import frozen_weights, saving_advice
 from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
@@ -34,7 +34,7 @@ def restore_and_record(
     job: Job, state: State, group: WorkerGroup, cleanup: contextlib.ExitStack, report: EventSink
 ) -> tuple[Recorder | Standby | ShardWriter | None, Manifest | None, Audits]:
     """Returns where this worker's rows and saves go, what it loaded, and the audits' verdicts."""
-    opener = _Opener(job, Run(job.location), state, group, cleanup, report)
+    opener = _Opener(job, RunReader(job.location), state, group, cleanup, report)
     provenances = group.gather(provenance_of(state.setup))
     return opener.follow() if group.rank else opener.lead(provenances)
 
@@ -42,7 +42,7 @@ def restore_and_record(
 @dataclass
 class _Opener:
     job: Job
-    run: Run
+    run: RunReader
     state: State
     group: WorkerGroup
     cleanup: contextlib.ExitStack

@@ -71,6 +71,12 @@ class LaunchOptions:
         if self.max_failures < -1:
             raise InputError("--max-failures must be a count, or -1 for no limit.")
 
+    @property
+    def asks_for_ray(self) -> bool:
+        return bool(
+            self.workers or self.address or self.hardware.cpus or self.hardware.accelerator_type
+        )
+
     def placement_flags(self) -> list[str]:
         """The flags that make a later command use the same cluster, workers and hardware."""
         flags = {

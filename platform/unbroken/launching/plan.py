@@ -34,7 +34,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.run.damage import CONFIG_MEND, examine_logs
 from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
 from unbroken.run.record import RunRecord, code_path, read_config
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
@@ -80,7 +80,7 @@ def plan_train(
     with using_storage(folder):
         if folder:
             require_durable(folder)
-        record = folder and Run(folder).read_record(recipe)
+        record = folder and RunReader(folder).read_record(recipe)
         if folder and not record:
             require_vacant(folder)
     if "microbatches" not in given and (record or "microbatches" not in recipe_type.defaults):
@@ -128,7 +128,7 @@ def plan_resume(
     recipe: RecipeReference | None = None,
 ) -> Plan:
     require_durable(folder)
-    run = Run(folder, recipe)
+    run = RunReader(folder, recipe)
     record = run.record
     recipe, from_copy = run.find_recipe()
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
@@ -165,10 +165,10 @@ def _plan_existing_run(
     steering: Steering,
     entry: Mapping[str, Any],
 ) -> Plan:
-    run = Run(folder)
+    run = RunReader(folder)
     with using_storage(folder):
         newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
-        steered = steer(run, record, config, entry, steering.from_step)
+        steered = steer(run, record, config, entry, steering)
     config, done = steered.config, steered.position
     if refused := refused_on_resume(record.settings, config, done, may_shorten=steering.change):
         lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
@@ -227,7 +227,7 @@ def _refusal_advice(refused: list[Change], config: Config, step: int) -> list[st
 
 
 def _unrecorded_changes(
-    run: Run, newest: Manifest, record: RunRecord, config: Config
+    run: RunReader, newest: Manifest, record: RunRecord, config: Config
 ) -> list[Change]:
     """What a launch put in run.json, and then ended before an attempt could record it."""
     saved = newest.run_details.settings
@@ -272,7 +272,7 @@ def with_lineage(
     if plan.folder and plan.record:
         if not plan.record.is_stand_in:  # the command that mends a record needs no --init-from
             _require_same_init(plan, init)
-        run = Run(plan.folder)
+        run = RunReader(plan.folder)
         if not plan.lineage or run.checkpoints.steps() or run.last_attempt():
             return plan
         lineage, source = plan.lineage, plan.lineage.reopen(shapes_only=True)

@@ -9,8 +9,8 @@ from unbroken.errors import DamageError, InputError
 from unbroken.recipes.reads import depends_on
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.run.record import RunRecord
-from unbroken.run.run import Run
-from unbroken.settings.changes import is_free, steps_unchanged
+from unbroken.run.run import RunReader
+from unbroken.settings.changes import is_free
 from unbroken.settings.config import Config, resolve, with_stored_keys
 from unbroken.settings.course import Position, extension_step
 from unbroken.settings.schema import EXCLUSIVE_KEYS
@@ -60,10 +60,11 @@ def split_given(
 
 
 def steer(
-    run: Run, record: RunRecord, config: Config, entry: Mapping[str, Any], from_step: int | None
+    run: RunReader, record: RunRecord, config: Config, entry: Mapping[str, Any], steering: Steering
 ) -> Steered:
     """`config` has all but the new `entry` of `changes`. The caller checks that the past stays."""
     key, newest = config.key("changes"), run.checkpoints.newest_manifest()
+    from_step = steering.from_step
     stored: Entries = record.settings.get(key) or {}
     planned = stored if record.planned_changes is None else record.planned_changes
     if (entries := config.values()[key] or {}) != stored:
@@ -85,8 +86,9 @@ def steer(
     config = resolve(type(config.options), config.values(), {key: entries})
     now = config.values()[key] or {}
     # A scheduler that repeats the command after a preemption must not undo the work since.
-    is_repeat = entry and now == stored and _has_same_past(record, config, newest)
-    if from_step is None or (is_repeat and str(step) in now):
+    timeline = (key, "max_steps", config.key("skip_steps"))
+    is_as_stored = all(config.values()[each] == record.settings.get(each) for each in timeline)
+    if from_step is None or (steering.change and is_as_stored and (not entry or str(step) in now)):
         return Steered(config, newest, False, None if planned == now else planned)
     return Steered(
         config, _checkpoint_at(run, record, step), True, None if planned == now else planned
@@ -104,11 +106,9 @@ def _with_entry(config: Config, entries: Entries, step: int, entry: Mapping[str,
     return entries | {str(step): kept | entry}
 
 
-def _has_same_past(record: RunRecord, config: Config, newest: Manifest | None) -> bool:
-    return not newest or steps_unchanged(record.settings, config, newest.position) >= newest.step
-
-
-def _decay_to_undo(run: Run, record: RunRecord, config: Config, newest: Manifest) -> int | None:
+def _decay_to_undo(
+    run: RunReader, record: RunRecord, config: Config, newest: Manifest
+) -> int | None:
     """The step from which a `wsd` run that has begun to decay goes on, if it is made longer."""
     stored = resolve(type(config.options), {}, record.settings)
     if config.settings.max_steps <= stored.settings.max_steps:
@@ -117,7 +117,7 @@ def _decay_to_undo(run: Run, record: RunRecord, config: Config, newest: Manifest
     return step if step in run.checkpoints.steps() and (step or 0) < newest.step else None
 
 
-def _checkpoint_at(run: Run, record: RunRecord, step: int) -> Manifest | None:
+def _checkpoint_at(run: RunReader, record: RunRecord, step: int) -> Manifest | None:
     """None for step 0 of a run that its seed builds."""
     steps = run.checkpoints.steps()
     if step in steps:

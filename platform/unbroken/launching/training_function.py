@@ -16,7 +16,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.run.attempts import Audits
 from unbroken.run.layout import CONFIG
 from unbroken.run.ownership import is_launch_current, require_launch
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.training.audit.auditor import Auditor, Mismatch, Suspicion
 from unbroken.training.cadence import Cadence
@@ -47,14 +47,14 @@ def run_job(job: Job, worker: Worker) -> Outcome:
         except Mismatch:
             worker.clock.restart()
         except SupersededError:
-            if not is_launch_current(Run(job.location).folder, job.launch):
+            if not is_launch_current(RunReader(job.location).folder, job.launch):
                 raise
             raise WorkerLostError("Another worker has taken over the run's writing.") from None
         release_memory()
 
 
 def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
-    run, report = Run(job.location), worker.report
+    run, report = RunReader(job.location), worker.report
     report_once = ignore if worker.rank else report  # for what every worker would say
     require_launch(run.folder, job.launch)
     recipe_type = job.recipe.load()

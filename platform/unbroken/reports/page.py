@@ -27,7 +27,7 @@ from unbroken.reports.status_reader import (
 from unbroken.reports.sweep_charts import Parallel, TrialCurves, parallel_coordinates, trial_curves
 from unbroken.run.layout import write_output
 from unbroken.run.log_reader import LogReader
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.text import show_value
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
@@ -131,7 +131,9 @@ def _section(sweep: SweepStatus) -> _SweepSection:
 def _curves_of(sweep: SweepStatus) -> TrialCurves:
     numbers = [number for number, trial in sweep.trials.items() if trial.run][:_MAX_TRIAL_CURVES]
     found = read_each(
-        lambda folder: read_history(Run(folder).read_log()), sweep.folder, map(trial_path, numbers)
+        lambda folder: read_history(RunReader(folder).read_log()),
+        sweep.folder,
+        map(trial_path, numbers),
     )
     histories = {
         number: (history, sweep.trials[number].best.weights)
@@ -167,7 +169,7 @@ def _compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> 
     count = 10 if len(runs) == 1 else 5 if len(runs) <= 8 else 2  # five fill a laptop's row
 
     def read(folder: Folder) -> tuple[History, dict[int, Preview]]:
-        history = read_history(Run(folder).read_log())
+        history = read_history(RunReader(folder).read_log())
         return history, read_previews(folder, count, len(runs))
 
     for name, run in runs.items():

@@ -14,7 +14,7 @@ from unbroken.events import Event, Warned
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import is_owned
 from unbroken.run.record import RunRecord
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.settings.changes import Change
 from unbroken.settings.config import PREFIX
@@ -156,7 +156,7 @@ class RunStatus:
 
 def run_status(folder: Folder) -> RunStatus | None:
     """Returns None if the folder is not a run."""
-    run = Run(folder)
+    run = RunReader(folder)
     if not (record := run.read_record()):
         return None
     lineage = record.lineage
@@ -207,7 +207,7 @@ def _changes_in_words(record: RunRecord) -> dict[int, str]:
     return words
 
 
-def _liveness_and_attempts(run: Run) -> tuple[bool, list[Attempt]]:
+def _liveness_and_attempts(run: RunReader) -> tuple[bool, list[Attempt]]:
     """Read until both agree, or a run that starts or ends between the reads would look killed."""
     while True:
         attempts, is_live = run.attempts(), run.is_live()

@@ -13,11 +13,13 @@ from unbroken.run.attempts import attempt_numbers, record_move
 from unbroken.run.layout import LOG, TRAIN_LOG
 from unbroken.run.log_reader import LogLine, LogReader
 from unbroken.run.previews import stored_previews
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.train_log import derive_table
 
 
-def take_steps(run: Run, source: Run, step: int, settings: Mapping[str, Any], reason: str) -> None:
+def take_steps(
+    run: RunReader, source: RunReader, step: int, settings: Mapping[str, Any], reason: str
+) -> None:
     """Bring `run` to the `source`'s checkpoint of `step`. The caller owns `run`.
 
     The checkpoint comes last, so after a kill the logs are at most ahead, as after any kill.
@@ -54,7 +56,7 @@ def take_steps(run: Run, source: Run, step: int, settings: Mapping[str, Any], re
     record_move(folder, step, True, reason, like=source.last_attempt())
 
 
-def _first(run: Run) -> int:
+def _first(run: RunReader) -> int:
     """The step of the checkpoint that --init-from made, or one that no run has."""
     return run.record.lineage["first_step"] if run.record.lineage else -1
 

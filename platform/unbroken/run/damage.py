@@ -5,7 +5,7 @@ from unbroken.run.layout import CONFIG, LOG, RECORD, TRAIN_LOG
 from unbroken.run.log_reader import LogReader
 from unbroken.run.log_survey import LOG_MEND, due_rows, survey_log
 from unbroken.run.record import RunRecord, read_config
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.train_log import check_table
 from unbroken.settings.changes import Change, is_free
 from unbroken.settings.config import resolve, unambiguous_setting
@@ -16,7 +16,7 @@ CONFIG_MEND = f"Correct it, or delete it: the next resume writes it again from {
 _RESUME_MENDS = "The next resume writes it again."
 
 
-def examine_config(run: Run, record: RunRecord) -> tuple[list[str], list[str]]:
+def examine_config(run: RunReader, record: RunRecord) -> tuple[list[str], list[str]]:
     """The damage to config.yaml, and notes on what may be an edit. Runs no recipe code."""
     path, stored = run.folder.show(CONFIG), record.settings
     if run.folder.stamp(CONFIG) is None:
@@ -38,7 +38,7 @@ def examine_config(run: Run, record: RunRecord) -> tuple[list[str], list[str]]:
     return [], [f"{path} was edited: {listed(edits)}."] if edits else []
 
 
-def examine_logs(run: Run) -> tuple[list[str], list[str]]:
+def examine_logs(run: RunReader) -> tuple[list[str], list[str]]:
     """The damage to log.jsonl, and that to train_log.csv. The run may be live."""
     # The checkpoint is read first, since the logs are never behind it.
     newest, settings, last_step = run.checkpoints.newest_manifest(), {}, -1

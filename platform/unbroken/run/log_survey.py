@@ -12,7 +12,7 @@ from unbroken.run.attempts import attempt_numbers, read_attempt
 from unbroken.run.layout import LOG
 from unbroken.run.log_format import parse_row
 from unbroken.run.log_reader import LogReader
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage.folder import Folder
 from unbroken.wording import listed
 
@@ -110,7 +110,7 @@ def _unticked(steps: range, ticks: bytearray) -> Iterable[int]:
 
 
 def due_rows(
-    run: Run, settings: Mapping[str, Any], last_step: int, before_attempt: int | None = None
+    run: RunReader, settings: Mapping[str, Any], last_step: int, before_attempt: int | None = None
 ) -> list[Due]:
     """The rows up to `last_step` that `settings` call for, since the last time that each changed.
 
@@ -144,7 +144,7 @@ def due_rows(
     return due
 
 
-def _inherited_until(run: Run) -> int:
+def _inherited_until(run: RunReader) -> int:
     try:
         record = run.read_record()
     except InputError:

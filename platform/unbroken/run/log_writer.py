@@ -21,7 +21,7 @@ from unbroken.run.log_format import Row
 from unbroken.run.log_reader import read_logged_step
 from unbroken.run.previews import preview_stem, stored_previews
 from unbroken.run.rewind import rewind_logs
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.storage.folder import Folder, Log
 
@@ -68,7 +68,7 @@ class LogWriter:
         self._attempt = attempt
         self._is_whole = True
         if not self._are_as_left(last_step):
-            self._is_whole = rewind_logs(Run(folder), guard, report, attempt, last_step)
+            self._is_whole = rewind_logs(RunReader(folder), guard, report, attempt, last_step)
             self._open_logs()
         with guard():
             for step, paths in stored_previews(folder).items():

@@ -7,18 +7,22 @@ from unbroken.events import EventSink, Warned
 from unbroken.run.layout import LOG, TRAIN_LOG, set_aside
 from unbroken.run.log_reader import LogReader
 from unbroken.run.log_survey import LOG_MEND, due_rows, survey_log
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.train_log import check_table, derive_table
 
 
-def rewind_logs(run: Run, guard: Guard, report: EventSink, attempt: int, last_step: int) -> bool:
+def rewind_logs(
+    run: RunReader, guard: Guard, report: EventSink, attempt: int, last_step: int
+) -> bool:
     """Returns whether log.jsonl is whole up to `last_step`."""
     is_whole = _rewind_log(run, guard, report, attempt, last_step)
     _rewind_table(run, guard, report, last_step, fill_gaps=not is_whole)
     return is_whole
 
 
-def _rewind_log(run: Run, guard: Guard, report: EventSink, attempt: int, last_step: int) -> bool:
+def _rewind_log(
+    run: RunReader, guard: Guard, report: EventSink, attempt: int, last_step: int
+) -> bool:
     folder, log = run.folder, run.folder.log(LOG)
     newest = run.checkpoints.newest_manifest()
     settings = newest.details.settings if newest and newest.details else {}
@@ -42,7 +46,7 @@ def _rewind_log(run: Run, guard: Guard, report: EventSink, attempt: int, last_st
 
 
 def _rewind_table(
-    run: Run, guard: Guard, report: EventSink, last_step: int, fill_gaps: bool
+    run: RunReader, guard: Guard, report: EventSink, last_step: int, fill_gaps: bool
 ) -> None:
     folder, file = run.folder, run.folder.log(TRAIN_LOG)
     table, log = LogReader.read(folder, TRAIN_LOG), run.read_log()

@@ -9,11 +9,11 @@ from unbroken.checkpointing.writer import CheckpointWriter
 from unbroken.run.attempts import record_move
 from unbroken.run.layout import ATTEMPTS, CODE, CONFIG, LOG, RECORD, ROLLED_BACK, TRAIN_LOG
 from unbroken.run.previews import stored_previews
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage.folder import UNFINISHED
 
 
-def roll_back(run: Run, step: int) -> str | None:
+def roll_back(run: RunReader, step: int) -> str | None:
     """The caller owns the run. Returns where the later steps are, if there were any.
 
     Each thing is copied before it is removed, the newest first. So after a kill the run is whole,
@@ -24,7 +24,7 @@ def roll_back(run: Run, step: int) -> str | None:
     if max(reached, run.checkpoints.newest_step()) <= step:
         return None
     taken = [int(name) for name in folder.list(ROLLED_BACK) if name.isdecimal()]
-    aside = Run(folder.child(f"{ROLLED_BACK}/{max(taken, default=0) + 1:03d}"))
+    aside = RunReader(folder.child(f"{ROLLED_BACK}/{max(taken, default=0) + 1:03d}"))
     small = [f"{name}/{file}" for name in (ATTEMPTS, CODE) for file in folder.list(name)]
     for path in (*small, *folder.list().keys() & {CONFIG, RECORD}):
         if UNFINISHED not in path:

@@ -1,4 +1,4 @@
-"""`Run`, through which everything reads a stored run, and `kind_of`, which recognises one."""
+"""`RunReader`, through which everything reads a stored run, and `kind_of`, which recognises one."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # these import torch, which `status` should not wait for
     from unbroken.recipes.reference import RecipeReference
 
 
-class Run:
+class RunReader:
     """A run's record, attempts, log and checkpoints. It only reads, so the run may be live.
 
     The folder need not hold a whole run: one that a Checkpointer wrote has only checkpoints.
@@ -137,7 +137,7 @@ class Kind(enum.Enum):
 
 def kind_of(folder: Folder) -> Kind:
     """Other trainers also write a run.json or step-N folders, so no one name decides this."""
-    listing, run = folder.list(), Run(folder)
+    listing, run = folder.list(), RunReader(folder)
     folders = {name for name, entry in listing.items() if entry.is_folder}
     if RECORD in listing and (folders & {OWNER, ATTEMPTS} or _has_our_record(run)):
         return Kind.RUN
@@ -160,13 +160,13 @@ def kind_of(folder: Folder) -> Kind:
 def checkpoints_in(folder: Folder, kind: Kind) -> CheckpointReader:
     """The reader for a folder of any kind but OTHER."""
     if kind is Kind.RUN:
-        return Run(folder).checkpoints
+        return RunReader(folder).checkpoints
     if kind is Kind.CHECKPOINTS:
         return CheckpointReader(*open_parent(folder.location))
     return SingleCheckpointReader(folder)
 
 
-def _has_our_record(run: Run) -> bool:
+def _has_our_record(run: RunReader) -> bool:
     with contextlib.suppress(InputError):
         return run.read_record() is not None
     return has_our_config(run.folder)  # the record is damaged, newer, or another trainer's

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from unbroken.events import Event, Warned
 from unbroken.run.layout import RECORD
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.records import (
@@ -31,7 +31,7 @@ def deleted_trials(folder: Folder, trials: Iterable[Trial]) -> list[str]:
         path = trial_path(trial.number)
         if not trial.step or folder.stamp(f"{path}/{RECORD}"):
             continue
-        if Run(folder.child(path)).checkpoints.steps():
+        if RunReader(folder.child(path)).checkpoints.steps():
             continue  # only its record is lost, and the run reports that itself
         mend = "The sweep's command trains it again from the start."
         if trial.is_settled:

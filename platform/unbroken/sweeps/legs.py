@@ -19,7 +19,7 @@ from unbroken.recipes.reference import RecipeReference
 from unbroken.run.branch import take_steps
 from unbroken.run.ownership import as_owner
 from unbroken.run.record import code_path
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.settings.course import shared_steps
 from unbroken.storage.folder import Folder
@@ -39,7 +39,7 @@ def train_leg(
     trainer: Trainer | None = None,
 ) -> dict[str, Any]:
     """Returns the update for the trial's record."""
-    run = Run(sweep.child(trial_path(leg.number)))
+    run = RunReader(sweep.child(trial_path(leg.number)))
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
 
     def make_plan() -> Plan:
@@ -65,9 +65,11 @@ def train_leg(
     return {"status": status, "step": newest.step, "metrics": newest.run_details.metrics}
 
 
-def _branch(plan: Plan, run: Run, sweep: Folder, parent: int, step: int, report: EventSink) -> bool:
+def _branch(
+    plan: Plan, run: RunReader, sweep: Folder, parent: int, step: int, report: EventSink
+) -> bool:
     """Returns whether it did. If anything is amiss, the trial trains those steps itself."""
-    source = Run(sweep.child(trial_path(parent)))
+    source = RunReader(sweep.child(trial_path(parent)))
     if step <= (plan.saved_step if plan.roll_back_to is None else plan.roll_back_to):
         return False
     try:
@@ -84,7 +86,7 @@ def _branch(plan: Plan, run: Run, sweep: Folder, parent: int, step: int, report:
     return True
 
 
-def _begins_alike(plan: Plan, source: Run, step: int) -> bool:
+def _begins_alike(plan: Plan, source: RunReader, step: int) -> bool:
     """By what the checkpoint itself says, since its run may have been edited or steered since."""
     recipe_type, ours = plan.recipe.load(), plan.config.values()
     stored = source.checkpoints.verify(step).run_details.settings

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, Normalize, to_hex, to_rgb
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 from numpy.typing import NDArray
 
 from unbroken.settings.schedules import EMA_SETTINGS
@@ -186,10 +186,10 @@ def _draw_population(panel: Axes, ranking: Ranking, metric: str) -> None:
         known = sorted((step, score) for step, score in scores.items() if score is not None)
         if known:
             panel.plot(*zip(*known, strict=True), marker=".", **style)
-    if all(result.score is None or result.score > 0 for result in ranking.results):
+    lowest, highest = panel.dataLim.intervaly
+    if 0 < 100 * lowest < highest:
         panel.set_yscale("log")
         panel.yaxis.set_major_formatter("{x:g}")
-        panel.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
     panel.set(xlabel="step", ylabel=metric)
 
 

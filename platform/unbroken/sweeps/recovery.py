@@ -8,7 +8,7 @@ from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned, ignore
 from unbroken.init_from.lineage import Lineage
 from unbroken.run.record import RunRecord
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.changes import refused_by_checkpoint
 from unbroken.settings.course import Position
 from unbroken.storage.folder import Folder
@@ -78,7 +78,7 @@ def restore_ledger(folder: Folder, plan: SweepPlan, store: TrialStore, report: E
     for number in sorted({*started_trials(folder)} - store.trials().keys()):
         if not (record := _record(folder, number, plan)):
             continue
-        run = Run(folder.child(trial_path(number)))
+        run = RunReader(folder.child(trial_path(number)))
         saved = max(run.checkpoints.steps(), default=0)
         passed = {rung for rung in plan.rungs() if rung < saved}
         lines = run.read_log().after(0) if passed else ()
@@ -102,5 +102,5 @@ def _values_of(record: RunRecord, plan: SweepPlan, number: int) -> Values:
 
 def _record(folder: Folder, number: int, plan: SweepPlan) -> RunRecord | None:
     with contextlib.suppress(InputError):  # the trial fails with that message when it runs
-        return Run(folder.child(trial_path(number))).read_record(plan.recipe)
+        return RunReader(folder.child(trial_path(number))).read_record(plan.recipe)
     return None

@@ -100,7 +100,7 @@ def _parquet(rows: list[dict[str, Any]], metric: str) -> bytes:
     for name in max(rows, key=len) | {name: None for row in rows for name in row}:
         values = [row.get(name) for row in rows]
         if name in ("changes", PREFIX + "changes"):  # as a struct, each would have all rows' steps
-            values = [show_value(value) if isinstance(value, dict) else value for value in values]
+            values = [_by_step(value) if isinstance(value, dict) else value for value in values]
         kind = {metric: pyarrow.float64(), "error": pyarrow.string()}.get(name)
         try:
             columns[name] = pyarrow.array(values, kind)
@@ -109,6 +109,10 @@ def _parquet(rows: list[dict[str, Any]], metric: str) -> bytes:
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file)
     return file.getvalue()
+
+
+def _by_step(changes: Mapping[str, Any]) -> str:
+    return show_value({int(step) if step.isdecimal() else step: v for step, v in changes.items()})
 
 
 def print_summary(plan: SweepPlan, folder: Folder, ranking: Ranking, report: EventSink) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from unbroken.events import Stop
 from unbroken.launching.signals import StopFlag
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.pbt import PopulationSearch
 from unbroken.sweeps.plan import SweepPlan
@@ -168,8 +168,8 @@ class TrialManager:
 
         furthest = max(relatives.values(), default=0)
         kept = {*relatives.values(), *(step for step in self._rungs if step <= furthest)}
-        if self.plan.space.search == "pbt":  # only its latest rung can still have an heir
-            kept = {max([*trial.rungs, self._search.born_at(number)])}
+        if self.plan.space.search == "pbt":  # it is at most two rounds ahead of an heir's start
+            kept = {*sorted([*trial.rungs, self._search.born_at(number)])[-2:]}
         elif any(axis.key == "max_steps" for axis in self.plan.axes):
             kept.add(self._tree.growth_step(number))  # for a longer trial that is added later
         given, resolved = (
@@ -191,7 +191,7 @@ class TrialManager:
 
     def _checkpoints(self, number: int) -> set[int]:
         if number not in self._saved:
-            run, has_begun = Run(self.folder.child(trial_path(number))), number in self._store
+            run, has_begun = RunReader(self.folder.child(trial_path(number))), number in self._store
             self._saved[number] = set(run.checkpoints.steps() if has_begun else ())
         return self._saved[number]
 

@@ -15,7 +15,7 @@ from unbroken.run.attempts import Attempt, attempt_numbers, read_attempt
 from unbroken.run.layout import SAMPLES, SWEEP_RECORD, TRIALS
 from unbroken.run.log_format import Row, parse_row, plotted
 from unbroken.run.log_reader import LogReader
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import PREFIX
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder
@@ -30,7 +30,7 @@ class Mirror:
     """After an error, make a new one. It asks the tracker where to go on."""
 
     def __init__(self, folder: Folder, tracker: str, on_progress: Callable[[], None]) -> None:
-        self._run, self._tracker, self._on_progress = Run(folder), tracker, on_progress
+        self._run, self._tracker, self._on_progress = RunReader(folder), tracker, on_progress
         self._attempts: dict[int, Attempt] = {}
         self._key: str | None = None
         self.copy: TrackerRun | None = None  # None until the run has begun

@@ -44,7 +44,7 @@ class WandbRun:
         self._earlier = {*self._folder.parent.glob(f"offline-run-*-{identity.key}*")}
         self._earlier = self._earlier - {self._folder} if run.offline else set()
         self.sent = run.step - 1
-        self.link = run.url or str(self._folder)
+        self.link = str(self._folder) if run.offline else run.url or run.id
 
     def set_settings(self, settings: Mapping[str, Any]) -> None:
         self._run.config.update(dict(settings), allow_val_change=True)

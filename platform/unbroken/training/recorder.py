@@ -16,7 +16,7 @@ from unbroken.events import EventSink, Info
 from unbroken.metrics import DEFAULT_RANKING, finite_or_none, ranking_metric, score_of
 from unbroken.run.attempts import Attempt, AttemptWriter
 from unbroken.run.log_writer import LogWriter
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.schema import Settings
 from unbroken.training.cadence import Cadence
 from unbroken.training.provenance import provenance_of
@@ -86,7 +86,7 @@ class Stored(NamedTuple):
 class Recorder:
     def __init__(
         self,
-        run: Run,
+        run: RunReader,
         guard: Guard,
         writer: CheckpointWriter,
         retention: Retention,

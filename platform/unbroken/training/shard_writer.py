@@ -9,7 +9,7 @@ from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.saver import Background
 from unbroken.errors import UnbrokenError
 from unbroken.events import EventSink
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.training.cadence import Cadence
 from unbroken.training.recorder import snapshot_of
 from unbroken.training.state import State
@@ -17,7 +17,7 @@ from unbroken.training.state import State
 
 class ShardWriter:
     def __init__(
-        self, run: Run, state: State, rank: int, resumed: Manifest | None, report: EventSink
+        self, run: RunReader, state: State, rank: int, resumed: Manifest | None, report: EventSink
     ) -> None:
         self._run, self._settings, self._cadence = run, state.settings, Cadence.of(state.setup)
         self._background = Background(report, f"worker {rank}'s shard of step")

@@ -13,7 +13,7 @@ from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.staging import Staging
 from unbroken.run.attempts import Attempt, attempt_numbers
 from unbroken.run.log_format import Row
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.training.recorder import Recorder, Stopwatch, Stored, checkpoint_news
 from unbroken.training.state import State
@@ -27,7 +27,7 @@ class Standby:
 
     def __init__(
         self,
-        run: Run,
+        run: RunReader,
         state: State,
         frozen: FrozenWeights,
         resumed: Manifest | None,

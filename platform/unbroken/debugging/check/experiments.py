@@ -7,7 +7,7 @@ from typing import Any, Self
 from unbroken.debugging.check.tracing import Trace
 from unbroken.debugging.diff.logs import RunLog, compare_logs
 from unbroken.debugging.text import numbered
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.wording import counted, listed
 
 LOCAL_WORKERS = 3  # how many workers a check uses without Ray
@@ -107,7 +107,7 @@ class Diagnosis:
 
 
 def diagnose(
-    experiment: Experiment, reference: tuple[Run, Trace], outcome: tuple[Run, Trace]
+    experiment: Experiment, reference: tuple[RunReader, Trace], outcome: tuple[RunReader, Trace]
 ) -> Diagnosis | None:
     """None if every checkpoint, log row and preview has the reference's bits."""
     (run_a, a), (run_b, b) = reference, outcome

@@ -26,7 +26,7 @@ from unbroken.launching.signals import StopFlag
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.layout import require_durable
 from unbroken.run.ownership import own
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
@@ -45,7 +45,7 @@ class ExperimentLauncher:
         values: Mapping[str, Any],
         steps: int,
         timeout: float | None = None,
-    ) -> tuple[Run, Trace]:
+    ) -> tuple[RunReader, Trace]:
         """Train to `steps`, and delete the checkpoints. `timeout` applies to each launch."""
         place, trace = self.scratch.child(secrets.token_hex(4)), Trace()
         folder, values = place.child("run"), {**values, **experiment.settings}
@@ -63,7 +63,7 @@ class ExperimentLauncher:
                     break
                 experiment = experiment.after_a_stop()
         folder.delete_folder(CHECKPOINTS)
-        return Run(folder), trace
+        return RunReader(folder), trace
 
 
 @contextlib.contextmanager

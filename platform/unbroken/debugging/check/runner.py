@@ -11,7 +11,7 @@ from unbroken.debugging.text import say, warn
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import EventSink
 from unbroken.recipes.reference import RecipeReference
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import PREFIX, Config
 from unbroken.wording import counted
 
@@ -102,7 +102,7 @@ class CheckRunner:
         say(self._report, f"  {fault.headline if fault else f'{experiment.name}: the same bits'}")
         return fault
 
-    def _train_reference(self, steps: int) -> tuple[Run, Trace]:
+    def _train_reference(self, steps: int) -> tuple[RunReader, Trace]:
         run, trace = self._launcher.run(experiments.REFERENCE, self._recipe, self._values, steps)
         if trace.error:
             raise (InputError if trace.is_bad_input else UnbrokenError)(trace.error)

@@ -31,7 +31,7 @@ from unbroken.randomness import GENERATORS
 from unbroken.recipes.losses import as_floats, named_losses
 from unbroken.recipes.phase import Loss, Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
 from unbroken.storage.location import Location
@@ -87,7 +87,7 @@ class Tracer:
     kill_in_step: int | None
 
     def __call__(self, job: Job, worker: Worker) -> Outcome:
-        trace, checkpoints = Trace(), Run(job.location).checkpoints
+        trace, checkpoints = Trace(), RunReader(job.location).checkpoints
 
         def report(event: Event) -> None:
             if isinstance(event, Warned):

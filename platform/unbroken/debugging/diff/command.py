@@ -14,7 +14,7 @@ from unbroken.errors import DamageError, InputError
 from unbroken.events import EventSink
 from unbroken.run.attempts import Attempt
 from unbroken.run.record import RunRecord
-from unbroken.run.run import Kind, Run, checkpoints_in, kind_of
+from unbroken.run.run import Kind, RunReader, checkpoints_in, kind_of
 from unbroken.settings.changes import affects_evaluation, is_free
 from unbroken.settings.config import PREFIX, RESERVED
 from unbroken.settings.schema import Settings
@@ -29,7 +29,7 @@ _MAX_LISTED = 10
 class Side:
     """One of the two things that are compared: a run, or the folder of one checkpoint."""
 
-    run: Run  # a checkpoint's folder reads as a run with no record, attempts or log
+    run: RunReader  # a checkpoint's folder reads as a run with no record, attempts or log
     is_run: bool
     checkpoints: CheckpointReader
     steps: list[int]  # of the checkpoints that may be compared
@@ -41,7 +41,7 @@ class Side:
     @classmethod
     def open(cls, location: LocationLike, step: int | None) -> Self:
         """The run as it is now, or as if it had stopped at `step`."""
-        run, record = Run(location), None
+        run, record = RunReader(location), None
         with read_errors_as_input(run.folder):
             if (kind := kind_of(run.folder)) in (Kind.OTHER, Kind.CHECKPOINTS):
                 raise InputError(f"{run.folder} is neither a run nor a checkpoint's folder.")

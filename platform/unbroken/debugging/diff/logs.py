@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from unbroken.run.log_format import Row
 from unbroken.run.log_reader import LogLine
 from unbroken.run.log_survey import LogSurvey, due_rows, survey_log
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.storage.folder import Folder
 
 _EVENTS = ("skip", "train", "validation", "epoch", "preview")  # in the order of a step's rows
@@ -47,7 +47,7 @@ class RunLog:
 
     def __init__(
         self,
-        run: Run,
+        run: RunReader,
         complete_until: int = -1,
         inherited_until: int = -1,
         settings: Mapping[str, Any] = {},

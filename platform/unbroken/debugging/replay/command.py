@@ -22,7 +22,7 @@ from unbroken.randomness import CPU
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import CODE
 from unbroken.run.record import code_path
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.storage.folder import read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -63,7 +63,7 @@ def replay(
     """
     if trace:
         check_trace_name(trace)
-    run = Run(location)
+    run = RunReader(location)
     recipe_type, config = run.load_recipe(changes, stored_code)
     settings = config.settings
     if not 1 <= step <= settings.max_steps:
@@ -176,7 +176,7 @@ class _Replay:
         say(self.report, f"{text} None covers step {step}." if until < step else text)
 
 
-def _checkpoint_before(step: int, run: Run, report: EventSink) -> Checkpoint | None:
+def _checkpoint_before(step: int, run: RunReader, report: EventSink) -> Checkpoint | None:
     """The nearest undamaged checkpoint, or None to start from freshly built initial weights."""
     reader = run.checkpoints
     for earlier in reversed([found for found in reader.folders() if found < step]):
@@ -202,14 +202,16 @@ def _require_microbatch(microbatch: int | None, setup: Setup, step: int) -> None
         raise InputError(f"There is no microbatch {microbatch}: step {step} has {known}.")
 
 
-def _recorded_provenance(run: Run, manifest: Manifest | None) -> Provenance | None:
+def _recorded_provenance(run: RunReader, manifest: Manifest | None) -> Provenance | None:
     """The run's data and machine. Before its first checkpoint, only attempts record them."""
     if manifest:
         return manifest.details
     return next(filter(None, (attempt.provenance for attempt in reversed(run.attempts()))), None)
 
 
-def _caveats(run: Run, setup: Setup, recorded: Provenance | None, stored_code: bool) -> list[str]:
+def _caveats(
+    run: RunReader, setup: Setup, recorded: Provenance | None, stored_code: bool
+) -> list[str]:
     """The known reasons why the replay may not give the run's bits."""
     now = describe_environment(setup.device)
     changed = differences(recorded.environment, now) if recorded else {}

@@ -40,7 +40,7 @@ from unbroken.launching.watchdog.stalls import Hang
 from unbroken.numerics import numerics
 from unbroken.randomness import CPU
 from unbroken.recipes.setup import Setup
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import stall_notice
 from unbroken.settings.config import Config
 
@@ -82,7 +82,7 @@ def run_on_ray(
         if workers.most > 1 and 0 < resources.get("GPU", 0) < 1:
             raise InputError("The workers of one run cannot share a GPU: NCCL does not allow it.")
         capacity.require(workers.least, resources)
-        run = Run(job.location)
+        run = RunReader(job.location)
         with stall_notice(run.folder, job.launch) as publish:
             supervisor = Supervisor(settings.hang_timeout, report, publish)
             while True:  # a run starts again without a node that is preempted or faulty
@@ -157,7 +157,7 @@ class _Fit:
                     return self._end(Failure(hang.cause, is_bad_input=False), fitted, relay)
             if stop and not self.training:  # nothing is left to save, so wait for no new workers
                 self._wait_for_survivors(fitted, relay)
-                return Outcome.stopped(stop, Run(self.job.location).checkpoints.newest_step())
+                return Outcome.stopped(stop, RunReader(self.job.location).checkpoints.newest_step())
             if ended:
                 raise _resumable(_explain_end(fitted))
             if not self.training:
@@ -203,7 +203,7 @@ class _Fit:
                 self.has_restarted = True
             case MachineFailed():
                 self.report(message)
-                run, workers = Run(self.job.location), self.placement.workers
+                run, workers = RunReader(self.job.location), self.placement.workers
                 better = place_workers(run, workers, self.resources, ignore)
                 self.leaves_a_node = bool(better.avoided - self.placement.avoided)
             case _:

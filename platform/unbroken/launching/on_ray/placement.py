@@ -6,7 +6,7 @@ from unbroken.events import EventSink, Warned
 from unbroken.launching.on_ray.capacity import Capacity, Resources
 from unbroken.launching.on_ray.relay import node_name
 from unbroken.launching.options import WorkerRange
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.wording import counted, listed
 
 
@@ -22,7 +22,7 @@ class Placement:
 
 
 def place_workers(
-    run: Run, workers: WorkerRange, worker: Resources, report: EventSink
+    run: RunReader, workers: WorkerRange, worker: Resources, report: EventSink
 ) -> Placement:
     """Fewer workers on sound nodes are better than all of them, and give the same bits."""
     import ray

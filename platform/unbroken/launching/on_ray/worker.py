@@ -40,7 +40,7 @@ from unbroken.launching.on_ray.shipping import (
     restoring_process_state,
 )
 from unbroken.randomness import CPU
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 
 _DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to learn that a process died
 _PROGRESS_SECONDS = 10.0
@@ -118,7 +118,7 @@ def _train(
     function: TrainingFunction, job: Job, relay: Any, dashboard: "_DashboardReporter"
 ) -> None:
     context = ray.train.get_context()
-    rank, clock, run = context.get_world_rank(), ActivityClock(), Run(job.location)
+    rank, clock, run = context.get_world_rank(), ActivityClock(), RunReader(job.location)
 
     def watch() -> Stop | None:
         if nccl.has_failed():
@@ -195,7 +195,7 @@ class _DashboardReporter:
         # Each checkpoint's step and URI. None marks the end.
         self._saved: queue.SimpleQueue[tuple[int, str] | None] = queue.SimpleQueue()
 
-    def note(self, event: Event, run: Run) -> None:
+    def note(self, event: Event, run: RunReader) -> None:
         match event:
             case Stepped(step, loss):
                 self._metrics = self._metrics | {"step": step, "loss": loss}

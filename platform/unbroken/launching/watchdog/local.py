@@ -15,7 +15,7 @@ from unbroken.events import Outcome, Warned
 from unbroken.launching.job import Job, TrainingFunction, Worker
 from unbroken.launching.watchdog.stalls import Hang, StallMonitor
 from unbroken.numerics import release_memory
-from unbroken.run.run import Run
+from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import stall_notice
 
 _POLL_SECONDS = 0.25
@@ -32,7 +32,7 @@ def run_watched(
     on_poll: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """After a hang, start again in this process, as Ray would restart a group."""
-    run = Run(job.location)
+    run = RunReader(job.location)
     with stall_notice(run.folder, job.launch) as publish:
         monitor = StallMonitor(hang_timeout, worker.report, publish)
         for failures in itertools.count(1):
