@@ -185,6 +185,7 @@ def _validate(
             hint = did_you_mean(key, _KEYS, likeness=0.7) or " Settings go under `settings:`."
             raise InputError(f"{source} has an unknown key {shortened(key)!r}.{hint}")
     given = {key: value for key, value in flags.items() if value is not None}
+    values = {key: value for key, value in values.items() if (key, value) != ("recipe", None)}
     check_extent(values | given)
     try:
         space = Space.model_validate(values | given | origin)
