@@ -15,6 +15,7 @@
 run_dir=$1
 shift
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+before=$(unbroken status "$run_dir" --json 2>/dev/null)
 
 # One torchrun on each node. It passes SLURM's signal on, and gives the workers 280 s to save.
 srun --kill-on-bad-exit=0 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
@@ -24,8 +25,10 @@ srun --kill-on-bad-exit=0 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@
     -m unbroken train "$@" --run-dir "$run_dir"
 status=$?
 
-# torchrun exits with 1 after any signal, so ask the run how it ended.
-if [[ $status != 0 ]] && unbroken status "$run_dir" --json | grep -q '"state": "stopped"'; then
+# torchrun exits with 1 after any signal, so ask the run how it ended. If nothing has changed,
+# this job failed before it could train, and another would too.
+after=$(unbroken status "$run_dir" --json)
+if [[ $status != 0 && $after == *'"state": "stopped"'* && $after != "$before" ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 else
     exit $status

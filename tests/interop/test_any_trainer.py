@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import unbroken
 from tests.support.runs import part, steps
 from unbroken import InputError
-from unbroken.interop.opening import describe_source
+from unbroken.interop.opening import describe_source, open_source
 
 
 def network(width=8):
@@ -31,9 +31,7 @@ def trained(model=None, updates=3):
     return model, optimizer
 
 
-def start_from(source, build=network, run="run", **flags):
-    """The parts of the first checkpoint of a run that starts from `source`."""
-
+def recipe_for(build):
     class Small(unbroken.Recipe):
         def datasets(self):
             return TensorDataset(torch.randn(16, 4)), None
@@ -44,8 +42,13 @@ def start_from(source, build=network, run="run", **flags):
         def loss(self, model, batch):
             return sum(weight.square().sum() for weight in model.parameters())
 
+    return Small
+
+
+def start_from(source, build=network, run="run", **flags):
+    """The parts of the first checkpoint of a run that starts from `source`."""
     settings = {"max_steps": 5, "batch_size": 8}
-    unbroken.train(Small, settings, run_dir=run, local=True, init_from=source, **flags)
+    unbroken.train(recipe_for(build), settings, run_dir=run, local=True, init_from=source, **flags)
     first = steps(run)[0]
     return {"step": first} | {n: part(run, n, first) for n in ("model", "model-ema", "opt")}
 
@@ -101,6 +104,55 @@ def test_of_several_networks_a_key_chooses_one_with_its_own_ema_and_optimizer(ca
     assert same(torch.load("judge.pt"), judge)
 
 
+@pytest.mark.parametrize(
+    ("model", "others", "own"),
+    [
+        ("denoiser", ["D", "optimizer_D"], {"optimizer": "optimizer"}),
+        ("D", ["denoiser", "optimizer"], {"optimizer": "optimizer_D"}),
+        ("vae_model", ["diffusion_opt"], {"optimizer": "vae_opt"}),
+        (
+            "model_state_dict",
+            ["best_optimizer_state_dict", "swa_state_dict"],
+            {"optimizer": "optimizer_state_dict", "ema": "ema_state_dict"},
+        ),
+    ],
+)
+def test_of_parts_with_equal_shapes_the_keys_say_which_go_with_the_model(model, others, own):
+    net, optimizer = trained()
+    keys = [*others, model, *own.values()]
+    content = {key: (optimizer if "opt" in key else net).state_dict() for key in keys}
+    torch.save(content | {"last_epoch": 1, "history.loss": torch.ones(3)}, "saved.pt")
+    found = open_source("saved.pt", print, key=model).keys
+    assert (found["the optimizer"], found.get("ema")) == (own["optimizer"], own.get("ema"))
+
+
+def test_each_part_of_a_state_dict_has_its_own_ema_or_none():
+    parts = {name: network() for name in ("enc", "dec", "head", "enc_ema", "dec_ema")}
+    torch.save({"state_dict": nn.ModuleDict(parts).state_dict()}, "saved.ckpt")
+    for prefix, wanted in (("enc", "enc_ema"), ("dec", "dec_ema"), ("head", "head")):
+        source = open_source("saved.ckpt", print, prefix=prefix)
+        assert same(source.weights["raw" if wanted == "head" else "ema"], parts[wanted])
+        assert ("ema" in source.weights) == (wanted != "head")
+
+
+def test_an_ema_that_is_a_plain_list():
+    average = network()
+    torch.save({"net": network().state_dict(), "ema": list(average.parameters())}, "saved.pt")
+    assert same(start_from("saved.pt")["model-ema"], average)
+
+
+@pytest.mark.slow
+def test_a_peft_adapter():
+    import peft
+
+    def build():
+        return peft.get_peft_model(network(), peft.LoraConfig(target_modules=["0"]))
+
+    (model := build()).save_pretrained("adapter")
+    got, name = start_from("adapter", build, init_partial=True), "base_model.model.0.lora_A.default"
+    assert torch.equal(got["model"][f"{name}.weight"], model.get_submodule(name).weight)
+
+
 class Settings:
     def __setstate__(self, state):
         Path("executed").touch()
@@ -123,7 +175,7 @@ def test_lightning(averages, capsys):
             return self.model(batch).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.model.parameters(), lr=0.1)
+            return torch.optim.AdamW(self.parameters(), lr=0.1)
 
     settings = Settings()
     settings.width = 8
@@ -258,6 +310,12 @@ def test_accelerates_state(is_safetensors, capsys):
     assert (same(got["model"], model), same(got["model-ema"], average)) == (True, True)
     assert (same_moments(got["opt"], optimizer), got["step"]) == (True, 3)
     assert "Not read: random_states_0.pkl." in capsys.readouterr().out
+    if is_safetensors:
+        for flags in ({"out": "ema.pt"}, {"out": "set", "layout": "five-file"}):
+            with pytest.raises(InputError, match="--recipe"):
+                unbroken.export("out", **flags)
+    unbroken.export("out", "ema.pt", recipe=recipe_for(build))
+    assert same(torch.load("ema.pt"), average)
 
 
 @pytest.mark.slow
@@ -305,6 +363,8 @@ def test_a_folder_of_models_and_what_may_be_wrong_with_shards():
     got = start_from("pipe", init_key="unet")
     assert same(got["model"], models["unet"])
     assert same(got["model-ema"], models["unet_ema"])
+    unbroken.export("pipe", "vae.pt", key="vae")
+    assert same(torch.load("vae.pt"), models["vae"])
 
     Path("pipe/vae/model-00002-of-00002.bin").unlink()
     with pytest.raises(InputError, match=r"names model-00002-of-00002\.bin, which is not beside"):

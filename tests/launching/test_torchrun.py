@@ -146,6 +146,8 @@ def test_the_sbatch_example_saves_at_the_signal_and_queues_itself_again(unbroken
         Path("go").touch()
         first.succeeds()
     assert (unbroken.open_run("run").status, unbroken.open_run("run").step) == ("stopped", 7)
+    with Process(os.execvpe, "bash", [*script, "lr=1"], os.environ | slurm) as refused:
+        assert refused.wait() == 1
     with Process(os.execvpe, "bash", script, os.environ | slurm) as second:
         assert "Resuming at step 7 of 14 on 2 workers" in second.succeeds()
     assert Path("requests").read_text() == f"requeue {job}\n"

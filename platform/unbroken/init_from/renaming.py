@@ -17,6 +17,8 @@ from unbroken.interop.prefixes import Rename, best_renames
 from unbroken.interop.source import Source
 from unbroken.wording import listed, printable
 
+_OPTIONAL = ("module", "default")  # DDP's wrapper, and the adapter's name that peft does not save
+
 
 def fit_names(
     source: Source, model: nn.Module, wanted: Weights, may_guess: bool
@@ -24,7 +26,7 @@ def fit_names(
     """`wanted` is the model's state dict. Also returns what was done, for the user to read."""
     notes = []
     if source.inner_ema:
-        has_its_own = any(name.startswith(source.inner_ema) for name in wanted)
+        has_its_own = any(name.startswith(source.inner_ema.prefixes) for name in wanted)
         source = source.without_inner_ema(is_a_layer=has_its_own)
     if may_guess and (rename := _guess_prefix(source, model, wanted)):
         source = source.renamed(rename)
@@ -34,9 +36,9 @@ def fit_names(
     weights = {kind: _translated(own, model, wanted) for kind, own in source.weights.items()}
     if any(weights[kind] is not own for kind, own in source.weights.items()):
         notes.append("The model's load hooks have translated some of the source's weights.")
-    if not source.is_in_order:  # an optimizer's unnamed moments are paired by this order
-        weights = {kind: _in_order(own, wanted) for kind, own in weights.items()}
-    return replace(source, weights=weights), notes
+    if not source.is_in_order:
+        weights = {kind: _with_ties(own, wanted) for kind, own in weights.items()}
+    return replace(source, weights=weights).in_order(wanted), notes
 
 
 def _guess_prefix(source: Source, model: nn.Module, wanted: Weights) -> Rename | None:
@@ -57,7 +59,7 @@ def _by_wrappers(given: Weights, wanted: Weights) -> dict[str, str]:
     """The model's names for those that differ only in wrappers. `module` may also be a layer."""
 
     def bare(name: str) -> str:
-        return ".".join(part for part in plain_name(name).split(".") if part != "module")
+        return ".".join(part for part in plain_name(name).split(".") if part not in _OPTIONAL)
 
     prefix = wrapper_prefix(wanted)  # the model's only child is called `module`
     free = {bare(name): name for name in wanted if name not in given}
@@ -102,7 +104,7 @@ def _without_values(layer: nn.Module) -> nn.Module:
     return blank
 
 
-def _in_order(given: Weights, wanted: Weights) -> Weights:
+def _with_ties(given: Weights, wanted: Weights) -> Weights:
     """With a tied weight under each of its names, as a state dict has it."""
     tied = tied_names(wanted)
     aliases = {name: next((n for n in (name, *tied[name]) if n in given), None) for name in wanted}

@@ -14,8 +14,14 @@ from typing import Any
 from torch import Tensor
 
 from unbroken.errors import InputError
-from unbroken.interop.names import Weights, plain_name, strip_wrappers, wrapper_prefix
-from unbroken.interop.prefixes import as_average_of, inner_average, names_an_average, words_in
+from unbroken.interop.names import (
+    Weights,
+    merge_weights,
+    plain_name,
+    strip_wrappers,
+    wrapper_prefix,
+)
+from unbroken.interop.prefixes import as_average_of, inner_averages, names_an_average, words_in
 from unbroken.interop.source import Source
 from unbroken.wording import did_you_mean, listed
 
@@ -44,7 +50,11 @@ class Parts:
     _seen: set[int] = field(default_factory=set)  # a container may hold itself
 
     def collect(self, value: Any, path: tuple[str, ...] = ()) -> None:
-        if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
+        is_list, key = isinstance(value, list | tuple), ".".join(path)
+        if is_list and value and isinstance(value[0], Tensor) and names_an_average(key):
+            self.unnamed_emas[key] = value
+            return
+        if is_list and len(value) <= _LONGEST_LIST:
             children: Mapping[Any, Any] = dict(enumerate(value))
         elif isinstance(value, Mapping) and not self._take(value, path):
             children = value
@@ -52,8 +62,8 @@ class Parts:
             return
         if len(path) < _DEPTH and id(value) not in self._seen:
             self._seen.add(id(value))
-            for key, child in children.items():
-                self.collect(child, (*path, str(key)))
+            for name, child in children.items():
+                self.collect(child, (*path, str(name)))
 
     def _take(self, value: Mapping[Any, Any], path: tuple[str, ...]) -> bool:
         key = ".".join(path)
@@ -68,9 +78,9 @@ class Parts:
             self.others += [key] if value else []
         elif _is_state_dict(value, is_expected=not path or key in MODEL_KEYS):
             self.weights[key] = value
-        elif "growth_factor" in value or (path and "scaler" in words_in(path[-1])):
+        elif path and ("growth_factor" in value or "scaler" in words_in(path[-1])):
             self.scalers[key] = value
-        elif "last_epoch" not in value:  # a scheduler's state is of no use, as ours has none
+        else:
             return False
         return True
 
@@ -94,13 +104,15 @@ def read_contents(
     for each in own.of([each for each in parts.weights if is_average(each) and each != chosen]):
         average = _weights(parts.weights[each])
         is_named_alike = raw is None or (len(models) == 1 and average.keys() & raw.keys())
-        if named := average if raw is None or is_named_alike else as_average_of(raw, average):
+        if named := average if raw is None or is_named_alike else as_average_of(raw, average, each):
             emas[each] = named
     lists = [] if emas or raw is None else own.of(parts.unnamed_emas)[:1]
-    inner = inner_average(raw) if raw and not (emas or lists) else None
+    inner = inner_averages(raw) if raw and not (emas or lists) else None
     names = ["ema", *(f"ema{number}" for number in range(2, len(emas) + 1))]
-    averages = [inner[1]] if inner else emas.values()
-    optimizers = {each: _optimizer(parts.optimizers[each]) for each in own.of(parts.optimizers)}
+    averages = [merge_weights(inner.rest, inner.values)] if inner else emas.values()
+    optimizers = {
+        each: _optimizer(parts.optimizers[each]) for each in own.likeliest(parts.optimizers)
+    }
     scalers = own.of(parts.scalers)[:1]
 
     keys = {"raw": chosen} | dict(zip(names, [*emas, *lists], strict=False))
@@ -113,7 +125,7 @@ def read_contents(
         step=None if chosen == "" else first_count(content, STEP_KEYS),
         scaler=dict(parts.scalers[scalers[0]]) if scalers else None,
         keys={role: each for role, each in keys.items() if each},
-        inner_ema=inner[0] if inner else None,
+        inner_ema=inner,
         undecided_optimizers=optimizers,
         unread=tuple(each for each in present if each not in used),
     )
@@ -150,12 +162,24 @@ class _Ownership:
         self._others = others - words_in(chosen) - _FILLER
 
     def of(self, keys: Collection[str]) -> list[str]:
-        named = [key for key in keys if self._others and _mentions(key, self._own)]
-        return named or [key for key in keys if not _mentions(key, self._others)]
+        """All but the other models' keys, the likeliest first."""
+        return sorted((key for key in keys if self._rank(key)[0] <= 0), key=self._rank)
+
+    def likeliest(self, keys: Collection[str]) -> list[str]:
+        own = self.of(keys)
+        return [key for key in own if self._rank(key) == self._rank(own[0])]
+
+    def _rank(self, key: str) -> tuple[int, int]:
+        """Lowest for a key that names this model, and then for one with no strange word."""
+        words = words_in(key) - _FILLER
+        strange = sum(not _likeness({word}, self._own) for word in words)
+        return _likeness(words, self._others) - _likeness(words, self._own), strange
 
 
-def _mentions(key: str, words: set[str]) -> bool:
-    return any(a.startswith(b) or b.startswith(a) for a in words_in(key) - _FILLER for b in words)
+def _likeness(some: set[str], others: set[str]) -> int:
+    """2 if they share a word, and 1 if one only begins as another does."""
+    is_short_for = any(a.startswith(b) or b.startswith(a) for a in some for b in others)
+    return 2 if some & others else int(is_short_for)
 
 
 def _is_state_dict(value: Mapping[Any, Any], is_expected: bool) -> bool:
@@ -164,6 +188,8 @@ def _is_state_dict(value: Mapping[Any, Any], is_expected: bool) -> bool:
     is_pure = all(name in tensors or str(name).endswith("_extra_state") for name in value)
     if is_expected and is_pure:
         return bool(value)
+    if any(isinstance(v, Mapping) and v and "_extra_state" not in str(k) for k, v in value.items()):
+        return False
     layers = (t for name, t in tensors.items() if is_pure or "." in str(name))
     return any(t.ndim and (t.is_floating_point() or t.is_complex()) for t in layers)
 

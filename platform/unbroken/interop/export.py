@@ -61,6 +61,12 @@ def export(
         source = open_source(
             location, report, step, weights_only=weights_only, lazily=True, key=key, prefix=prefix
         )
+        source = source.in_order(trainable) if trainable else source
+        if layout == "five-file" and source.optimizer and not source.is_in_order:
+            raise InputError(
+                f"The optimizer of {source} goes by the order of the weights, which safetensors "
+                "has not kept. Give --recipe, whose model has it."
+            )
         check_overwrites(folder, names, overwrite, source.files)
 
         default = source.named_by_path or ("raw" if source.layout == "bare" else "ema")

@@ -19,7 +19,7 @@ MODEL_FILE = re.compile(
 _TRAINING_FILE = re.compile(
     r"((?:optimizer|scheduler|scaler)(?:_\d+)?|custom_checkpoint_\d+)\.(?:pt|bin|pkl)"
 )
-_NO_WEIGHTS = re.compile(r"(training_args|(rng_state|random_states|sampler)(_\d+)?)\.\w+")
+_NO_WEIGHTS = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|sampler(_\d+)?\.bin")
 _TRAINER_STATE = "trainer_state.json"
 _SAVED_SUFFIXES = (*FILE_SUFFIXES, *OTHER_SUFFIXES, ".pkl")
 
@@ -44,10 +44,9 @@ def read_folder(files: CheckpointFiles, key: str | None) -> dict[str, Any]:
     content: dict[str, Any] = {k: read_model(files, f) for k, f in _model_files(listing).items()}
     for name in () if content else sorted(n for n, entry in listing.items() if entry.is_folder):
         _refuse_distributed(folder.child(name), inside := folder.list(name))
-        if (file := _model_files(inside).get("model")) and (
-            key in (None, name) or names_an_average(name)
-        ):
-            content[name] = read_model(files, f"{name}/{file}")
+        if file := _model_files(inside).get("model"):
+            is_wanted = key in (None, name) or names_an_average(name)
+            content[name] = read_model(files, f"{name}/{file}", shapes_only=not is_wanted)
     for name in sorted(listing):
         if match := _TRAINING_FILE.fullmatch(name):
             content[match[1]] = files.load_extra(name, is_needed=name.startswith("optimizer"))
@@ -56,10 +55,10 @@ def read_folder(files: CheckpointFiles, key: str | None) -> dict[str, Any]:
     return {name: value for name, value in content.items() if value is not None}
 
 
-def read_model(files: CheckpointFiles, path: str) -> Any:
+def read_model(files: CheckpointFiles, path: str, shapes_only: bool = False) -> Any:
     """One file, or all the shards that an index names."""
     if not path.endswith(".json"):
-        return files.load(path)
+        return files.load(path, shapes_only)
     folder, weights = files.folder, {}
     homes: Mapping[str, str] = _read_json(folder, path)["weight_map"]
     parent = path[: path.rfind("/") + 1]
@@ -67,7 +66,7 @@ def read_model(files: CheckpointFiles, path: str) -> Any:
         if "/" in shard or not folder.stamp(parent + shard):
             shown = printable(folder.show(path))
             raise InputError(f"{shown} names {printable(shard)}, which is not beside it.")
-        weights.update(files.load(parent + shard))
+        weights.update(files.load(parent + shard, shapes_only))
     if lacking := [name for name in homes if name not in weights]:
         raise ValueError(f"its shards lack {listed(lacking)}, which their index names")
     return weights

@@ -84,8 +84,7 @@ def _one_file(files: CheckpointFiles, name: str, key: str | None) -> Source:
 
     if model == "model_state_dict":
         examples = first_count(content, ["cur_nimg"])
-        step = source.step if own_step is None else own_step
-        return replace(source, layout="restart-v1", step=step, epoch=epoch, examples=examples)
+        return replace(source, layout="restart-v1", step=own_step, epoch=epoch, examples=examples)
     if model == "module":
         return _deepspeed(source, content, folder_name)
     if model == "model" and source.unnamed_ema is not None:

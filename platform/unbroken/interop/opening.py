@@ -92,6 +92,8 @@ class _SourceOpener:
                 is_single = kind is Kind.CHECKPOINT
                 return self._warn_if_best_asked(place, source) if is_single else source
             if is_one_checkpoint(listing):
+                if (saved := f"checkpoint-{self.step}") in listing:  # beside a Trainer's result
+                    return self.open(place.child(saved))
                 return self._warn_if_best_asked(place, self._read_foreign(place, ""))
             return self._read(place, self._choose(place, find_series(place, self.runs_below)))
         folder, prefix = open_parent(place.location)

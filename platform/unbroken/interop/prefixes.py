@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, Self
 
 from unbroken.errors import InputError
-from unbroken.interop.names import Weights, merge_weights
+from unbroken.interop.names import Weights
 
 _AVERAGE_WORDS = {"ema", "avg", "average", "averaged", "shadow", "swa"}
 
@@ -79,14 +79,15 @@ def best_renames(given: Weights, wanted: Weights) -> list[Rename]:
     return [rename for rename, score in scores.items() if score == best and best[0]]
 
 
-def as_average_of(raw: Weights, average: Weights) -> Weights | None:
-    """`average` under the names of `raw`, or None if it is no average of those.
+def as_average_of(raw: Weights, average: Weights, key: str) -> Weights | None:
+    """The `average` found under `key`, with the names of `raw`. None if it does not fit those.
 
     EMA libraries add a prefix and a few counters, hold the raw model too, or drop the dots.
     """
     if renames := best_renames(average, raw):
         marked = [rename for rename in renames if names_an_average(rename.old.split(".")[-2:][0])]
-        if len(chosen := marked or renames) == 1:
+        named = [rename for rename in marked or renames if words_in(rename.new) <= words_in(key)]
+        if len(chosen := named or marked or renames) == 1:
             return {name: v for name, v in chosen[0].apply(average).items() if name in raw}
     for prefix in dict.fromkeys(p for name in raw for p in [*_prefixes(name)][:2]):
         plain = {n.removeprefix(prefix).replace(".", ""): n for n in raw if n.startswith(prefix)}
@@ -96,14 +97,28 @@ def as_average_of(raw: Weights, average: Weights) -> Weights | None:
     return None
 
 
-def inner_average(weights: Weights) -> tuple[str, Weights] | None:
-    """An EMA that is a part of the state dict: its prefix, and the other parts with its values."""
+class InnerAverages(NamedTuple):
+    """The EMAs that are parts of a state dict."""
+
+    prefixes: tuple[str, ...]
+    rest: Weights  # the other parts
+    values: Weights  # under the names of what they average
+
+
+def inner_averages(weights: Weights) -> InnerAverages | None:
+    def without(prefixes: tuple[str, ...]) -> Weights:
+        return {name: value for name, value in weights.items() if not name.startswith(prefixes)}
+
     tops = dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)
-    for prefix in (f"{top}." for top in tops if names_an_average(top)):
-        rest = Rename("").apply({n: v for n, v in weights.items() if not n.startswith(prefix)})
-        if rest and (average := as_average_of(rest, Rename(prefix).apply(weights))):
-            return prefix, merge_weights(rest, average)
-    return None
+    marked = tuple(f"{top}." for top in tops if names_an_average(top))
+    raw = without(marked)
+    found = {
+        prefix: average
+        for prefix in (marked if raw else ())
+        if (average := as_average_of(raw, Rename(prefix).apply(weights), prefix))
+    }
+    values = {name: value for each in reversed(found.values()) for name, value in each.items()}
+    return InnerAverages(tuple(found), without(tuple(found)), values) if found else None
 
 
 def _prefixes(name: str) -> Iterator[str]:

@@ -19,7 +19,7 @@ from unbroken.interop.names import (
     pairings,
     tied_names,
 )
-from unbroken.interop.prefixes import Rename
+from unbroken.interop.prefixes import InnerAverages, Rename
 from unbroken.wording import listed, printable
 
 NATIVE = "unbroken"  # the layout of our own checkpoints
@@ -43,7 +43,7 @@ class Source:
     native: Checkpoint | None = None  # set if Unbroken wrote the checkpoint
 
     keys: Mapping[str, str] = field(default_factory=dict)  # where `raw`, `ema`, ... were found
-    inner_ema: str | None = None  # the prefix under which `raw` holds `ema` too
+    inner_ema: InnerAverages | None = None  # if `raw` holds `ema` too
     undecided_optimizers: Mapping[str, Any] = field(default_factory=dict)  # by key
     unread: tuple[str, ...] = ()  # the files, keys and names that are there and are left out
     is_in_order: bool = True  # whether the weights are in their model's order
@@ -77,7 +77,7 @@ class Source:
     def account(self) -> list[str]:
         """What was made of another trainer's checkpoint, in sentences."""
         places = [f"{role} is {key}" for role, key in self.keys.items()]
-        places += [f"ema is {self.inner_ema}*"] if self.inner_ema else []
+        places += [f"ema is {self._inner_places}"] if self.inner_ema else []
         found = [f"In the source, {listed(places)}."] if places else []
         return found + ([f"Not read: {listed(self.not_read, 20)}."] if self.not_read else [])
 
@@ -109,18 +109,32 @@ class Source:
 
     def without_inner_ema(self, is_a_layer: bool) -> Self:
         """Settle whether `inner_ema` is the source's EMA, or a layer of its model."""
-        raw, prefix = self.weights["raw"], self.inner_ema or ""
+        assert self.inner_ema
         if is_a_layer:
-            return replace(self, weights={"raw": raw}, inner_ema=None)
-        rest = {name: value for name, value in raw.items() if not name.startswith(prefix)}
-        keys = {**self.keys, "ema": f"{prefix}*"}
-        return replace(self, weights={**self.weights, "raw": rest}, inner_ema=None, keys=keys)
+            return replace(self, weights={"raw": self.weights["raw"]}, inner_ema=None)
+        weights = {**self.weights, "raw": self.inner_ema.rest}
+        keys = {**self.keys, "ema": self._inner_places}
+        return replace(self, weights=weights, inner_ema=None, keys=keys)
+
+    @property
+    def _inner_places(self) -> str:
+        return " with ".join(f"{p}*" for p in (self.inner_ema.prefixes if self.inner_ema else ()))
+
+    def in_order(self, names: Iterable[str]) -> Self:
+        """With `names` first, in their order. Unnamed EMAs and moments are paired by that."""
+        order = list(names)
+        weights = {
+            kind: {**{name: own[name] for name in order if name in own}, **own}
+            for kind, own in self.weights.items()
+        }
+        return self if self.is_in_order else replace(self, weights=weights, is_in_order=True)
 
     def renamed(self, rename: Rename) -> Self:
         """Only the weights under a prefix, with that replaced."""
         source = self
-        if self.inner_ema:
-            source = self.without_inner_ema(is_a_layer=rename.old.startswith(self.inner_ema))
+        if inner := self.inner_ema:
+            is_averaged = any(map(rename.of, inner.values))
+            source = self.without_inner_ema(is_a_layer=not is_averaged)
         names = source.first_weights
         tops = {name: "".join(name.partition(".")[:2]) for name in names}
         if not any(map(rename.of, names)):
@@ -179,6 +193,11 @@ class Source:
         """`trainable` names a recipe's parameters, for an EMA that was saved without names."""
         if name in self.weights:
             return self.weights[name]
+        if not self.is_in_order:
+            raise InputError(
+                f"The EMA of {self} is a list of unnamed tensors, and safetensors has not kept the "
+                "order of the weights. Give --recipe, whose model has it, or --weights raw."
+            )
         assert self.unnamed_ema
         raw, shapes = self.weights["raw"], [average.shape for average in self.unnamed_ema]
         found = pairings([shapes], raw, [in_order_of(raw, [trainable])] if trainable else [])
@@ -199,14 +218,18 @@ class Source:
         self, optimizer: Mapping[str, Any], guesses: Iterable[NameGroups], report: EventSink
     ) -> dict[str, dict[str, Any]] | None:
         """One of its optimizers' state by parameter name. None if the names cannot be inferred."""
-        groups, state = optimizer["param_groups"], optimizer["state"]
+        groups, state, guesses = optimizer["param_groups"], optimizer["state"], list(guesses)
         names = [group.get("param_names") for group in groups]
         if not all(name is not None for name in names):
             shapes = [
                 [_parameter_shape(state.get(i, {})) for i in group["params"]] for group in groups
             ]
             if not (found := pairings(shapes, self.first_weights, guesses)):
-                return None
+                # It may also list a frozen part that the recipe's model lacks, such as a teacher.
+                used = [g | {"params": [i for i in g["params"] if state.get(i)]} for g in groups]
+                fewer = {"state": state, "param_groups": used}
+                has_idle = any(not state.get(i) for group in groups for i in group["params"])
+                return self.named_moments(fewer, guesses, report) if has_idle else None
             _warn_if_ambiguous(found, report)
             names = found[0]
         owners = {
