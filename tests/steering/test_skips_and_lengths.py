@@ -46,6 +46,33 @@ def test_repeating_a_command_that_adds_skips_undoes_nothing():
     assert [path.name for path in Path("run/rolled-back").iterdir()] == ["001"]
 
 
+def test_repeated_commands_keep_what_was_planned_and_what_was_added():
+    planned = {"changes": {8: {"lr": 0.001}}, "skip_steps": [2]}
+    train("run", Line, stop_at=4, **planned)
+    for stop in (5, 10):
+        unbroken.resume(
+            "run", {"lr": 0.05, "skip_steps": [11]}, change=True, stop_at=stop, local=True
+        )
+    train("run", Line, **planned)
+    settings = unbroken.open_run("run").settings
+    assert settings["changes"] == {"4": {"lr": 0.05}, "8": {"lr": 0.001}}
+    assert settings["skip_steps"] == [2, 11]
+
+
+def test_the_last_steps_validation_uses_up_no_patience():
+    settings = {"lr": 0, "early_stop_patience": 2, "val_every_updates": 4}
+    train("run", Line, max_steps=10, **settings)
+    longer = unbroken.resume("run", {"max_steps": 40}, local=True)
+    assert longer.step == train("whole", Line, max_steps=40, **settings).step == 12
+
+
+def test_a_cool_down_that_was_a_change_survives_a_longer_run():
+    train("run", Line, max_steps=20, stop_at=10)
+    unbroken.resume("run", {"lr_schedule": "wsd"}, change=True, local=True)
+    unbroken.resume("run", {"max_steps": 30}, local=True)
+    assert unbroken.open_run("run").settings["changes"] == {"10": {"lr_schedule": "wsd"}}
+
+
 class Spiky(Line):
     defaults = Line.defaults | {"max_steps": 80, "lr": 1e-4, "microbatches": 2}
 

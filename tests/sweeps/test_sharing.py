@@ -230,6 +230,26 @@ def test_an_heir_trains_no_step_again_however_far_ahead_its_parent_is(taken):
     assert len(taken) == 6 * 10
 
 
+def test_a_trial_that_branched_in_its_decay_can_be_made_longer(taken):
+    axes, settings = {"skip_steps": [None, [10]]}, WSD | {"lr_decay_fraction": 0.5}
+    sweep(axes, settings | {"max_steps": 12})
+    result = sweep(axes, settings | {"max_steps": 20})
+    assert [(row["status"], row["step"]) for row in result.rows] == [("finished", 20)] * 2
+
+
+@pytest.mark.parametrize("first", [({"batch_size": [4, 8]}, {}), ({}, {"batch_size": 4})])
+def test_a_new_batch_size_validates_on_the_stored_trials_noise(taken, first):
+    before = sweep({"lr": [0.1], **first[0]}, {"max_steps": 4, **first[1]}).rows
+    after = sweep({"lr": [0.1], "batch_size": [2, 4, 8]}, {"max_steps": 4})
+    assert (len(taken), after.best["val_batch_size"]) == (3 * 4, 4)
+    assert {row["val_loss"] for row in before} < {row["val_loss"] for row in after.rows}
+
+
+def test_a_seed_axis_beside_random_draws_is_warned_of(capsys):
+    sweep({"lr": {"uniform": [0, 1]}, "seed": [0, 1]}, dry_run=True)
+    assert "`replicates: N`" in capsys.readouterr().err
+
+
 def test_paired_axes():
     axes = {"lr": [0.1, 0.2, 0.2], "eps": [1, 2], "batch_size": [2, 4, 8]}
     rows = sweep(axes, paired=["lr", "batch_size"], dry_run=True).rows

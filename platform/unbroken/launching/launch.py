@@ -177,9 +177,8 @@ def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> N
         ):
             report(Info(f"Rolled back to step {step}. What came later is in {place}"))
         values, lineage = plan.config.values(), plan.lineage.stored() if plan.lineage else None
-        write_record(
-            folder, plan.recipe, values, plan.record is None, lineage, plan.planned_changes
-        )
+        steering = {"planned_changes": plan.planned_changes, "last_change": plan.last_change}
+        write_record(folder, plan.recipe, values, plan.record is None, lineage, **steering)
 
 
 def _own_and_run(

@@ -58,6 +58,7 @@ class Plan:
     saved_step: int = 0  # the newest checkpoint's, when the plan was made
     roll_back_to: int | None = None
     planned_changes: Entries | None = None
+    last_change: str | None = None
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
 
     def __post_init__(self) -> None:
@@ -112,9 +113,8 @@ def plan_train(
 def _steered_since(record: RunRecord, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     """What resumes have added to the run, which repeating its `train` command must not undo."""
     changes, skips = config.key("changes"), config.key("skip_steps")
-    added = (
-        {skips: record.settings[skips]} if skips not in given and record.settings.get(skips) else {}
-    )
+    has_more = {*(config.settings.skip_steps or ())} < {*(record.settings.get(skips) or ())}
+    added = {skips: record.settings[skips]} if has_more else {}
     is_as_planned = (config.values()[changes] or {}) == record.planned_changes
     if record.settings.get(changes) and (is_as_planned or changes not in given):
         added[changes] = record.settings[changes]
@@ -133,14 +133,19 @@ def plan_resume(
     recipe, from_copy = run.find_recipe()
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
     edited = _with_edits(folder, record, recipe.load().Options)
+    signature, warnings = steering.signature(given), []
+    if signature and signature == record.last_change:
+        given, steering = {}, Steering()
+        warnings.append("This --change was the run's last one already, so it is not made again.")
     given, entry = split_given(given, edited, steering)
     config = resolve(recipe.load().Options, edited.values(), given)
     check_preview_prompts(recipe.load(), config.settings)
     plan = _plan_existing_run(folder, record, recipe, config, steering, entry)
+    if steering != Steering():
+        plan = dataclasses.replace(plan, last_change=signature)
     if from_copy:
-        warning = f"{recipe.target} is gone, so the run's own copy is used: {record.code}."
-        return dataclasses.replace(plan, warnings=(warning, *plan.warnings))
-    return plan
+        warnings.append(f"{recipe.target} is gone, so the run's own copy is used: {record.code}.")
+    return dataclasses.replace(plan, warnings=(*warnings, *plan.warnings))
 
 
 def _with_edits(folder: Folder, record: RunRecord, options_type: type[Options]) -> Config:
@@ -168,7 +173,7 @@ def _plan_existing_run(
     run = RunReader(folder)
     with using_storage(folder):
         newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
-        steered = steer(run, record, config, entry, steering)
+        steered = steer(run, record, config, entry, steering.from_step)
     config, done = steered.config, steered.position
     if refused := refused_on_resume(record.settings, config, done, may_shorten=steering.change):
         lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
@@ -203,6 +208,7 @@ def _plan_existing_run(
         saved_step=newest.step if newest else 0,
         roll_back_to=steered.position.step if steered.rolls_back else None,
         planned_changes=steered.planned_changes,
+        last_change=record.last_change,
     )
 
 

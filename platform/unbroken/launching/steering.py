@@ -24,6 +24,11 @@ class Steering:
     change: bool = False
     from_step: int | None = None
 
+    def signature(self, given: Mapping[str, Any]) -> str | None:
+        """The same for a --change that a scheduler repeats, which must not undo the work since."""
+        values = sorted((key, repr(value)) for key, value in given.items())
+        return repr([self.from_step, values]) if self.change else None
+
 
 @dataclass(frozen=True)
 class Steered:
@@ -53,29 +58,31 @@ def split_given(
         for key, value in given.items()
         if key not in whole_run and not (key in known and is_free(key, stored.options, [value]))
     }
-    if skips in given:  # it adds to the list
+    if given.get(skips):  # it adds to the list
         more = resolve(type(stored.options), known, {skips: given[skips]}).settings.skip_steps
         given[skips] = [*(stored.settings.skip_steps or ()), *(more or ())]
     return {key: value for key, value in given.items() if key not in entry}, entry
 
 
 def steer(
-    run: RunReader, record: RunRecord, config: Config, entry: Mapping[str, Any], steering: Steering
+    run: RunReader,
+    record: RunRecord,
+    config: Config,
+    entry: Mapping[str, Any],
+    from_step: int | None,
 ) -> Steered:
     """`config` has all but the new `entry` of `changes`. The caller checks that the past stays."""
     key, newest = config.key("changes"), run.checkpoints.newest_manifest()
-    from_step = steering.from_step
     stored: Entries = record.settings.get(key) or {}
     planned = stored if record.planned_changes is None else record.planned_changes
     if (entries := config.values()[key] or {}) != stored:
         planned = entries
-    if from_step is None and newest:
+    if from_step is not None:  # what --change added since then belongs to the steps that go
+        later = {at: values for at, values in planned.items() if int(at) >= from_step}
+        entries = {at: values for at, values in entries.items() if int(at) < from_step} | later
+    elif newest:
         from_step = _decay_to_undo(run, record, config, newest)
     step = (newest.step if newest else 0) if from_step is None else from_step
-
-    if from_step is not None:  # what --change added since then belongs to the steps that go
-        later = {at: values for at, values in planned.items() if int(at) >= step}
-        entries = {at: values for at, values in entries.items() if int(at) < step} | later
     if entry:
         if step >= config.settings.max_steps:
             raise InputError(
@@ -85,10 +92,7 @@ def steer(
         entries = _with_entry(config, entries, step, entry)
     config = resolve(type(config.options), config.values(), {key: entries})
     now = config.values()[key] or {}
-    # A scheduler that repeats the command after a preemption must not undo the work since.
-    timeline = (key, "max_steps", config.key("skip_steps"))
-    is_as_stored = all(config.values()[each] == record.settings.get(each) for each in timeline)
-    if from_step is None or (steering.change and is_as_stored and (not entry or str(step) in now)):
+    if from_step is None:
         return Steered(config, newest, False, None if planned == now else planned)
     return Steered(
         config, _checkpoint_at(run, record, step), True, None if planned == now else planned

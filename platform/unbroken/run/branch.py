@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.reader import CheckpointReader, frozen_path
@@ -15,11 +14,11 @@ from unbroken.run.log_reader import LogLine, LogReader
 from unbroken.run.previews import stored_previews
 from unbroken.run.run import RunReader
 from unbroken.run.train_log import derive_table
+from unbroken.settings.config import Config
+from unbroken.settings.course import extension_step
 
 
-def take_steps(
-    run: RunReader, source: RunReader, step: int, settings: Mapping[str, Any], reason: str
-) -> None:
+def take_steps(run: RunReader, source: RunReader, step: int, config: Config, reason: str) -> None:
     """Bring `run` to the `source`'s checkpoint of `step`. The caller owns `run`.
 
     The checkpoint comes last, so after a kill the logs are at most ahead, as after any kill.
@@ -46,9 +45,10 @@ def take_steps(
         if had < taken <= step:
             _copy(source.snapshots, run.snapshots, snapshot)
 
-    retention = Retention(1, settings["keep_best"], settings["keep_every_updates"], [_first(run)])
+    settings, pinned = config.values(), [_first(run), extension_step(config) or -1]
+    retention = Retention(1, settings["keep_best"], settings["keep_every_updates"], pinned)
     for kept in sorted(manifests.keys() - retention.expired(manifests)):
-        details = manifests[kept].run_details.model_copy(update={"settings": dict(settings)})
+        details = manifests[kept].run_details.model_copy(update={"settings": settings})
         manifest = manifests[kept].model_copy(update={"details": details})
         # The source may have pruned an earlier one by now.
         with contextlib.suppress(*([] if kept == step else [FileNotFoundError])):

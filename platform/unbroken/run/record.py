@@ -43,6 +43,7 @@ class RunRecord:
     options: list[str] | None = None  # which settings are the recipe's; None in earlier releases
     # If `resume --change` has added to `changes`: the entries that were given as a setting.
     planned_changes: dict[str, Any] | None = None
+    last_change: str | None = None  # identifies the latest `resume --change`
     is_stand_in: bool = False  # made from the run's other files, as run.json is damaged or missing
 
     @classmethod
@@ -78,9 +79,8 @@ class RunRecord:
         lineage, options = content.get("lineage"), content.get("options")
         if options is None and _is_outvoted(folder, settings):
             raise ValueError("it has other settings than the run")
-        return cls(
-            recipe, settings, content["code"], lineage, options, content.get("planned_changes")
-        )
+        steering = content.get("planned_changes"), content.get("last_change")
+        return cls(recipe, settings, content["code"], lineage, options, *steering)
 
 
 def _damaged_record(folder: Folder, state: str) -> DamagedRecordError:
@@ -148,13 +148,12 @@ def write_record(
     settings: dict[str, Any],
     new: bool,
     lineage: dict[str, Any] | None = None,
-    planned_changes: dict[str, Any] | None = None,
+    **steering: Any,
 ) -> None:
     code = code_path(recipe)
     record: dict[str, Any] = {"recipe": recipe.stored(), "code": code, "settings": settings}
     record["options"] = list(recipe.load().Options.model_fields)
-    if planned_changes is not None:
-        record["planned_changes"] = planned_changes
+    record |= {key: value for key, value in steering.items() if value is not None}
     files = {CONFIG: dump_mapping(settings)}
     if lineage:
         record["lineage"] = lineage

@@ -15,6 +15,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.settings.config import Config
 from unbroken.settings.schedules import alike_halflives, ema_profiles
 from unbroken.sweeps.plan import SweepPlan
+from unbroken.sweeps.ranking import SEED
 from unbroken.wording import did_you_mean
 
 _USUAL_METRICS = (
@@ -82,6 +83,18 @@ def _metric_names(plan: SweepPlan, config: Config) -> list[str]:
     trained = [name.replace("_eval", "", 1) for name in scored if name.startswith("train_eval_")]
     of_emas = [str(Metric(name, "ema")) for name in scored if ema_profiles(config.settings)]
     return trained + scored + of_emas
+
+
+def seed_warning(plan: SweepPlan) -> str | None:
+    """Stored sweeps depend on their draws, so a seed axis cannot be crossed with those."""
+    has_list = any(axis.key == SEED and axis.values for axis in plan.axes)
+    is_drawn = plan.space.search != "grid" or any(axis.sampler for axis in plan.axes)
+    if not (has_list and is_drawn) or plan.space.replicates or plan.space.search == "pbt":
+        return None
+    return (
+        "Each drawn setting gets only one of the seeds, so a lucky seed can win. To train each "
+        "with several, write `replicates: N` in place of the seed axis."
+    )
 
 
 def ema_warning(plan: SweepPlan) -> str | None:

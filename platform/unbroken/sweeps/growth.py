@@ -75,6 +75,9 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     if "settings.microbatches" in stored:  # its default is the worker count, which may change
         fixed = {"microbatches": stored["settings.microbatches"]} | plan.fixed
         plan = dataclasses.replace(plan, fixed=fixed)
+    if plan.has_chosen_val_batch_size and (size := _val_batch_size(stored)):
+        plan = dataclasses.replace(plan, fixed=plan.fixed | {"val_batch_size": size})
+        stored = stored | {"settings.val_batch_size": size}
     changes = _differences(stored, identity(plan))
     if refused := [c for c in changes if not (may_grow and _is_growth(c, stored, plan))]:
         advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
@@ -101,6 +104,12 @@ def grow_trials(folder: Folder, plan: SweepPlan, store: TrialStore) -> None:
         status = "unfinished" if is_longer and trial.status == "finished" else trial.status
         if (values, status) != (trial.values, trial.status):
             store.save(trial, values=values, status=status)
+
+
+def _val_batch_size(stored: Mapping[str, Any]) -> int | None:
+    """What the stored trials have validated with. New trials need the same noise."""
+    batch, count = stored.get("settings.batch_size"), stored.get("settings.microbatches")
+    return stored.get("settings.val_batch_size") or (batch and count and batch // count)
 
 
 def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
@@ -136,7 +145,10 @@ def _why_no_growth(refused: list[Change]) -> list[str]:
     keys = {change.key.partition(".")[2] for change in refused if change.key != _LENGTH}
     reasons = []
     if any(change.key == _LENGTH and change.old < (change.new or 0) for change in refused):
-        reasons.append("Trials can only be made longer under `constant`, `inverse_sqrt` or `wsd`.")
+        reasons.append(
+            "Trials can only be made longer under `constant` or `inverse_sqrt`, or under `wsd` "
+            "with a decay that begins after their start and before their end."
+        )
     if keys & {*EMA_SETTINGS} and len(keys) == 1:
         reasons.append("An EMA cannot be added afterwards, since it needs every step's weights.")
     return reasons

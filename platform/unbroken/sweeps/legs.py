@@ -82,7 +82,7 @@ def _branch(
         record_plan(plan, run.folder, ticket, report)
         with as_owner(run.folder, ticket):
             reason = f"took over the steps of trial {parent}"
-            take_steps(run, source, step, plan.config.values(), reason)
+            take_steps(run, source, step, plan.config, reason)
     return True
 
 

@@ -41,6 +41,7 @@ class SweepPlan:
     first_rung: int | None = None  # as stored, since a sweep that grows longer keeps its rungs
     lineage: Lineage | None = None  # the checkpoint that `init_from` was resolved to
     numbered: dict[int, Values] | None = None  # the trainings, if stored ones have set the numbers
+    has_chosen_val_batch_size: bool = False  # since the space has none, and sweeps the batch
 
     def trial_settings(self, values: Values) -> dict[str, Any]:
         """All the settings that one trial is given. They make it validate at the rungs."""
@@ -266,4 +267,5 @@ def _with_common_val_batch_size(plan: SweepPlan) -> SweepPlan:
     if trials[0].val_batch_size:
         return plan
     smallest = min(settings.batch_size // settings.microbatches for settings in trials)
-    return dataclasses.replace(plan, fixed=plan.fixed | {"val_batch_size": smallest})
+    fixed = plan.fixed | {"val_batch_size": smallest}
+    return dataclasses.replace(plan, fixed=fixed, has_chosen_val_batch_size=True)

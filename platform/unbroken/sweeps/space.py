@@ -67,7 +67,7 @@ class Space(BaseModel):
     search_seed: int = Field(0, ge=0, lt=2**31)
     asha: Annotated[Asha | None, BeforeValidator(_true_means_defaults)] = None
     search_lag: PositiveInt | None = None
-    pbt: Pbt | None = None
+    pbt: Annotated[Pbt | None, BeforeValidator(_true_means_defaults)] = None
 
     init_from: Annotated[str | None, BeforeValidator(_as_text)] = None
     init_step: int | str | None = None

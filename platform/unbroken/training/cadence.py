@@ -26,11 +26,11 @@ class Cadence:
         return cls(setup.settings, setup.data.order, steps)
 
     def validates(self, step: int) -> bool:
-        return (
-            step == self.settings.max_steps
-            or _is_multiple(step, self.settings.val_every_updates)
-            or step in (self.settings.val_extra_steps or ())
-        )
+        return step == self.settings.max_steps or self.validates_at_any_length(step)
+
+    def validates_at_any_length(self, step: int) -> bool:
+        is_extra = step in (self.settings.val_extra_steps or ())
+        return is_extra or _is_multiple(step, self.settings.val_every_updates)
 
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and self.order.ends_epoch(step - 1)

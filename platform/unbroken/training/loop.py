@@ -131,7 +131,8 @@ class Loop:
                 self._rehearse()
             if self.cadence.validates(step):
                 self._validate()
-                plateau = plateau_after(plateau, settings, self.metrics)
+                if self.cadence.validates_at_any_length(step):  # a longer run must count alike
+                    plateau = plateau_after(plateau, settings, self.metrics)
             elif self.cadence.logs_epoch(step):
                 losses = self._evaluate(full=False)
                 self._log("epoch", self.state.progress.this_epoch.means() | losses)
