@@ -319,6 +319,7 @@ def test_accelerates_state(is_safetensors, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("location", ["disk", "s3"], indirect=True)
 def test_the_sharded_folder_of_a_hugging_face_trainer(location):
     import transformers
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import unbroken
+from tests.support.buckets import free_port
 from tests.support.processes import Process, reached, run_command, wait_for
 from tests.support.runs import AWKWARD, bits
 
@@ -36,13 +36,6 @@ if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$@" >> requests; fi
 def _recipe_and_no_name_server(monkeypatch):
     shutil.copy(AWKWARD, "recipes.py")
     monkeypatch.setenv("RES_OPTIONS", "attempts:0")  # torch's store looks up its clients' names
-
-
-def free_port(among=(0,)):
-    for port in among:
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)) as probe:
-            return probe.getsockname()[1]
-    raise AssertionError("no port is free")
 
 
 def as_rank(variables, function, *arguments):
@@ -133,7 +126,7 @@ def test_the_sbatch_example_saves_at_the_signal_and_queues_itself_again(unbroken
     for name, script in (("srun", SRUN), ("scontrol", SCONTROL)):
         Path(name).write_text(script)
         Path(name).chmod(0o755)
-    job = str(free_port(range(20000, 30000)))
+    job = str(next(port for port in iter(free_port, 0) if port < 30000))  # it gives the port
     path = os.pathsep.join([str(Path.cwd()), str(Path(sys.executable).parent), os.environ["PATH"]])
     slurm = {"SLURM_JOB_ID": job, "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "PATH": path}
     script = ["bash", SBATCH, "run", "recipes.py", "trouble=wait@7"]

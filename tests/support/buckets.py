@@ -31,11 +31,8 @@ def is_listening(port):
 @contextlib.contextmanager
 def object_store_server(scheme):
     port = free_port()
-    program = {
-        "s3": ["-m", "moto.server", "-H", "127.0.0.1", "-p"],
-        "gs": ["-P", Path(__file__).with_name("gcs_server.py")],
-    }
-    command = [sys.executable, *program[scheme], str(port)]
+    program = Path(__file__).with_name({"s3": "s3_server.py", "gs": "gcs_server.py"}[scheme])
+    command = [sys.executable, "-P", program, str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_for(lambda: is_listening(port))

@@ -54,6 +54,7 @@ def test_five_lengths_cost_600_steps(taken, capsys):
     assert len(taken) == 600
 
 
+@pytest.mark.parametrize("location", ["disk", "s3"], indirect=True)
 def test_each_branch_has_the_bits_and_the_log_of_its_own_run(taken, location):
     changes = [None, {4: {"lr": 0.01, "batch_size": 28}}]
     settings = WSD | {

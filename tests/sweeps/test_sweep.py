@@ -166,7 +166,7 @@ def test_trials_of_several_workers_keep_one_group_over_rungs_and_trials(unbroken
 
 
 @pytest.mark.thorough
-def test_pbt_is_the_same_at_another_concurrency_and_across_a_kill():
+def test_pbt_is_the_same_at_another_concurrency_and_across_a_kill(without_ray):
     keys = {"search": "pbt", "samples": 4, "pbt": {"interval_steps": 3, "fraction": 0.5}}
     write_space(space={"lr": {"loguniform": [1e-3, 1e-1]}}, **keys)
     sweep = ["sweep", "space.yaml", "trouble=wait@8", "--run-dir"]
@@ -174,7 +174,7 @@ def test_pbt_is_the_same_at_another_concurrency_and_across_a_kill():
         reached("wait@8", driver)
         driver.kill()
     command(*sweep, "killed", "--concurrency", 3).succeeds()
-    command(*sweep, "whole", "--concurrency", 1).succeeds()
+    unbroken.sweep("space.yaml", run_dir="whole")
     ours, theirs = ([row | {"run_dir": 0} for row in results(s)] for s in ("killed", "whole"))
     assert (len(ours), ours) == (4 + 4 * 2, theirs)
     for trial in Path("whole/trials").iterdir():

@@ -1,6 +1,5 @@
 import contextlib
 import shutil
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.buckets import free_port
 from tests.support.processes import wait_for
 
 
@@ -36,8 +36,7 @@ def store(empty_store, monkeypatch):
 @pytest.fixture
 def server(store, monkeypatch):
     """Runs use a server on loopback, which is down until the test enters this."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{port}")
     monkeypatch.setenv("_MLFLOW_SERVER_FILE_STORE", store.tracking_uri)
     monkeypatch.setenv("_MLFLOW_SERVER_ARTIFACT_ROOT", str(Path("artifacts").absolute()))
