@@ -180,6 +180,7 @@ def test_an_example_that_always_kills_its_loader_worker_is_named():
 
 
 @pytest.mark.ray
+@pytest.mark.thorough
 def test_on_ray_a_frozen_rank_0_is_replaced_and_a_signal_ends_a_hang(unbroken_bits):
     with start(AWKWARD, "trouble=stop@7+wait@13", "--workers", 2) as driver:
         reached("wait@13", driver)

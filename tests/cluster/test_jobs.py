@@ -11,7 +11,7 @@ from tests.support.processes import command, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken.storage import open_folder
 
-pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster")]
+pytestmark = [pytest.mark.ray, pytest.mark.thorough, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,6 @@ def test_a_job_is_stopped_and_resumed_and_equals_a_local_run(cluster, checkout, 
     assert bits(run) == bits("local")
 
 
-@pytest.mark.thorough
 def test_a_sweep_of_a_built_in_recipe_into_a_bucket(cluster, checkout, s3):
     settings = ["max_steps=5", "lr=[1e-3,2e-3]", "warmup_steps=0", "preview_count=10"]
     sweep = s3.uri("sweep")
@@ -63,7 +62,6 @@ def test_a_sweep_of_a_built_in_recipe_into_a_bucket(cluster, checkout, s3):
     assert bits(s3.uri("sweep/trials/0002")) == bits("alone")
 
 
-@pytest.mark.thorough
 def test_a_check_on_the_cluster_from_a_laptop(cluster, s3, monkeypatch):
     for name, value in cluster.client.items():
         monkeypatch.setenv(name, value)
@@ -85,7 +83,6 @@ def test_a_job_whose_results_would_be_lost_fails(cluster, checkout, flags):
     assert cluster.status(name) == "FAILED"
 
 
-@pytest.mark.thorough
 def test_from_a_laptop_a_recipe_and_its_neighbours_are_sent_along(
     cluster, tmp_path, monkeypatch, unbroken_bits
 ):

@@ -57,6 +57,7 @@ def test_a_sharded_run_goes_back_to_its_checkpoint():
     assert results("run") == results("unbroken")
 
 
+@pytest.mark.thorough
 def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatch, unbroken_bits):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")  # Unbroken must set this itself
     with start("trouble=wait@7", "--workers", 2) as driver:

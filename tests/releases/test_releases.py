@@ -151,6 +151,7 @@ def test_an_own_loop_goes_on_with_the_same_bits(release):
 
 
 @pytest.mark.ray
+@pytest.mark.thorough
 def test_a_sweep_goes_on_with_the_same_bits(release):
     axes = {"lr": [0.02, 0.03, 0.001], "ema_halflife_kimg": [0.05, 0.2]}
     space = {"recipe": release.awkward, "space": axes, "asha": {"grace_steps": 5}, "concurrency": 1}

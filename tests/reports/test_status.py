@@ -25,7 +25,9 @@ ROOT = Path(__file__).parents[2]
 
 def test_a_finished_run_and_the_keys_that_scripts_rely_on(run):
     best = min(log(run, "validation"), key=lambda row: row["val_loss_ema"])
-    assert status(run) == {
+    found = status(run)
+    assert (found.pop("lost_s") > 0, found.pop("timing")["examples_per_s"] > 0) == (True, True)
+    assert found == {
         "kind": "run",
         "path": str(run.absolute()),
         "state": "finished",

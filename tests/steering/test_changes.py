@@ -188,7 +188,9 @@ def test_a_refusal_names_its_cause_and_changes_nothing(settings, flags, message)
     assert (all_files("run"), stored("changes")) == before
 
 
-@pytest.mark.parametrize("location", ["disk", "s3"], indirect=True)
+@pytest.mark.parametrize(
+    "location", ["disk", pytest.param("s3", marks=pytest.mark.thorough)], indirect=True
+)
 def test_a_roll_back_sets_the_later_steps_aside(location, unbroken_bits):
     run, later = location, {12: {"weight_decay": 0}}
     train(run, keep_last=None, changes=later, stop_at=10)

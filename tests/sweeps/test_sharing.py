@@ -54,7 +54,9 @@ def test_five_lengths_cost_600_steps(taken, capsys):
     assert len(taken) == 600
 
 
-@pytest.mark.parametrize("location", ["disk", "s3"], indirect=True)
+@pytest.mark.parametrize(
+    "location", ["disk", pytest.param("s3", marks=pytest.mark.thorough)], indirect=True
+)
 def test_each_branch_has_the_bits_and_the_log_of_its_own_run(taken, location):
     changes = [None, {4: {"lr": 0.01, "batch_size": 28}}]
     settings = WSD | {
@@ -198,6 +200,7 @@ def test_a_clear_winner_gets_no_word_of_doubt(capsys):
     assert "told apart" not in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_one_plain_train_reproduces_the_winner_of_pbt_with_pictures(taken):
     axes = {"lr": {"loguniform": [1e-3, 1e-1]}, "batch_size": [14, 21], "ema_rate": [0.2, 0.5]}
     keys = {

@@ -93,6 +93,7 @@ def test_each_result_equals_its_own_run_whatever_the_other_trials_do():
         unbroken.sweep("space.yaml", {"seed": 1}, run_dir="sweep")
 
 
+@pytest.mark.thorough
 def test_a_killed_sweep_resumes_and_asha_remembers(unbroken_bits):
     # Trial 1 sets ASHA's cutoff. Trial 2 beats it, and waits at step 12 to be killed.
     Path("recipe.py").write_text(

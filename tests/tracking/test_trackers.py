@@ -153,9 +153,8 @@ def test_a_step_that_a_stop_left_unvalidated_waits_for_the_resume(store):
     assert in_mlflow(store, runs_in(store)[0]) == logged("run")
 
 
-@pytest.mark.ray
 @pytest.mark.thorough
-def test_a_sweeps_trials_are_grouped(store):
+def test_a_sweeps_trials_are_grouped(store, without_ray):
     space = {"recipe": AWKWARD, "space": {"lr": [0.01, 0.02, 0.9]}, "asha": {"grace_steps": 5}}
     unbroken.sweep(space, {"trackers": ["mlflow", "wandb"]}, run_dir="sweep")
     (parent,) = (run for run in runs_in(store) if "mlflow.parentRunId" not in run.data.tags)

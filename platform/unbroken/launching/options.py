@@ -10,6 +10,8 @@ from unbroken.errors import InputError
 from unbroken.wording import shortened
 
 DEFAULT_MAX_FAILURES = 10
+# Long, since the other ranks wait for rank 0's previews and metrics. A watchdog ends real hangs.
+COLLECTIVE_TIMEOUT_SECONDS = 4 * 3600
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?){unit})?" for unit in _UNITS))

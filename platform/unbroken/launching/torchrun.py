@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from unbroken.errors import UnbrokenError
-from unbroken.launching.on_ray.controller import COLLECTIVE_TIMEOUT_SECONDS
+from unbroken.launching.options import COLLECTIVE_TIMEOUT_SECONDS
 from unbroken.numerics import local_device
 
 _TIMEOUT = timedelta(seconds=COLLECTIVE_TIMEOUT_SECONDS)

@@ -2,6 +2,7 @@
 
 import collections
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,10 @@ def epoch(dataset, window=4, processes=0, report=print):
 
 @pytest.mark.parametrize("kind", ["tar", "parquet"])
 def test_blocks_are_fetched_about_once_through_a_cache_of_a_fifth(kind, downloads, monkeypatch):
+    # With several threads, the count would depend on the order in which their downloads end.
+    monkeypatch.setattr(
+        "unbroken.datasets.prefetch.ThreadPoolExecutor", lambda *_: ThreadPoolExecutor(1)
+    )
     train, _ = load_shards(write_shards("set", [500, 300, 400], kind), number_of)
     before = {file: file.read_bytes() for file in Path("set").glob("part*")}
     monkeypatch.setenv("UNBROKEN_CACHE_GB", str((limit := 1200 * 6000 / 5) / 1e9))

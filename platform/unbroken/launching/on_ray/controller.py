@@ -21,11 +21,10 @@ from unbroken.errors import NoContactError, WorkerLostError
 from unbroken.imports import import_quickly
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.relay import Failure, Restarting
+from unbroken.launching.options import COLLECTIVE_TIMEOUT_SECONDS
 
 _ANSWER_SECONDS = 15.0
 _WIND_DOWN_POLL_SECONDS = 0.05
-# Long, since the other ranks wait for rank 0's previews and metrics. The driver ends real hangs.
-COLLECTIVE_TIMEOUT_SECONDS = 4 * 3600
 
 
 class WindDown(enum.Enum):

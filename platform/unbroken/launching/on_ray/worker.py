@@ -29,7 +29,6 @@ from unbroken.events import PREEMPTED, REGROUPING, Event, Saved, Stepped, Stop, 
 from unbroken.launching.job import Job, TrainingFunction, Worker
 from unbroken.launching.on_ray import private
 from unbroken.launching.on_ray.controller import (
-    COLLECTIVE_TIMEOUT_SECONDS,
     GpuFailure,
     PermanentFailure,
     WindDown,
@@ -39,6 +38,7 @@ from unbroken.launching.on_ray.shipping import (
     prepare_process,  # noqa: F401 (called by name)
     restoring_process_state,
 )
+from unbroken.launching.options import COLLECTIVE_TIMEOUT_SECONDS
 from unbroken.randomness import CPU
 from unbroken.run.run import RunReader
 
