@@ -5,6 +5,7 @@ They are handed our data order ready-made, so that all endings can be compared.
 
 import copy
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def loader(work: Work) -> DataLoader:
 
 def adamw(work: Work, weights: Iterable[Tensor], fused: bool | None = None) -> torch.optim.AdamW:
     return torch.optim.AdamW(weights, work.lr, weight_decay=0, fused=fused)
+
+
+def lr_at(work: Work, done: int) -> float:
+    decay = round(work.max_steps / 10) if work.lr_schedule == "wsd" else 0
+    if (into_decay := done - work.max_steps + decay) > 0:
+        return work.lr * (1 - 0.9 * math.sqrt(into_decay / decay))
+    return work.lr * min(done / work.warmup_steps, 1) if work.warmup_steps else work.lr
 
 
 @torch.no_grad()
@@ -85,7 +93,7 @@ def tuned_ema(work: Work, folder: Path, timed: bool = False) -> nn.Module:
     with (folder / f"log-{rank}.jsonl").open("w") as log:
         for step, indices in enumerate(batches, 1):
             clock.tick()
-            optimizer.param_groups[0]["lr"] = work.lr_at(step - 1)
+            optimizer.param_groups[0]["lr"] = lr_at(work, step - 1)
             optimizer.zero_grad()
             loss = loss_of(model, data.index_select(0, indices))
             loss.backward()

@@ -1,6 +1,5 @@
 """The work that every contender does: an autoencoder, AdamW, an EMA, and a log."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -41,12 +40,6 @@ class Work:
     @property
     def ema_rate(self) -> float:
         return 0.5 ** (self.batch_size / 1000 / self.ema_halflife_kimg)
-
-    def lr_at(self, done: int) -> float:
-        decay = round(self.max_steps / 10) if self.lr_schedule == "wsd" else 0
-        if (into_decay := done - self.max_steps + decay) > 0:
-            return self.lr * (1 - 0.9 * math.sqrt(into_decay / decay))
-        return self.lr * min(done / self.warmup_steps, 1) if self.warmup_steps else self.lr
 
     def model(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):

@@ -212,3 +212,9 @@ def test_no_built_in_reads_max_steps(name):
     recipe = find_recipe(name).load()
     assert not depends_on(recipe, "max_steps")
     assert depends_on(recipe, "options")
+
+
+def test_a_dataclass_with_a_field_of_that_name_is_no_read():
+    from benchmarks.recipe import Autoencoder
+
+    assert not depends_on(Autoencoder, "max_steps")

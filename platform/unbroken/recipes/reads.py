@@ -55,6 +55,8 @@ def _functions_of(recipe_type: type) -> list[_Function]:
 
 
 def _is_users(function: FunctionType, packages: set[str]) -> bool:
+    if function.__code__.co_qualname.startswith("__create_fn__"):  # a dataclass's own methods
+        return False
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     is_installed = function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
     return package not in ("unbroken", "abc") and (package in packages or not is_installed)
