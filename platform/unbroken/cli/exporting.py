@@ -53,10 +53,7 @@ def export(
     key: Annotated[
         str | None, option("KEY", "Which state dict of another trainer's checkpoint is the model.")
     ] = None,
-    prefix: Annotated[
-        str | None,
-        option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),
-    ] = None,
+    prefix: options.Prefix = None,
 ) -> None:
     """Export the weights of a run or of another trainer's checkpoint."""
     if assignments and not recipe and layout != "pretrained":

@@ -52,10 +52,7 @@ def train(
     init_key: Annotated[
         str | None, option("KEY", "Which of the source's state dicts is the model.")
     ] = None,
-    init_prefix: Annotated[
-        str | None,
-        option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),
-    ] = None,
+    init_prefix: options.Prefix = None,
     workers: options.Workers = None,
     local: options.Local = False,
     stop_at: options.StopAt = None,

@@ -50,6 +50,10 @@ FreeSettings = Annotated[
 Config = Annotated[str | None, option("FILE", "A YAML file of settings. KEY=VALUE overrides it.")]
 Step = Annotated[str, option("STEP", "Which checkpoint: last, best or a step number.", "--step")]
 Weights = Annotated[str | None, option("NAME", "Which weights: raw, ema (the default), ema2, ...")]
+Prefix = Annotated[
+    str | None,
+    option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),
+]
 Json = Annotated[bool, flag("--json", "Print JSON, for scripts.")]
 RunDir = Annotated[
     str | None,

@@ -12,7 +12,7 @@ from torch import nn
 from unbroken.checkpointing.state_dicts import plain_paths
 from unbroken.errors import InputError
 from unbroken.init_from.matching import match_weights
-from unbroken.interop.names import Weights, plain_name, tied_names, wrapper_prefix
+from unbroken.interop.names import Weights, plain_name, wrapper_prefix
 from unbroken.interop.prefixes import Rename, best_renames
 from unbroken.interop.source import Source
 from unbroken.wording import listed, printable
@@ -36,8 +36,8 @@ def fit_names(
     weights = {kind: _translated(own, model, wanted) for kind, own in source.weights.items()}
     if any(weights[kind] is not own for kind, own in source.weights.items()):
         notes.append("The model's load hooks have translated some of the source's weights.")
-    if not source.is_in_order:
-        weights = {kind: _with_ties(own, wanted) for kind, own in weights.items()}
+    if not source.is_in_order:  # safetensors also holds a tied weight under only one of its names
+        weights = {kind: {**match_weights(wanted, own)[0], **own} for kind, own in weights.items()}
     return replace(source, weights=weights).in_order(wanted), notes
 
 
@@ -102,10 +102,3 @@ def _without_values(layer: nn.Module) -> nn.Module:
                 tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         blank.__dict__[kind] = tensors
     return blank
-
-
-def _with_ties(given: Weights, wanted: Weights) -> Weights:
-    """With a tied weight under each of its names, as a state dict has it."""
-    tied = tied_names(wanted)
-    aliases = {name: next((n for n in (name, *tied[name]) if n in given), None) for name in wanted}
-    return {**{name: given[alias] for name, alias in aliases.items() if alias}, **given}

@@ -235,7 +235,7 @@ def first_count(content: Mapping[str, Any], keys: Sequence[str]) -> int | None:
     return None
 
 
-def score_of(value: Any) -> float | None:
+def finite_score(value: Any) -> float | None:
     with contextlib.suppress(TypeError, ValueError):
         return float(value) if math.isfinite(float(value)) else None
     return None

@@ -9,7 +9,7 @@ from typing import Any
 
 from unbroken.errors import InputError
 from unbroken.events import Warned
-from unbroken.interop.contents import AmbiguousKeyError, first_count, read_contents, score_of
+from unbroken.interop.contents import AmbiguousKeyError, finite_score, first_count, read_contents
 from unbroken.interop.files import CheckpointFiles
 from unbroken.interop.folders import MODEL_FILE, files_left, read_folder, read_model
 from unbroken.interop.prefixes import names_an_average
@@ -92,7 +92,7 @@ def _one_file(files: CheckpointFiles, name: str, key: str | None) -> Source:
     if model in stages and "global_step" in content:
         best = content.get("best_score")
         best = best.get(model.removesuffix("_model")) if isinstance(best, Mapping) else best
-        return replace(source, layout="staged", best_score=score_of(best))
+        return replace(source, layout="staged", best_score=finite_score(best))
     return replace(source, layout="lightning") if "pytorch-lightning_version" in content else source
 
 
@@ -125,7 +125,7 @@ def _five_file(files: CheckpointFiles, prefix: str, key: str | None) -> Source:
             )
         )
     rows = _training_rows(files.folder.read_if_present(f"{prefix}-log.jsonl") or b"")
-    scores = [score_of(row.get("best_fid")) for row in rows]
+    scores = [finite_score(row.get("best_fid")) for row in rows]
     epoch = first_count(rows[-1], ["epoch"]) if rows else None
     return replace(
         source,

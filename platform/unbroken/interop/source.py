@@ -122,12 +122,14 @@ class Source:
 
     def in_order(self, names: Iterable[str]) -> Self:
         """With `names` first, in their order. Unnamed EMAs and moments are paired by that."""
+        if self.is_in_order:
+            return self
         order = list(names)
         weights = {
             kind: {**{name: own[name] for name in order if name in own}, **own}
             for kind, own in self.weights.items()
         }
-        return self if self.is_in_order else replace(self, weights=weights, is_in_order=True)
+        return replace(self, weights=weights, is_in_order=True)
 
     def renamed(self, rename: Rename) -> Self:
         """Only the weights under a prefix, with that replaced."""

@@ -66,7 +66,7 @@ class LaunchOptions:
                 "--local is one process, so it takes no --workers. "
                 f"microbatches={self.workers.most} gives the same bits as that many workers."
             )
-        if self.local and (self.address or self.hardware.cpus or self.hardware.accelerator_type):
+        if self.local and self._names_a_cluster_or_resources:
             raise InputError("--local uses no Ray, so it takes no cluster and no Ray resources.")
         if self.stop_at is not None and self.stop_at < 0:
             raise InputError(f"--stop-at must be a step, not {self.stop_at}.")
@@ -75,9 +75,11 @@ class LaunchOptions:
 
     @property
     def asks_for_ray(self) -> bool:
-        return bool(
-            self.workers or self.address or self.hardware.cpus or self.hardware.accelerator_type
-        )
+        return bool(self.workers) or self._names_a_cluster_or_resources
+
+    @property
+    def _names_a_cluster_or_resources(self) -> bool:
+        return bool(self.address or self.hardware.cpus or self.hardware.accelerator_type)
 
     def placement_flags(self) -> list[str]:
         """The flags that make a later command use the same cluster, workers and hardware."""

@@ -1,6 +1,5 @@
 """`open_run`: a stored run, for scripts and notebooks."""
 
-import copy
 import html
 import os
 from typing import TYPE_CHECKING, Any
@@ -43,7 +42,7 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """With the recipe's options, as config.yaml has them."""
-        return copy.deepcopy(self._read().settings)
+        return self._read().settings
 
     @property
     def checkpoints(self) -> list[int]:

@@ -17,14 +17,9 @@ from unbroken.errors import InputError
 from unbroken.reports.charts import SIDE, Chart, History, PlottedRun, charts_of, read_history
 from unbroken.reports.previews import Preview, read_previews
 from unbroken.reports.status import FolderStatus, print_warnings, problems_of, read_status
-from unbroken.reports.status_reader import (
-    RunStatus,
-    SweepStatus,
-    Unreadable,
-    read_each,
-    try_reading,
-)
+from unbroken.reports.status_reader import RunStatus, Unreadable, read_each, try_reading
 from unbroken.reports.sweep_charts import Parallel, TrialCurves, parallel_coordinates, trial_curves
+from unbroken.reports.sweep_status import SweepStatus
 from unbroken.run.layout import write_output
 from unbroken.run.log_reader import LogReader
 from unbroken.run.run import RunReader

@@ -10,16 +10,8 @@ from typing import Any
 
 from unbroken.errors import InputError
 from unbroken.metrics import finite_or_none
-from unbroken.reports.status_reader import (
-    RunStatus,
-    SweepStatus,
-    TrialStatus,
-    Unreadable,
-    read_each,
-    run_status,
-    sweep_status,
-    try_reading,
-)
+from unbroken.reports.status_reader import RunStatus, Unreadable, read_each, run_status, try_reading
+from unbroken.reports.sweep_status import SweepStatus, TrialStatus, sweep_status
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike

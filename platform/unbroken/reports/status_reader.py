@@ -1,7 +1,6 @@
-"""Reading the status of a run or a sweep from its small files, without loading any weights."""
+"""Reading the status of a run from its small files, without loading any weights."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,22 +9,13 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from unbroken.checkpointing.manifest import best_first
 from unbroken.errors import UnbrokenError
-from unbroken.events import Event, Warned
 from unbroken.run.attempts import Attempt, Audits
-from unbroken.run.ownership import is_owned
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.settings.changes import Change
 from unbroken.settings.config import PREFIX
 from unbroken.storage.folder import Folder, read_errors_as_input
-from unbroken.sweeps.ranking import Ranking, TrialResult, latest_values, rank
-from unbroken.sweeps.records import (
-    RESULTS,
-    SweepRecord,
-    read_trials,
-    trial_path,
-)
 from unbroken.timing import Timing
 
 RunState = Literal["running", "stopped", "killed", "failed", "diverged", "finished"]
@@ -225,135 +215,3 @@ def _without_takeovers(attempts: list[Attempt]) -> list[Attempt]:
             ending = attempt.model_dump(include={"ended", "status", "step", "reason", "checkpoint"})
             groups[-1] = groups[-1].model_copy(update=ending)
     return groups
-
-
-@dataclass(frozen=True)
-class TrialStatus:
-    best: TrialResult  # the result of the trial's best EMA
-    run: RunStatus | Unreadable | None  # None until it has begun to train
-    evolves: bool = False  # under PBT
-
-    @property
-    def state(self) -> str:
-        """How the trial ended, or until it has ended, the state of its run."""
-        if self.best.trial.status != "unfinished":
-            return self.best.trial.status
-        if (
-            isinstance(self.run, RunStatus)
-            and self.run.state != "finished"
-            and not self.best.trial.waits_at
-        ):
-            return self.run.state
-        return "waiting"
-
-    @property
-    def step(self) -> int:
-        """A settled trial shows the step of its score, even if its run was resumed later."""
-        if isinstance(self.run, RunStatus) and not self.best.trial.is_settled:
-            return self.run.step
-        return self.best.trial.step
-
-    @property
-    def is_inexact(self) -> bool:
-        return isinstance(self.run, RunStatus) and self.run.audits.exact is False
-
-    @property
-    def values(self) -> dict[str, Any]:
-        """Without a score no EMA is the best, so the swept EMA setting is left out."""
-        values = self.best.trial.values if self.best.score is None else self.best.values
-        return latest_values(values) if self.evolves else values
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "trial": self.best.trial.number,
-            "state": self.state,
-            "reason": self.best.trial.error,
-            "step": self.step,
-            "score": self.best.score,
-            "weights": None if self.best.score is None else self.best.weights,
-            "values": self.values,
-            "run": self.run and self.run.as_json(),
-        }
-
-
-@dataclass(frozen=True)
-class SweepStatus:
-    folder: Folder
-    recipe: str
-    metric: str
-    mode: str
-    axes: dict[str, str]  # each key, and the values that it takes
-    state: RunState
-    planned: int
-    ranking: Ranking
-    trials: dict[int, TrialStatus]  # only started trials, best first
-    damage: list[str]
-
-    @property
-    def best(self) -> TrialResult | None:
-        return self.ranking.best
-
-    @property
-    def tally(self) -> str:
-        counts = Counter(trial.state for trial in self.trials.values())
-        counts["to come"] = self.planned - len(self.trials)
-        return ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none"
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "kind": "sweep",
-            "path": str(self.folder),
-            "state": self.state,
-            "recipe": self.recipe,
-            "score_metric": self.metric,
-            "best_score": self.best and self.best.score,
-            "best_trial": self.best and self.best.trial.number,
-            "planned_trials": self.planned,
-            "trials": [trial.as_json() for trial in self.trials.values()],
-            "damage": self.damage,
-        }
-
-
-def sweep_status(folder: Folder) -> SweepStatus | None:
-    """Returns None if the folder is not a sweep."""
-    if not (record := SweepRecord.read(folder)):
-        return None
-    identity = record.identity
-    warnings: list[Event] = []
-    was_live = is_owned(folder)
-    stored = read_trials(folder, warnings.append)
-    metric, mode, search = identity["metric"], identity["mode"], identity.get("search", "grid")
-    ranking = rank(stored.values(), record.ema_variants(), metric, mode, search)
-    runs = dict(zip(stored, read_each(run_status, folder, map(trial_path, stored)), strict=True))
-    trials: dict[int, TrialStatus] = {}
-    for result in ranking.results:
-        number = result.trial.number
-        trials.setdefault(number, TrialStatus(result, runs[number], evolves=search == "pbt"))
-
-    statuses = {trial.status for trial in stored.values()}
-    planned = max(record.trainings, len(stored))
-    state: RunState
-    if was_live:
-        state = "running"
-    elif folder.stamp(RESULTS) is None:  # a sweep deletes this first and writes it last
-        state = "running" if is_owned(folder) else "killed"
-    elif "unfinished" in statuses or len(stored) < planned:
-        state = "stopped"
-    elif "finished" in statuses:
-        state = "finished"
-    else:
-        state = "failed" if "failed" in statuses else "diverged"
-
-    recipes = (run.recipe for run in runs.values() if isinstance(run, RunStatus))
-    return SweepStatus(
-        folder=folder,
-        recipe=next(recipes, identity["recipe"]),
-        metric=metric,
-        mode=mode,
-        axes={key: identity[f"space.{key}"] for key in identity["axes"]},
-        state=state,
-        planned=planned,
-        ranking=ranking,
-        trials=trials,
-        damage=[warning.text for warning in warnings if isinstance(warning, Warned)],
-    )

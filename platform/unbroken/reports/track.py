@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.events import EventSink, Info, Warned
 from unbroken.reports.status import FolderStatus, read_status
-from unbroken.reports.status_reader import RunStatus, SweepStatus, Unreadable
+from unbroken.reports.status_reader import RunStatus, Unreadable
+from unbroken.reports.sweep_status import SweepStatus
 from unbroken.settings.config import PREFIX
 from unbroken.storage import open_folder
 from unbroken.storage.location import LocationLike
