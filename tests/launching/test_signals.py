@@ -47,6 +47,26 @@ def test_a_second_ctrl_c_exits_at_once(unbroken_bits):
     assert bits("my run") == unbroken_bits
 
 
+POOLED = """
+import multiprocessing, time
+from tests.support import recipes
+
+class Pooled(recipes.Awkward):
+    def datasets(self):
+        for _ in range(5):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.map_async(time.sleep, [60, 60])
+        return super().datasets()
+"""
+
+
+def test_a_recipes_own_pool_of_processes_can_be_ended(unbroken_bits):
+    Path("pooled.py").write_text(POOLED)
+    output = command("train", "pooled.py", "--local", "--run-dir", "run").succeeds()
+    assert "Stopping" not in output
+    assert bits("run") == unbroken_bits
+
+
 def test_stop_after():
     output = start("max_steps=1e9", "--stop-after", "0.5s").succeeds()
     assert f"Stopped at step {steps('my run')[-1]} (--stop-after)" in output

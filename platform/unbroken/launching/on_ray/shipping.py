@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from unbroken.launching.on_ray.relay import process_stop_flag
-from unbroken.launching.signals import STOP_SIGNALS
+from unbroken.launching.signals import STOP_SIGNALS, take_stop_signals
 from unbroken.numerics import release_memory
 from unbroken.recipes.reference import OUR_PACKAGES, imported_from
 from unbroken.storage.location import local_path
@@ -70,8 +70,7 @@ def enter_users_environment(working_directory: str) -> None:
 def prepare_process(working_directory: str) -> None:
     """Set up a worker or a trial. Call it on the main thread, since it installs signal handlers."""
     enter_users_environment(working_directory)
-    for number in STOP_SIGNALS:
-        signal.signal(number, process_stop_flag.on_signal)
+    take_stop_signals(process_stop_flag.on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 

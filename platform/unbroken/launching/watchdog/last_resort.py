@@ -7,7 +7,6 @@ imports only the standard library.
 """
 
 import contextlib
-import functools
 import math
 import os
 import select
@@ -43,7 +42,6 @@ def last_resort(
             for number in ours.recv(16):
                 on_signal(number)
 
-    _keep_forks_off_the_socket()
     previous = signal.set_wakeup_fd(ours.fileno(), warn_on_full_buffer=False)
     try:
         yield keep_in_touch
@@ -53,12 +51,6 @@ def last_resort(
         with contextlib.suppress(OSError):
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
-
-
-@functools.cache
-def _keep_forks_off_the_socket() -> None:
-    """Or the SIGTERM with which a multiprocessing.Pool ends its processes would stop the run."""
-    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def _watch(patience: float, seconds_left: float, *signals: float) -> None:
