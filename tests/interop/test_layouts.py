@@ -11,8 +11,13 @@ from tests.interop.reference import EXPECTED, FOREIGN, RECORDS, load, sums
 from tests.support.runs import flip_a_bit
 from unbroken import InputError
 from unbroken.errors import DamageError
-from unbroken.interop.names import pairings, strip_wrappers
+from unbroken.interop.names import strip_wrappers
 from unbroken.interop.opening import describe_source, open_source
+from unbroken.interop.unnamed import (
+    named_moments,
+    named_weights,
+    pairings,
+)
 
 
 def opened(location, step=None, events=None):
@@ -28,11 +33,11 @@ def test_each_reference_checkpoint_gives_its_values(path):
     assert source.layout == path.split("/")[0].removesuffix("-compiled").removesuffix("-bare")
     assert sums(source.weights["raw"]) == record["model"]
     if record["ema"]:
-        assert sums(source.named_weights("ema", None)) == record["model"] | record["ema"]
+        assert sums(named_weights(source, "ema", None)) == record["model"] | record["ema"]
     else:
         assert source.weight_names == ["raw"]
     if record["adam"]:
-        moments = source.named_moments(source.optimizer, [], print)
+        moments = named_moments(source, source.optimizer, [], print)
         for key, expected in record["adam"].items():
             assert sums({name: own[key] for name, own in moments.items()}) == expected
     else:

@@ -22,12 +22,16 @@ from unbroken.init_from.matching import (
 from unbroken.init_from.renaming import fit_names
 from unbroken.interop.names import (
     Weights,
-    in_order_of,
     merge_weights,
-    optimizer_orders,
     tied_names,
 )
 from unbroken.interop.source import Source
+from unbroken.interop.unnamed import (
+    in_order_of,
+    named_moments,
+    named_weights,
+    optimizer_orders,
+)
 from unbroken.recipes.recipe import overrides
 from unbroken.settings.schedules import EMA_SETTINGS, EmaProfile
 from unbroken.settings.schema import Settings
@@ -143,7 +147,7 @@ class StateTransfer:
         source = self._source
         default = source.named_by_path or "raw"
         name = source.choose_weights(self._init.init_weights, default, self._report)
-        given = source.named_weights(name, self._trainable)
+        given = named_weights(source, name, self._trainable)
         matched, self._mismatch = match_weights(self._initial, given)
         if not matched:
             lines = self._mismatch.lines(_MAX_NAMES_IN_ERROR)
@@ -162,7 +166,7 @@ class StateTransfer:
         return {name: by_profile.get(ema.profile, first) for name, ema in self._state.emas.items()}
 
     def _ema(self, name: str) -> Weights:
-        given = self._source.named_weights(name, self._trainable)
+        given = named_weights(self._source, name, self._trainable)
         matched, mismatch = match_weights(self._initial, given, set(self._trainable))
         reported = {*self._mismatch.missing, *self._mismatch.reshaped}
         if not {*mismatch.missing, *mismatch.reshaped} <= reported:
@@ -196,8 +200,8 @@ class StateTransfer:
         if source.examples != expected:
             epoch, batch = order.position(source.step)
             self._notes.append(
-                "The source had other batches. The data goes on from where this run's would be "
-                f"at that step: epoch {epoch + 1}, batch {batch + 1}."
+                f"This run's batches hold {expected} examples up to that step. The data goes on "
+                f"from their end: epoch {epoch + 1}, batch {batch + 1}."
             )
         progress = Progress(source.step, source.examples)
         if source.native and "progress" in source.native.parts:
@@ -221,7 +225,7 @@ class StateTransfer:
         guesses = optimizer_orders(names, self._initial, weights)
         guesses += [in_order_of(weights, [group]) for group in (self._trainable, everything)]
         try:
-            moments = source.named_moments(given, guesses, self._report)
+            moments = named_moments(source, given, guesses, self._report)
             if moments is None:
                 raise ValueError("its moments cannot be matched to parameters by order and shape")
             tied = tied_names(self._initial)

@@ -21,6 +21,9 @@ from unbroken.interop.names import Weights
 from unbroken.interop.opening import open_source
 from unbroken.interop.output import Encoder, check_overwrites, write_files
 from unbroken.interop.source import Source
+from unbroken.interop.unnamed import (
+    named_weights,
+)
 from unbroken.numerics import numerics
 from unbroken.randomness import CPU
 from unbroken.recipes.reference import RecipeReference
@@ -71,9 +74,9 @@ def export(
 
         default = source.named_by_path or ("raw" if source.layout == "bare" else "ema")
         chosen = source.choose_weights(weights, "ema" if layout else default, report)
-        state = source.named_weights(chosen, trainable)
+        state = named_weights(source, chosen, trainable)
         if layout:
-            raw = source.named_weights(source.choose_weights(None, "raw", report), trainable)
+            raw = named_weights(source, source.choose_weights(None, "raw", report), trainable)
             others = _training_files(source) if layout == "five-file" else []
             encoders = [*others, partial(_torch_file, state), partial(_torch_file, raw)]
         else:

@@ -1,6 +1,5 @@
 """`Source`: the contents of a checkpoint, whichever trainer wrote it."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,7 @@ from unbroken.checkpointing.reader import Checkpoint
 from unbroken.errors import InputError
 from unbroken.events import EventSink, Warned
 from unbroken.interop.names import (
-    NameGroups,
     Weights,
-    in_order_of,
-    merge_weights,
-    pairings,
-    tied_names,
 )
 from unbroken.interop.prefixes import InnerAverages, Rename
 from unbroken.wording import listed, printable
@@ -88,7 +82,7 @@ class Source:
             key
             for key, optimizer in self.undecided_optimizers.items()
             if len(self.undecided_optimizers) == 1
-            or Counter(filter(None, map(_parameter_shape, optimizer["state"].values()))) <= shapes
+            or Counter(filter(None, map(parameter_shape, optimizer["state"].values()))) <= shapes
         ]
         if len(fitting) != 1:
             return self
@@ -191,72 +185,8 @@ class Source:
             return "ema"
         raise InputError(f"{self} has no {name!r} weights. It has {', '.join(self.weight_names)}.")
 
-    def named_weights(self, name: str, trainable: list[str] | None) -> Weights:
-        """`trainable` names a recipe's parameters, for an EMA that was saved without names."""
-        if name in self.weights:
-            return self.weights[name]
-        if not self.is_in_order:
-            raise InputError(
-                f"The EMA of {self} is a list of unnamed tensors, and safetensors has not kept the "
-                "order of the weights. Give --recipe, whose model has it, or --weights raw."
-            )
-        assert self.unnamed_ema
-        raw, shapes = self.weights["raw"], [average.shape for average in self.unnamed_ema]
-        found = pairings([shapes], raw, [in_order_of(raw, [trainable])] if trainable else [])
-        if not found:
-            advice = (
-                "The recipe must train the same parameters. Otherwise take the raw weights."
-                if trainable
-                else "Give --recipe, whose model says which are trained, or --weights raw."
-            )
-            raise InputError(
-                f"The EMA of {self} is a list of {len(shapes)} unnamed tensors, and their order "
-                f"and shapes do not settle which weights they average. {advice}"
-            )
-        tied, pairs = tied_names(raw), zip(found[0][0], self.unnamed_ema, strict=True)
-        return merge_weights(raw, {alias: mean for key, mean in pairs for alias in tied[str(key)]})
 
-    def named_moments(
-        self, optimizer: Mapping[str, Any], guesses: Iterable[NameGroups], report: EventSink
-    ) -> dict[str, dict[str, Any]] | None:
-        """One of its optimizers' state by parameter name. None if the names cannot be inferred."""
-        groups, state, guesses = optimizer["param_groups"], optimizer["state"], list(guesses)
-        names = [group.get("param_names") for group in groups]
-        if not all(name is not None for name in names):
-            shapes = [
-                [_parameter_shape(state.get(i, {})) for i in group["params"]] for group in groups
-            ]
-            if not (found := pairings(shapes, self.first_weights, guesses)):
-                # It may also list a frozen part that the recipe's model lacks, such as a teacher.
-                used = [g | {"params": [i for i in g["params"] if state.get(i)]} for g in groups]
-                fewer = {"state": state, "param_groups": used}
-                has_idle = any(not state.get(i) for group in groups for i in group["params"])
-                return self.named_moments(fewer, guesses, report) if has_idle else None
-            _warn_if_ambiguous(found, report)
-            names = found[0]
-        owners = {
-            index: name
-            for group, its_names in zip(groups, names, strict=True)
-            for index, name in zip(group["params"], its_names, strict=True)
-        }
-        return {
-            owners[i]: dict(moments) for i, moments in state.items() if moments and owners.get(i)
-        }
-
-
-def _warn_if_ambiguous(found: list[list[list[str | None]]], report: EventSink) -> None:
-    places = zip(*(itertools.chain(*groups) for groups in found), strict=True)
-    if ambiguous := [names[0] for names in places if len(set(names)) > 1]:
-        report(
-            Warned(
-                "The source's optimizer names no parameters, and its moments fit in more than one "
-                f"order. The ambiguous ones are assigned, in turn, to {listed(ambiguous)}. If the "
-                "source had another order, follow that in build_model and build_optimizer."
-            )
-        )
-
-
-def _parameter_shape(moments: Mapping[str, Any]) -> Any:
+def parameter_shape(moments: Mapping[str, Any]) -> Any:
     """A parameter's shape, taken from its largest moment. None if it is frozen and has none."""
     tensors = [v for key, v in moments.items() if key != "step" and isinstance(v, Tensor)]
     return max(tensors, key=lambda tensor: (tensor.numel(), tensor.ndim)).shape if tensors else None
