@@ -59,9 +59,18 @@ class _Stream:
 
 class LogWriter:
     def __init__(
-        self, folder: Folder, guard: Guard, report: EventSink, attempt: int, last_step: int
+        self,
+        folder: Folder,
+        guard: Guard,
+        report: EventSink,
+        attempt: int,
+        last_step: int,
+        after_flush: Callable[[], None] = lambda: None,
     ) -> None:
-        """Rewind to `last_step`, so that each row appears once, and start flushing."""
+        """Rewind to `last_step`, so that each row appears once, and start flushing.
+
+        `after_flush` is for other writes that must not hold up a step. It runs on the thread.
+        """
         self._folder = folder
         self._guard = guard
         self._report = report
@@ -86,9 +95,8 @@ class LogWriter:
         self._flushing = threading.Lock()
         self._closing = threading.Event()
         self._fatal: Exception | None = None
-        self.with_each_flush: Callable[[], None] = lambda: None  # is called on the thread
         self._thread = threading.Thread(
-            target=self._keep_flushing, daemon=True, name="unbroken-log"
+            target=self._keep_flushing, args=[after_flush], daemon=True, name="unbroken-log"
         )
         self._thread.start()
 
@@ -143,13 +151,13 @@ class LogWriter:
             with contextlib.suppress(OSError), self._guard():  # it only saves time
                 self._folder.write(_RECEIPT, self._receipt(self._attempt))
 
-    def _keep_flushing(self) -> None:
+    def _keep_flushing(self, after_flush: Callable[[], None]) -> None:
         interval = _DISK_FLUSH_SECONDS if self._folder.moves_atomically else _OBJECT_FLUSH_SECONDS
         failing = False
         while not self._closing.wait(interval):
             try:
                 self._flush()
-                self.with_each_flush()
+                after_flush()
                 failing = False
             except OSError as error:
                 if not failing:

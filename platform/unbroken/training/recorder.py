@@ -103,9 +103,9 @@ class Recorder:
         # The latest save's step, and whether that was observed by then.
         self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
         self.logged_until = self._saved[0] if self._saved[1] else self._saved[0] - 1
-        self.log = LogWriter(run.folder, guard, report, self.attempt.number, self.logged_until)
+        number, write_timing = self.attempt.number, self.attempt.write_timing_if_due
+        self.log = LogWriter(run.folder, guard, report, number, self.logged_until, write_timing)
         self.log.record_settings(state.setup.config.values())
-        self.log.with_each_flush = self.attempt.write_timing_if_due
         self.record, self.record_preview = self.log.record, self.log.record_preview
         if resumed:
             writer.prune(retention)  # a kill may have come between a commit and its pruning
