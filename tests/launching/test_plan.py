@@ -174,6 +174,13 @@ def test_data_of_another_length_is_refused():
         train("run", Growing)
 
 
+def test_an_upgrade_of_this_package_causes_no_warning(monkeypatch, capsys):
+    train("run", stop_at=3)
+    monkeypatch.setattr("unbroken.numerics.__version__", "9.9")
+    resume()
+    assert "Warning" not in capsys.readouterr().err
+
+
 def test_another_software_stack_warns_of_an_inexact_resume(monkeypatch, capsys):
     train("run", stop_at=3)
     monkeypatch.setattr("numpy.__version__", "9.9")

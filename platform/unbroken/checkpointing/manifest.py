@@ -39,6 +39,11 @@ class Provenance(BaseModel):
     train_size: int
     fingerprints: dict[str, str] = {}  # of the "training" and "validation" data, if they have any
 
+    @property
+    def machine(self) -> dict[str, str]:
+        """The hardware and libraries. Our own version is left out, as upgrades keep the bits."""
+        return {key: value for key, value in self.environment.items() if key != "unbroken"}
+
 
 class Details(Provenance):
     """What a run's checkpoint says about itself, so that nobody has to load tensors to learn it."""

@@ -39,7 +39,7 @@ def check_checkpoint(manifest: Manifest, setup: Setup, report: EventSink) -> Non
     require_same_settings(manifest, setup.config)
     here = provenance_of(setup)
     require_same_data(stored, here, step)
-    if difference := _difference(stored.environment, here.environment):
+    if difference := _difference(stored.machine, here.machine):
         report(Warned(f"Step {step} was saved elsewhere ({difference}). {_NO_PROMISE}"))
 
 
@@ -69,7 +69,7 @@ def differences_from(source: Details, setup: Setup) -> list[str]:
     differences = [
         *map(str, changes_in_fork(source.settings, setup.config)),
         _difference(_data_of(source), _data_of(here)),
-        _difference(source.environment, here.environment),
+        _difference(source.machine, here.machine),
         "" if source.counts_targets == setup.counts_targets else "only one has count_targets",
     ]
     return list(filter(None, differences))

@@ -165,7 +165,8 @@ def _setup_lines(a: Side, b: Side, settings: Mapping[str, tuple[str, str]]) -> l
         for role, pair in differences(of_a.fingerprints, of_b.fingerprints).items():
             rows.append((f"{role} data", *pair, ""))
         for key, pair in differences(of_a.environment, of_b.environment).items():
-            rows.append((key, *pair, "so the same bits are not promised"))
+            matters = key in of_a.machine | of_b.machine
+            rows.append((key, *pair, "so the same bits are not promised" if matters else ""))
     return ["", "Set up differently:", *table([("", "A", "B", ""), *rows])] if rows else []
 
 

@@ -16,7 +16,7 @@ from unbroken.debugging.text import differences, say, warn
 from unbroken.distributed.group import WorkerGroup
 from unbroken.errors import DamageError, InputError, UnbrokenError
 from unbroken.events import EventSink
-from unbroken.numerics import describe_environment, local_device, numerics
+from unbroken.numerics import local_device, numerics
 from unbroken.progress_bar import Track, no_progress_bar
 from unbroken.randomness import CPU
 from unbroken.recipes.setup import Setup
@@ -213,8 +213,7 @@ def _caveats(
     run: RunReader, setup: Setup, recorded: Provenance | None, stored_code: bool
 ) -> list[str]:
     """The known reasons why the replay may not give the run's bits."""
-    now = describe_environment(setup.device)
-    changed = differences(recorded.environment, now) if recorded else {}
+    changed = differences(recorded.machine, provenance_of(setup).machine) if recorded else {}
     found = [f"{key} was {old}, and is {new} here" for key, (old, new) in changed.items()]
     code = run.record.code
     if not stored_code and code_path(run.find_recipe()[0]) != code:
