@@ -122,6 +122,8 @@ def drop_newer_settings(run, recipe):
 
 OWN_LOOP = """
 import runpy, sys, torch, torch.distributed as dist
+# Imported later, its default arguments would keep gloo's threads alive, which can abort the exit.
+import torch.distributed.nn
 torch.set_num_threads(1)
 dist.init_process_group("gloo", store=dist.FileStore("meeting", 3), rank=int(sys.argv[2]), world_size=3)
 for directory, steps in (("whole", 9), ("begun", 4)):
