@@ -66,6 +66,12 @@ def test_the_shares_are_shown_everywhere_but_in_the_log(slow_recipe, capsys):
     assert not any("share" in key for row in log("run") for key in row)
 
 
+def test_the_time_left_does_not_count_what_happens_only_at_the_start(slow_recipe, capsys):
+    train("run", slow_recipe)
+    estimates = re.findall(r"step (\d+)/21 .* (\S+) steps/s  (\S+) left", capsys.readouterr().out)
+    assert estimates[:2] == [("5", "0.25", "0:01:04"), ("8", "0.25", "0:00:52")]
+
+
 def test_a_restart_costs_the_wait_and_the_steps_done_again(monkeypatch):
     monkeypatch.setattr("unbroken.run.attempts.time", SimpleNamespace(time=lambda: 1000.0))
     before = Attempt(elapsed_s=70, noted_at=980)

@@ -32,13 +32,19 @@ class Display:
         self._has_bar = sys.stdout.isatty() and not self._console.is_dumb_terminal
         self._lock = threading.Lock()
         self._max_steps = 0
-        self._rate_origin: tuple[int, float] | None = None  # the first step shown, and its time
+        # The first two steps reported, with their times. The rate counts from the second, since
+        # the trial validation and preview come after the first, and can take minutes.
+        self._first_reports: list[tuple[int, float]] = []
         self._next_draw = 0.0
         self._bar_is_drawn = False
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Stepped) and time.monotonic() < self._next_draw:
-            return
+        if isinstance(event, Stepped):
+            now = time.monotonic()
+            if len(self._first_reports) < 2:
+                self._first_reports.append((event.step, now))
+            if now < self._next_draw:
+                return
         # Ignore a broken pipe: Ctrl-C also ends a `tee` on our output, and the run must still save.
         with self._lock, contextlib.suppress(OSError):
             self._show(event)
@@ -47,7 +53,7 @@ class Display:
         match event:
             case Started(step, max_steps, workers, device):
                 self._max_steps = max_steps
-                self._rate_origin, self._next_draw = None, 0.0
+                self._first_reports, self._next_draw = [], 0.0
                 verb = f"Resuming at step {step} of" if step else "Training to step"
                 self._line(f"{verb} {max_steps} on {counted(workers, 'worker')} ({device}).")
             case Stepped(step, loss, timing):
@@ -79,8 +85,7 @@ class Display:
     def _progress(self, step: int, loss: float, timing: Timing | None) -> None:
         now = time.monotonic()
         self._next_draw = now + (_BAR_SECONDS if self._has_bar else _LINE_SECONDS)
-        self._rate_origin = self._rate_origin or (step, now)
-        first_step, first_time = self._rate_origin
+        first_step, first_time = self._first_reports[-1]
         position, status = f"step {step}/{self._max_steps}", f"loss {loss:.4g}"
         if step > first_step:
             rate = (step - first_step) / (now - first_time)
