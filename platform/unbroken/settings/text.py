@@ -24,7 +24,7 @@ _SCALARS = {
     "float": rf"[-+]?(?=.*[.eE])({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
-_RESOLVERS = {
+_RESOLVERS: dict[str | None, list[tuple[str, re.Pattern[str]]]] = {
     None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"({form})$")) for tag, form in _SCALARS.items()]
 }
 
