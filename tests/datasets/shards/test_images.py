@@ -7,9 +7,15 @@ import pyarrow
 import pytest
 
 from tests.datasets.images.samples import contents, encoded, write
+from tests.support.processes import run_on_gloo
 from tests.support.runs import log, train
 from tests.support.shards import example, parquet_of, pixels_of, png_of, tar_of, write_shards
 from unbroken import ImageSet, InputError, ShardSet, load_images
+
+
+def test_only_the_first_worker_says_what_was_loaded():
+    outputs = run_on_gloo(2, load_images, write_shards("set", [7, 3]))
+    assert ["for training" in output for output in outputs] == [True, False]
 
 
 def test_a_folder_of_tars_is_streamed_with_a_tenth_held_out(capsys):

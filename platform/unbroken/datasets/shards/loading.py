@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow
+import torch.distributed as dist
 
 from unbroken.datasets.arrangement import Arranged, checked_indices, digest
 from unbroken.datasets.images.pixels import checked_channels, height_and_width
@@ -169,5 +170,7 @@ def uneven_fields(store: ShardStore, fields: Sequence[str]) -> list[str]:
 
 def announce(summary: str, notes: Sequence[str]) -> None:
     """Say what was understood. File names may hold terminal escape codes."""
+    if dist.is_initialized() and dist.get_rank():  # every worker loads the same data
+        return
     for line in (summary, *(f"Warning: {note}" for note in notes)):
         print(printable_lines(line), file=sys.stderr, flush=True)
