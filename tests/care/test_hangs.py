@@ -118,7 +118,7 @@ def test_a_local_run_restarts_from_the_step_before_the_hang(plain_bits):
     assert bits("run") == plain_bits
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_slow_previews_are_not_killed_in_a_loop(plain_bits):
     Path("slow").touch()
     output = start(SlowPreview, "hang_timeout=3", "--local").succeeds()

@@ -112,7 +112,7 @@ def finish(run):
     train(run, **SETTINGS)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_on_an_object_store(bucket, expected, kill_points):
     train("start", stop_at=2, **SETTINGS)
     names = [name for name in all_files("start") if name[-1] != "/"]

@@ -82,6 +82,7 @@ def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatc
     assert bits("run") == unbroken_bits
 
 
+@pytest.mark.thorough
 def test_an_error_in_the_recipe_is_shown_and_not_retried():
     driver = start("trouble=raise@7", "trouble_rank=1", "microbatches=2", "--workers", 5)
     assert driver.wait() == 1

@@ -79,6 +79,7 @@ def test_a_run_goes_on_with_the_same_bits(name, release, released_runs, monkeypa
 
 
 @first_release_only
+@pytest.mark.thorough
 def test_a_live_run_of_the_release_in_a_bucket_is_refused_until_it_is_killed(release, s3):
     run = s3.uri("run")
     with release.python("-m", "unbroken", *waiting_in(run, release, "trouble=wait@7")) as old:

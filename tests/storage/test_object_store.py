@@ -28,7 +28,7 @@ def test_a_run_in_a_bucket_equals_one_on_disk(bucket, unbroken_bits):
     assert open_folder(bucket.uri("out")).read("grid.png").startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("fault", "times"), [("503", 5), ("cut", 1)])
 def test_passing_faults_are_retried(s3, fault, times, unbroken_bits, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that the retries are ours

@@ -42,7 +42,7 @@ def test_it_is_exact():
     assert bits("broken") == bits("whole")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_svm_recognises_the_samples():
     train("run", "edm")
     command("sample", "run", "--count", 1000, "--out", "samples.npz").succeeds()
