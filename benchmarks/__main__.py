@@ -67,7 +67,7 @@ def main() -> None:
     with scratch() as home:
         stay_on_this_machine(home)
         from benchmarks.work import DEVICE
-        from unbroken.numerics import describe_environment
+        from unbroken.determinism.numerics import describe_environment
 
         print(", ".join(f"{key} {value}" for key, value in describe_environment(DEVICE).items()))
         for name in arguments.names or BENCHMARKS:

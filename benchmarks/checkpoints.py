@@ -20,8 +20,8 @@ from benchmarks.work import DEVICE, Work, loss_of
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
-from unbroken.distributed.group import WorkerGroup
-from unbroken.numerics import local_device
+from unbroken.determinism.numerics import local_device
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 from unbroken.settings.config import resolve
 from unbroken.storage import open_folder

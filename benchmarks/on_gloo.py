@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 from tests.support.processes import start_job
-from unbroken.events import ignore
-from unbroken.launching.job import Worker
-from unbroken.launching.plan import plan_train
-from unbroken.launching.training_function import run_job
-from unbroken.numerics import local_device
+from unbroken.determinism.numerics import local_device
+from unbroken.launch.plan import plan_train
+from unbroken.monitoring.events import ignore
 from unbroken.recipes.reference import find_recipe
 from unbroken.storage import open_folder
+from unbroken.worker.job import Worker
+from unbroken.worker.training_function import run_job
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from unbroken.launching.on_ray.connection import connect
+from unbroken.launch.on_ray.connection import connect
 
 CPUS = 2
 

@@ -15,7 +15,7 @@ from benchmarks.recipe import settings_for
 from benchmarks.sharded_steps import DEEP
 from benchmarks.timing import interleave, print_row, spread
 from benchmarks.work import DEVICE, Work
-from unbroken.training.keeper import Keeper
+from unbroken.worker.keeper import Keeper
 
 WORKERS = 4
 WORK = dataclasses.replace(DEEP, batch_size=64, max_steps=8)

@@ -29,7 +29,7 @@ from tests.support.offline import stay_on_this_machine
 from tests.support.processes import Process, command, wait_for
 from tests.support.recipes import Awkward
 from tests.support.runs import bits, train
-from unbroken.digests import tensors_in
+from unbroken.determinism.digests import tensors_in
 from unbroken.training.state import State
 
 SETTINGS = {"max_steps": 400, "val_every_updates": 25, "sample_every_updates": 40}

@@ -15,11 +15,11 @@ from torch import nn
 
 from benchmarks.timing import print_row
 from tests.support.processes import run_on_gloo
-from unbroken.distributed.buckets import HEADER_BYTES
-from unbroken.distributed.gradients import GradientSum
-from unbroken.distributed.group import WorkerGroup
-from unbroken.microbatches import share
-from unbroken.randomness import CPU
+from unbroken.determinism.microbatches import share
+from unbroken.determinism.randomness import CPU
+from unbroken.parallel.buckets import HEADER_BYTES
+from unbroken.parallel.gradients import GradientSum
+from unbroken.parallel.group import WorkerGroup
 
 # A letter names each rank's node. The number is that of the microbatches.
 CLUSTERS = [

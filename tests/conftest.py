@@ -90,9 +90,9 @@ def location(request, tmp_path, new_bucket):
 @pytest.fixture
 def without_ray(monkeypatch):
     """Sweeps train their legs in this process. Gives the list of all steps that they take."""
-    from unbroken.events import Stepped
-    from unbroken.launching.options import LaunchOptions
-    from unbroken.launching.signals import StopFlag
+    from unbroken.launch.options import LaunchOptions
+    from unbroken.launch.signals import StopFlag
+    from unbroken.monitoring.events import Stepped
     from unbroken.sweeps.legs import train_leg
 
     taken = []

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.processes import Process
-from unbroken.heap import Trimmer, freed_memory_kept
+from unbroken.runtime.heap import Trimmer, freed_memory_kept
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
 

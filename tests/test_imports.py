@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import Process
-from unbroken.imports import import_quickly
+from unbroken.runtime.imports import import_quickly
 
 
 def test_the_collector_rests_during_an_import_and_works_after_a_failed_one(monkeypatch):

@@ -23,12 +23,13 @@ import unbroken
 from tests.datasets.images.samples import IMAGES, encoded, write
 from tests.support.processes import command
 from tests.support.runs import AWKWARD, train
-from unbroken import InputError, limits, load_images
+from unbroken import InputError, load_images
 from unbroken.evaluation.sample_output import sample_writer
-from unbroken.events import ignore
 from unbroken.interop.opening import open_source
+from unbroken.monitoring.events import ignore
 from unbroken.recipes.prompts import read_prompts
 from unbroken.samples import Clips, Images, Texts
+from unbroken.settings import limits
 from unbroken.settings.text import dump_mapping, parse_assignments, parse_mapping, read_mapping
 
 HUGE = 10**12

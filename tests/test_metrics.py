@@ -1,6 +1,6 @@
 import pytest
 
-from unbroken.metrics import Metric
+from unbroken.checkpointing.metrics import Metric
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from unbroken import randomness
+from unbroken.determinism import randomness
+from unbroken.determinism.randomness import generators_preserved, key_bytes, seed_generators
 from unbroken.errors import UnbrokenError
-from unbroken.randomness import generators_preserved, key_bytes, seed_generators
 
 
 def draws():

@@ -19,7 +19,7 @@ from benchmarks.shards.server import BUCKET
 from benchmarks.timing import print_row, scratch
 from tests.support import processes, runs
 from tests.support.shards import cached_bytes
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.storage import open_folder
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unbroken.adapter.checkpointer import Checkpointer as Checkpointer
     from unbroken.adapter.loader import SeekableLoader as SeekableLoader
-    from unbroken.api import resume as resume
-    from unbroken.api import sweep as sweep
-    from unbroken.api import train as train
-    from unbroken.api_for_results import evaluate as evaluate
-    from unbroken.api_for_results import export as export
-    from unbroken.api_for_results import sample as sample
+    from unbroken.api.precomputing import precompute as precompute
+    from unbroken.api.results import evaluate as evaluate
+    from unbroken.api.results import export as export
+    from unbroken.api.results import sample as sample
+    from unbroken.api.training import resume as resume
+    from unbroken.api.training import sweep as sweep
+    from unbroken.api.training import train as train
     from unbroken.datasets.buckets import Buckets as Buckets
     from unbroken.datasets.images.image_set import ImageSet as ImageSet
     from unbroken.datasets.images.loading import load_images as load_images
@@ -21,15 +22,14 @@ if TYPE_CHECKING:
     from unbroken.datasets.shards.loading import ShardSet as ShardSet
     from unbroken.datasets.shards.loading import load_shards as load_shards
     from unbroken.debugging.check.command import check as check
+    from unbroken.determinism.randomness import reseed as reseed
     from unbroken.errors import DamagedExampleError as DamagedExampleError
     from unbroken.errors import DivergedError as DivergedError
     from unbroken.errors import InputError as InputError
     from unbroken.errors import UnbrokenError as UnbrokenError
     from unbroken.evaluation.trained import TrainedModel as TrainedModel
     from unbroken.evaluation.trained import load_model as load_model
-    from unbroken.launching.launch import Result as Result
-    from unbroken.precomputing import precompute as precompute
-    from unbroken.randomness import reseed as reseed
+    from unbroken.launch.launcher import Result as Result
     from unbroken.recipes.phase import Phase as Phase
     from unbroken.recipes.recipe import Recipe as Recipe
     from unbroken.reports.opened import Run as Run
@@ -59,7 +59,7 @@ _HOMES = {
     "Options": "settings.schema",
     "Phase": "recipes.phase",
     "Recipe": "recipes.recipe",
-    "Result": "launching.launch",
+    "Result": "launch.launcher",
     "Run": "reports.opened",
     "SeekableLoader": "adapter.loader",
     "ShardSet": "datasets.shards.loading",
@@ -67,18 +67,18 @@ _HOMES = {
     "TrainedModel": "evaluation.trained",
     "UnbrokenError": "errors",
     "check": "debugging.check.command",
-    "evaluate": "api_for_results",
-    "export": "api_for_results",
+    "evaluate": "api.results",
+    "export": "api.results",
     "load_images": "datasets.images.loading",
     "load_model": "evaluation.trained",
     "load_shards": "datasets.shards.loading",
     "open_run": "reports.opened",
-    "precompute": "precomputing",
-    "reseed": "randomness",
-    "resume": "api",
-    "sample": "api_for_results",
-    "sweep": "api",
-    "train": "api",
+    "precompute": "api.precomputing",
+    "reseed": "determinism.randomness",
+    "resume": "api.training",
+    "sample": "api.results",
+    "sweep": "api.training",
+    "train": "api.training",
 }
 __all__ = list(_HOMES)
 
@@ -86,7 +86,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'unbroken' has no attribute {name!r}")
-    from unbroken.imports import import_quickly
+    from unbroken.runtime.imports import import_quickly
 
     return getattr(import_quickly(f"unbroken.{_HOMES[name]}"), name)
 

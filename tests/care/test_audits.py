@@ -16,7 +16,7 @@ from tests.support.adversarial import Adversarial
 from tests.support.processes import command, train_on_gloo
 from tests.support.recipes import Awkward
 from tests.support.runs import AWKWARD, bits, train
-from unbroken.digests import checksums
+from unbroken.determinism.digests import checksums
 from unbroken.reports.status import read_status
 
 

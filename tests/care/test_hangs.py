@@ -15,8 +15,8 @@ import unbroken
 from tests.support.processes import Process, command, reached, run_command, wait_for
 from tests.support.recipes import Augmented, Awkward
 from tests.support.runs import AWKWARD, bits, steps, train
-from unbroken.launching.on_ray import roster
-from unbroken.launching.watchdog import last_resort, local, stalls, stragglers
+from unbroken.launch.on_ray import roster
+from unbroken.launch.watchdog import last_resort, local, stalls, stragglers
 from unbroken.reports.status import read_status
 
 

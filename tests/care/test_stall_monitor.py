@@ -4,10 +4,10 @@ import traceback
 
 import pytest
 
-from unbroken.activity import Activity, Reading
-from unbroken.events import Warned
-from unbroken.launching.watchdog.stalls import StallMonitor
-from unbroken.launching.watchdog.stragglers import Stragglers
+from unbroken.launch.watchdog.stalls import StallMonitor
+from unbroken.launch.watchdog.stragglers import Stragglers
+from unbroken.monitoring.activity import Activity, Reading
+from unbroken.monitoring.events import Warned
 
 
 def reading(activity, step=5, exchanges=9, is_first=False, file="recipe.py", marks=None):

@@ -16,10 +16,10 @@ from tests.support.runs import all_files, bits, file_digests, part, path_of, tra
 from unbroken.checkpointing import frozen, reader
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.staging import Staging
-from unbroken.digests import digest, leaves
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism.digests import digest, leaves
+from unbroken.determinism.randomness import CPU
 from unbroken.errors import DamageError
-from unbroken.randomness import CPU
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve

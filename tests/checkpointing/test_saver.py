@@ -22,7 +22,7 @@ from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
-from unbroken.events import Saved, Warned
+from unbroken.monitoring.events import Saved, Warned
 from unbroken.storage import open_folder
 
 

@@ -18,9 +18,9 @@ from unbroken.checkpointing.rows import Rows
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.unread import read_tensors
 from unbroken.checkpointing.writer import CheckpointWriter
-from unbroken.digests import digest, leaves
+from unbroken.determinism.digests import digest, leaves
 from unbroken.errors import DamageError, IncompleteSaveError, UnbrokenError
-from unbroken.events import ignore
+from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
 from unbroken.storage.disk import DiskFolder
 

@@ -22,11 +22,11 @@ from tests.support.runs import (
     values,
 )
 from unbroken.checkpointing.manifest import Manifest
-from unbroken.digests import digest, joint_digest, leaves
-from unbroken.events import ignore
-from unbroken.init_from.lineage import InitOptions
-from unbroken.launching.options import LaunchOptions
-from unbroken.launching.plan import plan_train, with_lineage
+from unbroken.determinism.digests import digest, joint_digest, leaves
+from unbroken.interop.init_from.lineage import InitOptions
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.plan import plan_train, with_lineage
+from unbroken.monitoring.events import ignore
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
@@ -193,8 +193,8 @@ def test_frozen_weights_are_stored_once():
     [
         ({"sharding": "optimizer"}, 1),
         ({"sharding": "model"}, 2),
-        ({"unbroken.sharding": "model", "sharding": 3}, 2),
-        ({"unbroken.sharding": "none", "sharding": "model"}, 1),
+        ({"unbroken.parallel.sharding": "model", "sharding": 3}, 2),
+        ({"unbroken.parallel.sharding": "none", "sharding": "model"}, 1),
     ],
 )
 def test_one_workers_checkpoint_of_a_sharded_model_has_format_2(finished, settings, version):

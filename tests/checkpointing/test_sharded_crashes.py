@@ -22,7 +22,7 @@ from tests.support.processes import (
 )
 from tests.support.runs import AWKWARD, all_files, results, steps, train, values
 from unbroken.checkpointing import saver
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder

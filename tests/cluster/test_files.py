@@ -10,9 +10,9 @@ import yaml
 
 from tests.support.processes import command
 from unbroken import InputError
-from unbroken.launching.on_ray.capacity import Capacity
-from unbroken.launching.on_ray.connection import STOP_GRACE_SECONDS
-from unbroken.launching.options import Hardware, WorkerRange, parse_workers
+from unbroken.launch.on_ray.capacity import Capacity
+from unbroken.launch.on_ray.connection import STOP_GRACE_SECONDS
+from unbroken.launch.options import Hardware, WorkerRange, parse_workers
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from tests.support.recipes import Augmented
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.datasets.order import DataOrder, permute
-from unbroken.microbatches import microbatch_count, share
+from unbroken.determinism.microbatches import microbatch_count, share
 
 
 @given(st.integers(1, 20_000), st.integers(16, 9000), st.integers(0, 2**70), st.integers(0, 99))

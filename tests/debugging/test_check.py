@@ -10,7 +10,7 @@ from unbroken import InputError, UnbrokenError
 from unbroken.debugging.check import experiments, launchers, runner
 from unbroken.debugging.check.command import check
 from unbroken.debugging.check.experiments import LOADER_WORKERS, REPEATED
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 
 ON_3_WORKERS = experiments.on_workers(3)

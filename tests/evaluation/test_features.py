@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from unbroken import InputError
+from unbroken.determinism.randomness import CPU
 from unbroken.evaluation.features import load_features
-from unbroken.randomness import CPU
 
 IMAGES = torch.randint(256, (5, 1, 8, 8), generator=torch.Generator().manual_seed(0)).byte()
 

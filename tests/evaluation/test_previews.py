@@ -18,7 +18,7 @@ from tests.support.processes import command, train_on_gloo
 from tests.support.recipes import Awkward
 from tests.support.runs import bits, flip_a_bit, log, path_of, train
 from tests.support.samplers import MARKUP, Sampling
-from unbroken.events import ignore
+from unbroken.monitoring.events import ignore
 from unbroken.recipes.prompts import read_prompts
 from unbroken.run.log_writer import LogWriter
 from unbroken.storage import open_folder

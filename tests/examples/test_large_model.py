@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.processes import gloo_group, start_job, train_on_gloo, wait_for, work
 from tests.support.runs import log, results, steps, train
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.storage import open_folder
 

@@ -15,18 +15,18 @@ import unbroken
 from tests.support.processes import Process, command, gloo_group, start_job, work
 from tests.support.recipes import Augmented, Awkward, Network
 from tests.support.runs import AWKWARD, bits, train
-from unbroken import randomness
 from unbroken.adapter import ddp
 from unbroken.checkpointing import staging
 from unbroken.datasets.batches import Batches, BatchRequest
-from unbroken.distributed.buffers import Buffers
-from unbroken.distributed.group import WorkerGroup
-from unbroken.launching import training_function
-from unbroken.launching.plan import plan_train
-from unbroken.numerics import caveats, numerics
+from unbroken.determinism import randomness
+from unbroken.determinism.numerics import caveats, numerics
+from unbroken.launch.plan import plan_train
+from unbroken.parallel.buffers import Buffers
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.reference import find_recipe
 from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
+from unbroken.worker import training_function
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

@@ -16,9 +16,9 @@ from tests.support.adversarial import Adversarial
 from tests.support.recipes import Awkward
 from tests.support.runs import train
 from tests.train_fns.building import SHORT, SMALL, save_images
-from unbroken.distributed.group import WorkerGroup
 from unbroken.evaluation.evaluator import Evaluator
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.reference import find_recipe
 from unbroken.recipes.setup import Setup
 from unbroken.training.state import State

@@ -18,12 +18,12 @@ from tests.support.recipes import Network
 from tests.support.runs import part
 from unbroken import InputError
 from unbroken.checkpointing.manifest import best_first
-from unbroken.events import Warned
 from unbroken.interop.export import export
 from unbroken.interop.opening import open_source
 from unbroken.interop.unnamed import (
     named_moments,
 )
+from unbroken.monitoring.events import Warned
 from unbroken.run.run import RunReader
 
 

@@ -17,8 +17,8 @@ from tests.interop.reference import FOREIGN, assert_same
 from tests.support.runs import part, train
 from unbroken import InputError
 from unbroken.cli import app
-from unbroken.events import Warned
 from unbroken.interop.pretrained import export_pretrained
+from unbroken.monitoring.events import Warned
 from unbroken.storage import open_folder
 
 

@@ -16,7 +16,7 @@ from tests.support.processes import Process, command, reached, start_job, wait_f
 from tests.support.recipes import Awkward
 from tests.support.runs import AWKWARD, all_files, bits, steps, train
 from unbroken.errors import SupersededError
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.run import claims, heartbeat
 from unbroken.run.claims import Claims

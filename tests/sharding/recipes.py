@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import unbroken
 from tests.support.recipes import Awkward
-from unbroken.distributed.group import WorkerGroup
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.reference import find_recipe
 from unbroken.recipes.setup import Setup
 from unbroken.settings.config import resolve

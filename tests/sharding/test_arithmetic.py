@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unbroken.distributed.group import WorkerGroup
-from unbroken.distributed.tree import TreeSum
-from unbroken.distributed.unordered_tree import UnorderedTreeSum
-from unbroken.sharding.norm import spread_norm
-from unbroken.sharding.whole_vectors import in_whole_vectors
+from unbroken.determinism.tree import TreeSum
+from unbroken.parallel.group import WorkerGroup
+from unbroken.parallel.sharding.norm import spread_norm
+from unbroken.parallel.sharding.whole_vectors import in_whole_vectors
+from unbroken.parallel.unordered_tree import UnorderedTreeSum
 
 ALONE = WorkerGroup.single(torch.device("cpu"))
 

@@ -8,7 +8,7 @@ from tests.sharding.recipes import ADVERSARIAL, DEEP, Deep, Tower, state_of
 from tests.support.processes import command, gloo_workers, run_on_gloo, train_on_gloo
 from tests.support.runs import log, results, steps, train, values
 from unbroken.errors import InputError
-from unbroken.sharding.blocks import blocks_of
+from unbroken.parallel.sharding.blocks import blocks_of
 
 thorough = pytest.mark.thorough
 SHORT = {"max_steps": 4, "val_extra_steps": None, "log_loss_every_epochs": None}

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from tests.sharding.recipes import CHOICES, DEEP, state_of
 from tests.support.processes import run_on_gloo, train_on_gloo
 from tests.support.runs import AWKWARD, results, steps, train
-from unbroken.digests import tensors_in
+from unbroken.determinism.digests import tensors_in
 from unbroken.errors import InputError
 from unbroken.training.step import Stepper
 

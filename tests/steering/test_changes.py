@@ -18,7 +18,7 @@ from tests.support.runs import AWKWARD, all_files, bits, log, part, results, ste
 from unbroken.debugging.replay.command import replay
 from unbroken.debugging.verify import verify
 from unbroken.evaluation.posthoc_ema import rebuild_emas
-from unbroken.events import ignore
+from unbroken.monitoring.events import ignore
 from unbroken.reports.page import write_report
 from unbroken.reports.status_reader import run_status
 from unbroken.storage import open_folder

@@ -13,22 +13,22 @@ import torch
 import torch.distributed as dist
 
 from unbroken import cli
-from unbroken.launching.display import Display
-from unbroken.launching.job import Job, Worker
-from unbroken.launching.plan import plan_train
-from unbroken.launching.signals import StopFlag
-from unbroken.launching.training_function import run_job
-from unbroken.numerics import local_device
+from unbroken.determinism.numerics import local_device
+from unbroken.launch.display import Display
+from unbroken.launch.plan import plan_train
+from unbroken.launch.signals import StopFlag
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.ownership import own
 from unbroken.run.record import write_record
 from unbroken.storage import open_folder
+from unbroken.worker.job import Job, Worker
+from unbroken.worker.training_function import run_job
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         *("torch._dynamo", "torch._inductor.config", "pyarrow.parquet", "PIL.PngImagePlugin"),
-        *("pytest", "unbroken.api", "unbroken.cli", "unbroken.evaluation.sampling"),
+        *("pytest", "unbroken.api.training", "unbroken.cli", "unbroken.evaluation.sampling"),
         "torch.distributed.fsdp",
     ]
 )

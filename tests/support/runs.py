@@ -9,7 +9,7 @@ import xxhash
 
 import unbroken
 from tests.support import recipes
-from unbroken.digests import digest, leaves, name_of
+from unbroken.determinism.digests import digest, leaves, name_of
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 

@@ -9,8 +9,8 @@ import random
 import pytest
 
 from tests.steering.test_changes import Line
-from unbroken.events import ignore
-from unbroken.launching.signals import StopFlag
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
 from unbroken.sweeps.plan import plan_sweep
 from unbroken.sweeps.records import TrialStore

@@ -15,7 +15,7 @@ from tests.steering.test_skips_and_lengths import Annealing
 from tests.support.looking import report
 from tests.support.runs import AWKWARD, bits, flip_a_bit, log, path_of, steps, train, values
 from unbroken.debugging.verify import verify
-from unbroken.events import ignore
+from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
 
 WSD = {"lr_schedule": "wsd", "lr_decay_fraction": 0.25}

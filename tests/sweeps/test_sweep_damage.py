@@ -8,7 +8,7 @@ import pytest
 import unbroken
 from tests.support.looking import edit
 from unbroken.debugging.verify import verify
-from unbroken.events import ignore
+from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
 from unbroken.sweeps.records import read_trials, trial_path
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unbroken.randomness import CPU
+from unbroken.determinism.randomness import CPU
 from unbroken.recipes.setup import instantiate
 from unbroken.settings.config import resolve
 

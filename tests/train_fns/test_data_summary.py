@@ -17,9 +17,9 @@ from tests.train_fns.building import SHORT, SMALL, save_images
 from train_fns.edm import EDM
 from train_fns.vae import VAE
 from unbroken import InputError
+from unbroken.determinism.randomness import CPU
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.events import ignore
-from unbroken.randomness import CPU
+from unbroken.monitoring.events import ignore
 from unbroken.run.run import RunReader
 
 ONE_STEP = SHORT | {"max_steps": 1, "microbatches": 1, "sample_every_updates": None}

@@ -12,8 +12,8 @@ from train_fns import imle
 from train_fns.digits import load_digits
 from train_fns.imle import IMLE
 from unbroken import InputError
-from unbroken.distributed.group import WorkerGroup
-from unbroken.randomness import CPU
+from unbroken.determinism.randomness import CPU
+from unbroken.parallel.group import WorkerGroup
 from unbroken.training.before_step import run_before_step
 
 # An epoch of the digits is three steps, so matchings come before steps 1, 4 and 7.

@@ -19,10 +19,10 @@ import unbroken
 from tests.support.processes import gloo_group, start_job, train_on_gloo, work
 from tests.support.recipes import Awkward, Network
 from tests.support.runs import AWKWARD, bits, log, part, steps, table, train
-from unbroken.launching.plan import plan_train
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.storage import open_folder
-from unbroken.training.loop import Loop
+from unbroken.worker.loop import Loop
 
 
 class Mean(unbroken.Recipe):

@@ -14,9 +14,9 @@ from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.state_dicts import load_into, state_of
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
+from unbroken.determinism.randomness import generator_states, restore_generators
 from unbroken.errors import InputError, UnbrokenError, os_errors_as_input
-from unbroken.events import Event, Warned
-from unbroken.randomness import generator_states, restore_generators
+from unbroken.monitoring.events import Event, Warned
 from unbroken.run.layout import RECORD
 from unbroken.run.ownership import Fence, own
 from unbroken.storage import open_folder

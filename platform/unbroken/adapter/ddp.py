@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from unbroken.distributed.group import WorkerGroup
-from unbroken.events import EventSink, Warned
-from unbroken.randomness import CPU
+from unbroken.determinism.randomness import CPU
+from unbroken.monitoring.events import EventSink, Warned
+from unbroken.parallel.group import WorkerGroup
 
 _already_fixed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 

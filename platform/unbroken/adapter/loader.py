@@ -8,8 +8,8 @@ from torch.utils.data import Dataset
 from unbroken.adapter.ddp import current_group
 from unbroken.datasets.batches import Batches, BatchRequest, Collate
 from unbroken.datasets.order import DataOrder
+from unbroken.determinism.randomness import generators_preserved
 from unbroken.errors import InputError
-from unbroken.randomness import generators_preserved
 
 
 class SeekableLoader:

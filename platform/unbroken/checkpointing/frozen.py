@@ -18,10 +18,10 @@ from unbroken.checkpointing.manifest import FileRecord
 from unbroken.checkpointing.parts import read_verified, record_of, write_part
 from unbroken.checkpointing.reader import FROZEN, Checkpoint, frozen_path
 from unbroken.checkpointing.state_dicts import plain_state_dict
-from unbroken.digests import is_plain
+from unbroken.checkpointing.weight_sets import weights_in
+from unbroken.determinism.digests import is_plain
 from unbroken.errors import DamageError
 from unbroken.storage.folder import Folder
-from unbroken.weight_sets import weights_in
 
 _SAMPLED_PER_AXIS = 16
 

@@ -23,7 +23,7 @@ from unbroken.checkpointing.shards import (
     block_checksum,
     bytes_of,
 )
-from unbroken.digests import KeyPath, name_of
+from unbroken.determinism.digests import KeyPath, name_of
 from unbroken.errors import DamageError, UnbrokenError
 from unbroken.storage.folder import Folder
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer, field_validator
 
+from unbroken.checkpointing.metrics import Plateau
 from unbroken.errors import DamageError, InputError, newer_format
-from unbroken.metrics import Plateau
 from unbroken.settings.config import PREFIX
 from unbroken.settings.course import Position
 

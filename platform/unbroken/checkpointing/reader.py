@@ -20,11 +20,11 @@ from unbroken.checkpointing.manifest import (
 )
 from unbroken.checkpointing.parts import read_committed, read_part, read_verified, verify_in_blocks
 from unbroken.checkpointing.rows import Selection
+from unbroken.checkpointing.weight_sets import weights_in
 from unbroken.errors import DamageError, InputError
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder, Stamp
-from unbroken.weight_sets import weights_in
 
 T = TypeVar("T")
 _Read = Callable[[Folder, str, FileRecord], Any]

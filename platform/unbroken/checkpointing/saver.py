@@ -12,7 +12,7 @@ from unbroken.checkpointing.manifest import Details, FileRecord
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import IncompleteSaveError, UnbrokenError
-from unbroken.events import EventSink, Saved, Warned
+from unbroken.monitoring.events import EventSink, Saved, Warned
 
 # Seconds before each retry. If the last retry fails too, the run ends.
 RETRY_WAITS = (2.0, 10.0, 30.0, 60.0)

@@ -16,7 +16,7 @@ from torch import Tensor
 from unbroken.checkpointing.manifest import FileRecord
 from unbroken.checkpointing.parts import HashingSink
 from unbroken.checkpointing.rows import Rows, map_leaves
-from unbroken.digests import KeyPath, is_plain
+from unbroken.determinism.digests import KeyPath, is_plain
 from unbroken.storage.folder import Folder, Sink
 
 BLOCK_BYTES = 2**20  # how much of a tensor one checksum covers

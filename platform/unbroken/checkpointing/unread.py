@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from unbroken.checkpointing.index import ShardReader, StoredTensor, stored_tensors
 from unbroken.checkpointing.rows import Selection, map_leaves, select_rows
-from unbroken.digests import KeyPath
+from unbroken.determinism.digests import KeyPath
 
 
 class UnreadTensor(Tensor):

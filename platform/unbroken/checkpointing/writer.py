@@ -20,7 +20,7 @@ from unbroken.checkpointing.manifest import (
 )
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.errors import UnbrokenError
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 
 
 @dataclass(frozen=True)

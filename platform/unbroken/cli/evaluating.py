@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 import unbroken
-from unbroken import limits
 from unbroken.cli import options
 from unbroken.cli.options import display, key_values, option, parse_settings
+from unbroken.settings import limits
 
 commands = typer.Typer()
 

@@ -122,7 +122,7 @@ def replay(
         raise InputError("--pdb and --anomaly would distort the times. Give --profile alone.")
 
     from unbroken.debugging.replay.command import replay
-    from unbroken.progress_bar import progress_bar
+    from unbroken.monitoring.progress_bar import progress_bar
 
     changes = parse_settings(assignments)
     with contextlib.suppress(bdb.BdbQuit):
@@ -169,7 +169,7 @@ def check(
     """
     from unbroken.cli.remote import submit_if_remote
     from unbroken.debugging.check.command import find_faults, ray_options
-    from unbroken.launching.options import Hardware
+    from unbroken.launch.options import Hardware
 
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     if on_ray := ray_options(workers, address, hardware, run_dir):

@@ -6,7 +6,7 @@ import typer
 
 from unbroken.cli import options
 from unbroken.cli.options import argument, flag, key_values, option, parse_settings
-from unbroken.launching.options import DEFAULT_MAX_FAILURES
+from unbroken.launch.options import DEFAULT_MAX_FAILURES
 
 commands = typer.Typer()
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unbroken.events import EventSink
+from unbroken.monitoring.events import EventSink
 
 
 def option(metavar: str, meaning: str, *names: str, **limits: Any) -> Any:
@@ -30,7 +30,7 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
 
 
 def display() -> EventSink:
-    from unbroken.launching.display import Display
+    from unbroken.launch.display import Display
 
     return Display()
 

@@ -7,10 +7,10 @@ from typing import Any
 import typer
 
 from unbroken.errors import InputError
-from unbroken.init_from.lineage import InitOptions, parse_init
-from unbroken.launching.on_ray.connection import cluster_address, submit
-from unbroken.launching.on_ray.shipping import users_modules
-from unbroken.launching.plan import plan_train
+from unbroken.interop.init_from.lineage import InitOptions, parse_init
+from unbroken.launch.on_ray.connection import cluster_address, submit
+from unbroken.launch.on_ray.shipping import users_modules
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import RecipeReference, find_recipe
 from unbroken.settings.text import parse_assignments, read_mapping
 from unbroken.storage.location import is_uri, local_path, without_credentials

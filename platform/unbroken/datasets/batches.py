@@ -13,9 +13,9 @@ from unbroken.datasets.arrangement import arrangement_of, groups_of, items_of
 from unbroken.datasets.loader_workers import BATCHES_AHEAD, prefetched
 from unbroken.datasets.order import Indices
 from unbroken.datasets.prefetch import with_blocks_fetched
+from unbroken.determinism.randomness import CPU, seed_generators
 from unbroken.errors import DamagedExampleError
-from unbroken.events import EventSink, ignore
-from unbroken.randomness import CPU, seed_generators
+from unbroken.monitoring.events import EventSink, ignore
 
 Collate = Callable[[list[Any]], Any]
 

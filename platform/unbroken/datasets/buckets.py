@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from unbroken import limits
 from unbroken.datasets.arrangement import (
     Arranged,
     Arrangement,
@@ -30,6 +29,7 @@ from unbroken.datasets.arrangement import (
 from unbroken.datasets.lanes import Shuffling, Stream
 from unbroken.datasets.order import DataOrder, Indices
 from unbroken.errors import InputError
+from unbroken.settings import limits
 from unbroken.wording import shortened
 
 # A span has at most so many. Stored runs depend on both numbers.

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from unbroken.datasets.order import DataOrder, Indices
-from unbroken.microbatches import share
+from unbroken.determinism.microbatches import share
 
 # Given a lane, and a start and a stop in it, the examples there. A lane has no end.
 Stream = Callable[[int, int, int], Indices]

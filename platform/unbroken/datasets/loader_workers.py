@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import EventSink, Warned
-from unbroken.heap import keep_freed_memory
+from unbroken.monitoring.events import EventSink, Warned
+from unbroken.runtime.heap import keep_freed_memory
 from unbroken.wording import listed
 
 if TYPE_CHECKING:

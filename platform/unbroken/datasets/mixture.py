@@ -25,8 +25,8 @@ from unbroken.datasets.arrangement import (
 from unbroken.datasets.buckets import BucketOrder
 from unbroken.datasets.lanes import EndlessOrder, Shuffling, Stream
 from unbroken.datasets.order import DataOrder, Indices
+from unbroken.determinism.randomness import key_bytes
 from unbroken.errors import InputError
-from unbroken.randomness import key_bytes
 from unbroken.wording import listed, shortened
 
 # Weights are rounded to whole parts of this, so that no float decides which set an example is from.

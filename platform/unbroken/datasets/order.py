@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.microbatches import cut_batch
-from unbroken.randomness import key_bytes
+from unbroken.determinism.microbatches import cut_batch
+from unbroken.determinism.randomness import key_bytes
 
 Indices = NDArray[np.int64]
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from unbroken.datasets.arrangement import Block
 from unbroken.errors import UnbrokenError
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ import numpy as np
 from unbroken.datasets.buckets import BucketOrder
 from unbroken.datasets.lanes import LaneOrder, StoredOrder
 from unbroken.datasets.order import DataOrder, Indices
-from unbroken.microbatches import microbatch_count
+from unbroken.determinism.microbatches import microbatch_count
 
 
 class _Piece(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from unbroken.digests import KeyPath, leaves
+from unbroken.determinism.digests import KeyPath, leaves
 
 # These running sums depend on how often a run logs. The log comparison covers their results.
 _WINDOWS = ("since_log", "since_validation", "this_epoch")

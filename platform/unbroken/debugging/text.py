@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from unbroken.events import EventSink, Info, Warned
+from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.settings.text import show_value
 from unbroken.wording import listed, printable_lines
 

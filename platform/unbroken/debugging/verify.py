@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from unbroken.checkpointing.reader import CHECKPOINTS, CheckpointReader
 from unbroken.debugging.text import numbered, say
 from unbroken.errors import DamageError, InputError, NewerFormatError
-from unbroken.events import EventSink
+from unbroken.monitoring.events import EventSink
 from unbroken.run.damage import examine_config, examine_logs
 from unbroken.run.layout import DAMAGED, RECORD
 from unbroken.run.run import Kind, RunReader, checkpoints_in, kind_of

@@ -11,21 +11,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from unbroken.activity import Activity
+from unbroken.checkpointing.metrics import Metric, finite_or_none
 from unbroken.checkpointing.state_dicts import plain_state_dict
+from unbroken.checkpointing.weight_sets import RAW, weights_part
 from unbroken.datasets.batches import Batches, BatchRequest, to_device
 from unbroken.datasets.order import Indices
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism.microbatches import share
+from unbroken.determinism.numerics import autocast, local_device
+from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.evaluation.model_copy import model_with
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.evaluation.sampling import draw_preview
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.events import EventSink, Stop, Warned, ignore
-from unbroken.metrics import Metric, finite_or_none
-from unbroken.microbatches import share
-from unbroken.numerics import autocast, local_device
-from unbroken.progress_bar import Track, no_progress_bar, progress_bar
-from unbroken.randomness import generators_preserved, seed_generators
+from unbroken.monitoring.activity import Activity
+from unbroken.monitoring.events import EventSink, Stop, Warned, ignore
+from unbroken.monitoring.progress_bar import Track, no_progress_bar, progress_bar
+from unbroken.parallel.group import WorkerGroup
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.losses import (
     BatchMeans,
     as_floats,
@@ -38,8 +40,6 @@ from unbroken.recipes.recipe import NoImagesError, Recipe, overrides
 from unbroken.recipes.setup import Setup
 from unbroken.run.run import RunReader
 from unbroken.samples import Samples
-from unbroken.sharding.layout import Layout
-from unbroken.weight_sets import RAW, weights_part
 from unbroken.wording import counted, listed
 
 _TRAIN_BATCHES_WITHOUT_VALIDATION = 4

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from unbroken.checkpointing.state_dicts import load_plain_state_dict, plain_state_dict
 from unbroken.errors import InputError
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.setup import Setup
-from unbroken.sharding.layout import Layout
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In-place methods and operators, and the usual ways to get at a parameter's memory.

@@ -15,15 +15,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from unbroken.checkpointing.metrics import Metric, finite_or_none, require_ranking_metric, score_of
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import plain_state_dict
+from unbroken.checkpointing.weight_sets import snapshot_emas, weights_part
+from unbroken.determinism.numerics import local_device
 from unbroken.errors import DamageError, InputError
 from unbroken.evaluation.evaluator import Evaluator
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.events import EventSink, Info, Warned
-from unbroken.metrics import Metric, finite_or_none, require_ranking_metric, score_of
-from unbroken.numerics import local_device
+from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import write_output
 from unbroken.run.run import RunReader
@@ -32,7 +33,6 @@ from unbroken.settings.config import Config, resolve
 from unbroken.settings.schedules import EMA_SETTINGS, EmaProfile, alike_halflives, ema_profiles
 from unbroken.settings.schema import Settings
 from unbroken.storage.location import LocationLike
-from unbroken.weight_sets import snapshot_emas, weights_part
 
 Floats = NDArray[np.float64]
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from unbroken import limits
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.run.layout import write_output
 from unbroken.samples import Clips, Images, Samples, Texts
 from unbroken.samples.kinds import json_lines
+from unbroken.settings import limits
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder, Sink
 from unbroken.storage.location import Location, LocationLike

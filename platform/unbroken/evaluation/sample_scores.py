@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unbroken import limits
 from unbroken.datasets.batches import BatchRequest, to_device
 from unbroken.datasets.order import Indices
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.evaluation.features import load_features
 from unbroken.evaluation.sampling import Sampler, batch_ranges
-from unbroken.randomness import seed_generators
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.recipe import NoImagesError, require_sample
 from unbroken.recipes.setup import Setup
 from unbroken.samples.returned import are_images, as_uint8, describe
+from unbroken.settings import limits
 
 NEIGHBOURS = 3
 _TRIED = 64  # real images that are tried at the start, if some may be damaged or of other sizes

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from unbroken import limits
+from unbroken.determinism.numerics import autocast, local_device
+from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.evaluation.sample_output import sample_writer
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.events import EventSink, Info, Warned
-from unbroken.numerics import autocast, local_device
-from unbroken.progress_bar import progress_bar
-from unbroken.randomness import seed_generators
+from unbroken.monitoring.events import EventSink, Info, Warned
+from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.recipes.prompts import check_prompts, preview_method
 from unbroken.recipes.recipe import NoImagesError, require_sample
 from unbroken.recipes.setup import Setup
 from unbroken.run.run import RunReader
 from unbroken.samples import Images, Samples
 from unbroken.samples.returned import Captioned, are_images, as_samples, encodable
+from unbroken.settings import limits
 from unbroken.wording import counted, did_you_mean
 
 T = TypeVar("T")

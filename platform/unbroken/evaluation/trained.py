@@ -12,16 +12,16 @@ from torch import nn
 
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.checkpointing.state_dicts import load_part
+from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
+from unbroken.determinism.numerics import local_device, numerics
 from unbroken.errors import InputError
-from unbroken.events import Event, EventSink, Warned
-from unbroken.numerics import local_device, numerics
+from unbroken.monitoring.events import Event, EventSink, Warned
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import recipe_given
 from unbroken.recipes.setup import Data, Setup
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.storage.location import LocationLike
-from unbroken.weight_sets import RAW, named_emas, weights_part
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from torch import Tensor
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import trainable_names
 from unbroken.checkpointing.unread import read_tensors
+from unbroken.checkpointing.weight_sets import check_weights_name
+from unbroken.determinism.numerics import numerics
+from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
-from unbroken.events import EventSink, Info
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.layouts import SPLIT
 from unbroken.interop.names import Weights
@@ -24,8 +26,7 @@ from unbroken.interop.source import Source
 from unbroken.interop.unnamed import (
     named_weights,
 )
-from unbroken.numerics import numerics
-from unbroken.randomness import CPU
+from unbroken.monitoring.events import EventSink, Info
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import require_fit_for_output
@@ -34,7 +35,6 @@ from unbroken.settings.config import resolve
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import Location, LocationLike
-from unbroken.weight_sets import check_weights_name
 from unbroken.wording import listed, printable
 
 # In the order of writing. The model comes last, so that its presence marks a complete set.

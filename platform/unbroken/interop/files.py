@@ -17,9 +17,9 @@ import safetensors.torch
 import torch
 import xxhash
 
-from unbroken import limits
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned, ignore
+from unbroken.monitoring.events import EventSink, Warned, ignore
+from unbroken.settings import limits
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
 from unbroken.wording import listed, printable

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from unbroken.errors import InputError
-from unbroken.events import Warned
 from unbroken.interop.contents import AmbiguousKeyError, finite_score, first_count, read_contents
 from unbroken.interop.files import CheckpointFiles
 from unbroken.interop.folders import MODEL_FILE, files_left, read_folder, read_model
 from unbroken.interop.prefixes import names_an_average
 from unbroken.interop.source import Source
+from unbroken.monitoring.events import Warned
 from unbroken.wording import listed, printable
 
 FIVE_FILE = re.compile(r"(.+)-(model|model-ema|opt|sched|scaler)\.th")

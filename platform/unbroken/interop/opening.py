@@ -9,9 +9,9 @@ from torch import Tensor
 
 from unbroken.checkpointing.manifest import INDEX, SHARD, SUFFIX, Manifest, best_first
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
+from unbroken.checkpointing.weight_sets import weights_in
 from unbroken.datasets.order import DataOrder
 from unbroken.errors import InputError, os_errors_as_input
-from unbroken.events import EventSink, Warned, ignore
 from unbroken.interop.candidates import (
     LATEST,
     NATIVE_KINDS,
@@ -27,12 +27,12 @@ from unbroken.interop.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.interop.names import NameGroups
 from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import NATIVE, Source
+from unbroken.monitoring.events import EventSink, Warned, ignore
 from unbroken.run.run import Kind, checkpoints_in, kind_of
 from unbroken.settings.config import PREFIX
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
-from unbroken.weight_sets import weights_in
 from unbroken.wording import listed
 
 

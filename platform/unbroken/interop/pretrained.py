@@ -13,19 +13,19 @@ from typing import Any
 import safetensors
 from torch import nn
 
+from unbroken.checkpointing.weight_sets import check_weights_name
+from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.events import EventSink, Info, Warned
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.output import check_overwrites, entries_beside, write_files
-from unbroken.randomness import CPU
+from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.layout import RECORD, require_fit_for_output
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Content, Folder, Sink, read_errors_as_input
 from unbroken.storage.location import LocationLike
-from unbroken.weight_sets import check_weights_name
 from unbroken.wording import listed
 
 # `from_pretrained` starts from one of these. They are written last, so a partial export fails.

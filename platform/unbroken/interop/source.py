@@ -9,11 +9,11 @@ from torch import Tensor
 
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
 from unbroken.interop.names import (
     Weights,
 )
 from unbroken.interop.prefixes import InnerAverages, Rename
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.wording import listed, printable
 
 NATIVE = "unbroken"  # the layout of our own checkpoints

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Size, Tensor
 
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
 from unbroken.interop.names import NameGroups, Weights, merge_weights, tied_names
 from unbroken.interop.source import Source, parameter_shape
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.wording import listed
 
 _STATISTICS = ("running_mean", "running_var")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unbroken.distributed.tree import tree_sum
+from unbroken.determinism.tree import tree_sum
 from unbroken.errors import InputError
 from unbroken.recipes.recipe import Recipe
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
+from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
-from unbroken.randomness import seed_generators
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.wording import listed
 

@@ -3,9 +3,9 @@
 import inspect
 import io
 
-from unbroken import limits
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.recipes.recipe import Recipe, overrides
+from unbroken.settings import limits
 from unbroken.settings.schema import Settings
 from unbroken.storage import open_parent
 

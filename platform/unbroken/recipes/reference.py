@@ -16,8 +16,8 @@ from typing import Any, Literal, Self
 
 import xxhash
 
+from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
-from unbroken.randomness import generators_preserved, seed_generators
 from unbroken.recipes.recipe import Recipe
 from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Options

@@ -14,8 +14,8 @@ from unbroken.datasets.arrangement import hidden_arrangement
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.resizing import ResizedOrder
+from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
-from unbroken.randomness import seed_generators
 from unbroken.recipes.losses import count_targets
 from unbroken.recipes.meta_init import initialized
 from unbroken.recipes.phase import Phase, checked_phases

@@ -17,7 +17,7 @@ import pyarrow.compute
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
-from unbroken.metrics import Metric
+from unbroken.checkpointing.metrics import Metric
 from unbroken.run.log_reader import LogReader
 
 Floats = NDArray[np.float64]

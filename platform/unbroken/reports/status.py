@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from unbroken.checkpointing.metrics import finite_or_none
 from unbroken.errors import InputError
-from unbroken.metrics import finite_or_none
 from unbroken.reports.status_reader import RunStatus, Unreadable, read_each, run_status, try_reading
 from unbroken.reports.sweep_status import SweepStatus, TrialStatus, sweep_status
 from unbroken.storage import open_folder
@@ -104,7 +104,7 @@ def _print_fields(fields: Mapping[str, str | None]) -> None:
 def _print_checkpoint(location: LocationLike, as_json: bool) -> None:
     from unbroken.interop.candidates import NoCheckpointError  # these import torch
     from unbroken.interop.opening import describe_source
-    from unbroken.launching.display import Display
+    from unbroken.launch.display import Display
 
     try:
         found = describe_source(location, Display())

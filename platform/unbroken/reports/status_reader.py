@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from unbroken.checkpointing.manifest import best_first
 from unbroken.errors import UnbrokenError
+from unbroken.monitoring.timing import Timing
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
@@ -16,7 +17,6 @@ from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.settings.changes import Change
 from unbroken.settings.config import PREFIX
 from unbroken.storage.folder import Folder, read_errors_as_input
-from unbroken.timing import Timing
 
 RunState = Literal["running", "stopped", "killed", "failed", "diverged", "finished"]
 T = TypeVar("T")

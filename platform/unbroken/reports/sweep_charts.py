@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unbroken.metrics import Metric
+from unbroken.checkpointing.metrics import Metric
 from unbroken.reports.charts import SIDE, Curve, History, Tick, value_scale
 from unbroken.sweeps.formatting import is_numeric, show_rounded, show_tick, sorted_distinct
 from unbroken.sweeps.plots import HeatMap

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.events import Event, Warned
+from unbroken.monitoring.events import Event, Warned
 from unbroken.reports.status_reader import RunState, RunStatus, Unreadable, read_each, run_status
 from unbroken.run.ownership import is_owned
 from unbroken.storage.folder import Folder

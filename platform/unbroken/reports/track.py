@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import EventSink, Info, Warned
+from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.reports.status import FolderStatus, read_status
 from unbroken.reports.status_reader import RunStatus, Unreadable
 from unbroken.reports.sweep_status import SweepStatus

@@ -17,9 +17,9 @@ from pydantic import BaseModel, ConfigDict
 
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.manifest import Provenance
+from unbroken.monitoring.timing import Timing
 from unbroken.run.layout import ATTEMPTS
 from unbroken.storage.folder import Folder
-from unbroken.timing import Timing
 from unbroken.wording import printable
 
 _TIMING_SECONDS = 10.0  # between two writes of it

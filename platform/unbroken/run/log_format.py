@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from unbroken.metrics import finite_or_none
+from unbroken.checkpointing.metrics import finite_or_none
 
 Row = dict[str, Any]  # always has "event" and "step"
 

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from unbroken.checkpointing.commit import Guard
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.run import log_format, tensorboard
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import ATTEMPTS, CODE, DAMAGED, LOG, SAMPLES, TRAIN_LOG

@@ -3,7 +3,7 @@
 import itertools
 
 from unbroken.checkpointing.commit import Guard
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.run.layout import LOG, TRAIN_LOG, set_aside
 from unbroken.run.log_reader import LogReader
 from unbroken.run.log_survey import LOG_MEND, due_rows, survey_log

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from unbroken import limits
 from unbroken.samples.pictures import as_png, captioned_grid, check_grid, grid
+from unbroken.settings import limits
 
 _SHOWN_IN_A_NOTEBOOK = 100
 _COLUMNS = ("items", "labels", "captions")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken import limits
+from unbroken.settings import limits
 
 Pixels = NDArray[np.uint8]  # H×W×C
 

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from unbroken import limits
 from unbroken.errors import InputError
+from unbroken.settings import limits
 from unbroken.settings.bounds import check_extent
 from unbroken.settings.schedules import ema_profiles
 from unbroken.settings.schema import (

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from unbroken import limits
 from unbroken.errors import InputError, os_errors_as_input
+from unbroken.settings import limits
 from unbroken.settings.yaml_extent import check_yaml
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from unbroken import limits
+from unbroken.settings import limits
 
 _WHOLE_NUMBER = re.compile(r"[-+]?[1-9][0-9_]*")
 

@@ -4,12 +4,12 @@ import dataclasses
 import importlib.util
 import math
 
+from unbroken.checkpointing.metrics import Metric
 from unbroken.checkpointing.state_dicts import plain_state_dict
+from unbroken.determinism.numerics import numerics
+from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError
 from unbroken.evaluation.evaluator import Evaluator
-from unbroken.metrics import Metric
-from unbroken.numerics import numerics
-from unbroken.randomness import CPU
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.setup import Setup
 from unbroken.settings.config import Config

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from unbroken.events import Event, Warned
+from unbroken.monitoring.events import Event, Warned
 from unbroken.run.layout import RECORD
 from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError

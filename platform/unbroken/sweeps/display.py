@@ -9,9 +9,9 @@ from typing import Any
 
 from rich.live import Live
 
-from unbroken.events import Event, Info, Started, Stepped, Validated, Warned
-from unbroken.launching.on_ray.relay import Message
-from unbroken.metrics import finite_or_none
+from unbroken.checkpointing.metrics import finite_or_none
+from unbroken.launch.on_ray.relay import Message
+from unbroken.monitoring.events import Event, Info, Started, Stepped, Validated, Warned
 from unbroken.sweeps.formatting import make_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.ranking import latest_values

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from ray.tune.search.variant_generator import generate_variants
 
-from unbroken import limits
+from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
-from unbroken.randomness import generators_preserved, seed_generators
+from unbroken.settings import limits
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.records import Values
 from unbroken.sweeps.space import Space

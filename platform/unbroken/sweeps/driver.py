@@ -14,16 +14,16 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from unbroken.errors import UnbrokenError
-from unbroken.events import Info, Saved, Warned
-from unbroken.launching.on_ray import private
-from unbroken.launching.on_ray.capacity import Capacity, Resources, describe_workers, embedded_cpus
-from unbroken.launching.on_ray.connection import connect, environment
-from unbroken.launching.on_ray.driver import COLLECT_SECONDS, collect_mail
-from unbroken.launching.on_ray.relay import start_relay
-from unbroken.launching.on_ray.roster import Roster
-from unbroken.launching.on_ray.trainer import in_background
-from unbroken.launching.options import Hardware, LaunchOptions, WorkerRange
-from unbroken.launching.watchdog.stalls import WakingTime
+from unbroken.launch.on_ray import private
+from unbroken.launch.on_ray.capacity import Capacity, Resources, describe_workers, embedded_cpus
+from unbroken.launch.on_ray.connection import connect, environment
+from unbroken.launch.on_ray.driver import COLLECT_SECONDS, collect_mail
+from unbroken.launch.on_ray.relay import start_relay
+from unbroken.launch.on_ray.roster import Roster
+from unbroken.launch.on_ray.trainer import in_background
+from unbroken.launch.options import Hardware, LaunchOptions, WorkerRange
+from unbroken.launch.watchdog.stalls import WakingTime
+from unbroken.monitoring.events import Info, Saved, Warned
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.trainable import TrialActor, TrialContext

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from unbroken.errors import InputError
-from unbroken.events import ignore
-from unbroken.init_from.lineage import Lineage
+from unbroken.interop.init_from.lineage import Lineage
+from unbroken.monitoring.events import ignore
 from unbroken.run.layout import require_durable, require_vacant
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.settings.changes import Change, is_free

@@ -8,13 +8,13 @@ import json
 from typing import Any
 
 from unbroken.errors import DamageError, InputError
-from unbroken.events import AT_STEP, EventSink, Warned
-from unbroken.init_from.lineage import Lineage
-from unbroken.launching.launch import execute_plan, owning, record_plan
-from unbroken.launching.on_ray.trainer import Trainer
-from unbroken.launching.options import LaunchOptions
-from unbroken.launching.plan import Plan, is_last, plan_train
-from unbroken.launching.signals import StopFlag
+from unbroken.interop.init_from.lineage import Lineage
+from unbroken.launch.launcher import execute_plan, owning, record_plan
+from unbroken.launch.on_ray.trainer import Trainer
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.plan import Plan, is_last, plan_train
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import AT_STEP, EventSink, Warned
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.branch import take_steps
 from unbroken.run.ownership import as_owner

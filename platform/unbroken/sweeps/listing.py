@@ -1,6 +1,6 @@
 """What a sweep says before it trains: its size, and in a dry run its trials as a tree."""
 
-from unbroken.events import EventSink, Info, Warned
+from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.sweeps.checks import ema_warning, seed_warning
 from unbroken.sweeps.formatting import print_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan

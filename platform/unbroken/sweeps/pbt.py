@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from unbroken.determinism.randomness import key_bytes
 from unbroken.errors import InputError
-from unbroken.randomness import key_bytes
 from unbroken.settings.config import is_changeable
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.draws import values_at

@@ -9,12 +9,12 @@ from typing import Any
 
 from ray import cloudpickle
 
-from unbroken import limits
+from unbroken.checkpointing.metrics import Metric
 from unbroken.errors import InputError
-from unbroken.init_from.lineage import InitOptions, Lineage, parse_init
-from unbroken.launching.plan import plan_train
-from unbroken.metrics import Metric
+from unbroken.interop.init_from.lineage import InitOptions, Lineage, parse_init
+from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import RecipeReference, find_recipe
+from unbroken.settings import limits
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Options

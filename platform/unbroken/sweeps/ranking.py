@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.metrics import Metric
+from unbroken.checkpointing.metrics import Metric
+from unbroken.checkpointing.weight_sets import RAW
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.records import EmaVariants, Trial, Values, identify, trial_path
-from unbroken.weight_sets import RAW
 
 SEED = "seed"
 

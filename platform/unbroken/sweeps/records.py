@@ -16,15 +16,15 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from unbroken.checkpointing.commit import Guard
+from unbroken.checkpointing.weight_sets import named_emas
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import SWEEP_RECORD, TRIALS, set_aside
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
 from unbroken.storage.folder import Folder
-from unbroken.weight_sets import named_emas
 
 RESULTS = "results.parquet"
 LEDGER_MEND = "The sweep's command writes it again, and that trial goes on from its checkpoint."

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Container
 
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned, ignore
-from unbroken.init_from.lineage import Lineage
+from unbroken.interop.init_from.lineage import Lineage
+from unbroken.monitoring.events import EventSink, Warned, ignore
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
 from unbroken.settings.changes import refused_by_checkpoint

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from unbroken.events import EventSink, Info
+from unbroken.monitoring.events import EventSink, Info
 from unbroken.samples.kinds import as_html
 from unbroken.settings.config import PREFIX
 from unbroken.settings.schedules import EMA_SETTINGS

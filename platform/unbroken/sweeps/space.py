@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
-from unbroken import limits
 from unbroken.errors import InputError
-from unbroken.launching.options import Hardware, parse_duration
+from unbroken.launch.options import Hardware, parse_duration
+from unbroken.settings import limits
 from unbroken.settings.bounds import check_extent
 from unbroken.settings.text import read_mapping
 from unbroken.storage.location import Location, is_uri, local_path

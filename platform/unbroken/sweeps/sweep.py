@@ -9,12 +9,12 @@ from pathlib import Path
 
 from unbroken import __version__
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import EventSink, Info, Warned, ignore
-from unbroken.launching.on_ray.capacity import check_this_machine
-from unbroken.launching.on_ray.connection import will_embed
-from unbroken.launching.options import LaunchOptions
-from unbroken.launching.plan import Plan, using_storage, with_lineage
-from unbroken.launching.signals import StopFlag
+from unbroken.launch.on_ray.capacity import check_this_machine
+from unbroken.launch.on_ray.connection import will_embed
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.plan import Plan, using_storage, with_lineage
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import EventSink, Info, Warned, ignore
 from unbroken.recipes.reference import recipe_names, source_digest
 from unbroken.run import ownership
 from unbroken.run.claims import forget_claims

@@ -16,13 +16,13 @@ import torch
 from ray import tune
 
 from unbroken.errors import explain
-from unbroken.events import PREEMPTED, Stop
-from unbroken.init_from.lineage import Lineage
-from unbroken.launching.on_ray import private
-from unbroken.launching.on_ray.relay import RelayClient, process_stop_flag
-from unbroken.launching.on_ray.shipping import prepare_process, restoring_process_state
-from unbroken.launching.on_ray.trainer import Trainer
-from unbroken.launching.options import LaunchOptions
+from unbroken.interop.init_from.lineage import Lineage
+from unbroken.launch.on_ray import private
+from unbroken.launch.on_ray.relay import RelayClient, process_stop_flag
+from unbroken.launch.on_ray.shipping import prepare_process, restoring_process_state
+from unbroken.launch.on_ray.trainer import Trainer
+from unbroken.launch.options import LaunchOptions
+from unbroken.monitoring.events import PREEMPTED, Stop
 from unbroken.run.ownership import require_launch
 from unbroken.storage import open_folder
 from unbroken.storage.location import Location

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.events import Stop
-from unbroken.launching.signals import StopFlag
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import Stop
 from unbroken.run.run import RunReader
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.pbt import PopulationSearch

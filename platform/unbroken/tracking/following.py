@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import unbroken
-from unbroken.events import EventSink, Info, Stop, Warned
+from unbroken.monitoring.events import EventSink, Info, Stop, Warned
 from unbroken.storage.folder import Folder
 
 # How long the command's end waits for a sender that shows no progress, and in all after a signal.

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import xxhash
 
+from unbroken.monitoring.timing import Timing
 from unbroken.run.attempts import Attempt, attempt_numbers, read_attempt
 from unbroken.run.layout import SAMPLES, SWEEP_RECORD, TRIALS
 from unbroken.run.log_format import Row, parse_row, plotted
@@ -19,7 +20,6 @@ from unbroken.run.run import RunReader
 from unbroken.settings.config import PREFIX
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder
-from unbroken.timing import Timing
 from unbroken.tracking.tracker import Identity, Step, TrackerRun, open_tracker_run
 
 _STEPS_IN_A_BATCH = 100

@@ -1,1 +1,1 @@
-"""The state of a run, the step that advances it, and the loop around that. Start at step.py."""
+"""The state of a run, and the step that advances it. Start at step.py."""

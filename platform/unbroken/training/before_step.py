@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from unbroken.activity import Activity
-from unbroken.distributed.group import WorkerGroup
-from unbroken.microbatches import share
-from unbroken.randomness import generators_preserved, seed_generators
+from unbroken.determinism.microbatches import share
+from unbroken.determinism.randomness import generators_preserved, seed_generators
+from unbroken.monitoring.activity import Activity
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from unbroken.distributed.buckets import HEADER_BYTES
-from unbroken.distributed.group import WorkerGroup, pack_message, unpack_messages
-from unbroken.events import Stop
+from unbroken.monitoring.events import Stop
+from unbroken.parallel.buckets import HEADER_BYTES
+from unbroken.parallel.group import WorkerGroup, pack_message, unpack_messages
 from unbroken.recipes.losses import BatchMeans
 
 

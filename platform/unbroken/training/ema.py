@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from unbroken.checkpointing.state_dicts import plain_state_dict
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.settings.schedules import EmaProfile
-from unbroken.sharding.layout import Layout
 
 
 class Ema:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unbroken.activity import Activity
 from unbroken.datasets.batches import BatchRequest, Loaded, to_device
-from unbroken.distributed.group import WorkerGroup
-from unbroken.events import EventSink, Warned, ignore
-from unbroken.microbatches import in_order
+from unbroken.determinism.microbatches import in_order
+from unbroken.monitoring.activity import Activity
+from unbroken.monitoring.events import EventSink, Warned, ignore
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
 

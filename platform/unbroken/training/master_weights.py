@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from unbroken.checkpointing.state_dicts import names_of
-from unbroken.sharding.layout import Layout
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.training.optimizers import is_from_torch, weights_of
 
 

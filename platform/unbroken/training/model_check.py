@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.wording import listed
 
 

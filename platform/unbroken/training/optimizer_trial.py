@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from unbroken.digests import joint_digest, tensors_in
+from unbroken.determinism.digests import joint_digest, tensors_in
+from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
-from unbroken.randomness import generators_preserved, seed_generators
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.setup import Setup
-from unbroken.sharding.layout import Layout
 from unbroken.training.iterate import Iterate
 from unbroken.training.master_weights import MasterWeights
 from unbroken.training.optimizers import step_function, weights_of

@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from unbroken.checkpointing.state_dicts import names_of
-from unbroken.distributed.gradients import GradientSum, InPlaceGradients
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
-from unbroken.randomness import seed_generators
+from unbroken.monitoring.events import EventSink, Warned
+from unbroken.parallel.gradients import GradientSum, InPlaceGradients
+from unbroken.parallel.group import WorkerGroup
+from unbroken.parallel.sharding.layout import Watch
+from unbroken.parallel.sharding.row_sums import RowSums
 from unbroken.recipes.phase import Phase, optimizers_of, seed_key
 from unbroken.recipes.recipe import overrides
-from unbroken.sharding.layout import Watch
-from unbroken.sharding.row_sums import RowSums
 from unbroken.training.fused_adamw import FusedAdamWStep
 from unbroken.training.optimizers import step_function, weights_of
 from unbroken.training.state import State

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from unbroken.checkpointing.manifest import Details, Manifest, Provenance
+from unbroken.determinism.numerics import describe_environment
 from unbroken.errors import InputError
-from unbroken.events import EventSink, Warned
-from unbroken.numerics import describe_environment
+from unbroken.monitoring.events import EventSink, Warned
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import changes_in_fork, refused_by_checkpoint
 from unbroken.settings.config import Config

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from unbroken.checkpointing.rows import Rows
 from unbroken.checkpointing.state_dicts import plain_state_dict
-from unbroken.sharding.layout import Layout
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.training.optimizers import weights_of
 
 _THE_MODELS_OWN = ("model", "iterate")  # the parts that a worker holds wherever it holds the weight

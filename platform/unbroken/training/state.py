@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from unbroken.checkpointing.metrics import Plateau
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
-from unbroken.distributed.group import WorkerGroup
+from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
 from unbroken.errors import InputError
-from unbroken.metrics import Plateau
+from unbroken.parallel.group import WorkerGroup
+from unbroken.parallel.sharding.modes import lay_out
 from unbroken.recipes.setup import Setup
-from unbroken.sharding.modes import lay_out
 from unbroken.training.ema import Ema
 from unbroken.training.iterate import Iterate
 from unbroken.training.master_weights import MasterWeights, is_16_bit
@@ -21,7 +22,6 @@ from unbroken.training.optimizers import RunningValues, build_optimizers, weight
 from unbroken.training.progress import Progress, StepResult
 from unbroken.training.schedule import Schedule
 from unbroken.training.split_state import SplitState
-from unbroken.weight_sets import RAW, named_emas, weights_part
 from unbroken.wording import listed
 
 

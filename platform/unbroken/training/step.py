@@ -4,24 +4,23 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from unbroken.activity import Activity
-from unbroken.distributed.buffers import Buffers
-from unbroken.distributed.gradients import InPlaceGradients
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism.microbatches import in_order
+from unbroken.determinism.numerics import autocast
+from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import WorkerLostError
-from unbroken.events import EventSink, Info, Warned, ignore
-from unbroken.microbatches import in_order
-from unbroken.numerics import autocast
-from unbroken.randomness import seed_generators
+from unbroken.monitoring.activity import Activity
+from unbroken.monitoring.events import EventSink, Info, Warned, ignore
+from unbroken.parallel.buffers import Buffers
+from unbroken.parallel.gradients import InPlaceGradients
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.losses import as_floats, named_losses, weighted_means
 from unbroken.recipes.recipe import overrides
 from unbroken.settings.schedules import ema_profiles
-from unbroken.training.audit.microbatch import MicrobatchAudit
 from unbroken.training.before_step import run_before_step
 from unbroken.training.control import ControlMessage, Votes
 from unbroken.training.feed import Microbatch, MicrobatchFeed
@@ -29,6 +28,9 @@ from unbroken.training.model_check import ModelCheck
 from unbroken.training.phases import Gradients, TrainingPhase, training_phases
 from unbroken.training.progress import LISTED, SPIKE, StepResult
 from unbroken.training.state import State
+
+if TYPE_CHECKING:
+    from unbroken.worker.audit.microbatch import MicrobatchAudit
 
 T = TypeVar("T")
 
@@ -96,7 +98,7 @@ class Stepper:
     def step(
         self,
         probe: Probe | None = None,
-        audit: MicrobatchAudit | None = None,
+        audit: "MicrobatchAudit | None" = None,
         may_finish_alone: Callable[[], bool] = lambda: False,
     ) -> tuple[StepResult, Votes]:
         """Advance the state by one step. Every worker gets the same result and the same votes."""
@@ -231,7 +233,7 @@ class Stepper:
         return results, communicated
 
     def _backward(
-        self, phase: TrainingPhase, microbatch: Microbatch, audit: MicrobatchAudit | None
+        self, phase: TrainingPhase, microbatch: Microbatch, audit: "MicrobatchAudit | None"
     ) -> Mapping[str, Any]:
         """Leave one microbatch's gradients on the parameters, and return its losses."""
         settings, probe, (number, _, weight, fetch) = self._settings, self._probe, microbatch
@@ -256,7 +258,7 @@ class Stepper:
             audit.note_result(number, loss)
         return losses
 
-    def _repeat(self, phase: TrainingPhase, number: int, audit: MicrobatchAudit | None) -> None:
+    def _repeat(self, phase: TrainingPhase, number: int, audit: "MicrobatchAudit | None") -> None:
         """Compute any worker's microbatch once more, and let it count for nothing."""
         with phase.gradients.repeating():
             self._backward(phase, self.feed.take_again(self._state.step, number), audit)

@@ -30,7 +30,7 @@ from unbroken.datasets.images.pixels import (
 )
 from unbroken.datasets.splits import Splits
 from unbroken.errors import InputError
-from unbroken.progress_bar import progress_bar
+from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage.folder import Sink
 
 T = TypeVar("T")

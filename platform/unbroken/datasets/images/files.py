@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple, Self
 
 from unbroken.datasets.splits import Splits, group_as_given, group_by_name, split_in_name
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.limits import declares_too_much
+from unbroken.settings.limits import declares_too_much
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder, Stamp
 from unbroken.storage.location import LocationLike

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from unbroken import limits
 from unbroken.datasets.images.examples import Example
 from unbroken.datasets.images.files import FileOpener, reading
 from unbroken.errors import InputError
+from unbroken.settings import limits
 
 Shape = tuple[int, int, int]  # channels, height, width
 Size = tuple[int, int]  # height, width

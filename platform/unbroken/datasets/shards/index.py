@@ -26,7 +26,7 @@ from unbroken.datasets.shards import parquet, tars
 from unbroken.datasets.shards.format import Description, Format
 from unbroken.datasets.shards.listing import is_tar
 from unbroken.errors import InputError, os_errors_as_input
-from unbroken.progress_bar import progress_bar
+from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
 from unbroken.wording import printable, shortened

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
-from unbroken import limits
 from unbroken.datasets.images.files import TARS, common_folders, is_ignored
 from unbroken.datasets.images.formats.parquet import SHARD
 from unbroken.datasets.splits import matcher
 from unbroken.errors import InputError
+from unbroken.settings import limits
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
 from unbroken.storage.location import Location, LocationLike, is_pattern

@@ -14,9 +14,9 @@ from unbroken.debugging.check.launchers import local_launcher, ray_launcher
 from unbroken.debugging.check.runner import CheckRunner
 from unbroken.debugging.text import say
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import EventSink, ignore
-from unbroken.launching.options import Hardware, LaunchOptions, WorkerRange
-from unbroken.launching.plan import plan_train
+from unbroken.launch.options import Hardware, LaunchOptions, WorkerRange
+from unbroken.launch.plan import plan_train
+from unbroken.monitoring.events import EventSink, ignore
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference, find_recipe, refuse_while_importing_a_recipe
 from unbroken.settings.text import read_mapping

@@ -15,14 +15,13 @@ from unbroken.debugging.check.experiments import Experiment
 from unbroken.debugging.check.fork_server import ForkServer
 from unbroken.debugging.check.tracing import Trace, Tracer, trace_in_own_process
 from unbroken.errors import UnbrokenError
-from unbroken.events import Event, EventSink, Info, Warned
-from unbroken.launching.job import Job
-from unbroken.launching.on_ray.capacity import Capacity, check_this_machine, embedded_cpus
-from unbroken.launching.on_ray.connection import connect, will_embed
-from unbroken.launching.on_ray.driver import run_on_ray
-from unbroken.launching.options import LaunchOptions, WorkerRange
-from unbroken.launching.plan import Plan, using_storage
-from unbroken.launching.signals import StopFlag
+from unbroken.launch.on_ray.capacity import Capacity, check_this_machine, embedded_cpus
+from unbroken.launch.on_ray.connection import connect, will_embed
+from unbroken.launch.on_ray.driver import run_on_ray
+from unbroken.launch.options import LaunchOptions, WorkerRange
+from unbroken.launch.plan import Plan, using_storage
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import Event, EventSink, Info, Warned
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.layout import require_durable
 from unbroken.run.ownership import own
@@ -30,6 +29,7 @@ from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
+from unbroken.worker.job import Job
 
 
 @dataclass(frozen=True)

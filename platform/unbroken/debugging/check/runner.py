@@ -9,7 +9,7 @@ from unbroken.debugging.check.launchers import ExperimentLauncher
 from unbroken.debugging.check.tracing import Trace
 from unbroken.debugging.text import say, warn
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.events import EventSink
+from unbroken.monitoring.events import EventSink
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.run import RunReader
 from unbroken.settings.config import PREFIX, Config

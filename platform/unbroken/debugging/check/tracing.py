@@ -18,16 +18,14 @@ from pydantic import TypeAdapter
 from torch import nn
 from torch.utils.data import IterableDataset, Subset
 
-from unbroken import digests
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging import bits
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism import digests
+from unbroken.determinism.numerics import local_device
+from unbroken.determinism.randomness import GENERATORS
 from unbroken.errors import InputError, WorkerLostError, explain
-from unbroken.events import Event, Outcome, Saved, Started, Stepped, Warned
-from unbroken.launching.job import Job, Worker
-from unbroken.launching.training_function import run_job
-from unbroken.numerics import local_device
-from unbroken.randomness import GENERATORS
+from unbroken.monitoring.events import Event, Outcome, Saved, Started, Stepped, Warned
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.losses import as_floats, named_losses
 from unbroken.recipes.phase import Loss, Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
@@ -35,6 +33,8 @@ from unbroken.run.run import RunReader
 from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
 from unbroken.storage.location import Location
+from unbroken.worker.job import Job, Worker
+from unbroken.worker.training_function import run_job
 
 _VALIDATION_BATCHES = 3  # enough for every worker to get one
 _MODULE_INTERNALS = set(vars(nn.Module()))

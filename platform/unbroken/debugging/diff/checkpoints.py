@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unbroken import digests
 from unbroken.checkpointing.manifest import SUFFIX, Manifest
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.checkpointing.unread import read_tensors
 from unbroken.debugging import bits
+from unbroken.determinism import digests
 from unbroken.wording import counted
 
 _MAX_VALUE_LENGTH = 40

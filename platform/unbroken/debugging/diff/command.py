@@ -11,7 +11,7 @@ from unbroken.debugging.diff.checkpoints import CheckpointComparison, compare_ch
 from unbroken.debugging.diff.logs import LogComparison, RunLog, compare_logs
 from unbroken.debugging.text import differences, say, table
 from unbroken.errors import DamageError, InputError
-from unbroken.events import EventSink
+from unbroken.monitoring.events import EventSink
 from unbroken.run.attempts import Attempt
 from unbroken.run.record import RunRecord
 from unbroken.run.run import Kind, RunReader, checkpoints_in, kind_of

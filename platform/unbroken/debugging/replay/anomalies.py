@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 import unbroken
 from unbroken.debugging.text import numbered
-from unbroken.digests import leaves, tensors_in
+from unbroken.determinism.digests import leaves, tensors_in
 
 _LIBRARY_DIRS = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, unbroken))
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+), in .*\n(.*)')

@@ -13,12 +13,12 @@ from unbroken.debugging.replay.log_check import LogCheck
 from unbroken.debugging.replay.profile import check_trace_name, profiling
 from unbroken.debugging.replay.step_probe import StepProbe
 from unbroken.debugging.text import differences, say, warn
-from unbroken.distributed.group import WorkerGroup
+from unbroken.determinism.numerics import local_device, numerics
+from unbroken.determinism.randomness import CPU
 from unbroken.errors import DamageError, InputError, UnbrokenError
-from unbroken.events import EventSink
-from unbroken.numerics import local_device, numerics
-from unbroken.progress_bar import Track, no_progress_bar
-from unbroken.randomness import CPU
+from unbroken.monitoring.events import EventSink
+from unbroken.monitoring.progress_bar import Track, no_progress_bar
+from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import CODE
 from unbroken.run.record import code_path

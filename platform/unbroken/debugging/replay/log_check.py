@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from unbroken.metrics import finite_or_none
+from unbroken.checkpointing.metrics import finite_or_none
 from unbroken.run.log_format import Row
 from unbroken.run.log_reader import LogLine, LogReader
 from unbroken.training.progress import Progress, StepResult, Window

@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from unbroken.debugging.text import say
 from unbroken.errors import InputError
-from unbroken.events import EventSink
+from unbroken.monitoring.events import EventSink
 from unbroken.run.layout import write_output
 
 _SHOWN_OPERATORS = 10

@@ -14,7 +14,7 @@ from torch import Tensor
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging.replay.anomalies import AnomalyDetector, is_finite
 from unbroken.debugging.text import numbered, say, table
-from unbroken.events import EventSink
+from unbroken.monitoring.events import EventSink
 from unbroken.recipes.losses import as_floats
 from unbroken.recipes.phase import Loss
 from unbroken.training.progress import StepResult

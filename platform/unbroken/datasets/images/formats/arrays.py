@@ -16,12 +16,12 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from unbroken import limits
 from unbroken.datasets.images.examples import Example, ExampleStream
 from unbroken.datasets.images.files import DataFiles, is_gzip, reading
 from unbroken.datasets.images.pixels import MAX_PIXELS, TooLargeError, check_values
 from unbroken.datasets.splits import split_in_name, words_in
 from unbroken.errors import InputError
+from unbroken.settings import limits
 from unbroken.wording import listed, shortened
 
 LABEL_WORDS = frozenset(("label", "labels", "class", "category", "target", "targets", "y"))

@@ -1,0 +1,233 @@
+"""The driver's side of a run on Ray: size the group, start it, and pass messages both ways."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.determinism.numerics import numerics
+from unbroken.determinism.randomness import CPU
+from unbroken.errors import InputError, UnbrokenError
+from unbroken.launch.on_ray.capacity import (
+    Capacity,
+    Resources,
+    check_this_machine,
+    embedded_cpus,
+)
+from unbroken.launch.on_ray.connection import connect, will_embed
+from unbroken.launch.on_ray.placement import Placement, place_workers
+from unbroken.launch.on_ray.relay import Failure, Mail, Message, Restarting
+from unbroken.launch.on_ray.supervisor import Supervisor
+from unbroken.launch.on_ray.trainer import TEARDOWN_SECONDS, GroupRequest, Trainer
+from unbroken.launch.options import LaunchOptions, WorkerRange
+from unbroken.launch.signals import StopFlag
+from unbroken.launch.watchdog.stalls import Hang
+from unbroken.monitoring.events import (
+    AT_STEP,
+    FAULTY_NODE,
+    PREEMPTED,
+    REGROUPING,
+    EventSink,
+    Info,
+    MachineFailed,
+    Outcome,
+    Started,
+    Stop,
+    Warned,
+    ignore,
+)
+from unbroken.recipes.setup import Setup
+from unbroken.run.run import RunReader
+from unbroken.run.stall_notice import stall_notice
+from unbroken.settings.config import Config
+from unbroken.worker.job import Job, TrainingFunction
+from unbroken.worker.training_function import run_job
+
+COLLECT_SECONDS = 0.25
+_WAITING_NOTICE_SECONDS = 60.0
+
+
+def run_on_ray(
+    job: Job,
+    config: Config,
+    options: LaunchOptions,
+    report: EventSink,
+    stop_flag: StopFlag,
+    function: TrainingFunction = run_job,
+    trainer: Trainer | None = None,
+) -> Outcome:
+    """A `trainer` that stays has its workers from the last job, and keeps them for the next."""
+    trainer = trainer or Trainer()
+    settings = config.settings
+    workers = options.workers and WorkerRange(
+        *(min(n, settings.microbatches) for n in options.workers)
+    )
+    if workers != options.workers:
+        limit = f"The run has microbatches={settings.microbatches}, and more workers cannot help"
+        report(Warned(f"{limit}. Starting {workers}, not {options.workers}."))
+    if will_embed(options.address):
+        check_this_machine(workers.least if workers else 1, options.hardware)
+        # Find bad data before Ray starts. The result is discarded, so skip deterministic mode,
+        # which imports torch's compiler.
+        with numerics(settings.model_copy(update={"deterministic": False}), CPU):
+            Setup(job.recipe.load(), config, CPU)
+    cpus = (workers.most if workers else 1) * (options.hardware.cpus or settings.threads)
+    with connect(options.address, job.recipe.search_path, embedded_cpus(cpus), report):
+        capacity = Capacity.of_cluster()
+        resources = capacity.worker_resources(options.hardware, settings.threads)
+        if workers is None:
+            count = int(max(min(settings.microbatches, capacity.room_at_most(resources)), 1))
+            workers = WorkerRange(count, count)
+        if workers.most > 1 and 0 < resources.get("GPU", 0) < 1:
+            raise InputError("The workers of one run cannot share a GPU: NCCL does not allow it.")
+        capacity.require(workers.least, resources)
+        run = RunReader(job.location)
+        with stall_notice(run.folder, job.launch) as publish:
+            supervisor = Supervisor(settings.hang_timeout, report, publish)
+            while True:  # a run starts again without a node that is preempted or faulty
+                placement = place_workers(run, workers, resources, report)
+                fit = _Fit(
+                    function, job, trainer, placement, resources, supervisor, report, stop_flag
+                )
+                outcome = fit.run(options.max_failures)
+                is_preempted = outcome.reason == PREEMPTED.reason and workers.least < workers.most
+                if not (is_preempted or outcome.reason == FAULTY_NODE.reason):
+                    return outcome
+                if stop := stop_flag():
+                    return Outcome.stopped(stop, outcome.step)
+                if is_preempted:
+                    report(Info(f"A node is being taken away. Step {outcome.step} is saved."))
+
+
+def collect_mail(relay: Any, stop: Stop | None) -> Mail:
+    import ray
+
+    try:
+        return ray.get(relay.collect.remote(stop))
+    except ray.exceptions.RayError as error:
+        raise _resumable(f"Ray itself failed: {error}") from None
+
+
+@dataclass
+class _Fit:
+    """Gives the job to a trainer, and handles the workers' messages."""
+
+    function: TrainingFunction
+    job: Job
+    trainer: Trainer
+    placement: Placement
+    resources: Resources
+    supervisor: Supervisor
+    report: EventSink
+    stop_flag: StopFlag
+    training: bool = False
+    next_notice: float = 0.0
+    hang: Hang | None = None  # that is the cause of the coming restart
+    leaves_a_node: bool = False
+    has_restarted: bool = False
+
+    def run(self, max_failures: int) -> Outcome:
+        trainer = self.trainer
+        request, may_stay = GroupRequest(self.placement, self.resources, max_failures), False
+        try:
+            if not trainer.is_up_for(request):
+                self._say_why_waiting(Capacity.why_waiting)
+            trainer.submit(self.function, self.job, request)
+            outcome = self._watch(trainer.fitted, trainer.relay)
+            is_clean = outcome.status != "stopped" or outcome.reason == AT_STEP.reason
+            # After a restart, the next job would not have all of its max_failures.
+            if may_stay := trainer.stays and is_clean and not self.has_restarted:
+                trainer.withdraw_job()
+            return outcome
+        finally:
+            if not may_stay:
+                trainer.close(waits=trainer.stays)
+
+    def _watch(self, fitted: Future[Any], relay: Any) -> Outcome:
+        while True:
+            ended = bool(wait([fitted], COLLECT_SECONDS).done)
+            for _, message in self._collect(relay):
+                if last := self._handle(message):
+                    return self._end(last, fitted, relay)
+            stop = self.stop_flag()
+            if hang := self.supervisor.check(is_stopping=bool(stop)):
+                self.hang, self.training = hang, False
+                if hang.is_hopeless:
+                    return self._end(Failure(hang.cause, is_bad_input=False), fitted, relay)
+            if stop and not self.training:  # nothing is left to save, so wait for no new workers
+                self._wait_for_survivors(fitted, relay)
+                return Outcome.stopped(stop, RunReader(self.job.location).checkpoints.newest_step())
+            if ended:
+                raise _resumable(_explain_end(fitted))
+            if not self.training:
+                self._say_why_waiting(Capacity.why_too_small)
+
+    def _collect(self, relay: Any) -> list[tuple[int, Message]]:
+        mail = collect_mail(
+            relay, self.stop_flag() or (FAULTY_NODE if self.leaves_a_node else None)
+        )
+        for rank, presence in mail.presences.items():
+            self.supervisor.note(rank, presence)
+        return mail.messages
+
+    def _end(self, last: Outcome | Failure, fitted: Future[Any], relay: Any) -> Outcome:
+        self.supervisor.retire_group()
+        self._wait_for_survivors(fitted, relay)
+        if not (self.hang or self.trainer.stays):  # after a hang, Ray may be starting new workers
+            wait([fitted], TEARDOWN_SECONDS)
+        if isinstance(last, Failure):
+            raise (InputError if last.is_bad_input else UnbrokenError)(last.text)
+        return last
+
+    def _wait_for_survivors(self, fitted: Future[Any], relay: Any) -> None:
+        """One may be saving the last step. The controller's `on_shutdown` limits their time."""
+        while self.supervisor.has_survivors() and not wait([fitted], COLLECT_SECONDS).done:
+            self._collect(relay)
+
+    def _handle(self, message: Message) -> Outcome | Failure | None:
+        """Report a message, or return it if it ends the run."""
+        match message:
+            case Outcome(reason=REGROUPING.reason):
+                self.training = False
+                self.report(Info(f"The worker group changes size. Step {message.step} is saved."))
+            case Failure(text) if self.hang:  # the controller saw only that a worker died
+                causes = [self.hang.cause, *text.splitlines()[1:]]
+                return Failure("\n".join(causes), is_bad_input=False)
+            case Outcome() | Failure():
+                return message
+            case Restarting(cause):
+                self.supervisor.retire_group()
+                self.report(Warned(f"{self.hang.cause} It was killed." if self.hang else cause))
+                self.training, self.next_notice, self.hang = False, 0.0, None
+                self.has_restarted = True
+            case MachineFailed():
+                self.report(message)
+                run, workers = RunReader(self.job.location), self.placement.workers
+                better = place_workers(run, workers, self.resources, ignore)
+                self.leaves_a_node = bool(better.avoided - self.placement.avoided)
+            case _:
+                self.training = self.training or isinstance(message, Started)
+                self.report(message)
+        return None
+
+    def _say_why_waiting(self, ask: Callable[[Capacity, int, Resources], str | None]) -> None:
+        if time.monotonic() < self.next_notice:
+            return
+        reason = ask(Capacity.of_cluster(), self.placement.workers.least, self.resources)
+        self.next_notice = time.monotonic() + (_WAITING_NOTICE_SECONDS if reason else 2.0)
+        if reason:
+            self.report(Info(reason))
+
+
+def _explain_end(fitted: Future[Any]) -> str:
+    from ray.train import WorkerGroupError
+
+    error = fitted.exception()
+    if isinstance(error, WorkerGroupError):
+        return "The workers failed more often than --max-failures allows."
+    return f"Ray Train ended before the run did: {error}"
+
+
+def _resumable(text: str) -> UnbrokenError:
+    return UnbrokenError(f"{text.strip()}\nWhat was saved is intact, and can be resumed.")

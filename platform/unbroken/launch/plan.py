@@ -1,0 +1,317 @@
+"""Deciding what a command means for a run directory, before anything is written."""
+
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.metrics import is_out_of_patience
+from unbroken.determinism.numerics import numerics
+from unbroken.determinism.randomness import CPU
+from unbroken.errors import InputError, os_errors_as_input
+from unbroken.interop.init_from.lineage import InitOptions, Lineage
+from unbroken.interop.init_from.transfer import StateTransfer
+from unbroken.interop.source import Source
+from unbroken.launch.on_ray.connection import will_embed
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.steering import (
+    Entries,
+    Steering,
+    check_new_length,
+    require_proportions,
+    split_given,
+    steer,
+)
+from unbroken.monitoring.events import EventSink, ignore
+from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.prompts import check_preview_prompts
+from unbroken.recipes.reference import RecipeReference
+from unbroken.recipes.setup import Setup
+from unbroken.run.damage import CONFIG_MEND, examine_logs
+from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
+from unbroken.run.record import RunRecord, code_path, read_config
+from unbroken.run.run import RunReader
+from unbroken.settings.bounds import check_counts
+from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
+from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
+from unbroken.settings.schema import Options
+from unbroken.settings.text import show_value
+from unbroken.storage.folder import Folder
+from unbroken.training.state import State
+from unbroken.wording import listed
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Folder | None  # None means the next numbered folder in runs/
+    recipe: RecipeReference
+    config: Config
+    record: RunRecord | None = None  # None for a new run
+    changes: tuple[Change, ...] = ()
+    warnings: tuple[str, ...] = ()
+    lineage: Lineage | None = None
+    mends: bool = False  # whether it writes a lost or damaged file again, even in a finished run
+    saved_step: int = 0  # the newest checkpoint's, when the plan was made
+    roll_back_to: int | None = None
+    planned_changes: Entries | None = None
+    last_change: str | None = None
+    kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
+
+    def __post_init__(self) -> None:
+        check_counts(self.config.settings, self.record.settings if self.record else {})
+        require_proportions(self.recipe.load(), self.config)
+
+
+def using_storage(place: object) -> contextlib.AbstractContextManager[None]:
+    """Storage that fails before a run has started counts as bad input."""
+    return os_errors_as_input(f"Cannot use {place} for the run")
+
+
+def plan_train(
+    recipe: RecipeReference, given: Mapping[str, Any], folder: Folder | None, workers: int | None
+) -> Plan:
+    recipe_type = recipe.load()
+    given = with_stored_keys(given, recipe_type.Options)
+    config = resolve(recipe_type.Options, recipe_type.defaults, given)
+    check_preview_prompts(recipe_type, config.settings)
+    with using_storage(folder):
+        if folder:
+            require_durable(folder)
+        record = folder and RunReader(folder).read_record(recipe)
+        if folder and not record:
+            require_vacant(folder)
+    if "microbatches" not in given and (record or "microbatches" not in recipe_type.defaults):
+        # The default is one per worker for a new run, and the stored count for an existing one.
+        for_new_run = min(workers or 1, config.settings.batch_size)
+        count = record.settings["microbatches"] if record else for_new_run
+        config = resolve(recipe_type.Options, config.values(), {"microbatches": count})
+    if not (folder and record):
+        return Plan(folder, recipe, config)
+
+    stored = RecipeReference(**record.recipe)
+    if stored.class_name != recipe.class_name:
+        raise InputError(
+            f"{folder} holds a run of {stored.class_name}, not of {recipe.class_name}. "
+            "Choose another --run-dir."
+        )
+    config = resolve(recipe_type.Options, config.values(), _steered_since(record, config, given))
+    # `train` does not read config.yaml, so without this check it would silently undo an edit there.
+    edited = _with_edits(folder, record, recipe_type.Options)
+    for edit in changes_between(record.settings, edited):
+        if config.values()[edit.key] not in (edit.new, given.get(edit.key, edit.new)):
+            raise InputError(
+                f"{folder.show(CONFIG)} was edited ({edit}), and `train` does not read it. "
+                "Use `resume`, or give that setting too. If nobody edited it, delete the file."
+            )
+    return _plan_existing_run(folder, record, recipe, config, Steering(), {})
+
+
+def _steered_since(record: RunRecord, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What resumes have added to the run, which repeating its `train` command must not undo."""
+    changes, skips = config.key("changes"), config.key("skip_steps")
+    has_more = {*(config.settings.skip_steps or ())} < {*(record.settings.get(skips) or ())}
+    added = {skips: record.settings[skips]} if has_more else {}
+    is_as_planned = (config.values()[changes] or {}) == record.planned_changes
+    if record.settings.get(changes) and (is_as_planned or changes not in given):
+        added[changes] = record.settings[changes]
+    return added
+
+
+def plan_resume(
+    folder: Folder,
+    given: Mapping[str, Any],
+    steering: Steering,
+    recipe: RecipeReference | None = None,
+) -> Plan:
+    require_durable(folder)
+    run = RunReader(folder, recipe)
+    record = run.record
+    recipe, from_copy = run.find_recipe()
+    recipe = dataclasses.replace(recipe, loaded=recipe.load())
+    edited = _with_edits(folder, record, recipe.load().Options)
+    signature, warnings = steering.signature(given), []
+    if signature and signature == record.last_change:
+        given, steering = {}, Steering()
+        warnings.append("This --change was the run's last one already, so it is not made again.")
+    given, entry = split_given(given, edited, steering)
+    config = resolve(recipe.load().Options, edited.values(), given)
+    check_preview_prompts(recipe.load(), config.settings)
+    plan = _plan_existing_run(folder, record, recipe, config, steering, entry)
+    if steering != Steering():
+        plan = dataclasses.replace(plan, last_change=signature)
+    if from_copy:
+        warnings.append(f"{recipe.target} is gone, so the run's own copy is used: {record.code}.")
+    return dataclasses.replace(plan, warnings=(*warnings, *plan.warnings))
+
+
+def _with_edits(folder: Folder, record: RunRecord, options_type: type[Options]) -> Config:
+    """The stored settings, and over them whatever config.yaml says now."""
+    resolve(options_type, {}, record.settings)  # what fails here is not the fault of config.yaml
+    try:
+        with using_storage(folder):
+            edits = read_config(folder)
+    except InputError as error:
+        raise InputError(f"{error} {CONFIG_MEND}") from None
+    try:
+        return resolve(options_type, record.settings, edits)
+    except InputError as error:
+        raise InputError(f"{folder.show(CONFIG)}: {error} {CONFIG_MEND}") from None
+
+
+def _plan_existing_run(
+    folder: Folder,
+    record: RunRecord,
+    recipe: RecipeReference,
+    config: Config,
+    steering: Steering,
+    entry: Mapping[str, Any],
+) -> Plan:
+    run = RunReader(folder)
+    with using_storage(folder):
+        newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
+        steered = steer(run, record, config, entry, steering.from_step)
+    config, done = steered.config, steered.position
+    if refused := refused_on_resume(record.settings, config, done, may_shorten=steering.change):
+        lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
+        lines += _refusal_advice(refused, config, done.step)
+        if edited := [c.key for c in refused if in_config.get(c.key, c.old) != c.old]:
+            lines.append(f"{folder.show(CONFIG)} has changed {listed(edited)}. {CONFIG_MEND}")
+        lines.append(_fork_advice(folder, record, recipe, config, newest.step if newest else None))
+        raise InputError("\n".join(lines))
+    warnings = []
+    if steered.start and config.settings.max_steps != record.settings["max_steps"]:
+        warnings += check_new_length(recipe.load())
+    if record.is_stand_in:
+        warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
+    if record.code and record.code != code_path(recipe):
+        warnings.append(
+            f"{recipe.target} differs from the code that trained the run so far ({record.code}). "
+            "The bits stay the same only if the edit leaves training as it was."
+        )
+    changes = changes_between(record.settings, config)
+    mends = record.is_stand_in or not record.settings.keys() <= in_config.keys()
+    with using_storage(folder):
+        changes += _unrecorded_changes(run, newest, record, config) if newest else []
+        # Otherwise workers start, and the one that rewinds the logs examines them.
+        if newest and is_last(newest, config) and not (mends or changes or steered.rolls_back):
+            of_log, of_table = examine_logs(run)
+            mends = bool(of_table)
+            warnings += [] if mends else of_log
+    lineage = Lineage.from_stored(record.lineage) if record.lineage else None
+    plan = Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage, mends)
+    return dataclasses.replace(
+        plan,
+        saved_step=newest.step if newest else 0,
+        roll_back_to=steered.position.step if steered.rolls_back else None,
+        planned_changes=steered.planned_changes,
+        last_change=record.last_change,
+    )
+
+
+def is_last(manifest: Manifest, config: Config) -> bool:
+    """Whether the run ends at this checkpoint."""
+    has_stopped_early = is_out_of_patience(manifest.run_details.plateau, config.settings)
+    return has_stopped_early or manifest.step == config.settings.max_steps
+
+
+def _refusal_advice(refused: list[Change], config: Config, step: int) -> list[str]:
+    keys, advice = [change.key for change in refused], []
+    if "max_steps" in keys:
+        advice.append(
+            "max_steps can only be raised, or lowered with --change, and only while no learning "
+            "rate so far has depended on it. --stop-at ends a run early."
+        )
+    if {config.key("changes"), config.key("skip_steps")} & {*keys}:
+        advice.append(f"That alters the {step} steps that are done. --from-step goes back first.")
+    if all(is_changeable(key, type(config.options)) for key in keys):
+        advice.append(f"`resume` with --change makes new values hold from step {step} on.")
+    return advice
+
+
+def _unrecorded_changes(
+    run: RunReader, newest: Manifest, record: RunRecord, config: Config
+) -> list[Change]:
+    """What a launch put in run.json, and then ended before an attempt could record it."""
+    saved = newest.run_details.settings
+    changes = [
+        Change(key, saved[key], new)
+        for key, new in config.values().items()
+        if saved.get(key, new) != new == record.settings.get(key) and is_free(key, config.options)
+    ]
+    since = (a for a in (run.attempts() if changes else ()) if (a.from_step or 0) >= newest.step)
+    recorded = {key for attempt in since for key in attempt.changed_keys}
+    return [change for change in changes if change.key not in recorded]
+
+
+def _fork_advice(
+    folder: Folder, record: RunRecord, recipe: RecipeReference, config: Config, step: int | None
+) -> str:
+    """A command that trains a new run with `config`. `step` is that of the newest checkpoint."""
+    target = recipe.target
+    if recipe.kind == "file" and record.code and not Path(target).exists():
+        target = folder.show(record.code)
+    by_kind = {"name": target, "object": "RECIPE"}  # a class without a file has no name to type
+    words = ["unbroken", "train", by_kind.get(recipe.kind, f"{target}:{recipe.class_name}")]
+    words += [f"{c.key}={show_value(c.new)}" for c in changes_between(record.settings, config)]
+    command = shlex.join([*words, "--config", folder.uri(CONFIG)])
+    if step is None:
+        advice = "start a new run, since this one has no checkpoint to fork"
+        if record.lineage:
+            command += f" {Lineage.from_stored(record.lineage).init}"
+    elif step < config.settings.max_steps:
+        advice = f"fork the run at step {step}"
+        command += f" {InitOptions(str(folder), keep_progress=True)}"
+    else:
+        advice = f"start a new run from the weights of step {step}, as max_steps leaves no steps"
+        command += f" {InitOptions(str(folder))}"
+    return f"Leave the settings as they were, or {advice}:\n{command}"
+
+
+def with_lineage(
+    plan: Plan, init: InitOptions | None, options: LaunchOptions, report: EventSink
+) -> Plan:
+    """Choose and check the --init-from source. A run that has trained never opens it again."""
+    if plan.folder and plan.record:
+        if not plan.record.is_stand_in:  # the command that mends a record needs no --init-from
+            _require_same_init(plan, init)
+        run = RunReader(plan.folder)
+        if not plan.lineage or run.checkpoints.steps() or run.last_attempt():
+            return plan
+        lineage, source = plan.lineage, plan.lineage.reopen(shapes_only=True)
+    elif init:
+        source = init.open(report)
+        lineage = Lineage.of(init, source)
+    else:
+        return plan
+
+    first, max_steps = lineage.first_step, plan.config.settings.max_steps
+    if first >= max_steps:
+        raise InputError(
+            f"The source is at step {first}, which leaves nothing to do with max_steps={max_steps}."
+            " Raise max_steps, or leave out --keep-progress to count from 0."
+        )
+    if options.stop_at is not None and options.stop_at < first:
+        raise InputError(f"The source is at step {first}, past --stop-at {options.stop_at}.")
+    fits_the_driver = plan.config.settings.sharding != "model"
+    if fits_the_driver and not options.local and will_embed(options.address):
+        _try_transfer(plan, lineage.init, source)
+    return dataclasses.replace(plan, lineage=lineage)
+
+
+def _require_same_init(plan: Plan, init: InitOptions | None) -> None:
+    if init != (stored := plan.lineage and plan.lineage.init):
+        raise InputError(
+            f"The run in {plan.folder} was started with {stored or 'no --init-from'}, and this "
+            f"command has {init or 'none'}. Use `resume`, or choose another --run-dir."
+        )
+
+
+def _try_transfer(plan: Plan, init: InitOptions, source: Source) -> None:
+    """Find mismatched weights before Ray starts. Not on a cluster: its driver may lack the data."""
+    with numerics(plan.config.settings, CPU):
+        state = State(Setup(plan.recipe.load(), plan.config, CPU), WorkerGroup.single(CPU))
+        StateTransfer(source, init, state, ignore).parts()

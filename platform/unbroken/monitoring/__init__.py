@@ -1,0 +1,1 @@
+"""What a running job tells of itself: its events, its activity and where its time goes."""

@@ -1,0 +1,253 @@
+"""The workers of one run, and the collectives that they use."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from unbroken.errors import NoContactError, WorkerLostError
+from unbroken.monitoring.activity import Activity, ActivityClock
+from unbroken.parallel.background import BackgroundStream, BackgroundThread
+from unbroken.parallel.shared_memory import SharedMemory
+from unbroken.parallel.tree_exchange import Owned, TreeExchange, all_gather_single
+
+T = TypeVar("T")
+
+_LENGTH_BYTES = 8  # a packed message starts with its length
+_GRADIENTS = "unbroken_gradients"  # describes the process group that only gradients use
+
+
+class WorkerGroup:
+    """Every worker must make the same calls in the same order. A group of one sends nothing."""
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        process_group: Any = None,
+        clock: ActivityClock | None = None,
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self._process_group = process_group
+        self.clock = clock or ActivityClock()
+        self.recipe_communicates = False  # whether any loss has been seen to call a collective
+        self.has_gpus = device.type == "cuda"  # NCCL and gloo are fast at different collectives
+        self.before_gather: Callable[[], None] | None = None  # see `Requests.serving`
+        self._own_collectives = 0
+        self._message_size = 256
+        # Until `connect` has learned the nodes, each worker is taken to have its own.
+        self._exchange = TreeExchange(rank, [*map(str, range(size))], process_group, self.has_gpus)
+        self._background_exchange = self._exchange
+
+    @classmethod
+    def single(cls, device: torch.device) -> Self:
+        return cls(0, 1, device)
+
+    def go_on_alone(self) -> None:
+        """Become a group of one, after another worker was lost."""
+        self.rank, self.size = 0, 1
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Wrap collectives, and the wait for their results. A failure is a WorkerLostError."""
+        before, begun = self.clock.activity, self._collectives()
+        self.clock.enter(Activity.EXCHANGE)
+        try:
+            yield
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise  # these are this worker's own faults
+        except RuntimeError as error:
+            raise WorkerLostError(f"Lost contact with another worker: {error}") from error
+        finally:
+            self._own_collectives += self._collectives() - begun
+        if self.clock.is_cut_off:  # an aborted NCCL collective raises nothing, and returns rubbish
+            raise WorkerLostError("Lost contact with another worker.")
+        self.clock.enter(before)
+
+    def recipes_collectives(self) -> int:
+        """How many collectives others than this class have begun, in any of torch's groups."""
+        return self._collectives() - self._own_collectives
+
+    def _collectives(self) -> int:
+        groups: Any = dist.distributed_c10d._world.pg_map if self.size > 1 else ()
+        counting = (group for group in groups if group.name() in ("gloo", "nccl"))
+        shared = (group for group in counting if group.group_desc != _GRADIENTS)
+        return sum(group._get_sequence_number_for_group() for group in shared)
+
+    def connect(self, node: str) -> list[str]:
+        """Learn the name of each worker's node. Do so before loading data, as NCCL now connects."""
+        try:
+            nodes = self.gather(node)
+            if self.size > 1:
+                with self.exchanging():
+                    for_gradients = _gradients_process_group(self.device)
+                self._exchange = self._exchange_among(nodes, self._process_group)
+                self._background_exchange = self._exchange_among(nodes, for_gradients)
+        except WorkerLostError as error:
+            backend = dist.get_backend(self._process_group)
+            hint = " NCCL_DEBUG=INFO shows more." if backend == "nccl" else ""
+            raise NoContactError(
+                f"The first collective over {backend} failed.{hint}\n{error.__cause__}"
+            ) from error
+        return nodes
+
+    def _exchange_among(self, nodes: list[str], process_group: Any) -> TreeExchange:
+        may_share = not self.has_gpus and len(set(nodes)) == 1
+        shared = SharedMemory.open(self.rank, self.size, self.gather) if may_share else None
+        return TreeExchange(self.rank, nodes, process_group, self.has_gpus, shared)
+
+    def gather(self, message: T) -> list[T]:
+        """Every worker's message, by rank. It takes a second collective only for a long message."""
+        if self.size == 1:
+            return [message]
+        if self.before_gather:
+            self.before_gather()
+        slots = self._gather_slots(message, self._message_size)
+        while (everyone := unpack_messages(slots)) is None:
+            needed = _size_needed(slots)
+            slots = self._gather_slots(message, needed)
+            self._message_size = min(2 * needed, 4096)
+        return everyone
+
+    def _gather_slots(self, message: object, size: int) -> Tensor:
+        mine = pack_message(message, size).to(self.device)
+        slots = mine.new_empty(self.size, size)
+        with self.exchanging():
+            all_gather_single(slots.view(-1), mine, self._process_group)
+            return slots.cpu()
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite `tensors` with rank 0's."""
+        if self.size == 1 or not tensors:
+            return
+        as_bytes = [t.detach().contiguous().view(-1).view(torch.uint8) for t in tensors]
+        packed = torch.cat(as_bytes)
+        with self.exchanging():
+            dist.broadcast(packed, group=self._process_group, group_src=0)
+        if self.rank:
+            parts = packed.split([len(part) for part in as_bytes])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.detach().copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def from_rank_0(self, value: T) -> T:
+        """Rank 0's `value`, on every worker. Unlike a gathered message, it may be large."""
+        if self.size == 1:
+            return value
+        data = bytearray(b"" if self.rank else pickle.dumps(value))
+        length = self.gather(len(data))[0]
+        sent = torch.frombuffer(data or bytearray(length), dtype=torch.uint8).to(self.device)
+        with self.exchanging():
+            dist.broadcast(sent, group=self._process_group, group_src=0)
+            received = sent.cpu()
+        return pickle.loads(received.numpy().data) if self.rank else value
+
+    def finish_tree(self, owned: Owned, mine: Sequence[Tensor], out: Tensor) -> None:
+        """Finish a TreeSum that is spread over the workers. Each gets the total in `out`.
+
+        `owned` lists each worker's subtrees, and `mine` holds this worker's sums of them. All are
+        flat tensors whose length the group's size divides. `out` may be one of `mine`.
+        """
+        with self.exchanging():
+            self._exchange.all_reduce(owned, mine, out)
+
+    def start_finishing_tree(self, owned: Owned, mine: Sequence[Tensor], out: Tensor) -> None:
+        """As `finish_tree`, but done only after `background.wait()`, inside `exchanging()`.
+
+        Other collectives may be called before that only in a group that has been connected.
+        """
+        exchange = self._background_exchange
+        self.background.submit(lambda: exchange.all_reduce(owned, mine, out))
+
+    def scatter_sums(
+        self, owned: Owned, mine: Sequence[Tensor], like: Tensor
+    ) -> dict[range, Tensor]:
+        """A reduce-scatter that stops short of the root: this worker's row of each subtree.
+
+        `owned` lists each worker's subtrees, which may leave gaps. `mine` holds this worker's sums
+        of them. Each is flat, as long as `like`, and has a row for each rank. Siblings come back
+        joined, and in order. The caller may keep the rows, and add into them.
+        """
+        with self.exchanging():
+            rows = self._exchange.reduce_scatter(owned, mine, like)
+        return {subtree: row.clone() for subtree, row in rows.items()}
+
+    def all_gather_rows(self, rows: Tensor) -> None:
+        """`rows` has one for each rank. Fill in those of the other workers."""
+        if self.size > 1:
+            with self.exchanging():
+                self._exchange.all_gather(rows)
+
+    def gather_numbers(self, mine: Sequence[int]) -> list[list[int]]:
+        """Every worker's, by rank. Unlike `gather`, it never makes the host wait for its GPU."""
+        if self.size == 1:
+            return [list(mine)]
+        rows = torch.tensor([mine] * self.size, device="cpu")
+        with self.exchanging():
+            if self._exchange.shares_memory:
+                self._exchange.all_gather(rows)
+            else:  # gloo's all-gather would take a hop for each worker
+                channel = _host_channel(dist.group.WORLD, self.device)
+                dist.all_to_all_single(rows, rows.clone(), group=channel)
+        return rows.tolist()
+
+    @functools.cached_property
+    def background(self) -> BackgroundThread | BackgroundStream:
+        return BackgroundStream(self.device) if self.has_gpus else BackgroundThread()
+
+
+def _gradients_process_group(device: torch.device) -> Any:
+    """A second group of all workers, made once in a process.
+
+    Buckets leave at moments that differ from worker to worker. In a shared group, one could be
+    paired with a collective that the recipe calls in its backward pass.
+    """
+    for group in dist.distributed_c10d._world.pg_map:
+        if group.group_desc == _GRADIENTS:
+            return group
+    return dist.new_group(timeout=_timeout(dist.group.WORLD, device), group_desc=_GRADIENTS)
+
+
+@functools.lru_cache(maxsize=1)
+def _host_channel(world: Any, device: torch.device) -> Any:
+    """A gloo group of all workers."""
+    if world.name() == "gloo":
+        return world
+    return dist.new_group(backend="gloo", timeout=_timeout(world, device))
+
+
+def _timeout(world: Any, device: torch.device) -> Any:
+    """A new group would get torch's default, which a long evaluation on rank 0 can exceed."""
+    backend = world._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
+    return backend.options._timeout
+
+
+def pack_message(message: object, size: int) -> Tensor:
+    """A small Python value as exactly `size` bytes. A longer one is cut short."""
+    data = pickle.dumps(message)
+    framed = len(data).to_bytes(_LENGTH_BYTES, "little") + data
+    return torch.frombuffer(bytearray(framed[:size].ljust(size, b"\0")), dtype=torch.uint8)
+
+
+def unpack_messages(slots: Tensor) -> list[Any] | None:
+    """A message from each row, or None if any is missing or was cut short."""
+    rows = [row.tobytes() for row in slots.cpu().numpy()]
+    if not all(_LENGTH_BYTES < _size(row) <= len(row) for row in rows):
+        return None
+    return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
+
+
+def _size_needed(slots: Tensor) -> int:
+    return max(_size(header.tobytes()) for header in slots[:, :_LENGTH_BYTES].cpu().numpy())
+
+
+def _size(framed: bytes) -> int:
+    return _LENGTH_BYTES + int.from_bytes(framed[:_LENGTH_BYTES], "little")

@@ -1,0 +1,1 @@
+"""Tuning of the Python process, for speed alone."""

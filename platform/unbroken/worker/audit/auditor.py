@@ -1,0 +1,169 @@
+"""When a run audits itself, and whose fault a mismatch is.
+
+After a mismatch, the workers build everything anew and run the steps since the last checkpoint
+again. If the mismatch is gone, a machine made it, and the run now has the right bits. If it comes
+back, the recipe or a kernel makes it, and the run trains on without its promise.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from unbroken.monitoring.activity import Activity
+from unbroken.monitoring.events import EventSink, Info, MachineFailed, Warned
+from unbroken.parallel.group import WorkerGroup
+from unbroken.run.attempts import Audits, MachineFault
+from unbroken.training.state import State
+from unbroken.wording import printable
+from unbroken.worker.audit.comparison import Checksums, Difference
+from unbroken.worker.audit.microbatch import MicrobatchAudit
+from unbroken.worker.audit.replicas import Replicas
+
+# The gap shows a generator whose copies in a loader worker and here would otherwise stay in step.
+_EARLY_STEPS = (0, 1, 3)
+_MOST_TRIES = 3  # after which mismatches that differ each time count as one that came back
+_COLLECTIVE = "the recipe calls a collective of torch.distributed in a forward or backward pass"
+_ABOUT_COLLECTIVES = (
+    "A layer such as SyncBatchNorm or a VQ codebook shares its statistics, so its results depend "
+    "on the number of workers. Turn that off. buffer_rule=mean averages buffers over microbatches."
+)
+_ABOUT_REPLICAS = (
+    "before_step(), the optimizer or a forward pass changes it differently on each worker: "
+    "through a random generator of its own, the rank or the clock."
+)
+
+
+class Mismatch(Exception):
+    """Raised on all workers at once. They must start again from the last checkpoint."""
+
+
+class Comparison(NamedTuple):
+    """One of those that a step can have. Only the same one can clear a mismatch."""
+
+    phase: str | None = None  # of a microbatch's, and None for the replicas'
+    before: Activity | None = None  # the evaluation that the replicas are about to be used in
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """A mismatch that awaits its second try."""
+
+    step: int  # finished steps
+    comparison: Comparison
+    difference: Difference
+
+
+@dataclass
+class Auditor:
+    """Every worker has one, and all come to the same verdicts."""
+
+    state: State
+    group: WorkerGroup
+    nodes: Sequence[str]  # by rank
+    audits: Audits  # the run's verdicts so far
+    suspicions: list[Suspicion]  # outlives this auditor, to reach that of the second try
+    first_step: int  # the steps that the run had when it began
+    check_command: str
+    record: Callable[[Audits], None]
+    report: EventSink
+
+    def __post_init__(self) -> None:
+        self._every = self.state.settings.audit_every_updates
+        self._resumed_at = self.state.step
+
+    def before_step(self) -> MicrobatchAudit | None:
+        """If an audit is due, compare the replicas, and return the audit of the coming step."""
+        step = self.state.step
+        if self._every is None or not (
+            step % self._every == 0
+            or step == self._resumed_at
+            or step - self.first_step in _EARLY_STEPS
+            or any(suspicion.step == step for suspicion in self.suspicions)
+        ):
+            return None
+        turn = sum(divmod(step, self._every))
+        self.compare_replicas()
+        if self._every is None:  # that comparison ended the audits
+            return None
+        return MicrobatchAudit(self.state.setup, self.group, turn, self._judge_microbatch)
+
+    def after_step(self) -> None:
+        if self.group.recipe_communicates:
+            self._give_up(_COLLECTIVE, _COLLECTIVE, _ABOUT_COLLECTIVES)
+
+    def compare_replicas(self, before: Activity | None = None) -> None:
+        """Evaluations need it too: an EMA can spoil a logged value, and then forget its fault."""
+        if self._every is None or self.group.size == 1:
+            return
+        replicas = Replicas(self.state, self.group)
+        if difference := replicas.compare():
+            finding = f"after step {self.state.step}, the workers differ in {difference.name}"
+            self._suspect(Comparison(before=before), difference, finding, _ABOUT_REPLICAS)
+        else:
+            self._acquit(Comparison(before=before), replicas.truth)
+
+    def _judge_microbatch(
+        self, phase: str, difference: Difference | None, cause: str, mine: Checksums
+    ) -> None:
+        def truth(earlier: Difference) -> object:
+            known = self.group.gather(mine.get(earlier.name))
+            return next((value for value in known if value is not None), None)
+
+        if self._every is None:  # an earlier phase of this step ended the audits
+            return
+        if difference:
+            finding = f"in step {self.state.step + 1}, two tries differ in {difference.name}"
+            self._suspect(Comparison(phase), difference, finding, cause)
+        else:
+            self._acquit(Comparison(phase), truth)
+            if self.audits.exact is None:
+                self._update(exact=True)
+
+    def _suspect(
+        self, comparison: Comparison, difference: Difference, finding: str, cause: str
+    ) -> None:
+        earlier = [suspicion.difference.name for suspicion in self.suspicions]
+        came_back = difference.name in (*earlier, self.audits.tensor)
+        if self.group.has_gpus and not self.state.settings.deterministic:
+            self._give_up(difference.name, finding, "deterministic=false allows such kernels.")
+        elif came_back or len(earlier) + 1 == _MOST_TRIES:
+            self._give_up(difference.name, finding, cause)
+        else:
+            self.suspicions.append(Suspicion(self.state.step, comparison, difference))
+            again = "The steps since the last checkpoint run again, to see if it comes back"
+            self.report(Info(f"An audit found a mismatch: {printable(finding)}. {again}."))
+            raise Mismatch
+
+    def _acquit(self, comparison: Comparison, truth: Callable[[Difference], object]) -> None:
+        """This comparison passed. If it failed in an earlier try, a machine was at fault."""
+        here = self.state.step, comparison
+        for suspicion in [each for each in self.suspicions if (each.step, each.comparison) == here]:
+            self.suspicions.remove(suspicion)
+            workers = suspicion.difference.culprits(truth(suspicion.difference))
+            fault = MachineFault(
+                step=suspicion.step + (comparison.phase is not None),
+                tensor=suspicion.difference.name,
+                workers={rank: self.nodes[rank] for rank in workers},
+            )
+            self._update(faults=(*self.audits.faults, fault))
+            mended = "The mismatch did not come back, and the run goes on with the right bits"
+            self.report(MachineFailed(f"A machine made a fault: {fault}. {mended}."))
+
+    def _give_up(self, tensor: str, finding: str, cause: str) -> None:
+        """Audits cannot tell a machine's faults from the recipe's, so they end until a resume."""
+        self._every = None
+        self.suspicions.clear()
+        if self.audits.exact is False:
+            return
+        self._update(exact=False, tensor=tensor, finding=finding)
+        self.report(
+            Warned(
+                f"The run is not exact: {printable(finding)}. Training goes on, but a resume or "
+                f"another number of workers may give other bits.\nLikely cause: {cause}\n"
+                f"To find out more: {self.check_command}"
+            )
+        )
+
+    def _update(self, **fields: object) -> None:
+        self.audits = self.audits.model_copy(update=fields)
+        self.record(self.audits)

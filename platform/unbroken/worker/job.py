@@ -1,0 +1,46 @@
+"""The two arguments of the training function."""
+
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from unbroken.interop.init_from.lineage import Lineage
+from unbroken.monitoring.activity import ActivityClock
+from unbroken.monitoring.events import EventSink, Outcome, Stop
+from unbroken.recipes.reference import RecipeReference
+from unbroken.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, and where to store it. Every worker gets the same job."""
+
+    location: Location
+    launch: str  # the ticket with which the launcher owns the run directory
+    recipe: RecipeReference
+    values: dict[str, Any]  # every setting and option, resolved
+    stop_at: int | None = None
+    changes: tuple[str, ...] = ()  # what this launch changed, for the record
+    lineage: Lineage | None = None  # where the first checkpoint comes from
+    kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
+    launched_at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What differs between workers. Several workers share torch.distributed's default group."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+    report: EventSink  # may be called from any thread
+    should_stop: Callable[[], Stop | None]
+    clock: ActivityClock = field(default_factory=ActivityClock)
+    node: str = field(default_factory=socket.gethostname)
+
+
+TrainingFunction = Callable[[Job, Worker], Outcome]

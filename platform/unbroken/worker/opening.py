@@ -1,0 +1,196 @@
+"""How workers open a run. Rank 0 becomes its writer and picks the checkpoint, and all load that."""
+
+import contextlib
+import functools
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.checkpointing.commit import Guard
+from unbroken.checkpointing.frozen import FrozenWeights
+from unbroken.checkpointing.manifest import Manifest, Provenance
+from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
+from unbroken.checkpointing.staging import Staging
+from unbroken.checkpointing.writer import CheckpointWriter, Retention
+from unbroken.errors import DamageError, UnbrokenError
+from unbroken.interop.init_from.commit import commit_first_checkpoint, contribute_first_shard
+from unbroken.monitoring.events import EventSink, Info, Started
+from unbroken.parallel.group import WorkerGroup
+from unbroken.run.attempts import Attempt, Audits
+from unbroken.run.ownership import Fence, require_launch
+from unbroken.run.run import RunReader
+from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
+from unbroken.training.state import State
+from unbroken.worker.cadence import Cadence
+from unbroken.worker.frozen import frozen_weights, saving_advice
+from unbroken.worker.job import Job
+from unbroken.worker.recorder import Recorder
+from unbroken.worker.shard_writer import ShardWriter
+from unbroken.worker.standby import Standby
+
+
+def restore_and_record(
+    job: Job, state: State, group: WorkerGroup, cleanup: contextlib.ExitStack, report: EventSink
+) -> tuple[Recorder | Standby | ShardWriter | None, Manifest | None, Audits]:
+    """Returns where this worker's rows and saves go, what it loaded, and the audits' verdicts."""
+    opener = _Opener(job, RunReader(job.location), state, group, cleanup, report)
+    provenances = group.gather(provenance_of(state.setup))
+    return opener.follow() if group.rank else opener.lead(provenances)
+
+
+@dataclass
+class _Opener:
+    job: Job
+    run: RunReader
+    state: State
+    group: WorkerGroup
+    cleanup: contextlib.ExitStack
+    report: EventSink
+
+    def lead(self, provenances: list[Provenance]) -> tuple[Recorder, Manifest | None, Audits]:
+        run, state, group = self.run, self.state, self.group
+        check_workers(provenances, self.report)
+        guard = Fence(run.folder, self.job.launch).guard
+        writer, earlier = CheckpointWriter(run.checkpoints, guard), run.last_attempt()
+        if not earlier and (advice := saving_advice(state)):
+            self.report(Info(advice))
+        frozen = frozen_weights(state, run.folder, guard)
+        frozen.remove_unfinished()
+        resumed = self._restore(writer, frozen, earlier)
+        attempt = _attempt(resumed, group.size, provenances[0], earlier, changes=self.job.changes)
+        if earlier:
+            lost = earlier.cost_of_restart(self.job.launched_at, attempt.elapsed_s)
+            attempt = attempt.model_copy(update={"lost_s": round(lost, 3)})
+        recorder = self._recorder(guard, writer, frozen, resumed, attempt)
+        group.gather((recorder.attempt.number, attempt.audits))
+        device = attempt.environment["device"]
+        self.report(Started(state.step, state.settings.max_steps, group.size, device))
+        return recorder, resumed, attempt.audits
+
+    def follow(self) -> tuple[Standby | ShardWriter | None, Manifest | None, Audits]:
+        state, group = self.state, self.group
+        require_launch(self.run.folder, self.job.launch)  # so that no write recreates a moved run
+        # It only ever writes a file that is named by its content, so it needs no guard.
+        frozen = frozen_weights(state, self.run.folder, contextlib.nullcontext)
+        checkpoint = self._read_as_told()
+        if not checkpoint and self.job.lineage:
+            if state.is_sharded:
+                contribute_first_shard(self.job.lineage, state, group, self.run)
+            checkpoint = self._read_as_told()
+        from_rank_0: Any = group.gather(None)[0]
+        attempt, audits = from_rank_0
+        resumed = _load(checkpoint, state) if checkpoint else None
+        if state.is_sharded:
+            writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
+            return self.cleanup.enter_context(writer), resumed, audits
+        if group.rank < group.size - 1:
+            return None, resumed, audits
+        frozen.begin(checkpoint)
+        take_over = functools.partial(self._take_over, frozen)
+        return Standby(self.run, state, frozen, resumed, attempt, take_over), resumed, audits
+
+    def _recover(self, writer: CheckpointWriter) -> Checkpoint | None:
+        """On rank 0: find the newest checkpoint of which every worker can read what it needs."""
+
+        def propose(step: int) -> Checkpoint:
+            self.run.checkpoints.manifest(step)  # if it has none, nobody else need try
+            self.group.gather(step)
+            return self._read_together(step)
+
+        checkpoint = writer.recover(self.report, propose)
+        self.group.gather(None)
+        return checkpoint
+
+    def _read_as_told(self) -> Checkpoint | None:
+        """The other workers' side of `_recover`."""
+        checkpoint = None
+        while (step := self.group.gather(None)[0]) is not None:
+            with contextlib.suppress(DamageError):  # rank 0 names it, and proposes an older one
+                checkpoint = self._read_together(step)
+        return checkpoint
+
+    def _read_together(self, step: int) -> Checkpoint:
+        """This worker's share. Damage that any worker finds is raised on all."""
+        checkpoint = None
+        found: tuple[str, ...] = ()
+        try:
+            checkpoint = self.run.checkpoints.load(step, select=self.state.rows_needed)
+        except DamageError as error:
+            found = error.args
+        if problems := dict.fromkeys(itertools.chain(*self.group.gather(found))):
+            raise DamageError(*problems)
+        assert checkpoint
+        return checkpoint
+
+    def _take_over(
+        self, frozen: FrozenWeights, newest: Manifest | None, earlier: Attempt
+    ) -> Recorder:
+        guard = Fence(self.run.folder, self.job.launch).guard
+        writer = CheckpointWriter(self.run.checkpoints, guard)
+        writer.remove_unfinished()
+        attempt = _attempt(newest, 1, provenance_of(self.state.setup), earlier, is_takeover=True)
+        attempt = attempt.model_copy(update=earlier.model_dump(include={"elapsed_s", "noted_at"}))
+        return self._recorder(guard, writer, frozen, newest, attempt)
+
+    def _recorder(
+        self,
+        guard: Guard,
+        writer: CheckpointWriter,
+        frozen: FrozenWeights,
+        resumed: Manifest | None,
+        attempt: Attempt,
+    ) -> Recorder:
+        settings, lineage = self.state.settings, self.job.lineage
+        kept = [*Cadence.of(self.state.setup, self.job.kept_steps).kept_steps]
+        kept += [lineage.first_step] if lineage else []  # which no seed rebuilds
+        # Where the latest change began, so that another value can be tried from there.
+        kept += [step for step in settings.changes or () if resumed and step <= resumed.step][-1:]
+        retention = Retention(
+            settings.keep_last, settings.keep_best, settings.keep_every_updates, kept
+        )
+        recorder = Recorder(
+            self.run, guard, writer, retention, frozen, self.state, resumed, attempt, self.report
+        )
+        return self.cleanup.enter_context(recorder)
+
+    def _restore(
+        self, writer: CheckpointWriter, frozen: FrozenWeights, earlier: Attempt
+    ) -> Manifest | None:
+        """Load the newest whole checkpoint into the state. After --init-from, make the first."""
+        state, report = self.state, self.report
+        checkpoint = self._recover(writer)
+        if not checkpoint and earlier:
+            if earlier.checkpoint is not None:
+                raise UnbrokenError(
+                    f"The run had a checkpoint at step {earlier.checkpoint}, but "
+                    f"{self.run.folder.show(CHECKPOINTS)} holds none now. "
+                    "Restore it, or train in a new --run-dir."
+                )
+            report(Info("The run has no checkpoint yet, so it starts again from step 0."))
+        if not checkpoint and self.job.lineage:
+            commit_first_checkpoint(self.job.lineage, state, self.group, writer, frozen, report)
+            checkpoint = self._recover(writer)  # read it back, as a resume will
+        if checkpoint:
+            check_checkpoint(checkpoint.manifest, state.setup, report)
+            _load(checkpoint, state)
+        else:  # a recipe state that cannot be saved should fail now, not at the first save
+            Staging().copy({"state_dict()": state.setup.recipe.state_dict()})
+        frozen.begin(checkpoint)
+        return checkpoint.manifest if checkpoint else None
+
+
+def _load(checkpoint: Checkpoint, state: State) -> Manifest:
+    state.setup.follow(checkpoint.manifest.details)
+    state.load_state_dict(checkpoint.parts)
+    state.plateau = checkpoint.manifest.run_details.plateau
+    return checkpoint.manifest
+
+
+def _attempt(
+    resumed: Manifest | None, workers: int, here: Provenance, earlier: Attempt, **more: Any
+) -> Attempt:
+    step = resumed.step if resumed else None
+    more |= {"workers": workers, "audits": earlier.audits, **dict(here)}
+    more |= {"elapsed_s": resumed.run_details.elapsed_s if resumed else 0, "noted_at": time.time()}
+    return Attempt(checkpoint=step, from_step=step or 0, **more)

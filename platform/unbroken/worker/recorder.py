@@ -1,0 +1,223 @@
+"""Everything that rank 0 writes while it trains: the attempt, logs, previews and checkpoints."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from unbroken.checkpointing.commit import Guard
+from unbroken.checkpointing.frozen import FrozenWeights
+from unbroken.checkpointing.joint_save import JointSave
+from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, best_first
+from unbroken.checkpointing.metrics import DEFAULT_RANKING, ranking_metric, score_of
+from unbroken.checkpointing.saver import Saver
+from unbroken.checkpointing.weight_sets import snapshot_emas, weights_part
+from unbroken.checkpointing.writer import CheckpointWriter, Retention
+from unbroken.errors import UnbrokenError, WorkerLostError
+from unbroken.monitoring.events import EventSink, Info
+from unbroken.run.attempts import Attempt, AttemptWriter
+from unbroken.run.log_writer import LogWriter
+from unbroken.run.run import RunReader
+from unbroken.settings.schema import Settings
+from unbroken.training.details import checkpoint_details, checkpoint_news
+from unbroken.training.state import State
+from unbroken.worker.cadence import Cadence
+
+# How long a sharded save still waits for the other workers' shards after a failure. If a worker is
+# lost, its shard has probably gone with it.
+_LOST_WORKER_SECONDS, _FAILURE_SECONDS = 0.5, 60.0
+
+
+def snapshot_of(parts: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    names = [*map(weights_part, snapshot_emas(settings)), "recipe"]
+    return {name: parts[name] for name in names if name in parts}
+
+
+class Stopwatch:
+    """Calling it gives the seconds that went into the steps so far, over all attempts."""
+
+    def __init__(self, resumed: Manifest | None) -> None:
+        self._zero = time.monotonic() - (resumed.run_details.elapsed_s if resumed else 0.0)
+
+    def __call__(self) -> float:
+        return round(time.monotonic() - self._zero, 3)
+
+
+class Stored(NamedTuple):
+    """What is durable by now, so that a Standby can forget it."""
+
+    step: int
+    frozen: FileRecord | None
+
+
+class Recorder:
+    def __init__(
+        self,
+        run: RunReader,
+        guard: Guard,
+        writer: CheckpointWriter,
+        retention: Retention,
+        frozen: FrozenWeights,
+        state: State,
+        resumed: Manifest | None,
+        attempt: Attempt,
+        report: EventSink,
+    ) -> None:
+        self._state, self._settings = state, state.settings
+        self._writer, self._frozen, self._report = writer, frozen, report
+        self._cadence = Cadence.of(state.setup)
+        self.attempt = AttemptWriter(run.folder, guard, attempt)
+        # The latest save's step, and whether that was observed by then.
+        self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
+        self.logged_until = self._saved[0] if self._saved[1] else self._saved[0] - 1
+        number, write_timing = self.attempt.number, self.attempt.write_timing_if_due
+        self.log = LogWriter(run.folder, guard, report, number, self.logged_until, write_timing)
+        self.log.record_settings(state.setup.config.values())
+        self.record, self.record_preview = self.log.record, self.log.record_preview
+        if resumed:
+            writer.prune(retention)  # a kill may have come between a commit and its pruning
+        self._has_validated, self._scores_are_current = False, resumed is None
+        self._snapshots = CheckpointWriter(run.snapshots, guard)
+        if state.settings.ema_sigma_rel:
+            self._snapshots.remove_unfinished()
+        self._saver = Saver(writer, retention, report, self._before_commit, frozen.store)
+        self._saved_at, self.elapsed = time.monotonic(), Stopwatch(resumed)
+        self._is_closed = False
+        self._joint: JointSave | None = None  # the latest save, if the run is sharded
+        self._resumed_step, self._has_lost_a_worker = self._saved[0], False
+        self.unchanged_frozen = frozen.unchanged
+        self._details = checkpoint_details(state, False, 0.0, {})  # most of it never changes
+
+    def check(self) -> None:
+        """Raise what went wrong in the background."""
+        self._saver.check()
+        self.log.check()
+
+    def save_is_overdue(self) -> bool:
+        limit = self._settings.checkpoint_every_seconds
+        return (
+            limit is not None
+            and time.monotonic() - self._saved_at >= limit
+            and not self._saver.busy
+        )
+
+    def make_room(self) -> Stored:
+        """Wait for the save that is under way. Another must follow."""
+        self._saver.make_room()
+        return Stored(self._saver.committed, self._frozen.record)
+
+    def save(self, metrics: Mapping[str, float], observed: bool) -> None:
+        state = self._state
+        news = checkpoint_news(state, observed, self.elapsed(), metrics)
+        self.store(state.step, self._frozen.left_out_of(state.state_dict()), news)
+
+    def save_jointly(
+        self,
+        parts: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        observed: bool,
+        joint: JointSave,
+    ) -> None:
+        """Save rank 0's `parts`, and commit them with the other workers' shards."""
+        self.make_room()
+        self._joint = joint
+        news = checkpoint_news(self._state, observed, self.elapsed(), metrics)
+        self.store(self._state.step, parts, news)
+
+    def note_shards(self, all_are_written: bool) -> None:
+        """Every worker has ended its part in the latest joint save."""
+        if self._joint and all_are_written:
+            self._joint.note_all_written()
+        elif self._joint:
+            self._joint.give_up_after(0.0)
+
+    def note_lost_worker(self) -> None:
+        self._has_lost_a_worker = True
+        if self._joint:
+            self._joint.give_up_after(_LOST_WORKER_SECONDS)
+
+    def store(self, step: int, parts: Mapping[str, Any], news: Mapping[str, Any]) -> None:
+        if (step, news["observed"]) <= self._saved:
+            return
+        self._has_validated = self._has_validated or bool(news["metrics"])
+        score, details = self._scored(self._details.model_copy(update=news))
+        snapshots = self._snapshots if self._cadence.snapshots(step) else None
+        self._saver.save(step, parts, score, details, self._joint, also_tidy=snapshots)
+        self._saved, self._saved_at = (step, news["observed"]), time.monotonic()
+
+    def close(self, status: str, step: int, reason: str) -> int | None:
+        """Once everything is durable, return the step of the last checkpoint."""
+        self._saver.wait()
+        self.log.close()
+        newest = max(self._resumed_step, self._saver.committed)
+        if newest < self._saved[0] and not self._has_lost_a_worker:
+            raise UnbrokenError(f"Step {self._saved[0]} could not be saved. Resume to try again.")
+        checkpoint = newest if newest >= 0 else None
+        self.attempt.end(status=status, step=step, reason=reason, checkpoint=checkpoint)
+        self._is_closed = True
+        return checkpoint
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """After a failure, save what can be saved. A second failure must not hide the first."""
+        if error is None or self._is_closed:
+            return
+        if isinstance(error, WorkerLostError):
+            self.note_lost_worker()
+        elif self._joint:
+            self._joint.give_up_after(_FAILURE_SECONDS)
+
+        def record_failure() -> None:
+            steps = self._writer.manifests()
+            newest = {"checkpoint": max(steps)} if steps else {}
+            reason = type(error).__name__
+            self.attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
+
+        for action in (self._saver.wait, self.log.close, record_failure):
+            with contextlib.suppress(OSError, UnbrokenError):
+                action()
+
+    def _before_commit(self, step: int, parts: Mapping[str, Any]) -> None:
+        """On the saver's thread. A resume skips this step, so its logs and snapshot go first."""
+        self.log.sync()
+        if self._has_validated and not self._scores_are_current:
+            self._rescore_checkpoints()
+        if self._cadence.snapshots(step):
+            snapshot = snapshot_of(parts, self._settings)
+            self._snapshots.commit(step, snapshot, frozen=self._frozen.store(), joint=self._joint)
+
+    def _scored(self, details: Details) -> tuple[float | None, Details]:
+        named = {"score_metric": ranking_metric(self._settings, details.metrics)}
+        return score_of(self._settings, details.metrics), details.model_copy(update=named)
+
+    def _rescore_checkpoints(self) -> None:
+        """Rank the old checkpoints again, since a resume may have changed the metric.
+
+        This waits for a validation to show that the new metric exists. A former best with no
+        comparable score is never pruned.
+        """
+        manifests = self._writer.manifests()
+        best = best_first(manifests.values())[: self._settings.keep_best or 0]
+        for step, manifest in manifests.items():
+            score, details = self._scored(manifest.run_details)
+            if not self._is_comparable(details):
+                score = None
+            if score is None and manifest in best:
+                details = details.model_copy(update={"former_best": True})
+                self._report(
+                    Info(f"Step {step} was best by another measure, and is kept for good.")
+                )
+            if score != manifest.score:
+                self._writer.commit(step, {}, score, details)
+        self._scores_are_current = True
+
+    def _is_comparable(self, details: Details) -> bool:
+        """Whether a checkpoint's score was measured as this run would measure it now."""
+        if details.score_metric in (None, *DEFAULT_RANKING):
+            return True
+        # Other metrics depend on the eval settings, and on the options that steer the sampler.
+        values, options = self._details.settings, type(self._state.setup.config.options)
+        keys = (key for key in values if key.startswith("eval_") or key in options.model_fields)
+        return all(details.settings.get(key, values[key]) == values[key] for key in keys)

@@ -1,0 +1,119 @@
+"""The training function: what each worker runs, whether on Ray, in a sweep or with --local."""
+
+import contextlib
+import dataclasses
+import shlex
+
+from unbroken.determinism.numerics import caveats, numerics, release_memory
+from unbroken.errors import SupersededError, UnbrokenError, WorkerLostError
+from unbroken.evaluation.evaluator import Evaluator
+from unbroken.monitoring.activity import Interrupted
+from unbroken.monitoring.events import REGROUPING, Event, Outcome, Warned, ignore
+from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.setup import Setup
+from unbroken.run.attempts import Audits
+from unbroken.run.layout import CONFIG
+from unbroken.run.ownership import is_launch_current, require_launch
+from unbroken.run.run import RunReader
+from unbroken.settings.config import resolve
+from unbroken.training.control import Votes
+from unbroken.training.state import State
+from unbroken.training.step import Stepper
+from unbroken.worker.audit.auditor import Auditor, Mismatch, Suspicion
+from unbroken.worker.cadence import Cadence
+from unbroken.worker.job import Job, Worker
+from unbroken.worker.keeper import Keeper
+from unbroken.worker.loop import Loop
+from unbroken.worker.meter import Meter
+from unbroken.worker.opening import restore_and_record
+from unbroken.worker.recorder import Recorder
+
+
+def run_job(job: Job, worker: Worker) -> Outcome:
+    """Take the run from its newest good checkpoint to its end, or to a stop."""
+    suspicions: list[Suspicion] = []
+    warnings: set[Event] = set()
+
+    def report(event: Event) -> None:
+        if type(event) is Warned and not suspicions:
+            warnings.add(event)
+        elif type(event) is Warned and event in warnings:  # a second try would repeat it
+            return
+        worker.report(event)
+
+    while True:
+        try:
+            return _attempt(job, dataclasses.replace(worker, report=report), suspicions)
+        except Mismatch:
+            worker.clock.restart()
+        except SupersededError:
+            if not is_launch_current(RunReader(job.location).folder, job.launch):
+                raise
+            raise WorkerLostError("Another worker has taken over the run's writing.") from None
+        release_memory()
+
+
+def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
+    run, report = RunReader(job.location), worker.report
+    report_once = ignore if worker.rank else report  # for what every worker would say
+    require_launch(run.folder, job.launch)
+    recipe_type = job.recipe.load()
+    config = resolve(recipe_type.Options, {}, job.values)
+    settings = config.settings
+    group = WorkerGroup(worker.rank, worker.world_size, worker.device, clock=worker.clock)
+    for caveat in caveats(settings, worker.device):
+        report_once(Warned(caveat))
+
+    with numerics(settings, worker.device), contextlib.ExitStack() as cleanup:
+        nodes = group.connect(worker.node)
+        setup = Setup(recipe_type, config, worker.device)
+        state = State(setup, group)
+        store, resumed, audits = restore_and_record(job, state, group, cleanup, report)
+        recorder = store if isinstance(store, Recorder) else None
+
+        def vote() -> Votes:
+            return Votes(worker.should_stop(), recorder is not None and recorder.save_is_overdue())
+
+        def record(audits: Audits) -> None:
+            if recorder:
+                recorder.attempt.update(audits=audits)
+
+        last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
+        stepper = Stepper(state, group, last, report, vote)
+        cleanup.callback(stepper.close)
+        first = job.lineage.first_step if job.lineage else 0
+        check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
+        auditor = Auditor(
+            state, group, nodes, audits, suspicions, first, shlex.join(check), record, report_once
+        )
+        keeper = Keeper(state, group, stepper, store, resumed, report)
+        evaluator = Evaluator(
+            setup, group, worker.should_stop, layout=state.layout, report=report_once
+        )
+        cadence = Cadence.of(setup, job.kept_steps)
+        meter = Meter(group.clock, state.progress, worker.device)
+        loop = Loop(
+            state,
+            group,
+            cadence,
+            stepper,
+            evaluator,
+            auditor,
+            keeper,
+            meter,
+            report_once,
+            first + 1,
+        )
+        try:
+            keeper.close(outcome := loop.run(last))
+        except (WorkerLostError, Interrupted) as error:
+            cause = "it hung" if isinstance(error, Interrupted) else "a worker was lost"
+            stop = None if (stop := worker.should_stop()) == REGROUPING else stop
+            try:
+                keeper.rescue(cause, stop, is_sound=not loop.divergence())
+            except SupersededError:
+                pass  # the standby has taken over
+            except (OSError, UnbrokenError) as failure:  # the restart may fare better
+                report(Warned(f"The last step could not be saved: {failure}"))
+            raise
+    return outcome
