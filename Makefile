@@ -25,10 +25,11 @@ test-thorough: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m thorough
 
 # Installs nothing, since a machine with a GPU may have its own torch and no network.
+# PART=speed runs only tests/gpu/test_<n>_speed.py.
 test-gpu: PYTHON = $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3)
 test-gpu:
 	PYTHONPATH="$(CURDIR)/platform:$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(PYTHON) -m pytest -m gpu --tb=short --record="$(RECORD)"
+		$(PYTHON) -m pytest -m gpu --tb=short --record="$(RECORD)" $(if $(PART),-k "_$(PART).py")
 
 lint: install
 	$(BIN)/ruff check .
