@@ -41,7 +41,7 @@ def _modulate(hidden: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Written with plain matmuls, since fused attention kernels may be nondeterministic."""
+    """From `hidden` to `source`. For a second derivative, use torch's `sdpa_kernel(MATH)`."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -55,10 +55,9 @@ class Attention(nn.Module):
             part.unflatten(2, (self.heads, -1)).transpose(1, 2)  # N×heads×tokens×channels
             for part in (self.query(hidden), *self.key_and_value(source).chunk(2, dim=2))
         )
-        scores = query / math.sqrt(query.shape[3]) @ key.mT
-        if mask is not None:
-            scores = scores.where(mask[:, None, None], -torch.inf)
-        return self.leave((scores.softmax(dim=3) @ value).transpose(1, 2).flatten(2))
+        visible = None if mask is None else mask[:, None, None]
+        mixed = functional.scaled_dot_product_attention(query, key, value, visible)
+        return self.leave(mixed.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):

@@ -1,15 +1,14 @@
 """A causal transformer over sequences of codes that start with a label."""
 
-import math
-
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 Cache = dict[nn.Module, Tensor]  # each attention layer's keys and values so far
 
 
 class CausalAttention(nn.Module):
-    """Written with plain matmuls, since fused attention kernels may be nondeterministic."""
+    """With a cache, `hidden` is one new position, which sees all that the cache holds."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -23,10 +22,8 @@ class CausalAttention(nn.Module):
         if cache is not None:
             known = torch.cat([cache[self], parts[1:]], dim=3) if self in cache else parts[1:]
             key, value = cache[self] = known
-        new, seen = query.shape[2], key.shape[2]
-        future = query.new_full((new, seen), -torch.inf).triu(seen - new + 1)
-        weights = (query / math.sqrt(query.shape[3]) @ key.mT + future).softmax(dim=3)
-        return self.leave((weights @ value).transpose(1, 2).flatten(2))
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=cache is None)
+        return self.leave(mixed.transpose(1, 2).flatten(2))
 
 
 class Layer(nn.Module):
@@ -71,7 +68,7 @@ class Transformer(nn.Module):
 
         With a cache, start with no codes and add one per call. Only the next position is computed.
         """
-        before = nn.functional.pad(self.code(codes), (0, 0, 1, 0))
+        before = functional.pad(self.code(codes), (0, 0, 1, 0))
         hidden = before + self.position[: before.shape[1]] + self.label(labels)[:, None]
         if cache is not None:
             hidden = hidden[:, -1:]

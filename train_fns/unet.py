@@ -43,7 +43,7 @@ def double(hidden: Tensor, size: Sequence[int]) -> Tensor:
 
 
 class Attention(nn.Module):
-    """One head over all positions. It uses plain matmuls: fused kernels may be nondeterministic."""
+    """One head over all positions. For a second derivative, use torch's `sdpa_kernel(MATH)`."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -52,9 +52,10 @@ class Attention(nn.Module):
         self.leave = _silent(nn.Linear(width, width))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        query, key, value = self.project(self.norm(hidden).flatten(2).mT).chunk(3, dim=2)
-        weights = (query / math.sqrt(query.shape[2]) @ key.mT).softmax(dim=2)
-        return (hidden + self.leave(weights @ value).mT.reshape_as(hidden)) * _KEEP_VARIANCE
+        positions = self.project(self.norm(hidden).flatten(2).mT)
+        query, key, value = positions[:, None].chunk(3, dim=3)  # fused kernels need a head axis
+        mixed = functional.scaled_dot_product_attention(query, key, value).squeeze(1)
+        return (hidden + self.leave(mixed).mT.reshape_as(hidden)) * _KEEP_VARIANCE
 
 
 class Block(nn.Module):
