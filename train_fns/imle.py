@@ -99,7 +99,7 @@ class IMLE(ImageRecipe):
         is_cooling = self._steps_since_matching() < self.options.cooldown_steps
         return self.options.cooldown_factor if is_cooling else 1.0
 
-    def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor | float]:
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
         """The mean squared error between each example and the output of its latent."""
         clean = batch[0] / 127.5 - 1
         if not model.training:
@@ -111,16 +111,19 @@ class IMLE(ImageRecipe):
         return (model(self._draw_latents(count)) + 1) / 2
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latents": self.latents, "rejected": self.rejected, "matched_to": self.matched_to}
+        rejected = self.rejected.item()
+        return {"latents": self.latents, "rejected": rejected, "matched_to": self.matched_to}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["matched_to"] == self._data_identity:
-            self.latents, self.rejected = state["latents"].to(self.device), state["rejected"]
+            self.latents.copy_(state["latents"])
+            self.rejected.fill_(state["rejected"])
             self.matched_to = self._data_identity
 
     def _start_unmatched(self, fingerprint: str | None, size: int) -> None:
+        # `loss` reads these two, so they change in place: a CUDA graph holds their addresses.
         self.latents = torch.zeros(size, self.options.latent_size, device=self.device)
-        self.rejected = 0.0  # the share of the last pool
+        self.rejected = self.latents.new_zeros((), dtype=torch.double)  # the last pool's share
         self.matched_to = None
         self._data_identity = [fingerprint, *self.latents.shape]
 
@@ -143,10 +146,10 @@ class IMLE(ImageRecipe):
             return nearest_of_all(map(search_block, starts[task::tasks])).cpu()
 
         best = nearest_of_all(self.share_work(search, tasks))
-        self.rejected = best.rejected / len(pool)
-        if self.rejected < 1:  # otherwise the examples keep their latents until the next matching
+        self.rejected.fill_(best.rejected / len(pool))
+        if best.rejected < len(pool):  # or the examples keep their latents until the next matching
             chosen = pool[best.candidate.to(self.device)]
-            self.latents = chosen + LATENT_NOISE * torch.randn_like(chosen)
+            self.latents.copy_(chosen + LATENT_NOISE * torch.randn_like(chosen))
             self.matched_to = self._data_identity
         elif not self.matched_to:
             raise unbroken.InputError(f"reject_radius={radius} leaves no candidate. Lower it.")

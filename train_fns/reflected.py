@@ -32,14 +32,13 @@ def reflect(x: Tensor) -> Tensor:
 
 def kernel_score(x: Tensor, origin: Tensor, sigma: Tensor) -> Tensor:
     """∂/∂x of the log density of x = reflect(origin + σz), for N images and N values of σ."""
-    wide = sigma**2 / 2 > 0.01
-    score = torch.empty_like(x)
-    for mask, form in ((wide, _score_from_cosines), (~wide, _score_from_mirrors)):
-        rows = mask.nonzero()[:, 0]  # once, as each use of a mask makes the host wait for a GPU
-        # In the tails the cosines cancel to 1e-10, which float32 cannot hold.
-        terms = (part[rows, ..., None].double() for part in (x, origin, sigma.view(-1, 1, 1, 1)))
-        score[rows] = form(*terms).to(x.dtype)
-    return score
+    sigma = sigma.view(-1, 1, 1, 1)
+    is_wide = sigma**2 / 2 > 0.01
+    # In the tails the cosines cancel to 1e-10, which float32 cannot hold.
+    terms = [part[..., None].double() for part in (x, origin, sigma)]
+    # Both forms for every image, since sorting the images would make the host wait for a GPU.
+    score = torch.where(is_wide, _score_from_cosines(*terms), _score_from_mirrors(*terms))
+    return score.to(x.dtype)
 
 
 def _score_from_cosines(x: Tensor, origin: Tensor, sigma: Tensor) -> Tensor:

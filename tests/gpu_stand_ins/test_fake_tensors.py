@@ -104,9 +104,8 @@ def test_a_built_in_mixes_no_devices_and_syncs_once_a_phase(name, microbatches):
     if name == "seq":
         train("vae", "vae", **SHORT, **SMALL["vae"])
     settings = SHORT | SMALL[name] | {"microbatches": microbatches, "drop_last": True}
-    own = 2 * microbatches if name == "reflected" else 0  # its loss sorts the examples in two
     phases = 2 if name == "gan" else 1  # R1 is not due in the second step
-    assert syncs_of_a_step(name, **settings) == phases + own
+    assert syncs_of_a_step(name, **settings) == phases
 
 
 def test_buffers_clipping_and_several_emas_add_no_sync():
