@@ -22,7 +22,8 @@ settings:
   microbatches: 8
   drop_last: true
   max_steps: 40_000  # 20,480 kimg
-  precision: tf32
+  precision: bf16
+  compile: true
   ema_rampup_ratio: null  # a ramp-up would give the longer half-lives the same weights
   val_every_updates: 4000
   sample_every_updates: 20_000

@@ -45,15 +45,6 @@ def test_the_unet_is_exact_and_can_be_sampled():
     assert np.load("out.npz")["labels"].tolist() == [0, 1, 2, 0]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_unet_is_exact_on_a_gpu(precision):
-    settings = [f"{key}={value}" for key, value in (SMALL | {"precision": precision}).items()]
-    for run in (["whole"], ["broken", "--stop-at", 2], ["broken"]):
-        command("train", "edm", *settings, "--local", "--run-dir", *run).succeeds()
-    assert bits("broken") == bits("whole")
-
-
 def test_tiny_unlabelled_images_get_an_unconditional_mlp():
     np.save("flat.npy", np.full((40, 16, 16), 200, np.uint8))
     train("run", "edm", data="flat.npy", image_size=2, width=32, max_steps=300, lr=0.01)

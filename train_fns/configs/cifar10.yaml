@@ -18,6 +18,9 @@ label_dropout: 0  # the paper uses no guidance
 guidance: 0
 sampler_steps: 18
 
+precision: bf16  # the paper uses fp32. A GPU older than Ampere needs fp16.
+compile: true
+
 batch_size: 512
 microbatches: 8  # the same bits on 1 to 8 GPUs; raise it if 64 images do not fit in one
 drop_last: true
