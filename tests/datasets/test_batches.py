@@ -1,4 +1,7 @@
 import collections
+import gc
+import os
+import weakref
 
 import numpy as np
 import pytest
@@ -73,3 +76,28 @@ def test_the_shortcut_for_tensors_gives_what_collation_would(indices):
     request = BatchRequest((0,), np.array(indices))
     slow = Batches(dataset, torch.utils.data.default_collate)[request].batch
     torch.testing.assert_close(Batches(dataset)[request].batch, slow, rtol=0, atol=0)
+
+
+class Collecting:
+    """Each item says whether its process has finalised the garbage that `finalised` watches."""
+
+    def __init__(self):
+        self.finalised = []
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        gc.collect()
+        return os.getpid() in self.finalised, gc.isenabled()
+
+
+def test_a_loader_worker_leaves_its_parents_garbage_alone():
+    dataset, garbage = Collecting(), Collecting()
+    garbage.cycle = garbage
+    weakref.finalize(garbage, lambda: dataset.finalised.append(os.getpid()))
+    gc.collect()  # which makes it old, so that only a full collection will find it
+    del garbage
+    (loaded,) = Batches(dataset).stream([BatchRequest((0,), np.arange(1))], processes=1)
+    assert [bool(value) for value in loaded.batch] == [False, True]
+    assert dataset[0] == (True, True)

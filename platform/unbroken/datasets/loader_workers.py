@@ -1,6 +1,8 @@
 """Prefetching batches in DataLoader's worker processes, and replacing those that die."""
 
 import collections
+import contextlib
+import gc
 import io
 import os
 import pickle
@@ -97,22 +99,34 @@ class _OurErrorsAsValues(Dataset[Any]):
 
 
 def _start(batches: Dataset[Any], requests: Iterable[Any], **options: Any) -> Any:
-    loader: Any = iter(
-        DataLoader(
-            _OurErrorsAsValues(batches),
-            sampler=requests,
-            batch_size=None,
-            collate_fn=_require_picklable,
-            worker_init_fn=_prepare_worker,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
-            **options,
-        )
+    unstarted = DataLoader(
+        _OurErrorsAsValues(batches),
+        sampler=requests,
+        batch_size=None,
+        collate_fn=_require_picklable,
+        worker_init_fn=_prepare_worker,
+        multiprocessing_context="fork" if sys.platform == "linux" else None,
+        generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
+        **options,
     )
+    with _without_garbage_collection():
+        loader: Any = iter(unstarted)
     # Or torch's SIGCHLD handler would raise wherever the main thread is, even in an update.
     _remove_worker_pids(id(loader))
     loader._worker_pids_set = False
     return loader
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A process that is forked meanwhile collects nothing until `_prepare_worker` lets it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _describe_death(workers: list[Any]) -> str | None:
@@ -143,6 +157,8 @@ def _require_picklable(batch: Any) -> Any:
 
 
 def _prepare_worker(_: int) -> None:
+    gc.freeze()  # the parent's garbage may hold CUDA objects, and freeing one aborts a fork
+    gc.enable()
     keep_freed_memory()  # or each batch's examples would be page-faulted in anew
     _ignore_outside_signals()
 
