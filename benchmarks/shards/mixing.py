@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.timing import print_row
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.windows import InBlocks
+from unbroken.datasets.order.windows import InBlocks
 
 # As ImageNet's JPEGs lie in shards: 110 kB each, so 76 to a block of 8 MiB, and 1,024 shards.
 SIZE, CLASSES, IN_A_BLOCK, IN_A_SHARD = 1_280_000, 1000, 76, 1250

@@ -26,7 +26,7 @@ NAMES = {"ours": "Unbroken", "webdataset": "webdataset", "datasets": "Hugging Fa
 @contextlib.contextmanager
 def indexed_bucket(root: Path) -> Iterator[Bucket]:
     """Serves the sets in root/BUCKET, each with its index beside it."""
-    from unbroken.datasets.shards.index import BESIDE_THE_SHARDS, ON_THE_NODE
+    from unbroken.datasets.cache.index import BESIDE_THE_SHARDS, ON_THE_NODE
 
     print()
     for folder in sorted((root / BUCKET).iterdir()):

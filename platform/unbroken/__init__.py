@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from unbroken.api.training import resume as resume
     from unbroken.api.training import sweep as sweep
     from unbroken.api.training import train as train
-    from unbroken.datasets.buckets import Buckets as Buckets
-    from unbroken.datasets.images.image_set import ImageSet as ImageSet
-    from unbroken.datasets.images.loading import load_images as load_images
-    from unbroken.datasets.mixture import Mixture as Mixture
-    from unbroken.datasets.shards.loading import ShardSet as ShardSet
-    from unbroken.datasets.shards.loading import load_shards as load_shards
+    from unbroken.datasets.order.buckets import Buckets as Buckets
+    from unbroken.datasets.order.mixture import Mixture as Mixture
+    from unbroken.datasets.sets.image_set import ImageSet as ImageSet
+    from unbroken.datasets.sets.images import load_images as load_images
+    from unbroken.datasets.sets.shards import ShardSet as ShardSet
+    from unbroken.datasets.sets.shards import load_shards as load_shards
     from unbroken.debugging.check.command import check as check
     from unbroken.determinism.randomness import reseed as reseed
     from unbroken.errors import DamagedExampleError as DamagedExampleError
@@ -46,32 +46,32 @@ __version__ = "0.2.0"
 # Imported on first use, so that `unbroken --help` does not wait for torch.
 _HOMES = {
     "Audio": "samples.returned",
-    "Buckets": "datasets.buckets",
+    "Buckets": "datasets.order.buckets",
     "Captioned": "samples.returned",
     "Changeable": "settings.schema",
     "Checkpointer": "adapter.checkpointer",
     "DamagedExampleError": "errors",
     "DivergedError": "errors",
     "Free": "settings.schema",
-    "ImageSet": "datasets.images.image_set",
+    "ImageSet": "datasets.sets.image_set",
     "InputError": "errors",
-    "Mixture": "datasets.mixture",
+    "Mixture": "datasets.order.mixture",
     "Options": "settings.schema",
     "Phase": "recipes.phase",
     "Recipe": "recipes.recipe",
     "Result": "launch.launcher",
     "Run": "reports.opened",
     "SeekableLoader": "adapter.loader",
-    "ShardSet": "datasets.shards.loading",
+    "ShardSet": "datasets.sets.shards",
     "SweepResult": "sweeps.results",
     "TrainedModel": "evaluation.trained",
     "UnbrokenError": "errors",
     "check": "debugging.check.command",
     "evaluate": "api.results",
     "export": "api.results",
-    "load_images": "datasets.images.loading",
+    "load_images": "datasets.sets.images",
     "load_model": "evaluation.trained",
-    "load_shards": "datasets.shards.loading",
+    "load_shards": "datasets.sets.shards",
     "open_run": "reports.opened",
     "precompute": "api.precomputing",
     "reseed": "determinism.randomness",

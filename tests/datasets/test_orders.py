@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
 from unbroken import Buckets, InputError, Mixture, SeekableLoader
-from unbroken.datasets.arrangement import Arranged, arrangement_of, hidden_arrangement
-from unbroken.datasets.lanes import Lanes
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.windows import InBlocks
+from unbroken.datasets.order.arrangement import Arranged, arrangement_of, hidden_arrangement
+from unbroken.datasets.order.lanes import Lanes
+from unbroken.datasets.order.windows import InBlocks
 
 
 class Blocked(Arranged):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unbroken
-from unbroken.datasets.arrangement import Arrangement, arrangement_of
-from unbroken.datasets.lanes import LaneOrder
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.resizing import ResizedOrder
+from unbroken.datasets.order.arrangement import Arrangement, arrangement_of
+from unbroken.datasets.order.lanes import LaneOrder
+from unbroken.datasets.order.resizing import ResizedOrder
 
 SIZE = 101
 BUCKETS = arrangement_of(unbroken.Buckets(range(SIZE), np.arange(SIZE) % 3), "test")

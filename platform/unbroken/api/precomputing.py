@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from unbroken.datasets.arrangement import arrangement_of
 from unbroken.datasets.batches import Batches, BatchRequest, Collate, to_device
-from unbroken.datasets.images.files import is_ignored
-from unbroken.datasets.shards import record
-from unbroken.datasets.shards.index import block_bytes_for
-from unbroken.datasets.shards.record import PrecomputeRecord, SplitPlan, read_record
-from unbroken.datasets.shards.writing import Row, encoded, rows_of, table_of
+from unbroken.datasets.cache.index import block_bytes_for
+from unbroken.datasets.order.arrangement import arrangement_of
+from unbroken.datasets.sources import precomputed
+from unbroken.datasets.sources.files import is_ignored
+from unbroken.datasets.sources.formats.parquet_writing import Row, encoded, rows_of, table_of
+from unbroken.datasets.sources.precomputed import PrecomputeRecord, SplitPlan, read_record
 from unbroken.determinism.digests import joint_digest
 from unbroken.determinism.numerics import local_device, numerics
 from unbroken.determinism.randomness import seed_generators
@@ -194,7 +194,7 @@ def _agreed(
     """The record to follow. Shards of two different computations must never mix."""
     with os_errors_as_input(f"Cannot write to {folder}"):
         if stored is None or all(map(is_ignored, folder.list())):
-            folder.write(record.NAME, planned.as_stored())
+            folder.write(precomputed.NAME, planned.as_stored())
             return planned
     for what, read in (
         ("another batch_size or seed", lambda r: (r.batch_size, r.seed)),

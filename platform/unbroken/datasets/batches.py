@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from unbroken.datasets.arrangement import arrangement_of, groups_of, items_of
 from unbroken.datasets.loader_workers import BATCHES_AHEAD, prefetched
 from unbroken.datasets.order import Indices
+from unbroken.datasets.order.arrangement import arrangement_of, groups_of, items_of
 from unbroken.datasets.prefetch import with_blocks_fetched
 from unbroken.determinism.randomness import CPU, seed_generators
 from unbroken.errors import DamagedExampleError

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from unbroken.datasets.arrangement import Block
+from unbroken.datasets.order.arrangement import Block
 from unbroken.errors import UnbrokenError
 from unbroken.monitoring.events import EventSink, Warned
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from unbroken.checkpointing.manifest import Details
-from unbroken.datasets.arrangement import hidden_arrangement
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.resizing import ResizedOrder
+from unbroken.datasets.order.arrangement import hidden_arrangement
+from unbroken.datasets.order.resizing import ResizedOrder
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.recipes.losses import count_targets

@@ -10,7 +10,7 @@ import pytest
 from tests.support.processes import Process, wait_for
 from tests.support.shards import example, write_shards
 from unbroken import InputError, load_shards
-from unbroken.datasets.shards import index, store
+from unbroken.datasets.cache import index, store
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from tests.support.processes import Process, wait_for
 from tests.support.shards import cached_bytes, write_shards
 from unbroken import InputError, UnbrokenError, load_shards
 from unbroken.datasets.batches import Batches, BatchRequest
+from unbroken.datasets.cache import store
+from unbroken.datasets.cache.blocks import node_cache
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.shards import store
-from unbroken.datasets.shards.cache import node_cache
 from unbroken.storage import object_store
 
 

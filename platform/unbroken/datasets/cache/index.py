@@ -1,0 +1,245 @@
+"""The index: where each shard's blocks lie, and their checksums. Building it reads every byte once.
+
+It is kept on each node, and beside the shards if their folder can be written, so that other nodes
+need not read them all again. A shard's entry counts only while its name, size and times are the
+same. Each entry is saved as soon as it is made, as a piece. So a build goes on after a kill, and
+nodes that build at the same time share the work.
+"""
+
+import contextlib
+import io
+import json
+import random
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow
+
+from unbroken.datasets.cache.folder import VARIABLE, alone_in, cache_root
+from unbroken.datasets.order.arrangement import digest
+from unbroken.datasets.sources.formats import parquet, webdataset
+from unbroken.datasets.sources.formats.shard_format import Description, Format
+from unbroken.datasets.sources.listing import is_tar
+from unbroken.errors import InputError, os_errors_as_input
+from unbroken.monitoring.progress_bar import progress_bar
+from unbroken.storage.disk import DiskFolder
+from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
+from unbroken.wording import printable, shortened
+
+T = TypeVar("T")
+
+BESIDE_THE_SHARDS = ".unbroken-index"
+ON_THE_NODE = "unbroken-indexes"
+THREADS = 16  # they mostly wait for the storage
+BLOCK = np.dtype(
+    [(name, "<i8") for name in ("start", "stop", "examples", "first_group")] + [("checksum", "V16")]
+)
+
+# Stored runs depend on these two. Small blocks mix better, and large ones take fewer requests.
+_BLOCK_SIZES = [2**power for power in range(17, 24)]  # 128 KiB to 8 MiB
+_LEAST_BLOCKS = 1024
+
+_FORMAT = 1  # increase this whenever the same shard would get another entry
+_READ_BYTES = 2**23
+_MOST_ERRORS = 10
+
+
+class Entry(NamedTuple):
+    stamp: Stamp
+    description: Description
+    blocks: np.ndarray  # of BLOCK
+
+
+def format_of(name: str) -> Format:
+    return webdataset if is_tar(name) else parquet
+
+
+def block_bytes_for(total_bytes: float) -> int:
+    fitting = (size for size in _BLOCK_SIZES if size * _LEAST_BLOCKS <= total_bytes)
+    return max(fitting, default=_BLOCK_SIZES[0])
+
+
+class Index:
+    def __init__(self, shards: Folder, block_bytes: int) -> None:
+        self._shards, self._block_bytes = shards, block_bytes
+        self._node = DiskFolder(cache_root() / ON_THE_NODE / digest(shards.uri("")))
+        self._shared: Folder = shards.child(BESIDE_THE_SHARDS)
+        self._may_share = True
+        self._name = f"{_FORMAT}-{block_bytes}.zip"
+
+    def entries(self, stamps: Mapping[str, Stamp]) -> dict[str, Entry]:
+        """Those of these shards, which are read now if they are new or have changed."""
+        known = _current(self._read(self._node, self._name), stamps)
+        if not known.keys() >= stamps.keys():
+            with self._alone_on_the_node():
+                known = self._completed(stamps)
+        return {name: known[name] for name in stamps}
+
+    def forget(self, shard: str) -> None:
+        """For a shard that has changed though its size and times have not."""
+        for place in (self._node, self._shared):
+            if (known := self._read(place, self._name)).pop(shard, None):
+                with contextlib.suppress(OSError):
+                    place.write(self._name, _encoded(known))
+
+    def kept(self, name: str, make: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
+        """Something else that takes a pass over the shards, kept as the index is."""
+
+        def stored(place: Folder) -> tuple[bytes, T] | None:
+            with contextlib.suppress(OSError, ValueError):
+                return (content := place.read(name)), parse(content)
+            return None
+
+        if found := stored(self._node):
+            return found[1]
+        with self._alone_on_the_node():
+            if not (found := stored(self._node) or stored(self._shared)):
+                found = (content := make()), parse(content)
+                self._share(name, content)
+            self._keep(name, found[0])
+        return found[1]
+
+    def read_each(self, title: str, names: list[str], read: Callable[[str], T]) -> list[T]:
+        """`read` for each shard, in parallel. Goes on past a bad one, so as to name several."""
+        errors: list[str] = []
+        is_over = threading.Event()
+
+        def attempt(name: str) -> T | None:
+            try:
+                return None if is_over.is_set() or len(errors) >= _MOST_ERRORS else read(name)
+            except InputError as error:
+                errors.append(str(error))
+                return None
+
+        results = []
+        with (
+            progress_bar(title, len(names), always=True) as advance,
+            ThreadPoolExecutor(THREADS) as pool,
+        ):
+            try:
+                for result in pool.map(attempt, names):
+                    results.append(result)
+                    advance(1)
+            finally:
+                is_over.set()
+        if errors:
+            raise InputError("\n".join(sorted(errors)[:_MOST_ERRORS]))
+        return results  # type: ignore[return-value]
+
+    @contextlib.contextmanager
+    def opened(self, name: str) -> Iterator[IO[bytes]]:
+        """A shard. What goes wrong in reading it becomes an InputError."""
+        where = printable(self._shards.show(name))
+        try:
+            with read_errors_as_input(where), self._shards.open(name) as file:
+                # A tar is read in small pieces, and each read of a bucket is a request.
+                yield io.BufferedReader(file, _READ_BYTES) if is_tar(name) else file  # type: ignore[type-var]
+        except (ValueError, pyarrow.ArrowException) as error:
+            reason = printable(shortened(error, 300)).rstrip(".")
+            raise InputError(f"Cannot read {where}: {reason}. Mend or remove it.") from None
+
+    def _completed(self, stamps: Mapping[str, Stamp]) -> dict[str, Entry]:
+        known = _current(self._read(self._node, self._name), stamps)
+        if known.keys() >= stamps.keys():  # another process of this node has done it
+            return known
+        shared_stamp = self._shared_stamp()
+        known |= _current(self._read(self._shared, self._name), stamps)
+
+        def piece_name(shard: str) -> str:
+            return f"pieces/{digest(self._name, shard, stamps[shard])}.zip"
+
+        def index(shard: str) -> None:
+            nonlocal shared_stamp
+            piece = self._read(self._node, name := piece_name(shard))
+            piece = piece or self._read(self._shared, name)
+            if not piece and (stamp := self._shared_stamp()) != shared_stamp:
+                # Another node has finished, and deleted the pieces.
+                known.update(_current(self._read(self._shared, self._name), stamps))
+                shared_stamp = stamp
+            if not piece and shard not in known:
+                piece = {shard: self._scan(shard, stamps[shard])}
+                if not self._share(name, content := _encoded(piece)):
+                    self._keep(name, content)
+            known.update(piece)
+
+        if missing := [shard for shard in stamps if shard not in known]:
+            random.Random().shuffle(missing)  # so that each node starts elsewhere
+            self.read_each("Indexing shards", missing, index)
+        self._keep(self._name, content := _encoded(known))
+        if missing:
+            places = (
+                [self._node, self._shared] if self._share(self._name, content) else [self._node]
+            )
+            for place in places:
+                with contextlib.suppress(OSError):
+                    place.delete_folder("pieces")
+        return known
+
+    def _scan(self, shard: str, stamp: Stamp) -> Entry:
+        with self.opened(shard) as file:
+            description, spans = format_of(shard).scan(file, stamp[0], self._block_bytes)
+        return Entry(stamp, description, np.array(spans, BLOCK))
+
+    def _shared_stamp(self) -> Stamp | None:
+        with contextlib.suppress(OSError):
+            return self._shared.stamp(self._name)
+        return None
+
+    def _read(self, place: Folder, name: str) -> dict[str, Entry]:
+        """Nothing if the file is absent or damaged. A zip has checksums."""
+        with contextlib.suppress(OSError, ValueError, LookupError, EOFError, *_ZIP_ERRORS):
+            return _decoded(place.read(name))
+        return {}
+
+    def _keep(self, name: str, content: bytes) -> None:
+        with os_errors_as_input(_NO_CACHE.format(cache_root())):
+            self._node.write(name, content)
+
+    def _share(self, name: str, content: bytes) -> bool:
+        if self._may_share:
+            try:
+                self._shared.write(name, content)
+            except OSError:  # as in a public bucket
+                self._may_share = False
+        return self._may_share
+
+    @contextlib.contextmanager
+    def _alone_on_the_node(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with os_errors_as_input(_NO_CACHE.format(cache_root())):
+                where = self._shards.location.without_query()
+                stack.enter_context(alone_in(self._node, f"read {where}"))
+            yield
+
+
+_NO_CACHE = f"Cannot keep the index in {{}}, the folder that {VARIABLE} chooses"
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError)
+
+
+def _current(entries: dict[str, Entry], stamps: Mapping[str, Stamp]) -> dict[str, Entry]:
+    """Keeps the entries of other shards too, which another pattern or split may want."""
+    return {name: e for name, e in entries.items() if stamps.get(name, e.stamp) == e.stamp}
+
+
+def _encoded(entries: Mapping[str, Entry]) -> bytes:
+    shards = [(name, e.stamp, e.description, len(e.blocks)) for name, e in entries.items()]
+    blocks = np.concatenate([np.empty(0, BLOCK), *(entry.blocks for entry in entries.values())])
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("shards.json", json.dumps(shards), zipfile.ZIP_DEFLATED)
+        archive.writestr("blocks", blocks.tobytes())
+    return content.getvalue()
+
+
+def _decoded(content: bytes) -> dict[str, Entry]:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        shards, blocks = json.loads(archive.read("shards.json")), archive.read("blocks")
+    table, entries, start = np.frombuffer(blocks, BLOCK), {}, 0
+    for name, stamp, description, count in shards:
+        entries[name] = Entry(tuple(stamp), Description(*description), table[start : start + count])
+        start += count
+    return entries

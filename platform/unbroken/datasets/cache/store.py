@@ -1,0 +1,204 @@
+"""The stored examples of a set of shards, by index. Their blocks come through the node's cache."""
+
+import functools
+import io
+import os
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import xxhash
+
+from unbroken.datasets.cache.blocks import Found, entry_of, find, node_cache
+from unbroken.datasets.cache.index import Index, block_bytes_for, format_of
+from unbroken.datasets.order import Indices
+from unbroken.datasets.order.arrangement import digest, groups_of
+from unbroken.datasets.prefetch import MOST_BYTES_UNDER_WAY, THREADS
+from unbroken.datasets.sources.fields import KEY
+from unbroken.datasets.sources.formats.shard_format import BlockSpan
+from unbroken.errors import InputError
+from unbroken.storage import open_folder
+from unbroken.storage.folder import Folder, Stamp
+from unbroken.storage.location import Location
+from unbroken.wording import printable
+
+_FORMAT = 1  # increase this whenever the same block would make another cache entry
+RETRY_WAITS = (0.5, 2.0, 10.0)  # seconds, on top of the retries of each request to a bucket
+
+
+@functools.cache
+def _folder_in(process: int, location: Location) -> Folder:
+    """One for each process, since a fork must not use its parent's connections."""
+    return open_folder(location)
+
+
+class ShardStore:
+    def __init__(self, folder: Folder, stamps: Mapping[str, Stamp]) -> None:
+        self._location = folder.location
+        self._block_bytes = block_bytes_for(sum(stamp[0] for stamp in stamps.values()))
+        entries = Index(folder, self._block_bytes).entries(stamps).values()
+        self.names = list(stamps)
+        self._sizes = np.array([entry.stamp[0] for entry in entries])
+        self._footers = np.array([entry.description.footer for entry in entries])
+        self._blocks = np.concatenate([entry.blocks for entry in entries])
+        self._shard_ends = np.cumsum([len(entry.blocks) for entry in entries])
+        self.counts: Indices = self._blocks["examples"].copy()
+        self._ends = self.counts.cumsum()
+        self.size = int(self.counts.sum())
+        self.fingerprint = digest(self.counts, self._blocks["checksum"])
+
+        self.kinds: dict[str, str] = {}
+        self.field_counts: dict[str, int] = {}
+        for description in (entry.description for entry in entries if len(entry.blocks)):
+            for field, count in description.counts.items():
+                self.kinds.setdefault(field, description.kinds[field])
+                self.field_counts[field] = self.field_counts.get(field, 0) + count
+        self.class_names = {tuple(e.description.class_names.items()) for e in entries}
+        self.largest_cls = max(entry.description.largest_cls for entry in entries)
+
+    @property
+    def folder(self) -> Folder:
+        return _folder_in(os.getpid(), self._location)
+
+    @property
+    def index(self) -> Index:
+        return Index(self.folder, self._block_bytes)
+
+    def block(self, number: int) -> "StoredBlock":
+        return StoredBlock(self, number)
+
+    def records(self, indices: Indices) -> list[Found]:
+        """Fetches the blocks that the cache lacks, several at a time."""
+        numbers = self._ends.searchsorted(indices, "right")
+        rows = indices - self._ends[numbers] + self.counts[numbers]
+        cache = node_cache()
+        found = list(map(cache.read, map(self.key, numbers.tolist()), rows.tolist()))
+        if lacking := [place for place, record in enumerate(found) if record is None]:
+            places = np.array(lacking)
+            wanted = [(number, places[own]) for number, own in groups_of(numbers[places])]
+            largest = max(self.block(number).size for number, _ in wanted)
+            with ThreadPoolExecutor(min(MOST_BYTES_UNDER_WAY // largest + 2, THREADS)) as pool:
+                fetched = pool.map(lambda w: self._fetch(w[0], rows[w[1]].tolist()), wanted)
+                for (_, own), records in zip(wanted, fetched, strict=True):
+                    for place, record in zip(own.tolist(), records, strict=True):
+                        found[place] = record
+        return found  # type: ignore[return-value]
+
+    def stored_values(self, found: Found) -> dict[str, Any]:
+        return format_of(self.names[0]).stored_values(*found)
+
+    def describe(self, index: int, values: Mapping[str, Any]) -> str:
+        """An example's shard, with its key or row. The shards may move, so not their folder."""
+        shard = self._shard_of(int(self._ends.searchsorted(index, "right")))
+        first_block = self._shard_ends[shard - 1] if shard else 0
+        row = index - (self._ends[first_block - 1] if first_block else 0)
+        return printable(f"{values.get(KEY, f'row {row}')} in {self.names[shard]}")
+
+    def column(self, field: str) -> pyarrow.ChunkedArray:
+        index = self.index
+
+        def read(name: str) -> list[pyarrow.Table]:
+            with index.opened(name) as file:
+                return [pyarrow.table({"value": a}) for a in format_of(name).column(file, field)]
+
+        def make() -> bytes:
+            parts = index.read_each(f"Reading {field}", self.names, read)
+            tables = [table for tables in parts for table in tables]
+            try:
+                whole = pyarrow.concat_tables(tables, promote_options="permissive")
+            except pyarrow.ArrowException as error:
+                raise InputError(f"The shards store {field} in different ways: {error}") from None
+            pyarrow.parquet.write_table(whole, sink := io.BytesIO(), write_page_checksum=True)
+            return sink.getvalue()
+
+        def parse(content: bytes) -> pyarrow.ChunkedArray:
+            file = pyarrow.parquet.ParquetFile(io.BytesIO(content), page_checksum_verification=True)
+            return file.read(use_threads=False)["value"]
+
+        return index.kept(f"{digest(self.fingerprint, field)}.column", make, parse)
+
+    def key(self, number: int) -> str:
+        return f"{self._blocks['checksum'][number].tobytes().hex()}-{_FORMAT}"
+
+    def span(self, number: int) -> BlockSpan:
+        return BlockSpan(*self._blocks[number].item())
+
+    def download(self, number: int) -> bytes:
+        """The block's cache entry."""
+        span, shard = self.span(number), self._shard_of(number)
+        name, size = self.names[shard], int(self._sizes[shard])
+        footer_start = int(self._footers[shard]) if span.stop < size else size
+        where = printable(self.folder.show(name))
+        read = functools.partial(self.folder.read_part, name)
+        for wait in (*RETRY_WAITS, None):
+            try:
+                content = read(span.start, span.stop, size)
+                footer = read(footer_start, size, size) if footer_start < size else b""
+            except (FileNotFoundError, PermissionError) as error:
+                reason = error.strerror or "it is gone"
+                raise InputError(f"Cannot read the shard {where}: {reason}. Restore it.") from None
+            except OSError as error:
+                if wait is None:
+                    raise OSError(f"Cannot read the shard {where}: {error}") from None
+            else:
+                checksum = xxhash.xxh3_128(content)
+                checksum.update(footer)
+                if checksum.digest() == span.checksum:
+                    return entry_of(format_of(name).records(span, content, footer, size))
+                if wait != RETRY_WAITS[0]:  # the first time, a transfer may have garbled it
+                    break
+            time.sleep(wait or 0)
+        self.index.forget(name)
+        raise InputError(
+            f"The shard {where} has changed since it was indexed, in bytes {span.start:,} to "
+            f"{span.stop:,}. Restore it, or start a new run."
+        )
+
+    def _fetch(self, number: int, rows: list[int]) -> list[Found | None]:
+        cache, key = node_cache(), self.key(number)
+        with cache.downloading(key):
+            if None not in (found := [cache.read(key, row) for row in rows]):
+                return found
+            entry = self.download(number)
+            cache.put(key, entry, is_urgent=True)
+        # From memory, since another process may evict the file at once.
+        return [find(lambda count, at: entry[at : at + count], len(entry), row) for row in rows]
+
+    def _shard_of(self, number: int) -> int:
+        return int(self._shard_ends.searchsorted(number, "right"))
+
+
+class StoredBlock(NamedTuple):
+    """The `Block` that prefetching handles."""
+
+    shards: ShardStore
+    number: int
+
+    @property
+    def size(self) -> int:
+        span = self.shards.span(self.number)
+        return span.stop - span.start
+
+    def is_cached(self) -> bool:
+        return node_cache().has(self.shards.key(self.number))
+
+    def pin(self) -> None:
+        node_cache().pin(self.shards.key(self.number))
+
+    def unpin(self) -> None:
+        node_cache().unpin(self.shards.key(self.number))
+
+    def download(self, take: Callable[[bytes], object]) -> None:
+        cache, key = node_cache(), self.shards.key(self.number)
+        if not cache.has(key):
+            with cache.downloading(key):
+                if not cache.has(key):
+                    take(self.shards.download(self.number))
+
+    def store(self, entry: bytes, is_urgent: bool) -> bool:
+        cache, key = node_cache(), self.shards.key(self.number)
+        return cache.has(key) or cache.put(key, entry, is_urgent)

@@ -1,0 +1,1 @@
+"""`load_images` and `load_shards`: data sets over the sources, read through the cache."""

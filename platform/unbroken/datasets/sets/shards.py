@@ -1,0 +1,176 @@
+"""`unbroken.load_shards`, and the data sets that it returns."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow
+import torch.distributed as dist
+
+from unbroken.datasets.cache.store import ShardStore
+from unbroken.datasets.order import Indices
+from unbroken.datasets.order.arrangement import Arranged, checked_indices, digest
+from unbroken.datasets.order.windows import InBlocks
+from unbroken.datasets.sources.fields import KEY, Decoder
+from unbroken.datasets.sources.listing import ShardListing, is_tar
+from unbroken.datasets.sources.pixels import checked_channels, height_and_width
+from unbroken.datasets.sources.precomputed import require_finished
+from unbroken.datasets.sources.splits import (
+    GivenSplits,
+    Splits,
+    checked_splits,
+    group_as_given,
+    group_by_name,
+)
+from unbroken.errors import DamagedExampleError, InputError
+from unbroken.storage.location import LocationLike
+from unbroken.wording import counted, did_you_mean, listed, printable, printable_lines
+
+Transform = Callable[[dict[str, Any]], Any]
+
+
+class ShardSet(Arranged[Any]):
+    """The examples of tar or Parquet shards, in their stored order. `load_shards` makes these."""
+
+    fields: tuple[str, ...]
+    """The extensions or columns."""
+
+    fingerprint: str
+    """A hash of the shards' bytes, and of the images' size and channels."""
+
+    def __init__(self, store: ShardStore, decoder: Decoder, transform: Transform | None) -> None:
+        self._store, self._decoder, self._transform = store, decoder, transform
+        self.fields = tuple(store.kinds)
+        self.fingerprint = digest(store.fingerprint, decoder.image_size, decoder.channels)
+        self._arrangement = InBlocks(store.counts, store.block, self.fingerprint)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return list(self._mapped(self._item, checked_indices(indices, len(self), "ShardSet")))
+
+    def column(self, field: str) -> Any:
+        """One field of every example, such as the keys for `Buckets`, before any `transform`.
+
+        A NumPy array if it holds numbers, or else a list, with None where an example lacks it.
+        The first call reads that column of Parquet shards, or the whole of tars, and keeps it.
+        """
+        known = [*self.fields, KEY] if is_tar(self._store.names[0]) else self.fields
+        if field not in known:
+            raise InputError(f"The shards have no field {field!r}.{did_you_mean(field, known)}")
+        stored = self._store.column(field)
+        is_number = pyarrow.types.is_integer(stored.type) or pyarrow.types.is_floating(stored.type)
+        if is_number and not stored.null_count:
+            return stored.to_numpy()
+        values = [self._decoded_or_none(field, value) for value in stored.to_pylist()]
+        return np.array(values) if all(type(value) is int for value in values) else values
+
+    def _decoded_or_none(self, field: str, stored: Any) -> Any:
+        try:
+            return self._decoder(field, stored)
+        except DamagedExampleError:
+            return None
+
+    def _item(self, stored: dict[str, Any]) -> Any:
+        item = {field: self._decoder(field, value) for field, value in stored.items()}
+        return self._transform(item) if self._transform else item
+
+    def _mapped(self, make: Callable[[dict[str, Any]], Any], indices: Indices) -> Iterator[Any]:
+        """`make` of each example's stored values. An error names the example."""
+        store = self._store
+        for index, record in zip(indices.tolist(), store.records(indices), strict=True):
+            stored: dict[str, Any] = {}
+            try:
+                yield make(stored := store.stored_values(record))
+            except DamagedExampleError as error:
+                raise DamagedExampleError(
+                    printable(error.reason), store.describe(index, stored)
+                ) from None
+            except Exception as error:
+                error.add_note(f"The example was {store.describe(index, stored)}.")
+                raise
+
+    def __repr__(self) -> str:
+        shards = counted(len(self._store.names), "shard")
+        return f"<ShardSet of {len(self):,} examples in {shards}: {listed(self.fields)}>"
+
+
+def load_shards(
+    location: LocationLike | None,
+    transform: Transform | None = None,
+    *,
+    splits: GivenSplits | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    raw: Collection[str] = (),
+) -> tuple[ShardSet, ShardSet | None]:
+    """The training and validation examples in WebDataset tars or Parquet files.
+
+    `location` is a folder, a file, a glob or a brace pattern, on a disk, S3 or GCS. An item is a
+    dict by extension or column, passed through `transform`. Images are uint8 C×H×W tensors, scaled
+    and cropped if `image_size` is given. The fields in `raw` are not decoded. `splits` names the
+    shards for "train" and "validation", where their own names do not say. Validation is None if no
+    shard is for that.
+    """
+    if not location:
+        raise InputError("There are no shards to load. Add data=PATH.")
+    if not (transform is None or callable(transform)):
+        raise InputError(f"transform must be a function of an item, not {transform!r:.60}.")
+    size, raw = height_and_width(image_size), [raw] if isinstance(raw, str) else raw
+    checked_channels(channels)
+    listing = ShardListing.of(location)
+    stores = open_stores(listing, checked_splits(splits))
+    if unknown := [field for field in raw if field not in stores[0].kinds]:
+        raise InputError(f"raw names {listed(unknown)}. The shards have {listed(stores[0].kinds)}.")
+
+    def opened(store: ShardStore) -> ShardSet:
+        kinds = {field: kind for field, kind in store.kinds.items() if field not in raw}
+        return ShardSet(store, Decoder(kinds, size, channels), transform)
+
+    train, *validation = map(opened, stores)
+    counts = [
+        f"{len(s):,} in {counted(len(s._store.names), 'shard')}" for s in (train, *validation)
+    ]
+    validates = f"{counts[1]} for validation" if validation else "none for validation"
+    summary = f"Examples in {listing}: {counts[0]} for training, {validates}, with "
+    announce(
+        f"{summary}{listed(train.fields, 12)}.",
+        listing.notes + uneven_fields(stores[0], train.fields),
+    )
+    return train, validation[0] if validation else None
+
+
+def open_stores(listing: ShardListing, splits: Splits | None) -> list[ShardStore]:
+    """The training shards and, if there are any, the validation shards."""
+    require_finished(listing)
+    root, names = str(listing), list(listing.stamps)
+    groups = (
+        group_as_given(root, names, splits) if splits else group_by_name(root, names, listing.notes)
+    )
+    folders = sorted({name.rpartition("/")[0] or "." for name in groups[0] if not is_tar(name)})
+    if len(folders) > 1 and not splits:
+        listing.notes.append(
+            f"The Parquet files in {listed(folders)} of {root} are read as one set, and the "
+            "folders' names as no column. If those are versions of it, name one."
+        )
+    stores = [ShardStore(listing.folder, {n: listing.stamps[n] for n in group}) for group in groups]
+    for store in stores:
+        if not store.size:
+            raise InputError(f"There are no examples in {listed(store.names)} of {root}.")
+    return stores
+
+
+def uneven_fields(store: ShardStore, fields: Sequence[str]) -> list[str]:
+    counts = [(field, store.field_counts[field]) for field in fields]
+    uneven = [f"{count:,} have {field}" for field, count in counts if count < store.size]
+    return [f"Of the {store.size:,} training examples, only {listed(uneven)}."] if uneven else []
+
+
+def announce(summary: str, notes: Sequence[str]) -> None:
+    """Say what was understood. File names may hold terminal escape codes."""
+    if dist.is_initialized() and dist.get_rank():  # every worker loads the same data
+        return
+    for line in (summary, *(f"Warning: {note}" for note in notes)):
+        print(printable_lines(line), file=sys.stderr, flush=True)

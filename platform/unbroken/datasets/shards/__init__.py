@@ -1,1 +1,0 @@
-"""Reading tar and Parquet shards where they lie, a block at a time."""
