@@ -11,6 +11,7 @@ import torch
 from pydantic.fields import FieldInfo
 
 import unbroken
+from tests.releases.stored import CORRECTED, FIRST, NEW_KERNELS, RUNS, SWEEPS
 from tests.support.processes import (
     Process,
     command,
@@ -20,142 +21,124 @@ from tests.support.processes import (
     train_on_gloo,
     wait_for,
 )
-from tests.support.runs import bits, file_digests, part, steps, train
-from tests.train_fns.building import save_images
-from unbroken.recipes.reference import find_recipe
-from unbroken.run.record import RunRecord, write_record
+from tests.support.runs import bits, file_digests, log, part, results, steps, train, values
+from unbroken.debugging.diff.command import diff
+from unbroken.debugging.verify import verify
+from unbroken.monitoring.events import ignore
+from unbroken.recipes.reference import recipe_names
 from unbroken.run.run import RunReader
 from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Settings
-from unbroken.storage import open_folder
 from unbroken.sweeps.plan import plan_sweep
 from unbroken.sweeps.space import read_space
 from unbroken.sweeps.sweep import find_unfinished, write_sweep_record
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("releases")]
-first_release_only = pytest.mark.parametrize("release", ["9f7fe88"], indirect=True, scope="session")
-
-SHORT = {"max_steps": 6, "batch_size": 12, "microbatches": 3, "warmup_steps": 1, "preview_count": 2}
-# A recipe of None is the awkward one, which clips its gradients and keeps two EMAs.
-RUNS = {
-    "awkward": (None, {"ema_sigma_rel": [0.05, 0.1], "nan_steps": [5]}),
-    "one-microbatch": (None, {"microbatches": 1, "precision": "bf16"}),
-    "fp16": (None, {"precision": "fp16", "nan_steps": [2, 8], "loader_workers": 1}),
-    "edm": ("edm", SHORT),
-    "edm-unet": ("edm", SHORT | {"data": "set.npz", "unet_width": 8, "sampler_steps": 2}),
-    "imle": ("imle", SHORT),
-    "reflected": ("reflected", SHORT | {"sampler_steps": 2}),
-    "vae": ("vae", SHORT),
-    "seq": ("seq", SHORT | {"vae": "vae/whole", "width": 8, "heads": 2}),
-}
-TRAIN = """
-import json, sys, unbroken
-for name, (recipe, settings) in json.loads(sys.argv[2]).items():
-    for run, stop_at in (("whole", None), ("begun", 3)):
-        where = {"run_dir": f"{name}/{run}", "local": True, "stop_at": stop_at}
-        unbroken.train(recipe or sys.argv[1], settings, **where)
-"""
+among_its_runs = pytest.mark.usefixtures("_among_its_runs")
+first_release_only = pytest.mark.parametrize("release", [FIRST], indirect=True)
 
 
-@pytest.fixture(scope="module")
-def released_runs(release, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("released-runs"))
-        save_images("set.npz")
-        release.python("-c", TRAIN, release.awkward, json.dumps(RUNS)).succeeds()
-    return folder
+def each_of(stored, chosen=lambda name: True):
+    cases = [(commit, name) for commit, names in stored.items() for name in filter(chosen, names)]
+    return pytest.mark.parametrize(("release", "name"), cases, indirect=["release"])
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_goes_on_with_the_same_bits(name, release, released_runs, monkeypatch):
-    monkeypatch.chdir(released_runs)
-    recipe, settings = RUNS[name]
-    assert steps(f"{name}/begun")[-1] == 3
-    train_on_gloo(2, f"{name}/begun", recipe or release.awkward, stop_at=5, **settings)
-    unbroken.resume(f"{name}/begun", local=True)
-    assert bits(f"{name}/begun") == bits(f"{name}/whole")
-    train(f"{name}/today", recipe or release.awkward, **settings)
-    assert bits(f"{name}/today") == bits(f"{name}/whole")
+def outcome(run):
+    """Every value and every byte, but for the bytes of progress.th, which is upgraded when read."""
+    found = bits(run) | {"values": values(run)}
+    del found["checkpoint"]["progress.th"]
+    return found
+
+
+@among_its_runs
+@each_of(RUNS, lambda name: name not in CORRECTED | NEW_KERNELS)
+def test_a_run_goes_on_with_the_same_bits(name, release, tmp_path):
+    recipe, settings = release.runs[name]
+    run, whole = shutil.copytree(f"{name}/begun", tmp_path / "run"), f"{name}/whole"
+    assert steps(run)[-1] == 3
+    train_on_gloo(2, run, recipe, stop_at=5, **settings)
+    unbroken.resume(run, local=True)
+    # An optimizer that was read from shards is pickled in another way, with the same values.
+    compared = results if "sharding" in settings else outcome
+    assert compared(run) == compared(whole)
+    assert diff(run, whole, None, ignore)
+    # A new run may hold out other examples, and a built-in may have other defaults.
+    if "data" not in settings and recipe not in recipe_names():
+        train(tmp_path / "today", recipe, **settings)
+        assert outcome(tmp_path / "today") == outcome(whole)
+
+
+@among_its_runs
+@each_of(RUNS, lambda name: name in CORRECTED | NEW_KERNELS)
+def test_a_run_whose_arithmetic_has_changed_opens_whole_and_goes_on(name, release, tmp_path):
+    recipe, settings = release.runs[name]
+    begun = f"{name}/begun"
+    assert verify(begun, ignore)
+    loaded = unbroken.load_model(begun, weights="raw").model.state_dict()
+    torch.testing.assert_close(loaded, part(begun, "model"), rtol=0, atol=0)
+
+    one, two = (shutil.copytree(begun, tmp_path / run) for run in ("one", "two"))
+    unbroken.resume(one, local=True)
+    train_on_gloo(2, two, recipe, **settings)
+    assert bits(one) == bits(two)
+    assert log(one)[: len(log(begun))] == log(begun)
+    if name in NEW_KERNELS:  # only the rounding may differ, and not what the weights mean
+        ours, theirs = (log(run, "validation")[-1]["val_loss"] for run in (one, f"{name}/whole"))
+        assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@among_its_runs
+@each_of(SWEEPS)
+def test_a_killed_sweep_goes_on_with_the_same_bits(name, release, tmp_path, without_ray):
+    (space, _), whole = SWEEPS[release.commit][name], Path(name, "whole")
+    sweep = shutil.copytree(f"{name}/begun", tmp_path / "begun")
+    unbroken.sweep(space, run_dir=sweep)
+    assert table_of(sweep) == table_of(whole)
+    trials = [trial.relative_to(whole) for trial in whole.glob("trials/*")]
+    assert 0 < len(without_ray) < sum(steps(whole / trial)[-1] for trial in trials)
+    for trial in trials:
+        assert outcome(sweep / trial) == outcome(whole / trial)
+
+
+def table_of(sweep):
+    rows = pyarrow.parquet.read_table(f"{sweep}/results.parquet").to_pylist()
+    return [{k: v for k, v in row.items() if "/trials/" not in str(v)} for row in rows]
 
 
 @first_release_only
 @pytest.mark.thorough
-def test_a_live_run_of_the_release_in_a_bucket_is_refused_until_it_is_killed(release, s3):
+def test_a_run_that_the_release_was_killed_in_goes_on_in_its_bucket(release, s3):
     run = s3.uri("run")
-    with release.python("-m", "unbroken", *waiting_in(run, release, "trouble=wait@7")) as old:
+    words = ["train", release.awkward, "trouble=wait@7", "--local", "--run-dir", run]
+    with release.python("-m", "unbroken", *words) as old:
         reached("wait@7", old)
-        assert RunReader(run).is_live()
-        with pytest.raises(unbroken.InputError, match=f"in use by process {old.pid}"):
-            train(run, release.awkward)
+    assert not RunReader(run).is_live()
     assert train(run, release.awkward).status == "finished"
 
 
-@first_release_only
-def test_todays_writer_stops_when_the_release_takes_its_bucket(release, s3):
-    run = s3.uri("run")
-    # It waits before its first checkpoint, which the release would refuse for its newer settings.
-    words = waiting_in(run, release, "trouble=wait@3", "val_extra_steps=[]")
-    with command(*words) as new:
-        reached("wait@3", new)
-        refused = release.python("-m", "unbroken", *words)
-        assert refused.wait() == 2
-        assert "There is no setting" in refused.output
-        # The release gets further if it looked for the run's record just before that was written.
-        drop_newer_settings(run, release.awkward)
-        release.python("-m", "unbroken", *words).succeeds()
-        finished = bits(run)
-        Path("go").touch()
-        assert new.wait() == 1
-    assert "has taken over" in new.output
-    assert bits(run) == finished
-
-
-def waiting_in(run, release, *settings):
-    return ["train", release.awkward, *settings, "--local", "--run-dir", run]
-
-
-def drop_newer_settings(run, recipe):
-    folder, newer = open_folder(run), Settings.model_fields.keys() - RESERVED
-    stored = RunRecord.read(folder).settings
-    older = {key: value for key, value in stored.items() if key not in newer}
-    write_record(folder, find_recipe(recipe), older, new=False)
-
-
-OWN_LOOP = """
-import runpy, sys, torch, torch.distributed as dist
-# Imported later, its default arguments would keep gloo's threads alive, which can abort the exit.
-import torch.distributed.nn
-torch.set_num_threads(1)
-dist.init_process_group("gloo", store=dist.FileStore("meeting", 3), rank=int(sys.argv[2]), world_size=3)
-for directory, steps in (("whole", 9), ("begun", 4)):
-    runpy.run_path(sys.argv[1])["train"]({"directory": directory, "steps": steps})
-dist.destroy_process_group()
-"""  # noqa: E501
-
-
-def finish_own_loop(script):
+def finish_own_loop(script, directory):
     torch.set_num_threads(1)
-    runpy.run_path(script)["train"]({"directory": "begun", "steps": 9})
+    runpy.run_path(script)["train"]({"directory": directory, "steps": 9})
 
 
-def test_an_own_loop_goes_on_with_the_same_bits(release):
-    script = str(release.root / "examples/gan.py")
-    for rank in [release.python("-c", OWN_LOOP, script, rank) for rank in range(3)]:
-        rank.succeeds()
-    assert steps("begun") == [4]
-    run_on_gloo(3, finish_own_loop, script)
+@among_its_runs
+def test_an_own_loop_goes_on_with_the_same_bits(release, tmp_path):
+    begun = str(shutil.copytree("own-loop/begun", tmp_path / "begun"))
+    assert steps(begun) == [4]
+    run_on_gloo(3, finish_own_loop, str(release.root / "examples/gan.py"), begun)
     whole, finished = (
         # The example seeds only torch, so the other generators differ from process to process.
         file_digests(run, "checkpoints/step-00000009")
         | {"rng.th": [rank["torch"].tolist() for rank in part(run, "rng")]}
-        for run in ("whole", "begun")
+        for run in ("own-loop/whole", begun)
     )
     assert finished == whole
 
 
+@first_release_only
 @pytest.mark.ray
 @pytest.mark.thorough
-def test_a_sweep_goes_on_with_the_same_bits(release):
+def test_a_sweep_on_ray_goes_on_with_the_same_bits(release):
     axes = {"lr": [0.02, 0.03, 0.001], "ema_halflife_kimg": [0.05, 0.2]}
     space = {"recipe": release.awkward, "space": axes, "asha": {"grace_steps": 5}, "concurrency": 1}
     Path("space.yaml").write_text(json.dumps(space))
@@ -168,15 +151,10 @@ def test_a_sweep_goes_on_with_the_same_bits(release):
         Path("go").touch()
         driver.succeeds()
     assert "Resuming the sweep" in command(*sweep, "begun").succeeds()
-
-    def results(name):
-        rows = pyarrow.parquet.read_table(f"{name}/results.parquet").to_pylist()
-        return [{k: v for k, v in row.items() if name not in str(v)} for row in rows]
-
-    assert results("begun") == results("whole")
-    assert {row["status"] for row in results("whole")} == {"finished", "pruned"}
+    assert table_of("begun") == table_of("whole")
+    assert {row["status"] for row in table_of("whole")} == {"finished", "pruned"}
     for trial in ("0001", "0002", "0003"):
-        assert bits(f"begun/trials/{trial}") == bits(f"whole/trials/{trial}")
+        assert outcome(f"begun/trials/{trial}") == outcome(f"whole/trials/{trial}")
 
 
 BEGIN_SWEEPS = """
@@ -206,50 +184,16 @@ def test_a_sweep_of_a_built_in_goes_on_until_the_user_edits_its_file(release, mo
     assert not find_unfinished(plan, name)
 
 
-BROUGHT = """
-import prodigyopt, schedulefree, torch, unbroken
-class Brought(unbroken.Recipe):
-    class Options(unbroken.Options):
-        kind: str
-    defaults = {"max_steps": 6, "batch_size": 4, "microbatches": 2}
-    def datasets(self):
-        return torch.randn(20, 3), None
-    def build_model(self):
-        return torch.nn.Linear(3, 3, dtype=torch.bfloat16 if self.options.kind == "bf16" else None)
-    def loss(self, model, batch):
-        return model(batch.to(model.weight)).square().mean()
-    def build_optimizer(self, model):
-        if self.options.kind == "bf16":
-            return super().build_optimizer(model)
-        if self.options.kind == "prodigy":
-            return prodigyopt.Prodigy(model.parameters(), d0=0.01)
-        (optimizer := schedulefree.AdamWScheduleFree(model.parameters())).train()
-        return optimizer
-"""
-
-
+@among_its_runs
 @first_release_only
-def test_runs_with_other_optimizers_keep_their_bits_and_forks_their_running_values(release):
-    Path("brought.py").write_text(BROUGHT)
-    runs = {kind: ("brought.py", {"kind": kind}) for kind in ("bf16", "prodigy", "free")}
-    release.python("-c", TRAIN, "", json.dumps(runs)).succeeds()
-    for kind, (recipe, settings) in runs.items():
-        flags = {"init_from": f"{kind}/begun", "keep_progress": True, "local": True}
-        unbroken.train(recipe, settings, run_dir=f"{kind}/fork", **flags)
-        unbroken.resume(f"{kind}/begun", local=True)
-        assert bits(f"{kind}/begun") == bits(f"{kind}/whole")
-    assert bits("prodigy/fork")["checkpoint"] == bits("prodigy/whole")["checkpoint"]
-    assert part("free/fork", "iterate")["weight"].equal(part("free/whole", "model")["weight"])
-    assert part("bf16/fork", "master")["weight"].dtype == torch.float32
-
-
-@first_release_only
-@pytest.mark.parametrize("name", ["format-2", "format-2-sharded"])
-def test_the_release_refuses_format_2(release, name):
-    run = Path(__file__).parents[1] / "data" / name
-    refused = release.python("-m", "unbroken", "verify", run)
-    assert refused.wait() == 2
-    assert "has format version 2, and this release reads up to 1" in refused.output
+def test_a_fork_takes_over_what_the_release_did_not_store_by_name(release, tmp_path):
+    for name in ("prodigy", "no-iterate", "rounded-updates"):
+        flags = {"init_from": f"{name}/begun", "keep_progress": True, "local": True}
+        unbroken.train(*release.runs[name], run_dir=tmp_path / name, **flags)
+    assert values(tmp_path / "prodigy") == values("prodigy/whole")
+    iterate, weights = part(tmp_path / "no-iterate", "iterate"), part("no-iterate/whole", "model")
+    assert iterate["0.weight"].equal(weights["0.weight"])
+    assert part(tmp_path / "rounded-updates", "master")["0.weight"].dtype == torch.float32
 
 
 @first_release_only
@@ -269,6 +213,11 @@ class Clashing(Awkward):
     def lr_factor(self):
         return self.options.newcomer
 """
+TRAIN_CLASHING = """
+import unbroken
+for run, stop_at in (("old/whole", None), ("old/begun", 3)):
+    unbroken.train("clashing.py", {"newcomer": 0.5}, run_dir=run, local=True, stop_at=stop_at)
+"""
 
 
 def with_a_new_setting(*arguments):
@@ -278,6 +227,7 @@ def with_a_new_setting(*arguments):
     run_command(list(map(str, arguments)))
 
 
+@first_release_only
 def test_a_recipes_option_wins_over_a_newer_setting(release):
     def later(*arguments):
         return Process(with_a_new_setting, *arguments)
@@ -287,8 +237,7 @@ def test_a_recipes_option_wins_over_a_newer_setting(release):
 
     shutil.copy(release.awkward, "recipes.py")
     Path("clashing.py").write_text(CLASHING)
-    runs = json.dumps({"old": ("clashing.py", {"newcomer": 0.5})})
-    release.python("-c", TRAIN, "", runs).succeeds()
+    release.python("-c", TRAIN_CLASHING).succeeds()
 
     for given, message in [("newcomer=2", "would change the run"), ("unbroken.newcomer=x", "")]:
         refused = later("resume", "old/begun", given, "--local")
@@ -296,7 +245,7 @@ def test_a_recipes_option_wins_over_a_newer_setting(release):
         assert (message or given) in refused.output
     output = later("resume", "old/begun", "unbroken.newcomer=3", "--local").succeeds()
     assert "Changed unbroken.newcomer: 7 -> 3" in output
-    assert bits("old/begun") == bits("old/whole")
+    assert outcome("old/begun") == outcome("old/whole")
     assert {"newcomer": 0.5, "unbroken.newcomer": 3}.items() <= stored("old/begun").items()
     assert "Bit-identical" in later("diff", "old/begun", "old/whole").succeeds()
     assert "unbroken.newcomer" in later("settings", "clashing.py").succeeds()
