@@ -17,16 +17,27 @@ shift
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 before=$(unbroken status "$run_dir" --json 2>/dev/null)
 
-# One torchrun on each node. It passes SLURM's signal on, and gives the workers 280 s to save.
-srun --kill-on-bad-exit=0 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
+# One torchrun on each node. It would kill its workers 30 s after a signal, which may be too soon
+# for a save. So it ignores SLURM's signals, and the shell passes them to the workers.
+on_each_node='
+    (trap "" USR1 TERM; exec torchrun --signals-to-handle=SIGHUP --node-rank="$SLURM_NODEID" "$@") &
+    agent=$!
+    for signal in USR1 TERM; do trap "kill -$signal \$(pgrep -P $agent)" $signal; done
+    while kill -0 $agent 2>/dev/null; do wait $agent; done  # a signal ends a wait early
+    wait $agent
+'
+
+# Some versions of srun do not take --cpus-per-task from the job. --wait ends the other nodes five
+# minutes after the first has ended: they have time to save, and do not wait for it for hours.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit=0 --wait=300 \
+    bash -c "$on_each_node" torchrun \
     --nnodes="$SLURM_NNODES" --nproc-per-node="$SLURM_GPUS_ON_NODE" \
     --master-addr="$first_node" --master-port=$((20000 + SLURM_JOB_ID % 10000)) \
-    --signals-to-handle=SIGUSR1,SIGTERM,SIGINT --shutdown-timeout=280 \
     -m unbroken train "$@" --run-dir "$run_dir"
 status=$?
 
-# torchrun exits with 1 after any signal, so ask the run how it ended. If nothing has changed,
-# this job failed before it could train, and another would too.
+# torchrun exits with 1 whenever a worker's status is not 0, so ask the run how it ended. If
+# nothing has changed, this job failed before it could train, and another would too.
 after=$(unbroken status "$run_dir" --json)
 if [[ $status != 0 && $after == *'"state": "stopped"'* && $after != "$before" ]]; then
     scontrol requeue "$SLURM_JOB_ID"

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import unbroken
@@ -17,15 +18,32 @@ from tests.support.processes import Process, reached, run_command, wait_for
 from tests.support.runs import AWKWARD, bits
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm.sbatch"
+# Like srun, it gives a task one CPU unless told otherwise. A second of --wait takes a hundredth.
 SRUN = """#!/bin/bash
-shift
+export TASK_CPUS=1
+while [[ $1 == --* ]]; do
+    case $1 in
+        --cpus-per-task=*) TASK_CPUS=${1#*=} ;;
+        --wait=*) patience=$((${1#*=} / 100)) ;;
+    esac
+    shift
+done
 for node in 0 1; do
     SLURM_NODEID=$node "$@" &
     echo $! >> tasks
 done
-status=0
+wait -n
+status=$?
+if [[ $patience && $HURRY ]]; then sleep $patience; kill $(jobs -p); fi
 for task in $(tail -n 2 tasks); do wait $task || status=$?; done
 exit $status
+"""
+# With the flags of torch 2.11. Node 0 fails, and node 1 has a worker that would wait for ever.
+TORCHRUN = """#!/bin/bash
+if [[ $* == *--shutdown-timeout* ]]; then exit 2; fi
+echo "$SLURM_NODEID has $TASK_CPUS CPUs"
+if [[ $SLURM_NODEID == 0 ]]; then exit 1; fi
+env --default-signal sleep 1000
 """
 SCONTROL = """#!/bin/bash
 if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$@" >> requests; fi
@@ -44,16 +62,28 @@ def as_rank(variables, function, *arguments):
 
 
 @contextlib.contextmanager
-def ranks(size, function, *arguments):
-    """With torchrun's variables, but without its seconds of start-up."""
-    shared = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
-    shared["MASTER_PORT"] = str(free_port())
+def agents_store():
+    """Yields a function that starts a rank as torchrun would, without its seconds of start-up."""
+    port = str(free_port())
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(Process(host_store, shared["MASTER_PORT"]))
+        store = stack.enter_context(Process(host_store, port))
         wait_for(lambda: store.output, unless_dead=store)
-        shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        own = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size))
-        yield [stack.enter_context(Process(as_rank, shared | v, function, *arguments)) for v in own]
+
+        def start(rank, size, function, *arguments, restarts=0):
+            variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size}
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            variables |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": True}
+            variables |= {"TORCHELASTIC_RESTART_COUNT": restarts}
+            variables = {name: str(value) for name, value in variables.items()}
+            return stack.enter_context(Process(as_rank, variables, function, *arguments))
+
+        yield start
+
+
+@contextlib.contextmanager
+def ranks(size, function, *arguments):
+    with agents_store() as start:
+        yield [start(rank, size, function, *arguments) for rank in range(size)]
 
 
 def host_store(port):
@@ -101,6 +131,25 @@ def test_bad_input_ends_every_rank(setting, message):
     assert not Path("runs").exists()
 
 
+def test_restarted_ranks_find_each_other_whatever_their_counts_and_the_stores_old_keys():
+    with agents_store() as start:
+        for name, counts in (("first", (0, 0)), ("second", (0, 1)), ("third", (0, 0))):
+            arguments = ["train", "recipes.py", f"{name}=1"]  # only rank 0 finds that it is unknown
+            group = [start(r, 2, run_command, arguments, restarts=n) for r, n in enumerate(counts)]
+            assert [(each.wait(100), name in each.output) for each in group] == [(2, True)] * 2
+
+
+def test_a_rank_that_waits_for_a_rank_0_which_was_restarted_fails_and_can_join_again():
+    Path("fatal.py").write_text("import os; os._exit(9)")
+    with agents_store() as start:
+        old, waiting = (start(rank, 2, run_command, ["train", "fatal.py"]) for rank in (0, 1))
+        assert old.wait() == 9
+        arguments = ["train", "recipes.py", "lr=fast"]
+        new = start(0, 2, run_command, arguments)
+        assert (waiting.wait(100), "Rank 0 has been restarted" in waiting.output) == (1, True)
+        assert [start(1, 2, run_command, arguments).wait(100), new.wait(100)] == [2, 2]
+
+
 def on_its_own():
     unbroken.train("recipes.py", run_dir=f"run-{os.environ['RANK']}", local=True)
 
@@ -121,20 +170,36 @@ def test_torchrun_restarts_a_killed_rank(unbroken_bits):
     assert bits("run") == unbroken_bits
 
 
-@pytest.mark.thorough
-def test_the_sbatch_example_saves_at_the_signal_and_queues_itself_again(unbroken_bits):
-    for name, script in (("srun", SRUN), ("scontrol", SCONTROL)):
+def slurm_job(**programs):
+    """The environment of a job on two nodes, with shell scripts in the place of some programs."""
+    for name, script in {"srun": SRUN, "scontrol": SCONTROL, **programs}.items():
         Path(name).write_text(script)
         Path(name).chmod(0o755)
     job = str(next(port for port in iter(free_port, 0) if port < 30000))  # it gives the port
     path = os.pathsep.join([str(Path.cwd()), str(Path(sys.executable).parent), os.environ["PATH"]])
-    slurm = {"SLURM_JOB_ID": job, "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "PATH": path}
+    nodes = {"SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "SLURM_CPUS_PER_TASK": "64"}
+    return {"SLURM_JOB_ID": job, "PATH": path, **nodes}
+
+
+def test_the_sbatch_example_passes_on_its_cpus_and_ends_when_a_node_has_failed():
+    slurm = slurm_job(torchrun=TORCHRUN, unbroken="#!/bin/bash") | {"HURRY": "yes"}
+    with Process(os.execvpe, "bash", ["bash", SBATCH, "run", "edm"], os.environ | slurm) as job:
+        assert job.wait(100) != 0
+        assert sorted(re.findall(r"(\d) has 64 CPUs", job.output)) == ["0", "1"]
+    assert not Path("requests").exists()
+
+
+@pytest.mark.thorough
+def test_the_sbatch_example_saves_at_the_signal_and_queues_itself_again(unbroken_bits):
+    # A torchrun that took the signal would now kill its workers at once, before they have saved.
+    slurm = slurm_job() | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}
     script = ["bash", SBATCH, "run", "recipes.py", "trouble=wait@7"]
 
     with Process(os.execvpe, "bash", script, os.environ | slurm) as first:
         reached("wait@7", first)
-        for task in Path("tasks").read_text().split():
-            os.kill(int(task), signal.SIGUSR1)
+        tasks = [psutil.Process(int(task)) for task in Path("tasks").read_text().split()]
+        for process in (*tasks[1].children(), *tasks):  # some clusters signal torchrun too
+            process.send_signal(signal.SIGUSR1)
         wait_for(lambda: "Stopping after" in first.output, unless_dead=first)
         Path("go").touch()
         first.succeeds()
@@ -143,5 +208,5 @@ def test_the_sbatch_example_saves_at_the_signal_and_queues_itself_again(unbroken
         assert refused.wait() == 1
     with Process(os.execvpe, "bash", script, os.environ | slurm) as second:
         assert "Resuming at step 7 of 14 on 2 workers" in second.succeeds()
-    assert Path("requests").read_text() == f"requeue {job}\n"
+    assert Path("requests").read_text() == f"requeue {slurm['SLURM_JOB_ID']}\n"
     assert bits("run") == unbroken_bits
