@@ -55,7 +55,7 @@ def peak_bytes(function, *arguments):
 
 
 def test_the_manual_states_every_limit():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/guarantees.md").read_text()
     for limit in vars(limits).values():
         assert not isinstance(limit, limits.Limit) or f"| {limit.most:,} " in page, limit
 

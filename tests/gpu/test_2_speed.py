@@ -1,4 +1,4 @@
-"""These record figures, and pass whatever the figures are. docs/speed.md has the targets."""
+"""These record figures, and pass whatever the figures are."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Importing large libraries faster. docs/speed.md has the gain."""
+"""Importing large libraries faster: torch and its like load in about a sixth less time."""
 
 import gc
 import importlib

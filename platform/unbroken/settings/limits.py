@@ -1,4 +1,4 @@
-"""The limits on input, which docs/limits.md states. Each lies far above real use."""
+"""The limits on input, which docs/guarantees.md states. Each lies far above real use."""
 
 import zipfile
 from typing import NamedTuple
