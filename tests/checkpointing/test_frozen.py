@@ -14,7 +14,6 @@ from tests.debugging.conftest import unbroken as cli  # noqa: F401
 from tests.support.processes import train_on_gloo
 from tests.support.runs import all_files, bits, file_digests, part, path_of, train
 from unbroken.checkpointing import frozen, reader
-from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.staging import Staging
 from unbroken.determinism.digests import digest, leaves
 from unbroken.determinism.randomness import CPU
@@ -70,20 +69,15 @@ def test_the_state_is_the_same_and_the_frozen_weights_are_in_one_file(both):
     assert whole._metadata == part("always", "model")._metadata
 
 
-def test_only_what_needs_it_is_format_2(both):
+def test_only_save_frozen_once_keeps_weights_apart(both):
     def stored(path):
         return json.loads(Path(path, "step-00000004/manifest.json").read_text())
 
     for folder in ("checkpoints", "snapshots"):
-        assert stored(f"once/{folder}")["format_version"] == 2
-        assert stored(f"always/{folder}")["format_version"] == 1
-        assert "frozen" not in stored(f"always/{folder}")
+        once, always = stored(f"once/{folder}"), stored(f"always/{folder}")
+        assert once["format_version"] == always["format_version"] == 2
+        assert (bool(once["frozen"]), always["frozen"]) == (True, None)
     assert not Path("always/frozen").exists()
-    manifest = RunReader("always").checkpoints.manifest(4)
-    for file in ("opt2.th", "opt10.th", "master.th", "iterate.th"):
-        files = manifest.files | {file: manifest.files["opt.th"]}
-        assert manifest.model_copy(update={"files": files}).format_version == 2
-        assert Manifest(step=1, files=files).format_version == 1  # a Checkpointer's own names
 
 
 def test_a_stored_run_of_format_2_opens_whole_and_goes_on():

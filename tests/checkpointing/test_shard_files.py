@@ -109,7 +109,6 @@ def test_the_shares_come_back_as_the_whole_state(workers):
     assert model["tied"] is model["again"]
     assert model["conv"].stride() == state["model"]["conv"].stride()
     assert model._metadata == state["model"]._metadata
-    assert checkpoint.manifest.format_version == 2
 
 
 def test_the_library_opens_a_shard_and_a_tied_weight_is_in_it_once():

@@ -21,7 +21,6 @@ from tests.support.runs import (
     train,
     values,
 )
-from unbroken.checkpointing.manifest import Manifest
 from unbroken.determinism.digests import digest, joint_digest, leaves
 from unbroken.interop.init_from.lineage import InitOptions
 from unbroken.launch.options import LaunchOptions
@@ -59,7 +58,7 @@ def test_every_kept_checkpoint_has_the_values_of_an_unsharded_run(both):
     assert results("sharded") == results("whole")
     for reader in (RunReader("sharded").checkpoints, RunReader("sharded").snapshots):
         manifest = reader.manifest(14)
-        assert (manifest.format_version, sorted(manifest.shards)) == (2, [0, 1, 2])
+        assert sorted(manifest.shards) == [0, 1, 2]
     assert [name for name in all_files("sharded") if "unfinished" in name] == []
 
 
@@ -186,18 +185,3 @@ def test_frozen_weights_are_stored_once():
     assert len(RunReader("run").folder.list("frozen")) == 1
     for shard in Path("run").rglob("*.safetensors"):
         assert b"base.weight" not in shard.read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("settings", "version"),
-    [
-        ({"sharding": "optimizer"}, 1),
-        ({"sharding": "model"}, 2),
-        ({"unbroken.parallel.sharding": "model", "sharding": 3}, 2),
-        ({"unbroken.parallel.sharding": "none", "sharding": "model"}, 1),
-    ],
-)
-def test_one_workers_checkpoint_of_a_sharded_model_has_format_2(finished, settings, version):
-    manifest = RunReader(finished / "whole").checkpoints.manifest(14)
-    details = manifest.run_details.model_copy(update={"settings": settings})
-    assert Manifest(step=14, files=manifest.files, details=details).format_version == version

@@ -267,7 +267,7 @@ def test_a_lost_record_is_damage(unbroken, run, also):
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-00000005/manifest.json"])
 def test_a_newer_format_is_not_damage(unbroken, run, file):
-    edit(run / file, '"format_version": 1', '"format_version": 4')
+    edit(run / file, '"format_version": ', '"format_version": 4')
     commit("z", model=1)
     Path("z/config.yaml").write_text("lr: 1")  # of a user's own loop, which has no run.json
     status, output = unbroken("verify", ".")

@@ -375,7 +375,7 @@ def test_a_folder_of_models_and_what_may_be_wrong_with_shards():
         unbroken.export("pipe/vae", "out.pt")
 
 
-def test_a_folder_that_the_first_release_opened_gives_the_same_file():
+def test_a_bin_or_ckpt_file_counts_only_if_there_is_nothing_else():
     Path("old/other").mkdir(parents=True)
     safetensors.torch.save_file((model := network()).state_dict(), "old/net.safetensors")
     for name in ("pytorch_model.bin", "last.ckpt", "other/pytorch_model.bin"):

@@ -55,8 +55,13 @@ def test_the_typed_records_keep_all_that_format_1_stores():
     attempts = list(home.rglob("attempts/*.json"))
     assert len(manifests) * len(attempts) > 0
     for path in manifests:
-        again = Manifest.decode(path.read_bytes(), str(path)).encode()
-        assert json.loads(again) == json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes())
+        again = json.loads(Manifest.decode(path.read_bytes(), str(path)).encode())
+        assert stored.pop("details").items() <= again["details"].items()
+        assert {key for key in stored if stored[key] != again[key]} == {
+            "format_version",
+            "checksum",
+        }
     for path in attempts:
         attempt = RunReader(path.parents[1]).attempts()[int(path.stem) - 1]
         assert attempt.model_dump(mode="json", exclude_unset=True) == json.loads(path.read_bytes())

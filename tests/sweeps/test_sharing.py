@@ -280,8 +280,12 @@ def test_init_from_that_does_not_fit_is_refused_before_any_trial():
     assert not Path("sweep").exists()
 
 
-def test_a_python_space_keeps_a_variable_of_its_own_called_replicates():
-    text = f"recipe = {AWKWARD!r}\nreplicates = 2\nspace = {{'seed': range(replicates)}}"
-    Path("own.py").write_text(text)
-    Path("key.py").write_text(text.replace("'seed': range(replicates)", "'lr': [1, 2]"))
-    assert [len(unbroken.sweep(s, dry_run=True).rows) for s in ("own.py", "key.py")] == [2, 4]
+def test_a_python_space_has_every_key_as_a_variable():
+    def rows(*lines):
+        Path("space.py").write_text("\n".join([f"recipe = {AWKWARD!r}", *lines]))
+        return unbroken.sweep("space.py", dry_run=True).rows
+
+    assert len(rows("replicates = 2", "space = {'lr': [1, 1 / replicates]}")) == 4
+    assert len(rows("count = 2", "space = {'seed': range(count)}")) == 2
+    with pytest.raises(unbroken.InputError, match="Did you mean 'replicates'"):
+        rows("replicate = 2", "space = {'lr': [1, 2]}")

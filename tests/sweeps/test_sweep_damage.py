@@ -56,6 +56,15 @@ def test_the_record_is_written_again_only_by_the_sweeps_own_command(content):
         assert f"{name} is damaged" in findings()
 
 
+def test_a_stored_sweep_keeps_a_default_that_a_release_has_changed():
+    sweep()
+    grown = sweep(lr=[0.01, 0.0001, 0.03, 0.003, 0.00001])  # by the record that was just written
+    runs = {unbroken.open_run(row["run_dir"]).settings["precision"] for row in grown.rows}
+    assert (len(trials()), runs) == (5, {"fp32"})
+    with pytest.raises(unbroken.InputError, match="precision: fp32 -> bf16"):
+        sweep(precision="bf16")
+
+
 def test_lost_records_of_trials_come_back_with_their_rungs():
     before = trials()
     (SWEEP / "ledger/0001.json").unlink()

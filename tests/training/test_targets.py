@@ -76,15 +76,6 @@ def test_a_run_that_began_without_it_keeps_its_bits(monkeypatch, capsys):
     assert "began without count_targets()" in capsys.readouterr().err
 
 
-def test_methods_that_only_share_a_hooks_name_are_left_alone():
-    class Older(Uncounted):
-        def count_targets(self, labels, ignored): ...
-
-        def build_phases(self): ...
-
-    assert train("run", Older).metrics == train("plain", Uncounted).metrics
-
-
 @pytest.mark.parametrize("answer", [None, -1, torch.ones(2), float("nan")], ids=str)
 def test_a_bad_count_is_refused(answer):
     class Miscounted(Uncounted):

@@ -10,15 +10,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer, f
 
 from unbroken.checkpointing.metrics import Plateau
 from unbroken.errors import DamageError, InputError, newer_format
-from unbroken.settings.config import PREFIX
 from unbroken.settings.course import Position
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2  # the newest that this release reads
+FORMAT_VERSION = 2  # the one that is written. Format 1 is a subset of it.
 SUFFIX = ".th"  # of a part that is one file
 INDEX = ".index"  # of a part whose tensors are in the shards
 SHARD = re.compile(r"shard-(\d+)-[0-9a-f]+\.safetensors")
-_FILES_OF_FORMAT_2 = re.compile(r"(opt\d+|master|iterate)\.th")
 
 
 def shard_name(rank: int, token: str) -> str:
@@ -79,17 +77,7 @@ class Manifest(BaseModel):
 
     @field_serializer("details")
     def _write_details(self, details: Details | None) -> dict[str, Any]:
-        return details.model_dump(exclude_unset=True) if details else {}
-
-    @property
-    def format_version(self) -> int:
-        """The oldest format that holds it. A Checkpointer's files may have any names in 1."""
-        has_new_files = self.details and any(map(_FILES_OF_FORMAT_2.fullmatch, self.files))
-        has_index = any(file.endswith(INDEX) for file in self.files)
-        # Its arithmetic is not that of format 1. A recipe's option may have the setting's name.
-        settings = self.details.settings if self.details else {}
-        shards_model = settings.get(f"{PREFIX}sharding", settings.get("sharding")) == "model"
-        return 2 if self.frozen or has_new_files or has_index or shards_model else 1
+        return details.model_dump() if details else {}
 
     @property
     def parts(self) -> dict[str, str]:
@@ -125,8 +113,7 @@ class Manifest(BaseModel):
         return "score", self.score
 
     def encode(self) -> bytes:
-        fields = self.model_dump(mode="json", exclude=None if self.frozen else {"frozen"})
-        content = {"format_version": self.format_version, **fields}
+        content = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     @classmethod

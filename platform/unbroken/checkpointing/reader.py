@@ -22,6 +22,7 @@ from unbroken.checkpointing.parts import read_committed, read_part, read_verifie
 from unbroken.checkpointing.rows import Selection
 from unbroken.checkpointing.weight_sets import weights_in
 from unbroken.errors import DamageError, InputError
+from unbroken.migrations.checkpoints import upgrade_progress
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder, Stamp
@@ -154,6 +155,8 @@ class CheckpointReader:
             return finish(part, state)
 
         parts, frozen = self._read_each(manifest, only, files, read, self._load_frozen)
+        if manifest.details and "progress" in parts:  # a Checkpointer's parts are the user's own
+            parts["progress"] = upgrade_progress(parts["progress"])
         if frozen is not None:
             for name in filter(weights_in, parts):
                 rest = {key: None if key in parts[name] else frozen[key] for key in frozen}

@@ -185,7 +185,7 @@ def _plan_existing_run(
     warnings = []
     if steered.start and config.settings.max_steps != record.settings["max_steps"]:
         warnings += check_new_length(recipe.load())
-    if record.is_stand_in:
+    if record.is_rebuilt:
         warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
     if record.code and record.code != code_path(recipe):
         warnings.append(
@@ -193,7 +193,7 @@ def _plan_existing_run(
             "The bits stay the same only if the edit leaves training as it was."
         )
     changes = changes_between(record.settings, config)
-    mends = record.is_stand_in or not record.settings.keys() <= in_config.keys()
+    mends = record.is_rebuilt or not record.settings.keys() <= in_config.keys()
     with using_storage(folder):
         changes += _unrecorded_changes(run, newest, record, config) if newest else []
         # Otherwise workers start, and the one that rewinds the logs examines them.
@@ -276,7 +276,7 @@ def with_lineage(
 ) -> Plan:
     """Choose and check the --init-from source. A run that has trained never opens it again."""
     if plan.folder and plan.record:
-        if not plan.record.is_stand_in:  # the command that mends a record needs no --init-from
+        if not plan.record.is_rebuilt:  # the command that mends a record needs no --init-from
             _require_same_init(plan, init)
         run = RunReader(plan.folder)
         if not plan.lineage or run.checkpoints.steps() or run.last_attempt():

@@ -37,10 +37,7 @@ def checked_phases(phases: Any) -> dict[str, Phase]:
     """What `build_phases` returned, if it is sound."""
     values = phases.values() if isinstance(phases, Mapping) else ()
     if not values or not all(isinstance(phase, Phase) for phase in values):
-        raise InputError(
-            "build_phases(model) must return a dict of unbroken.Phase by name. "
-            "If the method is meant for something else, rename it."
-        )
+        raise InputError("build_phases(model) must return a dict of unbroken.Phase by name.")
     for name in phases:
         # A phase's name goes into those of its metrics, where train_eval_ has a meaning already.
         if not (isinstance(name, str) and name.isidentifier()) or f"{name}_".startswith("eval_"):

@@ -27,9 +27,7 @@ def check_prompts(recipe: type[Recipe], method: str, given: bool, source: str) -
             f"{name} takes no prompts. Leave out {source}, or define it as "
             f"{method}(self, model, count, labels, prompts=None)."
         )
-    # A released recipe may call one of its three positional arguments `prompts`.
-    is_extra = own and ("prompts" not in list(parameters)[:4] or own.kind is own.KEYWORD_ONLY)
-    if not given and own and is_extra and own.default is own.empty:
+    if not given and own and own.default is own.empty:
         raise InputError(f"{name} needs prompts. Give {source}, or give `prompts` a default.")
 
 

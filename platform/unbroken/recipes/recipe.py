@@ -1,6 +1,5 @@
 """The class that users subclass."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -17,10 +16,6 @@ from unbroken.settings import schema
 from unbroken.settings.schema import Settings
 
 T = TypeVar("T")
-
-# The first release left these names to recipes. Each has its number of arguments.
-_NEWER_HOOKS = {"count_targets": 1, "build_phases": 1, "data_summary": 0, "load_data_summary": 1}
-_NEWER_HOOKS |= {"initialize_layer": 2, "sharding_blocks": 1}
 
 
 class NoImagesError(InputError):
@@ -186,19 +181,11 @@ def _no_loss(self: Recipe, model: nn.Module, batch: Any) -> Tensor:
     raise NotImplementedError("a recipe with build_phases() has a loss in each phase")
 
 
-def overrides(recipe: Recipe | type[Recipe], method: str) -> bool:
-    """Whether the recipe defines the hook, and not just something of its own with that name."""
+def overrides(recipe: Recipe | type[Recipe], hook: str) -> bool:
+    """Whether the recipe defines the hook. A subclass may set an inherited one to None."""
     recipe_type = recipe if isinstance(recipe, type) else type(recipe)
-    found = getattr(recipe_type, method)
-    if not callable(found) or found is getattr(Recipe, method):
-        return False
-    if method in _NEWER_HOOKS:
-        takes_self = inspect.isfunction(inspect.getattr_static(recipe_type, method))
-        try:
-            inspect.signature(found).bind(*[None] * (takes_self + _NEWER_HOOKS[method]))
-        except TypeError:
-            return False
-    return True
+    found = getattr(recipe_type, hook)
+    return found is not None and found is not getattr(Recipe, hook)
 
 
 def require_sample(recipe: Recipe) -> None:

@@ -18,6 +18,7 @@ import xxhash
 
 from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
+from unbroken.recipes.hooks import check_hooks
 from unbroken.recipes.recipe import Recipe
 from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Options
@@ -214,6 +215,7 @@ def _checked(found: Any, origin: str) -> type[Recipe]:
             f"{found.__name__}.Options declares {key}, which is a setting of the platform. "
             f"To change its default, write `defaults = {{{key!r}: ...}}` in the recipe."
         )
+    check_hooks(found)
     return found
 
 

@@ -112,7 +112,7 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
     warnings: list[Event] = []
     was_live = is_owned(folder)
     stored = read_trials(folder, warnings.append)
-    metric, mode, search = identity["metric"], identity["mode"], identity.get("search", "grid")
+    metric, mode, search = identity["metric"], identity["mode"], identity["search"]
     ranking = rank(stored.values(), record.ema_variants(), metric, mode, search)
     runs = dict(zip(stored, read_each(run_status, folder, map(trial_path, stored)), strict=True))
     trials: dict[int, TrialStatus] = {}

@@ -21,9 +21,6 @@ import psutil
 from unbroken.run.claims import OWNER
 from unbroken.storage.folder import Folder
 
-# The first release (9f7fe88) had no tickets. This one file held its owner and its heartbeat.
-LEGACY_HEARTBEAT = "heartbeat"
-
 HEARTBEAT_SECONDS = 3.0
 SILENCE_SECONDS = 12.0  # without a heartbeat, after which a launch is dead
 _CLOCK_ERROR_SECONDS = 15 * 60  # S3 refuses a client whose clock is further off
@@ -66,7 +63,7 @@ class Launcher:
 
 
 def _path(launch: str, ending: str = ".heartbeat") -> str:
-    return f"{OWNER}/{launch}{'' if launch == LEGACY_HEARTBEAT else ending}"
+    return f"{OWNER}/{launch}{ending}"
 
 
 @contextlib.contextmanager

@@ -18,15 +18,13 @@ from collections.abc import Iterator
 from unbroken.errors import InputError, SupersededError
 from unbroken.run import heartbeat
 from unbroken.run.claims import OWNER, Claims
-from unbroken.run.heartbeat import LEGACY_HEARTBEAT, Launcher
+from unbroken.run.heartbeat import Launcher
 from unbroken.storage.folder import Folder
 
 _LAUNCH = "launch"
 _LAUNCH_LOCK = f"{OWNER}/launch.lock"
 _WRITE_LOCK = f"{OWNER}/write.lock"
 _WRITE_TIMEOUT = 60.0
-# The first release names its owner in this file. Its writer stops when the file is gone.
-_LEGACY_TOKEN = "token"
 
 
 @contextlib.contextmanager
@@ -46,15 +44,13 @@ def _try_to_own(folder: Folder, is_locked: bool, stack: contextlib.ExitStack) ->
     launch = claims.new_ticket(_LAUNCH)
     with contextlib.ExitStack() as bidding:
         if not is_locked:
-            for contender in [*claims.contenders(_LAUNCH), *claims.names & {LEGACY_HEARTBEAT}]:
+            for contender in claims.contenders(_LAUNCH):
                 if heartbeat.is_alive(folder, contender):
                     raise _in_use(folder, contender)
             bidding.enter_context(heartbeat.beating(folder, launch))
         with folder.lock(_WRITE_LOCK, _WRITE_TIMEOUT):
             if not claims.try_to_win(_LAUNCH, launch, Launcher.this_process(folder).encode()):
                 return None
-            for name in claims.names & {_LEGACY_TOKEN, LEGACY_HEARTBEAT}:
-                folder.delete(f"{OWNER}/{name}")
         stack.enter_context(bidding.pop_all())
     return launch
 
@@ -63,8 +59,7 @@ def is_owned(folder: Folder) -> bool:
     """Whether a live launch owns the run. Asking writes nothing and blocks no launch."""
     if _is_locked(folder):
         return True
-    claims = Claims.read(folder)
-    launch = LEGACY_HEARTBEAT if LEGACY_HEARTBEAT in claims.names else claims.holder(_LAUNCH)
+    launch = Claims.read(folder).holder(_LAUNCH)
     return launch is not None and heartbeat.looks_alive(folder, launch)
 
 
@@ -96,15 +91,13 @@ class Fence:
             if not claims.tickets(_LAUNCH):
                 raise _gone(self._folder)
             holders = claims.holder(_LAUNCH), claims.holder(self._role)
-            # The first release ignores claims, so if its token has appeared, we yield to it.
-            if holders != (self._launch, self._ticket) or _LEGACY_TOKEN in claims.names:
+            if holders != (self._launch, self._ticket):
                 raise _superseded(self._folder)
             yield
 
 
 def is_launch_current(folder: Folder, launch: str) -> bool:
-    claims = Claims.read(folder)
-    return claims.holder(_LAUNCH) == launch and _LEGACY_TOKEN not in claims.names
+    return Claims.read(folder).holder(_LAUNCH) == launch
 
 
 def require_launch(folder: Folder, launch: str) -> Claims:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.errors import InputError
+from unbroken.migrations import run_records
 from unbroken.run.attempts import attempt_numbers, read_attempt
 from unbroken.run.layout import CODE, CONFIG, RECORD, set_aside
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
-from unbroken.settings.changes import is_free
 from unbroken.settings.text import dump_mapping, read_mapping_in
 from unbroken.storage.folder import Folder
 
@@ -40,11 +40,11 @@ class RunRecord:
     settings: dict[str, Any]
     code: str | None = None  # the copy of a recipe that was given as a file
     lineage: dict[str, Any] | None = None  # of a run that was started with --init-from
-    options: list[str] | None = None  # which settings are the recipe's; None in earlier releases
+    options: list[str] | None = None  # which keys of `settings` are the recipe's; None if rebuilt
     # If `resume --change` has added to `changes`: the entries that were given as a setting.
     planned_changes: dict[str, Any] | None = None
     last_change: str | None = None  # identifies the latest `resume --change`
-    is_stand_in: bool = False  # made from the run's other files, as run.json is damaged or missing
+    is_rebuilt: bool = False  # made from the run's other files, as run.json is damaged or missing
 
     @classmethod
     def read(cls, folder: Folder, recipe: RecipeReference | None = None) -> Self | None:
@@ -65,19 +65,20 @@ class RunRecord:
         if recipe is None:
             raise _damaged_record(folder, "missing" if data is None else "damaged")
         lineage = _surviving_lineage(folder, data)
-        return cls(recipe.stored(), settings, lineage=lineage, is_stand_in=True)
+        return cls(recipe.stored(), settings, lineage=lineage, is_rebuilt=True)
 
     @classmethod
     def _decode(cls, data: bytes, folder: Folder) -> Self:
-        content = unseal(data, folder.show(RECORD), FORMAT_VERSION)
+        stored = unseal(data, folder.show(RECORD), FORMAT_VERSION)
+        content = run_records.upgrade_run_record(stored)
         recipe, settings = dict(content["recipe"]), dict(content["settings"])
         # All that can be checked in a record without a checksum.
         is_recipe = {"target", "class_name"} <= recipe.keys() <= _RECIPE_KEYS
         has_settings = {"max_steps", "microbatches"} <= settings.keys()
         if not (is_recipe and recipe["kind"] in _RECIPE_KINDS and has_settings):
             raise ValueError("it has other keys than a record")
-        lineage, options = content.get("lineage"), content.get("options")
-        if options is None and _is_outvoted(folder, settings):
+        lineage, options = content.get("lineage"), content["options"]
+        if run_records.is_from_first_release(stored) and _is_contradicted(folder, settings):
             raise ValueError("it has other settings than the run")
         steering = content.get("planned_changes"), content.get("last_change")
         return cls(recipe, settings, content["code"], lineage, options, *steering)
@@ -93,19 +94,14 @@ def _damaged_record(folder: Folder, state: str) -> DamagedRecordError:
     )
 
 
-def _is_outvoted(folder: Folder, settings: dict[str, Any]) -> bool:
-    """Whether config.yaml and the newest checkpoint agree on a value that no resume has changed."""
-    config = read_config(folder) if has_our_config(folder) else {}
-    disputed = {key for key, value in config.items() if settings.get(key, ...) != value}
-    newest = CheckpointReader(folder).newest_manifest() if disputed else None
+def _is_contradicted(folder: Folder, settings: dict[str, Any]) -> bool:
+    """Whether the run's other files show that these settings are damaged."""
+    config = read_config(folder) if has_our_config(folder) else settings
+    newest = CheckpointReader(folder).newest_manifest() if config != settings else None
     if not (newest and newest.details):
         return False
     changed = {k for n in attempt_numbers(folder) for k in read_attempt(folder, n).changed_keys}
-    return any(
-        newest.details.settings.get(key, ...) == config[key]
-        and not (key in settings and (key == "max_steps" or is_free(key) or key in changed))
-        for key in disputed
-    )
+    return run_records.has_damaged_settings(settings, config, newest.details.settings, changed)
 
 
 def _has_attempts(folder: Folder) -> bool:
@@ -124,7 +120,7 @@ def _surviving_settings(folder: Folder) -> dict[str, Any] | None:
 def _surviving_lineage(folder: Folder, record: bytes | None) -> dict[str, Any] | None:
     config = folder.read_if_present(CONFIG) or b""
     comments = re.findall(rb"(?m)^%s(.*)" % _LINEAGE_COMMENT, config)
-    # The comment, or else whatever the damaged record of an earlier release still shows.
+    # config.yaml may lack the comment. The lineage's part of the damaged record may still be whole.
     for text in (*comments, (record or b"").partition(b'"lineage": ')[2]):
         with contextlib.suppress(ValueError, TypeError):
             lineage = json.JSONDecoder().raw_decode(text.decode(errors="replace"))[0]
@@ -162,7 +158,7 @@ def write_record(
         files[code] = recipe.source.encode()
     files[RECORD] = seal({"format_version": FORMAT_VERSION, **record})
     old = None if new else RunRecord.read(folder, recipe)
-    if old and old.is_stand_in and (unreadable := folder.read_if_present(RECORD)):
+    if old and old.is_rebuilt and (unreadable := folder.read_if_present(RECORD)):
         set_aside(folder, RECORD, [unreadable])
     # A kill between these writes must leave a run that resumes. So a new run.json is written first.
     # An updated one is written last: until then, the new config.yaml counts as a user's edit.

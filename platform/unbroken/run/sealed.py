@@ -1,6 +1,6 @@
 """The JSON records of runs and sweeps, which end in a checksum of their other keys.
 
-Earlier releases wrote no checksum and ignore it, so a record without one is accepted.
+A record without a checksum is accepted: whoever edits one by hand removes it, and 0.1 wrote none.
 """
 
 import json

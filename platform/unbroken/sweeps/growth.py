@@ -48,13 +48,12 @@ def identity(plan: SweepPlan) -> dict[str, Any]:
         for k, v in config.values().items()
         if (k in _SCORING_KEYS or not is_free(k, config.options, [v])) and k not in swept
     }
-    newer = space.model_dump(include={"paired", "search_lag", "pbt"})
-    newer["population"] = space.search == "pbt" and len(plan.trainings)
-    newer["init_from"] = plan.init and str(plan.init)
     return {
         "recipe": plan.recipe.class_name,
         **space.model_dump(include={"metric", "mode", "search", "search_seed", "asha"}),
-        **{key: value for key, value in newer.items() if value},
+        **space.model_dump(include={"paired", "search_lag", "pbt"}),
+        "population": len(plan.trainings) if space.search == "pbt" else None,
+        "init_from": plan.init and str(plan.init),
         "axes": [axis.key for axis in plan.all_axes],
         **{f"space.{axis.key}": axis.describe() for axis in plan.all_axes},
         **{f"settings.{key}": value for key, value in settings.items()},
@@ -71,7 +70,7 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     if record is None:
         require_vacant(folder, "sweep")
         return plan
-    stored = record.identity
+    stored, plan = record.identity, plan.keeping(record.kept_defaults)
     if "settings.microbatches" in stored:  # its default is the worker count, which may change
         fixed = {"microbatches": stored["settings.microbatches"]} | plan.fixed
         plan = dataclasses.replace(plan, fixed=fixed)
@@ -83,10 +82,8 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
         advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
         lines = "\n  ".join([f"{folder} holds another sweep:", *map(str, refused)])
         raise InputError("\n".join([lines, *_why_no_growth(refused), advice]))
-    lengths = _listed(stored.get("space.max_steps")) or [stored.get(_LENGTH, plan.max_steps)]
-    first_rung = record.first_rung or plan.first_rung_for(int(max(lengths)))
     lineage = Lineage.from_stored(record.lineage) if record.lineage else None
-    plan = dataclasses.replace(plan, first_rung=first_rung, lineage=lineage)
+    plan = dataclasses.replace(plan, first_rung=record.first_rung, lineage=lineage)
     return _with_stored_numbers(folder, plan, _newly_swept(stored, plan))
 
 
@@ -113,14 +110,13 @@ def _val_batch_size(stored: Mapping[str, Any]) -> int | None:
 
 
 def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
-    """A setting that is newer than the record has had its default."""
-    defaults = {f"settings.{key}": v for key, v in Settings().model_dump(mode="json").items()}
-    newer = {key: defaults.get(key) for key in now if key in defaults or "." not in key}
-    old = {
-        key: value
-        for key, value in newer.items()
-        if key.replace("settings.", "space.") not in stored
-    } | dict(stored)
+    """A setting that the record neither holds nor sweeps has had its default."""
+    defaults = {
+        f"settings.{key}": value
+        for key, value in Settings().model_dump(mode="json").items()
+        if f"settings.{key}" in now and f"space.{key}" not in stored
+    }
+    old = defaults | dict(stored)
     return [Change(key, value, now.get(key)) for key, value in old.items() if now.get(key) != value]
 
 

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from ray import cloudpickle
 
@@ -42,10 +42,16 @@ class SweepPlan:
     lineage: Lineage | None = None  # the checkpoint that `init_from` was resolved to
     numbered: dict[int, Values] | None = None  # the trainings, if stored ones have set the numbers
     has_chosen_val_batch_size: bool = False  # since the space has none, and sweeps the batch
+    kept_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def keeping(self, former_defaults: Mapping[str, Any]) -> Self:
+        """With the defaults that a stored sweep began with. The space's and the recipe's win."""
+        kept = {k: v for k, v in former_defaults.items() if k not in self.recipe.load().defaults}
+        return dataclasses.replace(self, kept_defaults=kept)
 
     def trial_settings(self, values: Values) -> dict[str, Any]:
         """All the settings that one trial is given. They make it validate at the rungs."""
-        given = self.fixed | values
+        given = self.kept_defaults | self.fixed | values
         if self.rungs():
             settings = self.resolve(values).settings
             rungs = [rung for rung in self.rungs() if rung < settings.max_steps]
@@ -58,7 +64,8 @@ class SweepPlan:
         return self.resolve(self.trial_settings(values))
 
     def resolve(self, values: Values) -> Config:
-        return plan_train(self.recipe, self.fixed | values, None, self.space.workers).config
+        given = self.kept_defaults | self.fixed | values
+        return plan_train(self.recipe, given, None, self.space.workers).config
 
     def canonical(self, values: Values) -> Values:
         """The values as a run stores them, so that 1e3 and 1000 count as one training."""

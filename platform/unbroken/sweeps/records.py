@@ -10,7 +10,7 @@ import json
 import re
 import shlex
 import threading
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.weight_sets import named_emas
 from unbroken.errors import InputError
+from unbroken.migrations.sweep_records import has_every_trial_key, upgrade_sweep_record
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import SWEEP_RECORD, TRIALS, set_aside
@@ -30,8 +31,13 @@ RESULTS = "results.parquet"
 LEDGER_MEND = "The sweep's command writes it again, and that trial goes on from its checkpoint."
 _TRIAL_RECORDS = "ledger"
 _FORMAT_VERSION = 1
-_TRIAL_KEYS = {"number", "values", "status", "step", "metrics", "rungs", "error"}  # of format 1
-_IDENTITY_KEYS = ("recipe", "metric", "mode", *(f"settings.{key}" for key in EMA_SETTINGS))
+_IDENTITY_KEYS = (
+    "recipe",
+    "metric",
+    "mode",
+    "search",
+    *(f"settings.{key}" for key in EMA_SETTINGS),
+)
 
 Status = Literal["unfinished", "finished", "pruned", "diverged", "failed"]
 Values = dict[str, Any]  # the swept keys of one training
@@ -46,20 +52,20 @@ class SweepRecord:
     identity: dict[str, Any]  # see growth.py
     code: str | None  # a digest of the recipe's file
     trainings: int  # how many the last command planned
-    release: str | None = None  # the version of unbroken that planned them
-    first_rung: int | None = None
-    lineage: dict[str, Any] | None = None  # the checkpoint that every trial starts from
+    release: str  # the version of unbroken that planned them
+    first_rung: int | None
+    lineage: dict[str, Any] | None  # the checkpoint that every trial starts from
+    kept_defaults: dict[str, Any]  # those that the sweep began with, where a release changed them
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
         data, path = folder.read_if_present(SWEEP_RECORD), folder.show(SWEEP_RECORD)
         with contextlib.suppress(ValueError, TypeError, KeyError):
-            content = unseal(data or b"", path, _FORMAT_VERSION)
-            identity, trainings = dict(content["identity"]), content.get("trainings", 0)
-            spaces = (f"space.{key}" for key in identity["axes"])
-            if {*_IDENTITY_KEYS, *spaces} <= identity.keys():
-                optional = map(content.get, ("release", "first_rung", "lineage"))
-                return cls(identity, content.get("code"), trainings, *optional)
+            content = upgrade_sweep_record(unseal(data or b"", path, _FORMAT_VERSION))
+            record = cls(**{field.name: content[field.name] for field in fields(cls)})
+            spaces = (f"space.{key}" for key in record.identity["axes"])
+            if {*_IDENTITY_KEYS, *spaces} <= record.identity.keys():
+                return record
         if holds_a_sweep(folder):
             raise DamagedRecordError(
                 f"{path} is {'missing' if data is None else 'damaged'}. With the sweep's space and "
@@ -129,7 +135,7 @@ def read_trials(folder: Folder, report: EventSink) -> dict[int, Trial]:
         path = ledger_path(number)
         with contextlib.suppress(ValueError):  # pydantic's errors too
             content = unseal(folder.read(path), folder.show(path))
-            if content.keys() >= _TRIAL_KEYS and content["number"] == number:
+            if has_every_trial_key(content) and content["number"] == number:
                 trials[number] = Trial.model_validate(content)
         if number not in trials:
             report(Warned(f"{folder.show(path)} is damaged. {LEDGER_MEND}"))

@@ -1,4 +1,4 @@
-"""Standing in for a sweep's lost records with what the trials' own runs say."""
+"""Rebuilding a sweep's lost records from the runs of its trials."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ from collections.abc import Container
 
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
+from unbroken.migrations.sweep_records import former_defaults_in
 from unbroken.monitoring.events import EventSink, Warned, ignore
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
@@ -30,6 +31,8 @@ def match_trials(folder: Folder, plan: SweepPlan) -> SweepPlan:
     trials = read_trials(folder, ignore)
     for number in sorted({*started_trials(folder), *trials}):
         record = _record(folder, number, plan)
+        if record:
+            plan = plan.keeping(former_defaults_in(record.settings))
         if record and not any(axis.key == "microbatches" for axis in plan.axes):
             fixed = {"microbatches": record.settings["microbatches"]} | plan.fixed
             plan = dataclasses.replace(plan, fixed=fixed)  # its default is the worker count

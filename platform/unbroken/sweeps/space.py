@@ -1,6 +1,5 @@
 """Reading a search space from a YAML file, a Python file or a mapping. This imports no Ray."""
 
-import ast
 import importlib.util
 import runpy
 import sys
@@ -95,16 +94,6 @@ class Space(BaseModel):
 
 
 _KEYS = [key for key in Space.model_fields if key not in ("name", "folder")]
-# A Python space of the first release may have variables with names like these, for its own use.
-_NEWER_KEYS = {"paired", "replicates", "search_lag", "pbt", "init_from", "init_step"}
-_NEWER_KEYS |= {
-    "init_weights",
-    "init_ema",
-    "init_partial",
-    "keep_progress",
-    "init_key",
-    "init_prefix",
-}
 
 
 def read_space(source: str | Path | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> Space:
@@ -159,22 +148,13 @@ def _run_python(path: Path) -> dict[str, Any]:
     values = {key: variables[key] for key in _KEYS if key in variables}
     for name, value in variables.items():
         is_plain = isinstance(value, str | int | float | dict)
-        hint = did_you_mean(name, set(_KEYS) - _NEWER_KEYS - values.keys(), likeness=0.85)
+        hint = did_you_mean(name, set(_KEYS) - values.keys(), likeness=0.85)
         if hint and is_plain and name.islower() and name not in _KEYS:
             raise InputError(f"{path} sets {name}, which is not a key of a space.{hint}")
-    for key in _NEWER_KEYS & values.keys():
-        if _is_read_later(key, path):
-            del values[key]
     recipe = values.get("recipe")
     if getattr(recipe, "__module__", None) == "_unbroken_space":
         values["recipe"] = f"{path}:{getattr(recipe, '__name__', '')}"
     return values
-
-
-def _is_read_later(variable: str, path: Path) -> bool:
-    """Then it is the file's own, as in `space = {"seed": range(replicates)}`."""
-    names = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name))
-    return any(name.id == variable and isinstance(name.ctx, ast.Load) for name in names)
 
 
 def _validate(

@@ -151,7 +151,7 @@ def _recipe_has_changed(folder: Folder, plan: SweepPlan) -> bool:
     record = SweepRecord.read(folder)
     if record is None:
         return False
-    # A release may edit a built-in's file, but keeps its bits. Within a release, the user did it.
+    # A built-in's file changes with each release. Only within one is a change the user's edit.
     built_ins = [f"train_fns.{name}" for name in recipe_names()]
     if record.release != __version__ and plan.recipe.load().__module__ in built_ins:
         return False
@@ -170,12 +170,15 @@ def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
 
 
 def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
-    first_rung = plan.first_rung or plan.first_rung_for(plan.max_steps)
-    lineage = plan.lineage.stored() if plan.lineage else None
-    code = _recipe_digest(plan)
-    SweepRecord(identity(plan), code, plan.trial_count, __version__, first_rung, lineage).write(
-        folder
-    )
+    SweepRecord(
+        identity=identity(plan),
+        code=_recipe_digest(plan),
+        trainings=plan.trial_count,
+        release=__version__,
+        first_rung=plan.first_rung or plan.first_rung_for(plan.max_steps),
+        lineage=plan.lineage.stored() if plan.lineage else None,
+        kept_defaults=plan.kept_defaults,
+    ).write(folder)
 
 
 def find_unfinished(plan: SweepPlan, name: str) -> Folder | None:

@@ -89,15 +89,6 @@ class RunningValues:
         return found
 
 
-def likely_running_values(optimizer: Optimizer, keys: Iterable[str]) -> list[str]:
-    """For the first release's checkpoints, which name none: the keys that no argument sets."""
-    if is_from_torch(optimizer):
-        return []
-    constructors = (vars(cls).get("__init__") for cls in type(optimizer).__mro__[:-1])
-    arguments = (inspect.signature(each).parameters for each in constructors if each)
-    return sorted(set(keys).difference(NOT_SETTINGS, *arguments))
-
-
 def is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 

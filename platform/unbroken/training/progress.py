@@ -123,16 +123,9 @@ class Progress:
             window.add(result)
 
     def state_dict(self) -> dict[str, Any]:
-        state = dataclasses.asdict(self)
-        for newer in ("failing_phases", "damaged", "left_out", "recent_norms"):
-            if not state[newer]:  # so that a run without them keeps the file of format 1
-                del state[newer]
-        if self.last and not self.last.cause:
-            del state["last"]["cause"]
-        return state
+        return dataclasses.asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         windows = ("since_log", "since_validation", "this_epoch")
-        vars(self).update(vars(Progress()))  # the state leaves out what is empty
         vars(self).update(state, **{name: Window(**state[name]) for name in windows})
         self.last = state["last"] and StepResult(**state["last"])

@@ -108,9 +108,6 @@ class Lineage:
         found = dataclasses.asdict(self)
         options = found.pop("init")
         source = options.pop("init_from")
-        for key in ("init_key", "init_prefix"):  # so that the first release can read the rest
-            if options[key] is None:
-                del options[key]
         return {"source": source, **found, "first_step": self.first_step, "options": options}
 
     @classmethod

@@ -32,11 +32,12 @@ from unbroken.interop.unnamed import (
     named_weights,
     optimizer_orders,
 )
+from unbroken.migrations.checkpoints import infer_running_values
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.recipes.recipe import overrides
 from unbroken.settings.schedules import EMA_SETTINGS, EmaProfile
 from unbroken.settings.schema import Settings
-from unbroken.training.optimizers import NOT_SETTINGS, likely_running_values
+from unbroken.training.optimizers import NOT_SETTINGS
 from unbroken.training.progress import Progress
 from unbroken.training.provenance import differences_from
 from unbroken.training.state import State
@@ -251,7 +252,8 @@ class StateTransfer:
             return []
         if part in details.running_values:
             return details.running_values[part]
-        return likely_running_values(self._state.optimizers[part], source_group)
+        optimizer_type = type(self._state.optimizers[part])
+        return infer_running_values(optimizer_type, source_group.keys() - NOT_SETTINGS)
 
     def _optimizers_weights(self, part: str, ours: Weights, model: Weights) -> Weights:
         """The master weights or the iterate: the source's if training goes on, else the model's."""
