@@ -90,6 +90,7 @@ def location(request, tmp_path, new_bucket):
 @pytest.fixture
 def without_ray(monkeypatch):
     """Sweeps train their legs in this process. Gives the list of all steps that they take."""
+    from unbroken.launch.local import LocalLauncher
     from unbroken.launch.options import LaunchOptions
     from unbroken.launch.signals import StopFlag
     from unbroken.monitoring.events import Stepped
@@ -103,11 +104,11 @@ def without_ray(monkeypatch):
                 taken.append(event.step)
             display(event)
 
-        plan, options = manager.plan, LaunchOptions(local=True)
+        plan, launcher = manager.plan, LocalLauncher(LaunchOptions(local=True))
         while leg := manager.next_leg():
             recipe = pickle.loads(plan.pickled_recipe)
             update = train_leg(
-                leg, manager.folder, recipe, plan.lineage, options, report, StopFlag()
+                leg, manager.folder, recipe, plan.lineage, launcher, report, StopFlag()
             )
             manager.on_update(leg.number, update)
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unbroken.adapter.checkpointer import Checkpointer as Checkpointer
     from unbroken.adapter.loader import SeekableLoader as SeekableLoader
+    from unbroken.api.exporting import export as export
     from unbroken.api.precomputing import precompute as precompute
-    from unbroken.api.results import evaluate as evaluate
-    from unbroken.api.results import export as export
-    from unbroken.api.results import sample as sample
+    from unbroken.api.sampling import sample as sample
+    from unbroken.api.scoring import evaluate as evaluate
     from unbroken.api.training import resume as resume
     from unbroken.api.training import sweep as sweep
     from unbroken.api.training import train as train
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from unbroken.errors import UnbrokenError as UnbrokenError
     from unbroken.evaluation.trained import TrainedModel as TrainedModel
     from unbroken.evaluation.trained import load_model as load_model
-    from unbroken.launch.launcher import Result as Result
+    from unbroken.launch.execution import Result as Result
     from unbroken.recipes.phase import Phase as Phase
     from unbroken.recipes.recipe import Recipe as Recipe
     from unbroken.reports.opened import Run as Run
@@ -59,7 +59,7 @@ _HOMES = {
     "Options": "settings.schema",
     "Phase": "recipes.phase",
     "Recipe": "recipes.recipe",
-    "Result": "launch.launcher",
+    "Result": "launch.execution",
     "Run": "reports.opened",
     "SeekableLoader": "adapter.loader",
     "ShardSet": "datasets.sets.shards",
@@ -67,8 +67,8 @@ _HOMES = {
     "TrainedModel": "evaluation.trained",
     "UnbrokenError": "errors",
     "check": "debugging.check.command",
-    "evaluate": "api.results",
-    "export": "api.results",
+    "evaluate": "api.scoring",
+    "export": "api.exporting",
     "load_images": "datasets.sets.images",
     "load_model": "evaluation.trained",
     "load_shards": "datasets.sets.shards",
@@ -76,7 +76,7 @@ _HOMES = {
     "precompute": "api.precomputing",
     "reseed": "determinism.randomness",
     "resume": "api.training",
-    "sample": "api.results",
+    "sample": "api.sampling",
     "sweep": "api.training",
     "train": "api.training",
 }

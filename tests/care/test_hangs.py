@@ -16,7 +16,7 @@ from tests.support.processes import Process, command, reached, run_command, wait
 from tests.support.recipes import Augmented, Awkward
 from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken.launch.on_ray import roster
-from unbroken.launch.watchdog import last_resort, local, stalls, stragglers
+from unbroken.launch.watchdog import in_process, last_resort, stalls, stragglers
 from unbroken.reports.status import read_status
 
 
@@ -92,7 +92,7 @@ class BadExample(Awkward):
 
 def run_impatiently(arguments):
     stalls.WARNING_SECONDS = stalls.STOP_SECONDS = stalls.STOP_GRACE_SECONDS = 1.5
-    local.UNWIND_SECONDS = last_resort.SILENT_SECONDS = 2
+    in_process.UNWIND_SECONDS = last_resort.SILENT_SECONDS = 2
     roster.FROZEN_SECONDS, stragglers.WINDOW_SECONDS = 6, 1
     torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data.__defaults__ = (0.1,)
     run_command(arguments)

@@ -7,7 +7,7 @@ import pytest
 from tests.debugging import recipes
 from tests.support.processes import command
 from unbroken import InputError, UnbrokenError
-from unbroken.debugging.check import experiments, launchers, runner
+from unbroken.debugging.check import experiments, runner, traced_runs
 from unbroken.debugging.check.command import check
 from unbroken.debugging.check.experiments import LOADER_WORKERS, REPEATED
 from unbroken.launch.plan import plan_train
@@ -18,31 +18,31 @@ RESUMED = experiments.resumed(2)
 
 
 @pytest.fixture(scope="module")
-def launcher():
-    """All tests share one launcher, since starting one imports torch twice."""
+def runs():
+    """All tests share the fork servers, since starting them imports torch twice."""
     before = set(psutil.Process().children(recursive=True))
-    with launchers.local_launcher() as launcher, pytest.MonkeyPatch.context() as patch:
+    with traced_runs.local_runs() as runs, pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "unbroken.debugging.check.command.local_launcher",
-            lambda: contextlib.nullcontext(launcher),
+            "unbroken.debugging.check.command.local_runs",
+            lambda: contextlib.nullcontext(runs),
         )
-        yield launcher
+        yield runs
         left = set(psutil.Process().children(recursive=True)) - before
         assert len(left) == 2, "only the two fork servers"
     assert not any(process.is_running() for process in left)
-    assert not launcher.scratch.path.exists()
+    assert not runs.scratch.path.exists()
 
 
-def runner_for(launcher, recipe):
+def runner_for(runs, recipe):
     plan = plan_train(find_recipe(recipe), {}, None, 3)
-    return runner.CheckRunner(launcher, plan.recipe.portable(), plan.config, 2, lambda _: None)
+    return runner.CheckRunner(runs, plan.recipe.portable(), plan.config, 2, lambda _: None)
 
 
 def format_scores(fault):
     return "\n".join([fault.headline, *fault.evidence, fault.cause or ""])
 
 
-def test_a_correct_recipe_passes_past_the_end_of_its_epoch(launcher, unbroken, tmp_path):
+def test_a_correct_recipe_passes_past_the_end_of_its_epoch(runs, unbroken, tmp_path):
     status, output = unbroken("check", f"{recipes.__file__}:Correct", "batch_size=140")
     assert status == 0, output
     assert "over 7 steps" in output
@@ -51,9 +51,7 @@ def test_a_correct_recipe_passes_past_the_end_of_its_epoch(launcher, unbroken, t
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_function_raises_the_whole_diagnosis_of_a_class_that_cannot_be_imported(
-    launcher, capfd
-):
+def test_the_function_raises_the_whole_diagnosis_of_a_class_that_cannot_be_imported(runs, capfd):
     class Local(recipes.SeededOnce):
         pass
 
@@ -76,7 +74,7 @@ def test_the_function_raises_the_whole_diagnosis_of_a_class_that_cannot_be_impor
         ("HashOrder", ["another hash seed: differs from step 1", "sorted("]),
     ],
 )
-def test_a_run_that_does_not_repeat_gets_that_one_finding(launcher, unbroken, recipe, expected):
+def test_a_run_that_does_not_repeat_gets_that_one_finding(runs, unbroken, recipe, expected):
     status, output = unbroken("check", f"{recipes.__file__}:{recipe}", "--steps", 2)
     diagnosis = output.partition("does not keep the promises")[2]
     assert status == 1
@@ -97,8 +95,8 @@ def test_a_run_that_does_not_repeat_gets_that_one_finding(launcher, unbroken, re
         ("RaisesOnRankOne", ON_3_WORKERS, ["fails", "in shift", "ZeroDivisionError"]),
     ],
 )
-def test_each_fault_is_named(launcher, recipe, experiment, expected):
-    checker = runner_for(launcher, getattr(recipes, recipe))
+def test_each_fault_is_named(runs, recipe, experiment, expected):
+    checker = runner_for(runs, getattr(recipes, recipe))
     text = format_scores(checker.run(experiment))
     assert all(part in text for part in expected), text
 
@@ -128,13 +126,13 @@ def test_bad_placement(flags, message):
         check(recipes.Correct, **flags)
 
 
-def test_workers_that_hang_are_ended(launcher):
-    checker = runner_for(launcher, recipes.HangsOnRankOne)
+def test_workers_that_hang_are_ended(runs):
+    checker = runner_for(runs, recipes.HangsOnRankOne)
     checker._timeout = 0.2
     assert "seems to hang" in format_scores(checker.run(ON_3_WORKERS))
 
 
-def test_a_run_without_an_update_proves_nothing(launcher):
+def test_a_run_without_an_update_proves_nothing(runs):
     with pytest.raises(UnbrokenError, match="no update to compare"):
         check(recipes.NonFinite, {"fault": "data", "batch_size": 12}, steps=2)
 
@@ -147,6 +145,6 @@ def test_a_run_without_an_update_proves_nothing(launcher):
         ({"drop_last": True, "batch_size": 601}, None, "leaves no batch"),
     ],
 )
-def test_bad_input(launcher, settings, steps, message):
+def test_bad_input(runs, settings, steps, message):
     with pytest.raises(InputError, match=message):
         check(recipes.Correct, settings, steps=steps)

@@ -19,7 +19,8 @@ from tests.support.processes import Process, run_on_gloo, work
 from tests.support.runs import AWKWARD, bits, log, part, steps, train
 from unbroken import InputError
 from unbroken.cli import app, remote
-from unbroken.launch import launcher
+from unbroken.launch import execution
+from unbroken.launch.on_ray.launcher import RayLauncher
 from unbroken.monitoring.events import Outcome
 
 
@@ -262,7 +263,7 @@ def test_a_fork_with_another_optimizer_than_adam():
     ],
 )
 def test_a_refusal_starts_no_ray_and_leaves_nothing(monkeypatch, local, settings, options, message):
-    monkeypatch.setattr(launcher, "run_on_ray", lambda *_, **__: pytest.fail("Ray would start"))
+    monkeypatch.setattr(RayLauncher, "train", lambda *_, **__: pytest.fail("Ray would start"))
     with pytest.raises(InputError, match=message):
         start(**{"source": FOREIGN / "five-file"} | options, settings=settings, local=local)
     assert list(Path().iterdir()) == []
@@ -290,7 +291,7 @@ def kill_before_the_first_checkpoint(monkeypatch, source, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(launcher, "run_job", killed)
+        patch.setattr(execution, "run_job", killed)
         start(source, **options)
 
 
@@ -345,11 +346,11 @@ def test_kills_throughout_the_first_start():
 def test_one_worker_reads_the_source_and_all_get_its_bits(monkeypatch, parent):
     outputs = []
 
-    def on_gloo(job, *_, trainer):
+    def on_gloo(_launcher, _function, job, *_):
         outputs.extend(run_on_gloo(3, work, dataclasses.replace(job, recipe=job.recipe.portable())))
         return Outcome("finished", 14)
 
-    monkeypatch.setattr(launcher, "run_on_ray", on_gloo)
+    monkeypatch.setattr(RayLauncher, "train", on_gloo)
     start(parent, recipe=AWKWARD, init_step=10, keep_progress=True, local=False)
     assert ["Starting from" in output for output in outputs] == [True, False, False]
     assert bits("run")["checkpoint"] == bits(parent)["checkpoint"]

@@ -15,7 +15,7 @@ import unbroken
 from tests.support.looking import findings
 from tests.support.runs import all_files, bits, log, table, train
 from unbroken.debugging.diff.logs import RunLog, compare_logs
-from unbroken.launch import launcher
+from unbroken.launch import execution
 from unbroken.run.log_format import json_line
 from unbroken.run.log_writer import LogWriter
 from unbroken.run.run import RunReader
@@ -157,7 +157,8 @@ def test_a_sparse_log_is_not_short(capsys, monkeypatch):
     sparse = {"log_every_updates": None, "val_every_updates": None, "keep_best": 0, "keep_last": 1}
     train("run", stop_at=3, **sparse)
     with monkeypatch.context() as patch:
-        patch.setattr(launcher, "run_job", lambda *_: 1 / 0)  # before an attempt records the change
+        # It fails before an attempt records the change.
+        patch.setattr(execution, "run_job", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             unbroken.resume("run", {"log_every_updates": 1}, local=True)
     changes = [{}, {"val_every_updates": 2}, {"log_every_updates": 5, "val_extra_steps": [1]}, {}]

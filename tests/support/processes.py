@@ -28,7 +28,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         *("torch._dynamo", "torch._inductor.config", "pyarrow.parquet", "PIL.PngImagePlugin"),
-        *("pytest", "unbroken.api.training", "unbroken.cli", "unbroken.evaluation.sampling"),
+        *("pytest", "unbroken.api.training", "unbroken.cli", "unbroken.api.sampling"),
         "torch.distributed.fsdp",
     ]
 )

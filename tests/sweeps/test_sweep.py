@@ -41,6 +41,10 @@ class Faulty(Awkward):
         if self.step == 6 and fault == "dies" and not Path("died").exists():
             Path("died").touch()
             os._exit(1)
+        if self.step == 6 and fault == "asserts":
+            with Path("asserted").open("a") as processes:
+                print(os.getpid(), file=processes)
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
         if self.step == 6 and fault == "nan":
             self.drift += torch.nan
 """
@@ -91,6 +95,20 @@ def test_each_result_equals_its_own_run_whatever_the_other_trials_do():
     assert "finished already" in command("resume", rows[0]["run_dir"], "--local").succeeds()
     with pytest.raises(unbroken.InputError, match="seed: 0 -> 1"):
         unbroken.sweep("space.yaml", {"seed": 1}, run_dir="sweep")
+
+
+@pytest.mark.thorough
+def test_a_device_side_assert_fails_its_trial_at_once_and_the_next_gets_a_new_process():
+    Path("neighbour.py").write_text(Path(AWKWARD).read_text())
+    Path("faulty.py").write_text(FAULTY)
+    write_space(recipe="faulty.py", space={"fault": ["asserts", "fine"]}, concurrency=1)
+    output = command("sweep", "space.yaml", "--run-dir", "sweep").succeeds()
+
+    statuses = {row["fault"]: row["status"] for row in results("sweep")}
+    assert statuses == {"asserts": "failed", "fine": "finished"}
+    assert "an index that is out of range" in output
+    assert len(Path("asserted").read_text().split()) == 1
+    assert len(list(Path().glob("pid-*"))) == 2
 
 
 @pytest.mark.thorough

@@ -9,8 +9,10 @@ import contextlib
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +27,13 @@ from unbroken.datasets.sources.files import is_ignored
 from unbroken.datasets.sources.formats.parquet_writing import Row, encoded, rows_of, table_of
 from unbroken.datasets.sources.precomputed import PrecomputeRecord, SplitPlan, read_record
 from unbroken.determinism.digests import joint_digest
-from unbroken.determinism.numerics import local_device, numerics
+from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.launch.display import Display
-from unbroken.launch.on_ray.pool import MapTasks, worker_pool
+from unbroken.launch.launcher import launcher_for
 from unbroken.launch.options import Hardware, LaunchOptions, parse_workers
+from unbroken.launch.tasks import DoTask, MapTasks
 from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.recipes.reference import refuse_while_importing_a_recipe
@@ -41,7 +44,8 @@ from unbroken.storage.folder import Folder
 from unbroken.storage.location import Location, LocationLike
 from unbroken.wording import counted, listed
 
-_ONE_SET = "part"  # in file names. It is no split's name, so the folder's own name may be one.
+# Begins the file names of a single data set. It names no split, so `out` may be called train.
+_ONE_SET = "part"
 _MOST_SHARD_BYTES = 2**27
 _LEAST_SHARDS = 64  # where there are as many batches, so that many workers can help
 
@@ -86,8 +90,13 @@ def precompute(
     }
     folder = open_folder(out)
     stored = _stored_record(folder)
-    work = _Work(splits, function, settings, folder.location, gpus_per_worker)
-    with contextlib.closing(Display()) as report, _workers(work, options, report) as run:
+    start = _Work(splits, function, settings, folder.location).start
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    search_path = script and str(Path(script).parent)
+    with (
+        contextlib.closing(Display()) as report,
+        launcher_for(options).pool(start, report, search_path, settings.threads) as run,
+    ):
         plans = dict(run([_Task(name) for name in splits]))
         planned = PrecomputeRecord(batch_size=batch_size, seed=seed, splits=plans)
         _write_missing(folder, _agreed(folder, stored, planned), run, report)
@@ -107,21 +116,29 @@ class _Work:
     function: Callable[..., Any]
     settings: Settings
     out: Location
-    gpus: float | None
 
-    def __call__(self, task: _Task) -> Any:
-        device = local_device(None if self.gpus is None else self.gpus > 0)
+    @contextlib.contextmanager
+    def start(self, device: torch.device, _report: EventSink) -> Iterator[DoTask]:
         with numerics(self.settings, device), torch.no_grad():
-            if task.plan is None:
-                return task.split, self._plan(task.split, device)
-            size, folder = task.plan.shard_size, open_folder(self.out)
-            examples = range(task.plan.examples)[task.number * size : (task.number + 1) * size]
-            rows, damaged = self._rows(task.split, examples, device)
-            content = encoded(table_of(rows), task.plan.row_group_size)
-            name = task.plan.shard_name(task.split, task.number)
-            with os_errors_as_input(f"Cannot write {folder.show(name)}"):
-                folder.write(name, content)
-            return damaged
+            if inspect.isclass(self.function):
+                seed_generators(self.settings.seed, "init")
+                build: Any = self.function
+                self.function = build()
+            if isinstance(self.function, nn.Module):
+                self.function.to(device).eval()
+            yield functools.partial(self._do, device)
+
+    def _do(self, device: torch.device, task: _Task) -> Any:
+        if task.plan is None:
+            return task.split, self._plan(task.split, device)
+        size, folder = task.plan.shard_size, open_folder(self.out)
+        examples = range(task.plan.examples)[task.number * size : (task.number + 1) * size]
+        rows, damaged = self._rows(task.split, examples, device)
+        content = encoded(table_of(rows), task.plan.row_group_size)
+        name = task.plan.shard_name(task.split, task.number)
+        with os_errors_as_input(f"Cannot write {folder.show(name)}"):
+            folder.write(name, content)
+        return damaged
 
     def _plan(self, split: str, device: torch.device) -> SplitPlan:
         arrangement = arrangement_of(self.splits[split].dataset, split, is_part=True)
@@ -145,7 +162,7 @@ class _Work:
         self, split: str, examples: range, device: torch.device
     ) -> tuple[list[Row], list[str]]:
         """The results in the examples' order, and the examples that were left out."""
-        batches, settings, function = self.splits[split], self.settings, self._built(device)
+        batches, settings, function = self.splits[split], self.settings, self.function
         passes = batches.passes(np.arange(examples.start, examples.stop), settings.batch_size)
         requests = [BatchRequest((settings.seed, split, int(own[0])), own) for own in passes]
         rows: dict[int, Row] = {}
@@ -159,24 +176,6 @@ class _Work:
                     results = rows_of(function(to_device(batch, device)), len(kept))
                     rows.update(zip(kept, results, strict=True))
         return [rows[index] for index in sorted(rows)], left_out
-
-    def _built(self, device: torch.device) -> Callable[[Any], Any]:
-        if inspect.isclass(self.function):
-            seed_generators(self.settings.seed, "init")
-            build: Any = self.function
-            self.function = build()
-        if isinstance(self.function, nn.Module):
-            self.function.to(device).eval()
-        return self.function
-
-
-@contextlib.contextmanager
-def _workers(work: _Work, options: LaunchOptions, report: EventSink) -> Iterator[MapTasks]:
-    if options.local:
-        yield functools.partial(map, work)
-    else:
-        with worker_pool(work, options, report) as run:
-            yield run
 
 
 def _stored_record(folder: Folder) -> PrecomputeRecord | None:

@@ -1,4 +1,4 @@
-"""What the commands do, as functions. The keyword arguments are the commands' flags."""
+"""`train`, `resume` and `sweep` as functions. The keyword arguments are the commands' flags."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from unbroken.interop.init_from.lineage import parse_init
 from unbroken.launch.display import Display
-from unbroken.launch.launcher import Result, launch
+from unbroken.launch.execution import Result, launch
 from unbroken.launch.options import (
     DEFAULT_MAX_FAILURES,
     Hardware,
@@ -17,7 +17,7 @@ from unbroken.launch.options import (
     parse_workers,
 )
 from unbroken.launch.plan import Plan, plan_resume, plan_train, with_lineage
-from unbroken.launch.steering import Steering
+from unbroken.launch.resuming import ResumeFlags
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import find_recipe, recipe_given, refuse_while_importing_a_recipe
 from unbroken.settings.text import read_mapping
@@ -68,9 +68,9 @@ def train(
     )
     folder = None if run_dir is None else open_folder(run_dir)
 
-    def make_plan(processes: int) -> Plan:
+    def make_plan(most_workers: int) -> Plan:
         given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
-        plan = plan_train(find_recipe(recipe), given, folder, count.most if count else processes)
+        plan = plan_train(find_recipe(recipe), given, folder, most_workers)
         return with_lineage(plan, init, options, display)
 
     with contextlib.closing(Display()) as display:
@@ -105,10 +105,10 @@ def resume(
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     options = LaunchOptions(count, local, stop_at, seconds, max_failures, address, hardware)
-    folder, steering = open_folder(run_dir), Steering(change, from_step)
+    folder, flags = open_folder(run_dir), ResumeFlags(change, from_step)
 
-    def make_plan(_processes: int) -> Plan:
-        plan = plan_resume(folder, settings or {}, steering, recipe_given(recipe))
+    def make_plan(_most_workers: int) -> Plan:
+        plan = plan_resume(folder, settings or {}, flags, recipe_given(recipe))
         return with_lineage(plan, plan.lineage.init if plan.lineage else None, options, display)
 
     with contextlib.closing(Display()) as display:

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import sys
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
@@ -85,15 +86,28 @@ def evaluate(
 ) -> None:
     """Score a run: losses, Fréchet distance, precision and recall."""
     limits.SCORED_SAMPLES.check(count or 0, "--count")
-
-    from unbroken.evaluation.evaluator import format_scores
-
     changes = parse_settings(assignments)
     with contextlib.redirect_stdout(sys.stderr):  # what a recipe prints must not spoil the JSON
         result = unbroken.evaluate(
             run, changes, features=features, count=count, seed=seed, weights=weights, step=step
         )
-    print(json.dumps(result, indent=1) if as_json else format_scores(result))
+    print(json.dumps(result, indent=1) if as_json else _format_scores(result))
+
+
+def _format_scores(result: Mapping[str, Any]) -> str:
+    lines = [f"Step {result['step']} of {result['run']}"]
+    if result["features"]:
+        lines.append(f"{result['samples']} samples against {result['real_images']} training images")
+        lines.append(f"Features: {result['features']}")
+    columns = result["scores"]
+    metrics = list(next(iter(columns.values())))
+    width = max(map(len, metrics))
+    lines.append(" " * width + "".join(f"{name:>12}" for name in columns))
+    for metric in metrics:
+        values = (scores[metric] for scores in columns.values())
+        cells = ("not finite" if value is None else f"{value:.6g}" for value in values)
+        lines.append(metric.ljust(width) + "".join(f"{cell:>12}" for cell in cells))
+    return "\n".join(lines)
 
 
 @commands.command()

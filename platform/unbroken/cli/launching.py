@@ -12,7 +12,7 @@ commands = typer.Typer()
 
 
 def _call_api(context: typer.Context) -> None:
-    """Call the function in api.py that has the command's name, with the flags as arguments."""
+    """Call the public function that has the command's name, with the flags as arguments."""
     import unbroken
     from unbroken.cli.remote import submit_if_remote
 

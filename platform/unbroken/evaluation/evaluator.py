@@ -11,21 +11,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from unbroken.checkpointing.metrics import Metric, finite_or_none
+from unbroken.checkpointing.metrics import Metric
 from unbroken.checkpointing.state_dicts import plain_state_dict
-from unbroken.checkpointing.weight_sets import RAW, weights_part
+from unbroken.checkpointing.weight_sets import RAW
 from unbroken.datasets.batches import Batches, BatchRequest, to_device
 from unbroken.datasets.order import Indices
 from unbroken.determinism.microbatches import share
-from unbroken.determinism.numerics import autocast, local_device
+from unbroken.determinism.numerics import autocast
 from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.evaluation.model_copy import model_with
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.evaluation.sampling import draw_preview
-from unbroken.evaluation.trained import ModelLoader
 from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Stop, Warned, ignore
-from unbroken.monitoring.progress_bar import Track, no_progress_bar, progress_bar
+from unbroken.monitoring.progress_bar import Track, no_progress_bar
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.losses import (
@@ -36,9 +35,8 @@ from unbroken.recipes.losses import (
     weighted_means,
 )
 from unbroken.recipes.phase import Loss, seed_key
-from unbroken.recipes.recipe import NoImagesError, Recipe, overrides
+from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.recipes.setup import Setup
-from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.wording import counted, listed
 
@@ -102,7 +100,7 @@ class Evaluator:
         return scores
 
     def first_batch_loss(self) -> float:
-        """Stands in for the training loss at step 0, before any step has produced one."""
+        """What the log gives as the training loss at step 0, before any step has produced one."""
         with self._model_with(plain_state_dict(self._setup.model)) as model:
             examples = self._data.first_order.batch(0)
             means = self._mean_losses(model, "train_eval", self._data.train, examples)
@@ -200,7 +198,9 @@ class Evaluator:
             try:
                 with torch.set_grad_enabled(with_gradients), autocast(self._settings, setup.device):
                     return as_floats(named_losses(loss(model, own)))
-            except RuntimeError as error:  # a loss may take gradients itself, as R1 does
+            except RuntimeError as error:
+                # A loss may take gradients itself, as R1 does. Any other error must not be tried
+                # again: with gradients on, torch may choose other kernels, and give other bits.
                 if with_gradients or "require grad" not in str(error):
                     raise
             return measure(phase, loss, with_gradients=True)
@@ -237,7 +237,7 @@ class Evaluator:
                 group.clock.enter(group.clock.activity)
         may_communicate = not own or group.recipes_collectives() != collectives
         if may_communicate and len(own) * group.size < len(batches):
-            work(0)  # a stand-in, so that any collectives of the busier workers are answered
+            work(0)  # discarded; it joins any collectives in the busier workers' last batch
         everyone = group.gather((results, stop))
         if stop := next((stop for _, stop in everyone if stop), None):
             raise EvaluationInterrupted(stop)
@@ -253,60 +253,3 @@ def _attributes_restored(recipe: Recipe) -> Iterator[None]:
     finally:
         vars(recipe).clear()
         vars(recipe).update(before)
-
-
-def score_run(
-    run: RunReader,
-    changes: Mapping[str, Any],
-    weights: str | None,
-    step: int | str,
-    report: EventSink,
-) -> dict[str, Any]:
-    """`unbroken eval`: what a validation would log for a checkpoint, as `--json` prints it."""
-    loader = ModelLoader(run, changes, needs_data=True)
-    is_default = "eval_features" not in changes and loader.config.settings.eval_features is None
-    if is_default:
-        loader.change({"eval_features": "pixels"})
-    wanted = weights or loader.default_weights(report)
-    names = loader.weight_names if wanted == "all" else wanted.split(",")
-    checkpoint = loader.read_checkpoint(step, names, report)
-
-    with loader.build(checkpoint, names[0], local_device(), report) as setup:
-
-        def score_all(evaluator: Evaluator) -> dict[str, Any]:
-            sets = {name: checkpoint.parts[weights_part(name)] for name in names}
-            return {n: finite_or_none(evaluator.score(w, full=True)) for n, w in sets.items()}
-
-        try:
-            scores = score_all(evaluator := Evaluator(setup, track=progress_bar, report=report))
-        except NoImagesError as error:
-            if not is_default:
-                raise
-            report(Warned(f"{error} Only the losses are reported."))
-            evaluator = Evaluator(setup, track=progress_bar, score_samples=False, report=report)
-            scores = score_all(evaluator)
-    scorer = evaluator.scorer
-    return {
-        "run": str(loader.run.folder),
-        "step": checkpoint.manifest.step,
-        "features": scorer and scorer.features.description,
-        "samples": scorer and setup.settings.eval_samples,
-        "real_images": scorer and scorer.real_count,
-        "scores": scores,
-    }
-
-
-def format_scores(result: Mapping[str, Any]) -> str:
-    lines = [f"Step {result['step']} of {result['run']}"]
-    if result["features"]:
-        lines.append(f"{result['samples']} samples against {result['real_images']} training images")
-        lines.append(f"Features: {result['features']}")
-    columns = result["scores"]
-    metrics = list(next(iter(columns.values())))
-    width = max(map(len, metrics))
-    lines.append(" " * width + "".join(f"{name:>12}" for name in columns))
-    for metric in metrics:
-        values = (scores[metric] for scores in columns.values())
-        cells = ("not finite" if value is None else f"{value:.6g}" for value in values)
-        lines.append(metric.ljust(width) + "".join(f"{cell:>12}" for cell in cells))
-    return "\n".join(lines)

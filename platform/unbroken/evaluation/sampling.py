@@ -1,32 +1,25 @@
 """Drawing samples from a model, for previews, for sample scores and for `unbroken sample`."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from unbroken.determinism.numerics import autocast, local_device
+from unbroken.determinism.numerics import autocast
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
-from unbroken.evaluation.sample_output import sample_writer
-from unbroken.evaluation.trained import ModelLoader
-from unbroken.monitoring.events import EventSink, Info, Warned
-from unbroken.monitoring.progress_bar import progress_bar
-from unbroken.recipes.prompts import check_prompts, preview_method
-from unbroken.recipes.recipe import NoImagesError, require_sample
+from unbroken.recipes.prompts import preview_method
+from unbroken.recipes.recipe import NoImagesError
 from unbroken.recipes.setup import Setup
-from unbroken.run.run import RunReader
 from unbroken.samples import Images, Samples
 from unbroken.samples.returned import Captioned, are_images, as_samples, encodable
 from unbroken.settings import limits
-from unbroken.wording import counted, did_you_mean
+from unbroken.wording import did_you_mean
 
 T = TypeVar("T")
-
-_DEFAULT_COUNT = 100
 
 
 @dataclass(frozen=True)
@@ -45,15 +38,12 @@ class Sampler:
     def batches(self) -> list[range]:
         return batch_ranges(self.count, self.setup.settings.sample_batch_size)
 
-    def __iter__(self) -> Iterator[Samples]:
-        form = None
-        for positions in _each_batch(self.count, self.setup.settings.sample_batch_size):
-            batch = as_samples(self._draw(positions), len(positions), self.method)
-            if form not in (None, batch.form):
-                raise InputError(f"{self.method}() returned {form}, and then {batch.form}.")
-            form = batch.form
-            captions = batch.captions or encodable(_cycle(self.prompts, positions))
-            yield replace(batch, labels=self._labels(positions), captions=captions)
+    def batch_at(self, start: int) -> Samples:
+        """The one of `batches` that begins at `start`."""
+        positions = range(self.count)[start : start + self.setup.settings.sample_batch_size]
+        batch = as_samples(self._draw(positions), len(positions), self.method)
+        captions = batch.captions or encodable(_cycle(self.prompts, positions))
+        return replace(batch, labels=self._labels(positions), captions=captions)
 
     def images(self, positions: range) -> Tensor:
         """One of `batches` as the recipe drew it, to be scored."""
@@ -83,10 +73,11 @@ def draw_preview(setup: Setup, model: nn.Module, count: int) -> Samples:
     settings, method = setup.settings, preview_method(type(setup.recipe))
     prompts = settings.preview_prompts or ()
     count = max(count, len(prompts))
-    # A trial draws fewer than a real preview, and must still find that a real one is too large.
+    # The rehearsal at a run's start draws fewer, but must refuse a preview that would be too large.
     full_count = max(count, settings.preview_count)
     limits.SHOWN_SAMPLES.check(full_count, "preview_count")
-    batches = iter(Sampler(setup, model, count, settings.val_seed, (), prompts, method))
+    sampler = Sampler(setup, model, count, settings.val_seed, (), prompts, method)
+    batches = of_one_form((sampler.batch_at(each.start) for each in sampler.batches), method)
     if isinstance(first := next(batches), Images):
         first.check_room(full_count, ".png", "preview_count")
     samples = Samples.join(itertools.chain([first], batches))
@@ -96,12 +87,18 @@ def draw_preview(setup: Setup, model: nn.Module, count: int) -> Samples:
     return samples
 
 
+def of_one_form(batches: Iterable[Samples], method: str) -> Iterator[Samples]:
+    """Refuses a batch that differs from the first in kind or size, as they cannot be joined."""
+    form = None
+    for batch in batches:
+        if form not in (None, batch.form):
+            raise InputError(f"{method}() returned {form}, and then {batch.form}.")
+        form = batch.form
+        yield batch
+
+
 def batch_ranges(count: int, size: int) -> list[range]:
-    return list(_each_batch(count, size))
-
-
-def _each_batch(count: int, size: int) -> Iterator[range]:
-    return (range(start, min(start + size, count)) for start in range(0, count, size))
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def _cycle(values: Sequence[T], positions: range) -> list[T]:
@@ -115,60 +112,7 @@ def _cannot_score(samples: Samples) -> NoImagesError:
     )
 
 
-def sample_to(
-    run: RunReader,
-    out: str | None,
-    changes: Mapping[str, Any],
-    *,
-    count: int | None,
-    weights: str | None,
-    step: int | str,
-    seed: int,
-    labels: str | Sequence[int | str] | None,
-    prompts: Sequence[str],
-    report: EventSink,
-) -> Samples | None:
-    """`unbroken sample`. Without `out`, it returns the samples. The run may be live."""
-    subject = "The number of prompts" if prompts and not count else "--count"
-    count = count or len(prompts) or _DEFAULT_COUNT
-    if out is None:
-        limits.SHOWN_SAMPLES.check(count, subject)
-    write = None if out is None else sample_writer(out, count, subject)
-    loader = ModelLoader(run, changes)
-    check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
-    if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
-        raise InputError("preview_prompts is for training. Here, give --prompt or --prompts.")
-    if count < len(prompts):
-        report(Warned(f"With --count {count}, not all of the {len(prompts):,} prompts are used."))
-    weights = weights or loader.default_weights(report)
-    checkpoint = loader.read_checkpoint(step, [weights], report)
-    with loader.build(checkpoint, weights, local_device(), report) as setup:
-        del checkpoint  # the model has its own copy
-        require_sample(setup.recipe)
-        classes = () if labels is None else _classes(labels, setup)
-        sampler = Sampler(setup, setup.model.eval(), count, seed, classes, prompts)
-        if write is None:
-            return Samples.join(_with_progress(sampler, report))
-        where = write(_with_progress(sampler, report))
-    source = f"the {weights} weights of step {setup.recipe.step}"
-    report(Info(f"Wrote {counted(count, 'sample')} from {source} to {where}"))
-    return None
-
-
-def _with_progress(sampler: Sampler, report: EventSink) -> Iterator[Samples]:
-    were_finite = True
-    with progress_bar("Drawing samples", sampler.count) as advance:
-        for batch in sampler:
-            yield batch
-            advance(len(batch.items))
-            were_finite &= batch.were_finite
-    if not were_finite and isinstance(batch, Images):
-        report(Warned("Some pixels were not finite, and are black or white. Is guidance too high?"))
-    elif not were_finite:
-        report(Warned("Some of the audio was not finite, and is silent or clipped there."))
-
-
-def _classes(labels: str | Sequence[int | str], setup: Setup) -> list[int]:
+def class_numbers(labels: str | Sequence[int | str], setup: Setup) -> list[int]:
     """Parse --labels, which has the classes' numbers or names."""
     count = setup.recipe.num_classes
     if not count:

@@ -17,7 +17,7 @@ from unbroken.determinism.numerics import local_device, numerics
 from unbroken.errors import InputError
 from unbroken.monitoring.events import Event, EventSink, Warned
 from unbroken.recipes.recipe import Recipe
-from unbroken.recipes.reference import recipe_given
+from unbroken.recipes.reference import RecipeReference, recipe_given
 from unbroken.recipes.setup import Data, Setup
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
@@ -64,13 +64,23 @@ class ModelLoader:
     def __init__(
         self, run: RunReader, changes: Mapping[str, Any], needs_data: bool = False
     ) -> None:
-        """Unless the caller `needs_data`, or gives `data`, a checkpoint's summary stands in."""
-        self.run = run
+        """The data is read only if the caller `needs_data`, gives `data`, or finds no summary."""
+        self.run, self._changes = run, changes
         self._needs_data = needs_data or "data" in changes
         self.recipe_type, self.config = run.load_recipe(changes)
         self.weight_names = [*named_emas(self.config.settings), RAW]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the run itself, since a recipe's file may not be importable."""
+        recipe = self.run.find_recipe()[0].portable()
+        return _reopen, (self.run.folder.location, recipe, self._changes, self._needs_data)
+
+    @property
+    def search_path(self) -> str | None:
+        return self.run.find_recipe()[0].search_path
+
     def change(self, changes: Mapping[str, Any]) -> None:
+        self._changes = {**self._changes, **changes}
         self.config = resolve(self.recipe_type.Options, self.config.values(), changes)
 
     def default_weights(self, report: EventSink) -> str:
@@ -105,12 +115,17 @@ class ModelLoader:
             except AttributeError:  # the recipe may restore something that build_optimizer makes
                 _ = setup.phases
                 setup.restore_recipe(step, saved)
+            del checkpoint  # so that the caller can free it
             yield setup
 
     def _warn_of_other_data(self, data: Data, report: EventSink) -> None:
         stored, now = self.run.last_attempt().provenance, (data.order.size, data.fingerprints)
         if stored and (stored.train_size, stored.fingerprints) != now:
             report(Warned("This is not the data that the run was trained on. Classes may differ."))
+
+
+def _reopen(location: LocationLike, recipe: RecipeReference, *arguments: Any) -> ModelLoader:
+    return ModelLoader(RunReader(location, recipe), *arguments)
 
 
 def _warn(event: Event) -> None:

@@ -1,294 +1,74 @@
-"""Carrying out a plan: own the run directory, run the workers, and say how it ended."""
+"""The one way to start work, and the choice among its three forms: Ray, local and torchrun."""
 
-import contextlib
-import math
-import os
-import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Protocol, TypeVar
 
-import unbroken
-from unbroken.determinism.numerics import local_device
-from unbroken.errors import DivergedError, InputError, UnbrokenError
-from unbroken.launch.on_ray.driver import run_on_ray
-from unbroken.launch.on_ray.trainer import Trainer
+from unbroken.launch.local import LocalLauncher
+from unbroken.launch.on_ray.launcher import RayLauncher
 from unbroken.launch.options import LaunchOptions
-from unbroken.launch.plan import Plan, is_last, using_storage
-from unbroken.launch.signals import STOP_SIGNALS, StopFlag
-from unbroken.launch.torchrun import Torchrun, torchrun_size
-from unbroken.launch.watchdog.last_resort import last_resort
-from unbroken.launch.watchdog.local import run_watched
-from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Stepped, Warned, ignore
-from unbroken.run.layout import discard, next_numbered
-from unbroken.run.ownership import as_owner, own
-from unbroken.run.previews import stored_previews
-from unbroken.run.record import write_record
-from unbroken.run.rollback import roll_back
-from unbroken.run.run import RunReader
-from unbroken.settings.changes import is_free
+from unbroken.launch.signals import StopFlag
+from unbroken.launch.tasks import MapTasks, StartWorker
+from unbroken.launch.torchrun import TorchrunLauncher, torchrun_size
+from unbroken.monitoring.events import EventSink, Outcome, Warned
 from unbroken.settings.config import Config
-from unbroken.storage import open_folder
-from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
-from unbroken.tracking.following import following
-from unbroken.tracking.tracker import require_installed
-from unbroken.worker.job import Job, Worker
-from unbroken.worker.training_function import run_job
+from unbroken.worker.job import Job, TrainingFunction
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Result:
-    """How `train` or `resume` ended. `metrics` are those of `step`, if it was validated."""
+class Launcher(Protocol):
+    """Gives work its processes and devices. No form changes a bit of the result."""
 
-    run_dir: str
-    status: Literal["finished", "stopped"]
-    step: int
-    metrics: dict[str, float]
+    options: LaunchOptions
 
-    def _repr_html_(self) -> str:
-        return unbroken.open_run(self.run_dir)._repr_html_()
+    def train(
+        self,
+        function: TrainingFunction,
+        job: Job,
+        config: Config,
+        report: EventSink,
+        stop_flag: StopFlag,
+    ) -> Outcome:
+        """Call `function` on every worker of a group, which starts again after a failure."""
+
+    def pool(
+        self, start: StartWorker, report: EventSink, search_path: str | None, threads: int
+    ) -> AbstractContextManager[MapTasks]:
+        """Start workers for independent tasks, each with `threads` CPUs by default.
+
+        `search_path` is the folder of the user's modules, which is sent to a cluster.
+        """
+
+    def close(self) -> None:
+        """End any workers that were kept for the next job."""
 
 
-def launch(
-    make_plan: Callable[[int], Plan],
+def launcher_for(options: LaunchOptions, keeps_workers: bool = False) -> Launcher:
+    """If it `keeps_workers`, a group on Ray waits for the next job instead of ending."""
+    return LocalLauncher(options) if options.local else RayLauncher(options, keeps_workers)
+
+
+def run_as_driver(
+    command: Callable[[Launcher, int], T],
     options: LaunchOptions,
-    report: EventSink,
     run_dir: Folder | None,
-) -> Result:
-    """Plan and execute a run while listening for stop signals, then report how it ended.
+    report: EventSink,
+) -> T:
+    """Call `command` with a launcher, and the most workers that it is known to have.
 
-    `make_plan` takes the number of processes that will train with --local.
+    Under torchrun every process calls this. Only rank 0 calls `command`, and the others work for
+    it, and then return its result or raise its error.
     """
     if torchrun_size() > 1 and not options.local:
         if options.asks_for_ray:
             report(Warned("This asks for Ray, so each of torchrun's processes starts its own run."))
         else:  # torchrun takes a typed --local for a flag of its own, unless it follows `--`
             options = replace(options, local=True)
-    group = Torchrun.join(str(run_dir or "")) if options.local else None
-    if group and group.rank:
-        return _follow_rank_0(group, options, report)
-    with group.sharing_errors() if group else contextlib.nullcontext():
-        plan = make_plan(group.size if group else 1)
-        require_installed(plan.config.settings.trackers or ())
-        stop_flag = StopFlag(options.stop_after)
-        with stop_flag.listening():
-            folder, outcome = execute_plan(plan, options, report, stop_flag, True, group=group)
-    if group and not group.has_sent:
-        group.send((folder.location, outcome))
-    with group.leaving() if group else contextlib.nullcontext():
-        return _report_outcome(outcome, folder, options, report)
-
-
-def _follow_rank_0(group: Torchrun, options: LaunchOptions, report: EventSink) -> Result:
-    stop_flag = StopFlag()
-    with stop_flag.listening():
-        location, work = group.receive()
-        if isinstance(work, Job):
-            with group.connected(options.hardware.wants_gpu) as device:
-                work = run_job(work, Worker(group.rank, group.size, device, report, stop_flag))
-        with group.leaving():
-            return _report_outcome(work, open_folder(location), options, ignore)
-
-
-def execute_plan(
-    plan: Plan,
-    options: LaunchOptions,
-    report: EventSink,
-    stop_flag: StopFlag,
-    is_alone: bool = False,
-    trainer: Trainer | None = None,
-    group: Torchrun | None = None,
-) -> tuple[Folder, Outcome]:
-    """Execute the plan. A launch that writes nothing leaves no empty folders behind.
-
-    The run `is_alone` unless it is a trial, whose sweep does the announcing and the tracking.
-    """
-    absent = _absent_folders(plan.folder or open_folder("runs"))
-    with using_storage(plan.folder or "./runs"):
-        folder = plan.folder or next_numbered(plan.recipe.name)
-        outcome = _already_done(plan, folder, options)
-    if is_alone and outcome:
-        for warning in plan.warnings:
-            report(Warned(warning))
-        report(Info("The run is finished already."))
-    elif is_alone:
-        report(Info(f"Run directory: {folder.show_relative()}"))
-    trackers = (is_alone and plan.config.settings.trackers) or ()
-
-    def run(job: Job, report: EventSink) -> Outcome:
-        follow(folder, True)  # only now, so that a command that is refused sends nothing
-        if options.local:
-            return _run_here(job, plan.config, options, report, stop_flag, group)
-        return run_on_ray(job, plan.config, options, report, stop_flag, trainer=trainer)
-
-    try:
-        with following(trackers, folder, report, stop_flag) as follow:
-            if outcome:
-                follow(folder, False)
-            return folder, outcome or _own_and_run(plan, folder, options.stop_at, report, run)
-    finally:
-        _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
-
-
-def _already_done(plan: Plan, folder: Folder, options: LaunchOptions) -> Outcome | None:
-    """The outcome of a run that has nothing left to do, so that no workers need to start."""
-    run = RunReader(folder)
-    newest = run.checkpoints.newest_manifest() if plan.record else None
-    if (
-        plan.roll_back_to is not None
-        and options.stop_at is not None
-        and options.stop_at < plan.roll_back_to
-    ):
-        raise InputError(f"Step {plan.roll_back_to} is past --stop-at {options.stop_at}.")
-    if newest is None or plan.roll_back_to is not None:
-        return None
-    is_past = options.stop_at is not None and options.stop_at < newest.step
-    if is_last(newest, plan.config):
-        is_done = not (plan.changes or plan.mends) and run.last_attempt().status == "finished"
-        if is_done and run.checkpoints.is_whole(newest.step):
-            metrics = newest.run_details.metrics.items()
-            finite_or_nan = {name: math.nan if value is None else value for name, value in metrics}
-            return Outcome("finished", newest.step, metrics=finite_or_nan)
-    elif is_past and run.checkpoints.is_whole(newest.step):
-        raise InputError(f"The run is at step {newest.step}, past --stop-at {options.stop_at}.")
-    return None
-
-
-@contextlib.contextmanager
-def owning(plan: Plan, folder: Folder) -> Iterator[str]:
-    """Own the run, which must still be as the plan found it. Yields the launch's ticket."""
-    with contextlib.ExitStack() as stack:
-        with using_storage(folder):
-            ticket, run = stack.enter_context(own(folder)), RunReader(folder)
-            steers = not all(is_free(change.key, plan.config.options) for change in plan.changes)
-            has_moved = steers and run.checkpoints.newest_step() != plan.saved_step
-            if has_moved or run.read_record(plan.recipe) != plan.record:
-                raise InputError(f"Another command has just changed {folder}. Try again.")
-        yield ticket
-
-
-def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> None:
-    """Any roll-back comes first, since the new settings do not fit the later checkpoints."""
-    with using_storage(folder), as_owner(folder, ticket):
-        if (step := plan.roll_back_to) is not None and (
-            place := roll_back(RunReader(folder), step)
-        ):
-            report(Info(f"Rolled back to step {step}. What came later is in {place}"))
-        values, lineage = plan.config.values(), plan.lineage.stored() if plan.lineage else None
-        steering = {"planned_changes": plan.planned_changes, "last_change": plan.last_change}
-        write_record(folder, plan.recipe, values, plan.record is None, lineage, **steering)
-
-
-def _own_and_run(
-    plan: Plan,
-    folder: Folder,
-    stop_at: int | None,
-    report: EventSink,
-    run: Callable[[Job, EventSink], Outcome],
-) -> Outcome:
-    has_stepped = False
-
-    def report_and_note_steps(event: Event) -> None:
-        nonlocal has_stepped
-        has_stepped = has_stepped or isinstance(event, Stepped)
-        report(event)
-
-    with owning(plan, folder) as ticket:
-        try:
-            record_plan(plan, folder, ticket, report)
-            values = plan.config.values()
-            for warning in plan.warnings:
-                report(Warned(warning))
-            for change in plan.changes:
-                report(Info(f"Changed {change}"))
-            changes = tuple(map(str, plan.changes))
-            job = Job(
-                folder.location,
-                ticket,
-                plan.recipe,
-                values,
-                stop_at,
-                changes,
-                plan.lineage,
-                plan.kept_steps,
-            )
-            return run(job, report_and_note_steps)
-        except Exception:  # discard a new run that failed before its first step
-            with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
-                first = plan.lineage.first_step if plan.lineage else 0
-                is_untrained = not has_stepped and set(RunReader(folder).checkpoints.folders()) <= {
-                    first
-                }
-                if plan.record is None and is_untrained:
-                    discard(folder)
-            raise
-
-
-def _run_here(
-    job: Job,
-    config: Config,
-    options: LaunchOptions,
-    report: EventSink,
-    stop_flag: StopFlag,
-    group: Torchrun | None,
-) -> Outcome:
-    settings, wants_gpu = config.settings, options.hardware.wants_gpu
-    size, restarts = (group.size, 0) if group else (1, options.max_failures)  # torchrun restarts
-    if size > settings.microbatches:
-        raise InputError(
-            f"The run has microbatches={settings.microbatches}, so it cannot use torchrun's "
-            f"{size} processes. Start at most {settings.microbatches}."
-        )
-    with contextlib.ExitStack() as stack:
-        if group:
-            group.send((job.location, replace(job, recipe=job.recipe.portable())))
-        device = (
-            stack.enter_context(group.connected(wants_gpu)) if group else local_device(wants_gpu)
-        )
-        worker = Worker(0, size, device, report, stop_flag)
-        keep_in_touch = stack.enter_context(_bounded_stop(stop_flag))
-        return run_watched(run_job, job, worker, settings.hang_timeout, restarts, keep_in_touch)
-
-
-def _bounded_stop(stop_flag: StopFlag) -> contextlib.AbstractContextManager[Callable[[], None]]:
-    if stop_flag.is_listening:
-        return last_resort(STOP_SIGNALS, stop_flag.on_signal, stop_flag.seconds_left)
-    return contextlib.nullcontext(lambda: None)  # as in a sweep's trial, which its driver ends
-
-
-def _report_outcome(
-    outcome: Outcome, folder: Folder, options: LaunchOptions, report: EventSink
-) -> Result:
-    place = folder.show_relative()
-    if outcome.status == "diverged":
-        raise DivergedError(
-            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {place}. "
-            f"To see why:\nunbroken replay {shlex.quote(place)} --step {outcome.first_bad_step}"
-        )
-    if outcome.status == "finished":
-        why = f" ({outcome.reason})" if outcome.reason else ""
-        report(Info(f"Finished at step {outcome.step}{why}. Results are in {place}"))
-        if previews := stored_previews(folder):
-            report(Info(f"Samples: {folder.show_relative(previews[max(previews)][0])}"))
-    else:
-        arguments = shlex.join([place, *options.placement_flags()])
-        report(Info(f"Stopped at step {outcome.step} ({outcome.reason}). Results are in {place}"))
-        report(Info(f"Resume with: unbroken resume {arguments}"))
-    if outcome.signal:
-        raise SystemExit(128 + outcome.signal)
-    return Result(str(folder), outcome.status, outcome.step, outcome.metrics)
-
-
-def _absent_folders(folder: Folder) -> list[Path]:
-    """The local directories that must be created for `folder`, innermost first."""
-    if not isinstance(folder, DiskFolder):
-        return []
-    return [path for path in (folder.path, *folder.path.parents) if not os.path.lexists(path)]
-
-
-def _remove_if_empty(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.rmdir()
+    if options.local and (torchrun := TorchrunLauncher.join(options, str(run_dir or ""))):
+        if torchrun.rank:
+            return torchrun.follow(report)
+        return torchrun.lead(lambda: command(torchrun, torchrun.size))
+    return command(launcher_for(options), options.workers.most if options.workers else 1)

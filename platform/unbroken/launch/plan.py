@@ -18,13 +18,13 @@ from unbroken.interop.init_from.transfer import StateTransfer
 from unbroken.interop.source import Source
 from unbroken.launch.on_ray.connection import will_embed
 from unbroken.launch.options import LaunchOptions
-from unbroken.launch.steering import (
+from unbroken.launch.resuming import (
     Entries,
-    Steering,
+    ResumeFlags,
     check_new_length,
-    require_proportions,
+    find_resume_point,
+    refuse_change_from_zero,
     split_given,
-    steer,
 )
 from unbroken.monitoring.events import EventSink, ignore
 from unbroken.parallel.group import WorkerGroup
@@ -63,7 +63,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         check_counts(self.config.settings, self.record.settings if self.record else {})
-        require_proportions(self.recipe.load(), self.config)
+        refuse_change_from_zero(self.recipe.load(), self.config)
 
 
 def using_storage(place: object) -> contextlib.AbstractContextManager[None]:
@@ -98,7 +98,7 @@ def plan_train(
             f"{folder} holds a run of {stored.class_name}, not of {recipe.class_name}. "
             "Choose another --run-dir."
         )
-    config = resolve(recipe_type.Options, config.values(), _steered_since(record, config, given))
+    config = resolve(recipe_type.Options, config.values(), _added_by_resumes(record, config, given))
     # `train` does not read config.yaml, so without this check it would silently undo an edit there.
     edited = _with_edits(folder, record, recipe_type.Options)
     for edit in changes_between(record.settings, edited):
@@ -107,10 +107,12 @@ def plan_train(
                 f"{folder.show(CONFIG)} was edited ({edit}), and `train` does not read it. "
                 "Use `resume`, or give that setting too. If nobody edited it, delete the file."
             )
-    return _plan_existing_run(folder, record, recipe, config, Steering(), {})
+    return _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
 
 
-def _steered_since(record: RunRecord, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+def _added_by_resumes(
+    record: RunRecord, config: Config, given: Mapping[str, Any]
+) -> dict[str, Any]:
     """What resumes have added to the run, which repeating its `train` command must not undo."""
     changes, skips = config.key("changes"), config.key("skip_steps")
     has_more = {*(config.settings.skip_steps or ())} < {*(record.settings.get(skips) or ())}
@@ -124,7 +126,7 @@ def _steered_since(record: RunRecord, config: Config, given: Mapping[str, Any]) 
 def plan_resume(
     folder: Folder,
     given: Mapping[str, Any],
-    steering: Steering,
+    flags: ResumeFlags,
     recipe: RecipeReference | None = None,
 ) -> Plan:
     require_durable(folder)
@@ -133,15 +135,15 @@ def plan_resume(
     recipe, from_copy = run.find_recipe()
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
     edited = _with_edits(folder, record, recipe.load().Options)
-    signature, warnings = steering.signature(given), []
+    signature, warnings = flags.signature(given), []
     if signature and signature == record.last_change:
-        given, steering = {}, Steering()
+        given, flags = {}, ResumeFlags()
         warnings.append("This --change was the run's last one already, so it is not made again.")
-    given, entry = split_given(given, edited, steering)
+    given, entry = split_given(given, edited, flags)
     config = resolve(recipe.load().Options, edited.values(), given)
     check_preview_prompts(recipe.load(), config.settings)
-    plan = _plan_existing_run(folder, record, recipe, config, steering, entry)
-    if steering != Steering():
+    plan = _plan_existing_run(folder, record, recipe, config, flags, entry)
+    if flags != ResumeFlags():
         plan = dataclasses.replace(plan, last_change=signature)
     if from_copy:
         warnings.append(f"{recipe.target} is gone, so the run's own copy is used: {record.code}.")
@@ -167,15 +169,15 @@ def _plan_existing_run(
     record: RunRecord,
     recipe: RecipeReference,
     config: Config,
-    steering: Steering,
+    flags: ResumeFlags,
     entry: Mapping[str, Any],
 ) -> Plan:
     run = RunReader(folder)
     with using_storage(folder):
         newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
-        steered = steer(run, record, config, entry, steering.from_step)
-    config, done = steered.config, steered.position
-    if refused := refused_on_resume(record.settings, config, done, may_shorten=steering.change):
+        point = find_resume_point(run, record, config, entry, flags.from_step)
+    config, done = point.config, point.position
+    if refused := refused_on_resume(record.settings, config, done, may_shorten=flags.change):
         lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
         lines += _refusal_advice(refused, config, done.step)
         if edited := [c.key for c in refused if in_config.get(c.key, c.old) != c.old]:
@@ -183,7 +185,7 @@ def _plan_existing_run(
         lines.append(_fork_advice(folder, record, recipe, config, newest.step if newest else None))
         raise InputError("\n".join(lines))
     warnings = []
-    if steered.start and config.settings.max_steps != record.settings["max_steps"]:
+    if point.start and config.settings.max_steps != record.settings["max_steps"]:
         warnings += check_new_length(recipe.load())
     if record.is_rebuilt:
         warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
@@ -197,7 +199,7 @@ def _plan_existing_run(
     with using_storage(folder):
         changes += _unrecorded_changes(run, newest, record, config) if newest else []
         # Otherwise workers start, and the one that rewinds the logs examines them.
-        if newest and is_last(newest, config) and not (mends or changes or steered.rolls_back):
+        if newest and is_last(newest, config) and not (mends or changes or point.rolls_back):
             of_log, of_table = examine_logs(run)
             mends = bool(of_table)
             warnings += [] if mends else of_log
@@ -206,8 +208,8 @@ def _plan_existing_run(
     return dataclasses.replace(
         plan,
         saved_step=newest.step if newest else 0,
-        roll_back_to=steered.position.step if steered.rolls_back else None,
-        planned_changes=steered.planned_changes,
+        roll_back_to=point.position.step if point.rolls_back else None,
+        planned_changes=point.planned_changes,
         last_change=record.last_change,
     )
 

@@ -148,11 +148,11 @@ class _Slots:
         self._working: dict[int, int | None] = {}  # by live slot, the trial that it trains
         self.error: object = None
 
-    def on_result(self, slot: int, update: str | None) -> bool:
+    def on_result(self, slot: int, update: str | None, must_restart: bool) -> bool:
         """Gives the slot its next leg, if there is one. Returns whether it is still needed."""
         if number := self._working.get(slot):
             self.manager.on_update(number, json.loads(update or ""))
-        if (leg := self.manager.next_leg()) or number:
+        if (leg := None if must_restart else self.manager.next_leg()) or number:
             ray.get(self._relay.order.remote(slot, leg and dataclasses.asdict(leg)))
         self._working[slot] = leg.number if leg else None
         is_spare = len(self._working) > self.manager.trials_left or self.manager.stop_flag()
@@ -184,7 +184,9 @@ class _TuneAdapter:
 class _Scheduler(_TuneAdapter, FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         trial.max_failures = trial.num_failures + _MAX_FALSE_STARTS + 1
-        is_needed = self.slots.on_result(trial.config["slot"], result["update"])
+        is_needed = self.slots.on_result(
+            trial.config["slot"], result["update"], result["must_restart"]
+        )
         return TrialScheduler.CONTINUE if is_needed else TrialScheduler.STOP
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from unbroken.errors import DamageError, InputError
 from unbroken.interop.init_from.lineage import Lineage
-from unbroken.launch.launcher import execute_plan, owning, record_plan
-from unbroken.launch.on_ray.trainer import Trainer
-from unbroken.launch.options import LaunchOptions
+from unbroken.launch.execution import execute_plan, owning, record_plan
+from unbroken.launch.launcher import Launcher
 from unbroken.launch.plan import Plan, is_last, plan_train
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import AT_STEP, EventSink, Warned
@@ -33,10 +32,9 @@ def train_leg(
     sweep: Folder,
     recipe: RecipeReference,
     lineage: Lineage | None,
-    options: LaunchOptions,
+    launcher: Launcher,
     report: EventSink,
     stop_flag: StopFlag,
-    trainer: Trainer | None = None,
 ) -> dict[str, Any]:
     """Returns the update for the trial's record."""
     run = RunReader(sweep.child(trial_path(leg.number)))
@@ -53,8 +51,7 @@ def train_leg(
     is_there = newest and newest.step == leg.rung and newest.run_details.metrics
     status = "at rung"
     if not (newest and is_there) or is_last(newest, plan.config):
-        options = dataclasses.replace(options, stop_at=leg.rung)
-        _, outcome = execute_plan(plan, options, report, stop_flag, trainer=trainer)
+        _, outcome = execute_plan(plan, launcher, leg.rung, report, stop_flag, is_trial=True)
         if outcome.status == "diverged":
             return {"status": "diverged", "step": outcome.step, "error": outcome.reason}
         if outcome.status == "stopped" and outcome.reason != AT_STEP.reason:

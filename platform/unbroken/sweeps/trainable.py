@@ -17,10 +17,11 @@ from ray import tune
 
 from unbroken.errors import explain
 from unbroken.interop.init_from.lineage import Lineage
+from unbroken.launch.gpu_errors import explain_device_assert
+from unbroken.launch.launcher import launcher_for
 from unbroken.launch.on_ray import private
 from unbroken.launch.on_ray.relay import RelayClient, process_stop_flag
 from unbroken.launch.on_ray.shipping import prepare_process, restoring_process_state
-from unbroken.launch.on_ray.trainer import Trainer
 from unbroken.launch.options import LaunchOptions
 from unbroken.monitoring.events import PREEMPTED, Stop
 from unbroken.run.ownership import require_launch
@@ -54,39 +55,46 @@ class TrialInterrupted(Exception):
 class TrialActor(tune.Trainable):
     def setup(self, config: dict[str, Any], context: TrialContext) -> None:  # type: ignore[override]
         self._context = context
-        self._trainer = Trainer(stays=True)
+        self._launcher = launcher_for(context.options, keeps_workers=True)
+        self._must_restart = False
 
     def cleanup(self) -> None:
-        self._trainer.close(waits=True)
+        self._launcher.close()
 
     def step(self) -> dict[str, Any]:
+        if self._must_restart:
+            raise RuntimeError("After a device-side assert, only a new process can use the GPU.")
         context = self._context
         prepare_process(context.working_directory)
         if (ordered := ray.get(context.relay.ordered.remote(self.config["slot"]))) is None:
             time.sleep(_IDLE_SECONDS)
-            return {"update": None}
+            return {"update": None, "must_restart": False}
         leg = Leg(**ordered)
         client = RelayClient(context.relay, leg.number, also_watch=_node_is_draining)
         with client.open():
             try:
                 with restoring_process_state(context.search_path):
                     update = self._train(leg, client)
-            except torch.AcceleratorError:
-                raise  # this process cannot use its GPU again
-            except (Exception, SystemExit) as error:  # noqa: BLE001
-                update = {"status": "failed", "error": explain(error)}
+            except (Exception, SystemExit) as error:
+                # A group of workers has explained its own assert, and runs in other processes.
+                device_assert = context.options.local and explain_device_assert(error)
+                if isinstance(error, torch.AcceleratorError) and not device_assert:
+                    raise  # this process cannot use its GPU again
+                self._must_restart = bool(device_assert)
+                update = {"status": "failed", "error": device_assert or explain(error)}
         if update["status"] == "interrupted" and not client.driver_stop:
             raise TrialInterrupted
-        return {"update": json.dumps(update)}  # as text, which Tune does not flatten
+        # The update goes as text, which Tune does not flatten.
+        return {"update": json.dumps(update), "must_restart": self._must_restart}
 
     def _train(self, leg: Leg, client: RelayClient) -> dict[str, Any]:
         if process_stop_flag():
             return {"status": "interrupted"}
         context = self._context
         require_launch(sweep := open_folder(context.location), context.launch)
-        recipe, lineage, options = pickle.loads(context.recipe), context.lineage, context.options
+        recipe, lineage = pickle.loads(context.recipe), context.lineage
         return train_leg(
-            leg, sweep, recipe, lineage, options, client.send, process_stop_flag, self._trainer
+            leg, sweep, recipe, lineage, self._launcher, client.send, process_stop_flag
         )
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 
 from unbroken.debugging.check.experiments import LOCAL_WORKERS
-from unbroken.debugging.check.launchers import local_launcher, ray_launcher
 from unbroken.debugging.check.runner import CheckRunner
+from unbroken.debugging.check.traced_runs import local_runs, runs_on_ray
 from unbroken.debugging.text import say
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.launch.options import Hardware, LaunchOptions, WorkerRange
@@ -87,12 +87,12 @@ def find_faults(
                 f"With microbatches={most}, at most {most} of the {workers} workers would compute. "
                 f"Add microbatches={workers}."
             )
-        with ray_launcher(plan, on_ray, workers, run_dir, report) as launcher:
-            runner = CheckRunner(launcher, plan.recipe, plan.config, steps, report)
+        with runs_on_ray(plan, on_ray, run_dir, report) as runs:
+            runner = CheckRunner(runs, plan.recipe, plan.config, steps, report)
             faults = runner.check_on_ray(workers)
     else:
-        with _picklable(plan.recipe) as reference, local_launcher() as launcher:
-            faults = CheckRunner(launcher, reference, plan.config, steps, report).check_locally()
+        with _picklable(plan.recipe) as reference, local_runs() as runs:
+            faults = CheckRunner(runs, reference, plan.config, steps, report).check_locally()
     if not faults:
         say(report, f"{plan.recipe.class_name} keeps the promises.")
         return None

@@ -1,11 +1,12 @@
 """Training a recipe's first steps as a reference, and comparing each experiment with them."""
 
 import time
+from typing import Any
 
 from unbroken.datasets.order import DataOrder
 from unbroken.debugging.check import experiments
 from unbroken.debugging.check.experiments import Diagnosis, Experiment, diagnose
-from unbroken.debugging.check.launchers import ExperimentLauncher
+from unbroken.debugging.check.traced_runs import TracedRuns
 from unbroken.debugging.check.tracing import Trace
 from unbroken.debugging.text import say, warn
 from unbroken.errors import InputError, UnbrokenError
@@ -41,16 +42,16 @@ _FREE_SETTINGS = {
 class CheckRunner:
     def __init__(
         self,
-        launcher: ExperimentLauncher,
+        runs: TracedRuns,
         recipe: RecipeReference,
         config: Config,
         steps: int | None,
         report: EventSink,
     ) -> None:
         """Trains the reference run."""
-        self._launcher, self._recipe, self._report = launcher, recipe, report
+        self._runs, self._recipe, self._config, self._report = runs, recipe, config, report
         self._settings = settings = config.settings
-        self._values = config.values() | _FREE_SETTINGS
+        self._free: dict[str, Any] = dict(_FREE_SETTINGS)
         self._steps = steps = min(steps or self._default_steps(), settings.max_steps)
         extent = f"{counted(steps, 'step')}, with microbatches={settings.microbatches}"
         say(report, f"Checking {recipe.class_name} over {extent}.")
@@ -58,8 +59,8 @@ class CheckRunner:
             warn(report, "With microbatches=1 only one worker computes. Try microbatches=3 too.")
 
         middle = max(steps // 2, 1)  # evaluate early, so that side effects reach later steps
-        self._values["val_extra_steps"] = [middle]
-        self._values["sample_every_updates"] = settings.sample_every_updates and middle
+        self._free["val_extra_steps"] = [middle]
+        self._free["sample_every_updates"] = settings.sample_every_updates and middle
         started = time.monotonic()
         self._reference = run, trace = self._train_reference(steps)
         self._timeout = _BASE_TIMEOUT_SECONDS + 20 * (time.monotonic() - started)
@@ -90,8 +91,8 @@ class CheckRunner:
         return next(([diagnosis] for diagnosis in map(self.run, series) if diagnosis), [])
 
     def run(self, experiment: Experiment) -> Diagnosis | None:
-        outcome = self._launcher.run(
-            experiment, self._recipe, self._values, self._steps, self._timeout
+        outcome = self._runs.run(
+            experiment, self._recipe, self._config, self._free, self._steps, self._timeout
         )
         # Data that cannot go to loader workers breaks no promise, unless the run asks for them.
         is_optional = experiment is experiments.LOADER_WORKERS and not self._settings.loader_workers
@@ -103,7 +104,9 @@ class CheckRunner:
         return fault
 
     def _train_reference(self, steps: int) -> tuple[RunReader, Trace]:
-        run, trace = self._launcher.run(experiments.REFERENCE, self._recipe, self._values, steps)
+        run, trace = self._runs.run(
+            experiments.REFERENCE, self._recipe, self._config, self._free, steps
+        )
         if trace.error:
             raise (InputError if trace.is_bad_input else UnbrokenError)(trace.error)
         return run, trace

@@ -6,14 +6,12 @@ import itertools
 import json
 import os
 import signal
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from pydantic import TypeAdapter
 from torch import nn
 from torch.utils.data import IterableDataset, Subset
@@ -21,7 +19,6 @@ from torch.utils.data import IterableDataset, Subset
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging import bits
 from unbroken.determinism import digests
-from unbroken.determinism.numerics import local_device
 from unbroken.determinism.randomness import GENERATORS
 from unbroken.errors import InputError, WorkerLostError, explain
 from unbroken.monitoring.events import Event, Outcome, Saved, Started, Stepped, Warned
@@ -129,21 +126,6 @@ class Tracer:
         if "killed" not in (folder := open_folder(self.results)).list():
             folder.write("killed", b"")
             os.kill(os.getpid(), signal.SIGKILL)
-
-
-def trace_in_own_process(tracer: Tracer, job: Job, rank: int, size: int, store_file: str) -> None:
-    """Run one worker without Ray. Several workers form a gloo group through `store_file`."""
-    if size > 1:
-        # Set what Ray Train sets, for a recipe that reads its rank from the environment.
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        store = dist.FileStore(store_file, size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    try:
-        tracer(job, Worker(rank, size, local_device(), lambda event: None, lambda: None))
-    except (Exception, SystemExit):  # noqa: BLE001 (the error is in the saved trace)
-        os._exit(1)
 
 
 def _digests(parts: dict[str, Any]) -> dict[str, str]:

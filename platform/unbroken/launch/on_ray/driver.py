@@ -1,4 +1,4 @@
-"""The driver's side of a run on Ray: size the group, start it, and pass messages both ways."""
+"""The driver's watch over one job on Ray: it passes messages both ways until the job ends."""
 
 import time
 from collections.abc import Callable
@@ -6,27 +6,17 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.determinism.numerics import numerics
-from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.launch.on_ray.capacity import (
-    Capacity,
-    Resources,
-    check_this_machine,
-    embedded_cpus,
-)
-from unbroken.launch.on_ray.connection import connect, will_embed
+from unbroken.launch.on_ray.capacity import Capacity, Resources
 from unbroken.launch.on_ray.placement import Placement, place_workers
 from unbroken.launch.on_ray.relay import Failure, Mail, Message, Restarting
 from unbroken.launch.on_ray.supervisor import Supervisor
 from unbroken.launch.on_ray.trainer import TEARDOWN_SECONDS, GroupRequest, Trainer
-from unbroken.launch.options import LaunchOptions, WorkerRange
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.watchdog.stalls import Hang
 from unbroken.monitoring.events import (
     AT_STEP,
     FAULTY_NODE,
-    PREEMPTED,
     REGROUPING,
     EventSink,
     Info,
@@ -37,67 +27,11 @@ from unbroken.monitoring.events import (
     Warned,
     ignore,
 )
-from unbroken.recipes.setup import Setup
 from unbroken.run.run import RunReader
-from unbroken.run.stall_notice import stall_notice
-from unbroken.settings.config import Config
 from unbroken.worker.job import Job, TrainingFunction
-from unbroken.worker.training_function import run_job
 
 COLLECT_SECONDS = 0.25
 _WAITING_NOTICE_SECONDS = 60.0
-
-
-def run_on_ray(
-    job: Job,
-    config: Config,
-    options: LaunchOptions,
-    report: EventSink,
-    stop_flag: StopFlag,
-    function: TrainingFunction = run_job,
-    trainer: Trainer | None = None,
-) -> Outcome:
-    """A `trainer` that stays has its workers from the last job, and keeps them for the next."""
-    trainer = trainer or Trainer()
-    settings = config.settings
-    workers = options.workers and WorkerRange(
-        *(min(n, settings.microbatches) for n in options.workers)
-    )
-    if workers != options.workers:
-        limit = f"The run has microbatches={settings.microbatches}, and more workers cannot help"
-        report(Warned(f"{limit}. Starting {workers}, not {options.workers}."))
-    if will_embed(options.address):
-        check_this_machine(workers.least if workers else 1, options.hardware)
-        # Find bad data before Ray starts. The result is discarded, so skip deterministic mode,
-        # which imports torch's compiler.
-        with numerics(settings.model_copy(update={"deterministic": False}), CPU):
-            Setup(job.recipe.load(), config, CPU)
-    cpus = (workers.most if workers else 1) * (options.hardware.cpus or settings.threads)
-    with connect(options.address, job.recipe.search_path, embedded_cpus(cpus), report):
-        capacity = Capacity.of_cluster()
-        resources = capacity.worker_resources(options.hardware, settings.threads)
-        if workers is None:
-            count = int(max(min(settings.microbatches, capacity.room_at_most(resources)), 1))
-            workers = WorkerRange(count, count)
-        if workers.most > 1 and 0 < resources.get("GPU", 0) < 1:
-            raise InputError("The workers of one run cannot share a GPU: NCCL does not allow it.")
-        capacity.require(workers.least, resources)
-        run = RunReader(job.location)
-        with stall_notice(run.folder, job.launch) as publish:
-            supervisor = Supervisor(settings.hang_timeout, report, publish)
-            while True:  # a run starts again without a node that is preempted or faulty
-                placement = place_workers(run, workers, resources, report)
-                fit = _Fit(
-                    function, job, trainer, placement, resources, supervisor, report, stop_flag
-                )
-                outcome = fit.run(options.max_failures)
-                is_preempted = outcome.reason == PREEMPTED.reason and workers.least < workers.most
-                if not (is_preempted or outcome.reason == FAULTY_NODE.reason):
-                    return outcome
-                if stop := stop_flag():
-                    return Outcome.stopped(stop, outcome.step)
-                if is_preempted:
-                    report(Info(f"A node is being taken away. Step {outcome.step} is saved."))
 
 
 def collect_mail(relay: Any, stop: Stop | None) -> Mail:
@@ -110,8 +44,8 @@ def collect_mail(relay: Any, stop: Stop | None) -> Mail:
 
 
 @dataclass
-class _Fit:
-    """Gives the job to a trainer, and handles the workers' messages."""
+class JobDriver:
+    """Gives the job to a TorchTrainer, and handles the workers' messages."""
 
     function: TrainingFunction
     job: Job
@@ -129,7 +63,7 @@ class _Fit:
 
     def run(self, max_failures: int) -> Outcome:
         trainer = self.trainer
-        request, may_stay = GroupRequest(self.placement, self.resources, max_failures), False
+        request, keeps_workers = GroupRequest(self.placement, self.resources, max_failures), False
         try:
             if not trainer.is_up_for(request):
                 self._say_why_waiting(Capacity.why_waiting)
@@ -137,12 +71,12 @@ class _Fit:
             outcome = self._watch(trainer.fitted, trainer.relay)
             is_clean = outcome.status != "stopped" or outcome.reason == AT_STEP.reason
             # After a restart, the next job would not have all of its max_failures.
-            if may_stay := trainer.stays and is_clean and not self.has_restarted:
+            if keeps_workers := trainer.keeps_workers and is_clean and not self.has_restarted:
                 trainer.withdraw_job()
             return outcome
         finally:
-            if not may_stay:
-                trainer.close(waits=trainer.stays)
+            if not keeps_workers:
+                trainer.close(waits=trainer.keeps_workers)
 
     def _watch(self, fitted: Future[Any], relay: Any) -> Outcome:
         while True:
@@ -174,7 +108,8 @@ class _Fit:
     def _end(self, last: Outcome | Failure, fitted: Future[Any], relay: Any) -> Outcome:
         self.supervisor.retire_group()
         self._wait_for_survivors(fitted, relay)
-        if not (self.hang or self.trainer.stays):  # after a hang, Ray may be starting new workers
+        # After a hang, Ray may be starting new workers, and would not end by itself.
+        if not (self.hang or self.trainer.keeps_workers):
             wait([fitted], TEARDOWN_SECONDS)
         if isinstance(last, Failure):
             raise (InputError if last.is_bad_input else UnbrokenError)(last.text)

@@ -2,75 +2,60 @@
 
 import collections
 import contextlib
-import pickle
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from unbroken.errors import InputError, UnbrokenError, explain
-from unbroken.launch.on_ray.capacity import Capacity, check_this_machine, embedded_cpus
-from unbroken.launch.on_ray.connection import connect, will_embed
+from unbroken.determinism.numerics import local_device
+from unbroken.errors import UnbrokenError, explain
 from unbroken.launch.on_ray.shipping import enter_users_environment
-from unbroken.launch.options import LaunchOptions
-from unbroken.monitoring.events import EventSink, Info, Warned
-
-# Calls the function on each task, and yields the results as they come.
-MapTasks = Callable[[Sequence[Any]], Iterator[Any]]
+from unbroken.launch.tasks import StartWorker
+from unbroken.monitoring.events import Event, EventSink, Warned
 
 _MOST_DEATHS = 3  # on one task
-_START = "start"  # in place of a task: an actor gets none until it has found a node
+_LEAD = 8  # tasks for each actor that may be done ahead of the oldest one, whose results must wait
+_START = -1  # in place of a task's number: an actor gets no task until it has started
+
+_Answer = tuple[Any, list[Event]]
 
 
 class _Actor:
-    def start(self, pickled: bytes, working_directory: str) -> None:
-        enter_users_environment(working_directory)  # first, since the function may be the user's
-        self._function = _explained(cloudpickle.loads, pickled)
+    """Each call returns a result, and the events that the work has reported meanwhile."""
 
-    def call(self, task: Any) -> Any:
-        return _explained(self._function, task)
+    def start(self, pickled: bytes, working_directory: str, has_gpu: bool) -> _Answer:
+        enter_users_environment(working_directory)  # first, since the code may be the user's
+        self._events: list[Event] = []
+        self._stack = contextlib.ExitStack()  # never closed, as it ends with the process
+        with _explained():
+            start: StartWorker = cloudpickle.loads(pickled)
+            worker = start(local_device(has_gpu), self._events.append)
+            self._do_task = self._stack.enter_context(worker)
+        return self._answer(None)
+
+    def call(self, task: Any) -> _Answer:
+        with _explained():
+            return self._answer(self._do_task(task))
+
+    def _answer(self, result: Any) -> _Answer:
+        events = self._events.copy()
+        self._events.clear()
+        return result, events
 
 
-def _explained(function: Callable[[Any], Any], argument: Any) -> Any:
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
-        return function(argument)
+        yield
     except UnbrokenError:
         raise
     except Exception as error:  # noqa: BLE001 (the user's code may raise anything)
         raise UnbrokenError(f"A worker failed:\n{explain(error)}") from None
 
 
-@contextlib.contextmanager
-def worker_pool(
-    function: Callable[[Any], Any], options: LaunchOptions, report: EventSink
-) -> Iterator[MapTasks]:
-    """Each worker gets one copy of `function`. By default, as many start as have room."""
-    try:
-        pickled = cloudpickle.dumps(function)
-    except (TypeError, AttributeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"The data or the function cannot be sent to workers: {error}. Pass a class, which "
-            "each worker builds for itself, or local=True."
-        ) from None
-    wanted = options.workers
-    if will_embed(options.address):
-        check_this_machine(wanted.least if wanted else 1, options.hardware)
-    cpus = embedded_cpus((wanted.most if wanted else 1) * (options.hardware.cpus or 1))
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    with connect(options.address, script and str(Path(script).parent), cpus, report):
-        capacity = Capacity.of_cluster()
-        resources = capacity.worker_resources(options.hardware, threads=1)
-        capacity.require(wanted.least if wanted else 1, resources)
-        if reason := capacity.why_waiting(1, resources):
-            report(Info(reason))
-        count = wanted.most if wanted else max(capacity.room_now(resources), 1)
-        with contextlib.closing(_Pool(pickled, count, resources, report)) as pool:
-            yield pool.map
-
-
-class _Pool:
+class ActorPool:
     def __init__(
         self, pickled: bytes, count: int, resources: dict[str, float], report: EventSink
     ) -> None:
@@ -82,38 +67,55 @@ class _Pool:
             num_cpus=rest.pop("CPU"), num_gpus=rest.pop("GPU", 0), resources=rest
         )
         self._idle: list[Any] = []
-        self._busy: dict[Any, tuple[Any, Any]] = {}  # by call, the actor and its task
+        self._busy: dict[Any, tuple[Any, int]] = {}  # by call, the actor and its task's number
+        self._has_gpu = "GPU" in resources
+        self._reported: set[Event] = set()  # every actor may have the same to say
 
     def map(self, tasks: Sequence[Any]) -> Iterator[Any]:
         import ray
 
-        waiting, left = collections.deque(tasks), len(tasks)
-        deaths: collections.Counter[Any] = collections.Counter()
-        while left:
-            while len(self._idle) + len(self._busy) < min(self._count, left):
-                actor = self._new_actor.remote()
-                self._busy[actor.start.remote(self._pickled, str(Path.cwd()))] = actor, _START
-            while self._idle and waiting:
-                actor, task = self._idle.pop(), waiting.popleft()
-                self._busy[actor.call.remote(task)] = actor, task
-            (call,), _ = ray.wait(list(self._busy))
-            actor, task = self._busy.pop(call)
-            try:
-                result = ray.get(call)
-            except ray.exceptions.RayTaskError as error:
-                raise error.cause from None
-            except ray.exceptions.RayError as error:
-                ray.kill(actor)
-                deaths[task] += 1
-                if deaths[task] >= _MOST_DEATHS * (self._count if task is _START else 1):
-                    raise UnbrokenError(f"Workers keep dying, the last so: {error}") from None
-                self._report(Warned("A worker was lost. A new one takes over its work."))
-                waiting.extendleft([] if task is _START else [task])
-                continue
-            self._idle.append(actor)
-            if task is not _START:
-                left -= 1
-                yield result
+        fresh = iter(range(len(tasks)))
+        waiting = collections.deque(itertools.islice(fresh, _LEAD * self._count))
+        results: dict[int, Any] = {}
+        deaths: collections.Counter[int] = collections.Counter()
+        for oldest in range(len(tasks)):
+            while oldest not in results:
+                self._start_actors(min(self._count, len(tasks) - oldest - len(results)))
+                while self._idle and waiting:
+                    actor, number = self._idle.pop(), waiting.popleft()
+                    self._busy[actor.call.remote(tasks[number])] = actor, number
+                (call,), _ = ray.wait(list(self._busy))
+                actor, number = self._busy.pop(call)
+                try:
+                    result, events = ray.get(call)
+                except ray.exceptions.RayTaskError as error:
+                    raise error.cause from None
+                except ray.exceptions.RayError as error:
+                    ray.kill(actor)
+                    deaths[number] += 1
+                    if deaths[number] >= _MOST_DEATHS * (self._count if number == _START else 1):
+                        raise UnbrokenError(f"Workers keep dying, the last so: {error}") from None
+                    self._report(Warned("A worker was lost. A new one takes over its work."))
+                    waiting.extendleft([] if number == _START else [number])
+                    continue
+                self._idle.append(actor)
+                self._report_new(events)
+                if number != _START:
+                    results[number] = result
+            waiting.extend(itertools.islice(fresh, 1))
+            yield results.pop(oldest)
+
+    def _start_actors(self, count: int) -> None:
+        while len(self._idle) + len(self._busy) < count:
+            actor = self._new_actor.remote()
+            call = actor.start.remote(self._pickled, str(Path.cwd()), self._has_gpu)
+            self._busy[call] = actor, _START
+
+    def _report_new(self, events: list[Event]) -> None:
+        for event in events:
+            if event not in self._reported:
+                self._reported.add(event)
+                self._report(event)
 
     def close(self) -> None:
         import ray

@@ -55,10 +55,10 @@ class GroupRequest(NamedTuple):
 
 
 class Trainer:
-    """Starts its workers with the first job. If it `stays`, they wait for another after each."""
+    """Starts its workers with the first job. If it `keeps_workers`, they then wait for more."""
 
-    def __init__(self, stays: bool = False) -> None:
-        self.stays = stays
+    def __init__(self, keeps_workers: bool) -> None:
+        self.keeps_workers = keeps_workers
         self._running: contextlib.ExitStack | None = None
 
     def is_up_for(self, request: GroupRequest) -> bool:
@@ -70,9 +70,7 @@ class Trainer:
         job = dataclasses.replace(job, recipe=job.recipe.portable())
         if not self.is_up_for(request):
             self.close(waits=True)
-            logging.getLogger("ray.train").setLevel(
-                logging.ERROR
-            )  # after the import, which sets it
+            logging.getLogger("ray.train").setLevel(logging.ERROR)  # its import sets a level
             self._running = stack = contextlib.ExitStack()
             variables = {key: os.environ.get(key, own) for key, own in _TRAIN_ENVIRONMENT.items()}
             stack.enter_context(environment(variables))
@@ -80,7 +78,7 @@ class Trainer:
             self.request, self.relay = request, start_relay()
             stack.callback(ray.kill, self.relay)  # any worker that is left, or starts late, stops
             self.fitted: Future[Any] = in_background(self._build(function, job, scratch).fit)
-        if self.stays:  # as bytes, or the relay would have to import the recipe
+        if self.keeps_workers:  # as bytes, or the relay would have to import the recipe
             ray.get(self.relay.order.remote(WORKERS, ray.cloudpickle.dumps(job)))
 
     def withdraw_job(self) -> None:
@@ -104,7 +102,7 @@ class Trainer:
 
         placement, resources, max_failures = self.request
         least, most = placement.workers
-        relay, only_job = self.relay, None if self.stays else job
+        relay, only_job = self.relay, None if self.keeps_workers else job
         private.start_autoscaling_coordinator()
 
         # A closure, since the dashboard shows train_loop_config and a URI may hold credentials.

@@ -24,6 +24,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from unbroken.checkpointing.saver import is_saving
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, NoContactError, WorkerLostError, explain
+from unbroken.launch.gpu_errors import explain_device_assert
 from unbroken.launch.on_ray import private
 from unbroken.launch.on_ray.controller import (
     GpuFailure,
@@ -46,11 +47,6 @@ _DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to learn that a process die
 _PROGRESS_SECONDS = 10.0
 _IDLE_SECONDS = 0.1
 _LAST_REPORT_TIMEOUT_SECONDS = 5.0
-_ASSERT = "device-side assert triggered"  # every CUDA error mentions "device-side assertions"
-_ASSERT_HINT = (
-    "A kernel refused its input, such as a label or an index that is out of range. "
-    "`unbroken replay` with CUDA_LAUNCH_BLOCKING=1 shows the line."
-)
 _WIND_DOWN_SECONDS, _WIND_DOWN_SAVE_SECONDS = 120.0, 900.0
 
 
@@ -146,8 +142,8 @@ def _train(
 
 def _for_the_controller(error: BaseException, relay_client: RelayClient) -> BaseException:
     """The error to raise to the controller. If it is permanent, send its text to the driver."""
-    if _ASSERT in str(error):  # the recipe's fault, whichever later call it surfaces in
-        relay_client.send(Failure(f"{explain(error)}\n{_ASSERT_HINT}", is_bad_input=False))
+    if text := explain_device_assert(error):
+        relay_client.send(Failure(text, is_bad_input=False))
     elif isinstance(error, torch.AcceleratorError):
         return GpuFailure(str(error).partition("\n")[0])
     elif isinstance(error, WorkerLostError):

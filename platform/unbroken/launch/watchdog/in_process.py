@@ -11,6 +11,8 @@ from typing import NoReturn
 
 from unbroken.determinism.numerics import release_memory
 from unbroken.errors import UnbrokenError
+from unbroken.launch.signals import STOP_SIGNALS, StopFlag
+from unbroken.launch.watchdog.last_resort import last_resort
 from unbroken.launch.watchdog.stalls import Hang, StallMonitor
 from unbroken.monitoring.activity import Activity, ActivityClock, Interrupted
 from unbroken.monitoring.events import Outcome, Warned
@@ -27,13 +29,13 @@ def run_watched(
     function: TrainingFunction,
     job: Job,
     worker: Worker,
+    stop_flag: StopFlag,
     hang_timeout: float | None,
     max_failures: int,
-    on_poll: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """After a hang, start again in this process, as Ray would restart a group."""
     run = RunReader(job.location)
-    with stall_notice(run.folder, job.launch) as publish:
+    with _bounded_stop(stop_flag) as on_poll, stall_notice(run.folder, job.launch) as publish:
         monitor = StallMonitor(hang_timeout, worker.report, publish)
         for failures in itertools.count(1):
             watchdog = _Watchdog(
@@ -50,6 +52,12 @@ def run_watched(
             release_memory()
     assert watchdog.hang
     raise UnbrokenError(watchdog.hang.cause)
+
+
+def _bounded_stop(stop_flag: StopFlag) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    if stop_flag.is_listening:
+        return last_resort(STOP_SIGNALS, stop_flag.on_signal, stop_flag.seconds_left)
+    return contextlib.nullcontext(lambda: None)  # as in a sweep's trial, which its driver ends
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""Steering a run in mid-course: where a resume goes on from, and what `--change` adds."""
+"""A plan's part for a run that exists: where it goes on from, and what `--change` adds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,18 +20,18 @@ Entries = dict[str, dict[str, Any]]  # `changes`, as a run stores it
 
 
 @dataclass(frozen=True)
-class Steering:
+class ResumeFlags:
     change: bool = False
     from_step: int | None = None
 
     def signature(self, given: Mapping[str, Any]) -> str | None:
-        """The same for a --change that a scheduler repeats, which must not undo the work since."""
+        """Identifies a --change, which must not be made twice if a scheduler repeats it."""
         values = sorted((key, repr(value)) for key, value in given.items())
         return repr([self.from_step, values]) if self.change else None
 
 
 @dataclass(frozen=True)
-class Steered:
+class ResumePoint:
     config: Config
     start: Manifest | None  # the checkpoint that the run goes on from
     rolls_back: bool
@@ -43,11 +43,11 @@ class Steered:
 
 
 def split_given(
-    given: Mapping[str, Any], stored: Config, steering: Steering
+    given: Mapping[str, Any], stored: Config, flags: ResumeFlags
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values that replace the run's own, and those that go into `changes`."""
     given = with_stored_keys(given, type(stored.options))
-    if not steering.change:
+    if not flags.change:
         return given, {}
     if not given:
         raise InputError("--change needs a KEY=VALUE, as in lr=1e-4.")
@@ -64,13 +64,13 @@ def split_given(
     return {key: value for key, value in given.items() if key not in entry}, entry
 
 
-def steer(
+def find_resume_point(
     run: RunReader,
     record: RunRecord,
     config: Config,
     entry: Mapping[str, Any],
     from_step: int | None,
-) -> Steered:
+) -> ResumePoint:
     """`config` has all but the new `entry` of `changes`. The caller checks that the past stays."""
     key, newest = config.key("changes"), run.checkpoints.newest_manifest()
     stored: Entries = record.settings.get(key) or {}
@@ -93,8 +93,8 @@ def steer(
     config = resolve(type(config.options), config.values(), {key: entries})
     now = config.values()[key] or {}
     if from_step is None:
-        return Steered(config, newest, False, None if planned == now else planned)
-    return Steered(
+        return ResumePoint(config, newest, False, None if planned == now else planned)
+    return ResumePoint(
         config, _checkpoint_at(run, record, step), True, None if planned == now else planned
     )
 
@@ -144,8 +144,8 @@ def _checkpoint_at(run: RunReader, record: RunRecord, step: int) -> Manifest | N
     )
 
 
-def require_proportions(recipe_type: type[Recipe], config: Config) -> None:
-    """A recipe's own optimizer follows a change in proportion, and no factor turns 0 into more."""
+def refuse_change_from_zero(recipe_type: type[Recipe], config: Config) -> None:
+    """A change scales the rates of a recipe's own optimizer, which cannot work if they are 0."""
     if not any(overrides(recipe_type, hook) for hook in ("build_optimizer", "build_phases")):
         return
     for key in ("lr", "weight_decay"):

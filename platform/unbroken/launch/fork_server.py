@@ -1,39 +1,88 @@
-"""Fresh processes that start in milliseconds, forked from a server that has only done imports.
+"""The local form in new processes, which `check` needs. They start in milliseconds, since they are
+forked from a server that has only done imports.
 
-multiprocessing's own fork server does not fit: a whole program shares one, it outlives the
-check, it imports the caller's script again, and its hash seed cannot be chosen.
+multiprocessing's own fork server does not fit: a whole program shares one, it outlives its
+use, it imports the caller's script again, and its hash seed cannot be chosen.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import shutil
 import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import cloudpickle
+import torch.distributed as dist
 
+from unbroken.determinism.numerics import local_device
 from unbroken.errors import UnbrokenError
+from unbroken.launch.local import LocalLauncher
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import EventSink, Outcome, ignore
+from unbroken.settings.config import Config
+from unbroken.worker.job import Job, TrainingFunction, Worker
 
-_PRELOADED = ("unbroken.debugging.check.tracing", "torch._dynamo", "torch._inductor.config")
+_PRELOADED = ("unbroken.worker.training_function", "torch._dynamo", "torch._inductor.config")
 _SERVE = (
     f"import sys; sys.path += sys.argv[3:]; from {__name__} import serve; serve(*sys.argv[1:3])"
 )
 _POLL_SECONDS = 0.005
 
 
+class ForkLauncher(LocalLauncher):
+    """Its workers report nothing, take no stop request and are not restarted."""
+
+    def __init__(self, server: "ForkServer", workers: int, timeout: float | None) -> None:
+        super().__init__(LaunchOptions(local=True))
+        self._server, self._workers, self._timeout = server, workers, timeout
+
+    def train(
+        self,
+        function: TrainingFunction,
+        job: Job,
+        config: Config,
+        report: EventSink,
+        stop_flag: StopFlag,
+    ) -> Outcome:
+        (shared := self._server.scratch / f"group-{secrets.token_hex(4)}").mkdir()
+        work = functools.partial(_work, function, job, shared, self._workers)
+        tasks = [functools.partial(work, rank) for rank in range(self._workers)]
+        if failure := self._server.run(tasks, self._timeout):
+            raise UnbrokenError(failure)
+        return pickle.loads((shared / "outcome").read_bytes())
+
+
+def _work(function: TrainingFunction, job: Job, shared: Path, size: int, rank: int) -> None:
+    if size > 1:
+        # Set what Ray Train sets, for a recipe that reads its rank from the environment.
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+        os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        store = dist.FileStore(str(shared / "store"), size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    outcome = function(job, Worker(rank, size, local_device(), ignore, lambda: None))
+    if rank == 0:
+        (shared / "outcome").write_bytes(pickle.dumps(outcome))
+
+
 class ForkServer:
     """If the caller dies, the server kills its processes, deletes `scratch` and exits."""
 
     def __init__(self, scratch: Path, hash_seed: int) -> None:
+        self.scratch = scratch
         self._output = scratch / f"output-{hash_seed}"
         self._connection, theirs = multiprocessing.Pipe()
         variables = {
@@ -62,7 +111,7 @@ class ForkServer:
             self._connection.send((pickled, sys.path, Path.cwd(), timeout))
             failure = self._connection.recv()
         except (EOFError, OSError):
-            raise UnbrokenError(f"Could not start processes for the check.{self._tail()}") from None
+            raise ChildProcessError(f"The fork server has ended.{self._tail()}") from None
         return failure and failure + self._tail()
 
     def close(self) -> None:
@@ -123,5 +172,9 @@ def _run(caller: Connection, task: bytes, path: list[str], cwd: Path) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.path[:] = path
     os.chdir(cwd)
-    pickle.loads(task)()
+    try:
+        pickle.loads(task)()
+    except BaseException:  # noqa: BLE001
+        traceback.print_exc()
+        os._exit(1)
     os._exit(0)  # do not wait for threads that the task left running

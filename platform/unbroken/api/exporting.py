@@ -1,0 +1,46 @@
+"""`unbroken export` as a function. Its keyword arguments are the command's flags."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unbroken.errors import InputError
+from unbroken.interop.export import export as export_weights
+from unbroken.interop.export import trainable_names_of
+from unbroken.interop.pretrained import export_pretrained
+from unbroken.launch.display import Display
+from unbroken.recipes.recipe import Recipe
+from unbroken.recipes.reference import recipe_given
+from unbroken.storage.location import LocationLike
+
+
+def export(
+    source: LocationLike,
+    out: LocationLike,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    weights: str | None = None,
+    step: int | str | None = None,
+    layout: str | None = None,
+    overwrite: bool = False,
+    recipe: str | Path | type[Recipe] | None = None,
+    key: str | None = None,
+    prefix: str | None = None,
+) -> None:
+    """Write the weights of a run, or of another trainer's checkpoint, to `out`.
+
+    `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
+    """
+    given, which = recipe_given(recipe), None if step is None else str(step)
+    common: dict[str, Any] = {"weights": weights, "step": which, "overwrite": overwrite}
+    if layout == "pretrained":
+        if key or prefix:
+            raise InputError("--layout pretrained takes a run's model whole: no --key or --prefix.")
+        export_pretrained(source, out, Display(), changes=settings, recipe=given, **common)
+        return
+    if settings and not given:
+        raise InputError("Settings need a recipe, or the layout `pretrained`.")
+    trainable = trainable_names_of(given, settings or {}) if given else None
+    export_weights(
+        source, out, Display(), layout=layout, trainable=trainable, key=key, prefix=prefix, **common
+    )

@@ -1,0 +1,119 @@
+"""`unbroken sample` as a function. Its keyword arguments are the command's flags."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unbroken.checkpointing.reader import Checkpoint
+from unbroken.errors import InputError
+from unbroken.evaluation.sample_output import sample_writer
+from unbroken.evaluation.sampling import Sampler, class_numbers, of_one_form
+from unbroken.evaluation.trained import ModelLoader
+from unbroken.launch.display import Display
+from unbroken.launch.launcher import launcher_for
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.tasks import DoTask
+from unbroken.monitoring.events import EventSink, Info, Warned
+from unbroken.monitoring.progress_bar import progress_bar
+from unbroken.recipes.prompts import check_prompts
+from unbroken.recipes.recipe import Recipe, require_sample
+from unbroken.recipes.reference import recipe_given
+from unbroken.run.run import RunReader
+from unbroken.samples import Images, Samples
+from unbroken.settings import limits
+from unbroken.storage.location import LocationLike
+from unbroken.wording import counted
+
+_DEFAULT_COUNT = 100
+_LAUNCH_OPTIONS = LaunchOptions(local=True)
+
+
+def sample(
+    run_dir: LocationLike,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    out: LocationLike | None = None,
+    count: int | None = None,
+    prompts: str | Sequence[str] = (),
+    labels: str | Sequence[int | str] | None = None,
+    seed: int = 0,
+    weights: str | None = None,
+    step: int | str = "last",
+    recipe: str | Path | type[Recipe] | None = None,
+) -> Samples | None:
+    """Generate with a run's model, and write to `out`. Without `out`, return the samples.
+
+    They have `items` (uint8 arrays of H×W×C, texts, or int16 arrays of frames × channels),
+    `labels` and `captions`. The run may be live. `recipe` is for a class that the run cannot find
+    itself, such as one from a notebook's cell.
+    """
+    if count is not None and count < 1:
+        raise InputError(f"count must be at least 1, not {count}.")
+    run, changes, report = RunReader(run_dir, recipe_given(recipe)), settings or {}, Display()
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    subject = "The number of prompts" if prompts and not count else "--count"
+    count = count or len(prompts) or _DEFAULT_COUNT
+    if out is None:
+        limits.SHOWN_SAMPLES.check(count, subject)
+    write = None if out is None else sample_writer(os.fspath(out), count, subject)
+    loader = ModelLoader(run, changes)
+    check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
+    if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
+        raise InputError("preview_prompts is for training. Here, give --prompt or --prompts.")
+    if count < len(prompts):
+        report(Warned(f"With --count {count}, not all of the {len(prompts):,} prompts are used."))
+    weights = weights or loader.default_weights(report)
+    checkpoint = loader.read_checkpoint(step, [weights], report)
+    source = f"the {weights} weights of step {checkpoint.manifest.step}"
+    start = _Sampling(loader, checkpoint, weights, count, seed, labels, prompts).start
+    del checkpoint
+
+    launcher, stored = launcher_for(_LAUNCH_OPTIONS), loader.config.settings
+    with launcher.pool(start, report, loader.search_path, stored.threads) as map_tasks:
+        starts = range(0, count, stored.sample_batch_size)
+        batches = _with_progress(of_one_form(map_tasks(starts), "sample"), count, report)
+        if write is None:
+            return Samples.join(batches)
+        where = write(batches)
+    report(Info(f"Wrote {counted(count, 'sample')} from {source} to {where}"))
+    return None
+
+
+@dataclass
+class _Sampling:
+    """A task is the position of a batch's first sample."""
+
+    loader: ModelLoader
+    checkpoint: Checkpoint
+    weights: str
+    count: int
+    seed: int
+    labels: str | Sequence[int | str] | None
+    prompts: Sequence[str]
+
+    @contextlib.contextmanager
+    def start(self, device: torch.device, report: EventSink) -> Iterator[DoTask]:
+        with self.loader.build(self.checkpoint, self.weights, device, report) as setup:
+            del self.checkpoint  # to free its memory, since the model has its own copy
+            require_sample(setup.recipe)
+            classes = () if self.labels is None else class_numbers(self.labels, setup)
+            model = setup.model.eval()
+            yield Sampler(setup, model, self.count, self.seed, classes, self.prompts).batch_at
+
+
+def _with_progress(batches: Iterable[Samples], count: int, report: EventSink) -> Iterator[Samples]:
+    were_finite = True
+    with progress_bar("Drawing samples", count) as advance:
+        for batch in batches:
+            yield batch
+            advance(len(batch.items))
+            were_finite &= batch.were_finite
+    if not were_finite and isinstance(batch, Images):
+        report(Warned("Some pixels were not finite, and are black or white. Is guidance too high?"))
+    elif not were_finite:
+        report(Warned("Some of the audio was not finite, and is silent or clipped there."))

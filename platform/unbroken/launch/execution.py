@@ -1,0 +1,232 @@
+"""Carrying out a plan: own the run directory, run the workers, and say how it ended."""
+
+import contextlib
+import math
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import unbroken
+from unbroken.errors import DivergedError, InputError, UnbrokenError
+from unbroken.launch.launcher import Launcher, run_as_driver
+from unbroken.launch.options import LaunchOptions
+from unbroken.launch.plan import Plan, is_last, using_storage
+from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Stepped, Warned
+from unbroken.run.layout import discard, next_numbered
+from unbroken.run.ownership import as_owner, own
+from unbroken.run.previews import stored_previews
+from unbroken.run.record import write_record
+from unbroken.run.rollback import roll_back
+from unbroken.run.run import RunReader
+from unbroken.settings.changes import is_free
+from unbroken.storage import open_folder
+from unbroken.storage.disk import DiskFolder
+from unbroken.storage.folder import Folder
+from unbroken.tracking.following import following
+from unbroken.tracking.tracker import require_installed
+from unbroken.worker.job import Job
+from unbroken.worker.training_function import run_job
+
+
+@dataclass(frozen=True)
+class Result:
+    """How `train` or `resume` ended. `metrics` are those of `step`, if it was validated."""
+
+    run_dir: str
+    status: Literal["finished", "stopped"]
+    step: int
+    metrics: dict[str, float]
+
+    def _repr_html_(self) -> str:
+        return unbroken.open_run(self.run_dir)._repr_html_()
+
+
+def launch(
+    make_plan: Callable[[int], Plan],
+    options: LaunchOptions,
+    report: EventSink,
+    run_dir: Folder | None,
+) -> Result:
+    """`train` and `resume`: plan, execute while listening for stop signals, and say how it ended.
+
+    `make_plan` takes the number of workers, which is a new run's default for `microbatches`.
+    """
+
+    def command(launcher: Launcher, workers: int) -> Result:
+        plan = make_plan(workers)
+        require_installed(plan.config.settings.trackers or ())
+        stop_flag = StopFlag(options.stop_after)
+        with stop_flag.listening():
+            folder, outcome = execute_plan(plan, launcher, options.stop_at, report, stop_flag)
+        return _report_outcome(outcome, folder, launcher.options, report)
+
+    return run_as_driver(command, options, run_dir, report)
+
+
+def execute_plan(
+    plan: Plan,
+    launcher: Launcher,
+    stop_at: int | None,
+    report: EventSink,
+    stop_flag: StopFlag,
+    is_trial: bool = False,
+) -> tuple[Folder, Outcome]:
+    """Execute the plan. A launch that writes nothing leaves no empty folders behind.
+
+    A trial is not announced or sent to trackers here, since its sweep does both.
+    """
+    absent = _absent_folders(plan.folder or open_folder("runs"))
+    with using_storage(plan.folder or "./runs"):
+        folder = plan.folder or next_numbered(plan.recipe.name)
+        outcome = _already_done(plan, folder, stop_at)
+    if outcome and not is_trial:
+        for warning in plan.warnings:
+            report(Warned(warning))
+        report(Info("The run is finished already."))
+    elif not is_trial:
+        report(Info(f"Run directory: {folder.show_relative()}"))
+    trackers = () if is_trial else plan.config.settings.trackers or ()
+
+    def run(job: Job, report: EventSink) -> Outcome:
+        follow(folder, True)  # only now, so that a command that is refused sends nothing
+        return launcher.train(run_job, job, plan.config, report, stop_flag)
+
+    try:
+        with following(trackers, folder, report, stop_flag) as follow:
+            if outcome:
+                follow(folder, False)
+            return folder, outcome or _own_and_run(plan, folder, stop_at, report, run)
+    finally:
+        _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
+
+
+def _already_done(plan: Plan, folder: Folder, stop_at: int | None) -> Outcome | None:
+    """The outcome of a run that has nothing left to do, so that no workers need to start."""
+    run = RunReader(folder)
+    newest = run.checkpoints.newest_manifest() if plan.record else None
+    if plan.roll_back_to is not None and stop_at is not None and stop_at < plan.roll_back_to:
+        raise InputError(f"Step {plan.roll_back_to} is past --stop-at {stop_at}.")
+    if newest is None or plan.roll_back_to is not None:
+        return None
+    is_past = stop_at is not None and stop_at < newest.step
+    if is_last(newest, plan.config):
+        is_done = not (plan.changes or plan.mends) and run.last_attempt().status == "finished"
+        if is_done and run.checkpoints.is_whole(newest.step):
+            metrics = newest.run_details.metrics.items()
+            finite_or_nan = {name: math.nan if value is None else value for name, value in metrics}
+            return Outcome("finished", newest.step, metrics=finite_or_nan)
+    elif is_past and run.checkpoints.is_whole(newest.step):
+        raise InputError(f"The run is at step {newest.step}, past --stop-at {stop_at}.")
+    return None
+
+
+@contextlib.contextmanager
+def owning(plan: Plan, folder: Folder) -> Iterator[str]:
+    """Own the run, which must still be as the plan found it. Yields the launch's ticket."""
+    with contextlib.ExitStack() as stack:
+        with using_storage(folder):
+            ticket, run = stack.enter_context(own(folder)), RunReader(folder)
+            affects_weights = not all(
+                is_free(change.key, plan.config.options) for change in plan.changes
+            )
+            has_moved = affects_weights and run.checkpoints.newest_step() != plan.saved_step
+            if has_moved or run.read_record(plan.recipe) != plan.record:
+                raise InputError(f"Another command has just changed {folder}. Try again.")
+        yield ticket
+
+
+def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> None:
+    """Any roll-back comes first, since the new settings do not fit the later checkpoints."""
+    with using_storage(folder), as_owner(folder, ticket):
+        if (step := plan.roll_back_to) is not None and (
+            place := roll_back(RunReader(folder), step)
+        ):
+            report(Info(f"Rolled back to step {step}. What came later is in {place}"))
+        values, lineage = plan.config.values(), plan.lineage.stored() if plan.lineage else None
+        history = {"planned_changes": plan.planned_changes, "last_change": plan.last_change}
+        write_record(folder, plan.recipe, values, plan.record is None, lineage, **history)
+
+
+def _own_and_run(
+    plan: Plan,
+    folder: Folder,
+    stop_at: int | None,
+    report: EventSink,
+    run: Callable[[Job, EventSink], Outcome],
+) -> Outcome:
+    has_stepped = False
+
+    def report_and_note_steps(event: Event) -> None:
+        nonlocal has_stepped
+        has_stepped = has_stepped or isinstance(event, Stepped)
+        report(event)
+
+    with owning(plan, folder) as ticket:
+        try:
+            record_plan(plan, folder, ticket, report)
+            values = plan.config.values()
+            for warning in plan.warnings:
+                report(Warned(warning))
+            for change in plan.changes:
+                report(Info(f"Changed {change}"))
+            changes = tuple(map(str, plan.changes))
+            job = Job(
+                folder.location,
+                ticket,
+                plan.recipe,
+                values,
+                stop_at,
+                changes,
+                plan.lineage,
+                plan.kept_steps,
+            )
+            return run(job, report_and_note_steps)
+        except Exception:  # discard a new run that failed before its first step
+            with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
+                first = plan.lineage.first_step if plan.lineage else 0
+                is_untrained = not has_stepped and set(RunReader(folder).checkpoints.folders()) <= {
+                    first
+                }
+                if plan.record is None and is_untrained:
+                    discard(folder)
+            raise
+
+
+def _report_outcome(
+    outcome: Outcome, folder: Folder, options: LaunchOptions, report: EventSink
+) -> Result:
+    place = folder.show_relative()
+    if outcome.status == "diverged":
+        raise DivergedError(
+            f"The run diverged: {outcome.reason}. Its logs and checkpoints are in {place}. "
+            f"To see why:\nunbroken replay {shlex.quote(place)} --step {outcome.first_bad_step}"
+        )
+    if outcome.status == "finished":
+        why = f" ({outcome.reason})" if outcome.reason else ""
+        report(Info(f"Finished at step {outcome.step}{why}. Results are in {place}"))
+        if previews := stored_previews(folder):
+            report(Info(f"Samples: {folder.show_relative(previews[max(previews)][0])}"))
+    else:
+        arguments = shlex.join([place, *options.placement_flags()])
+        report(Info(f"Stopped at step {outcome.step} ({outcome.reason}). Results are in {place}"))
+        report(Info(f"Resume with: unbroken resume {arguments}"))
+    if outcome.signal:
+        raise SystemExit(128 + outcome.signal)
+    return Result(str(folder), outcome.status, outcome.step, outcome.metrics)
+
+
+def _absent_folders(folder: Folder) -> list[Path]:
+    """The local directories that must be created for `folder`, innermost first."""
+    if not isinstance(folder, DiskFolder):
+        return []
+    return [path for path in (folder.path, *folder.path.parents) if not os.path.lexists(path)]
+
+
+def _remove_if_empty(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.rmdir()
