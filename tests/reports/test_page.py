@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.support.looking import edit, report
 from tests.support.runs import log
-from unbroken.reports.charts import read_history
+from unbroken.reports.history import read_history
 from unbroken.run.log_format import json_line
 from unbroken.run.log_reader import LogReader
 from unbroken.samples import Images
@@ -40,7 +40,7 @@ def test_a_run(run):
     assert (
         lines["val_l1"]["val_l1_ema2"].items() >= logged(run, "validation", "val_l1_ema2").items()
     )
-    assert page.find("resumes")[0]["d"] == "M428 0V1000"  # 6 of 14 steps along
+    assert page.find("resumes")[0]["d"] == "M428 0 428 1000"  # 6 of 14 steps along
     pictures = [base64.b64decode(img["src"].partition(",")[2]) for img in page.find("img")]
     assert pictures == [file.read_bytes() for file in sorted(run.glob("samples/*.png"))]
     assert "weight_decay 0.1" in page.text

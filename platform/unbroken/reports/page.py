@@ -13,12 +13,19 @@ from typing import TypeVar
 import jinja2
 
 from unbroken import __version__
+from unbroken.charts.chart import SIDE, Chart, HeatMap
 from unbroken.errors import InputError
-from unbroken.reports.charts import SIDE, Chart, History, PlottedRun, charts_of, read_history
+from unbroken.reports.history import History, read_history
 from unbroken.reports.previews import Preview, read_previews
+from unbroken.reports.run_charts import PlottedRun, charts_of
 from unbroken.reports.status import FolderStatus, print_warnings, problems_of, read_status
 from unbroken.reports.status_reader import RunStatus, Unreadable, read_each, try_reading
-from unbroken.reports.sweep_charts import Parallel, TrialCurves, parallel_coordinates, trial_curves
+from unbroken.reports.sweep_charts import (
+    ParallelCoordinates,
+    TrialCurves,
+    parallel_coordinates,
+    trial_curves,
+)
 from unbroken.reports.sweep_status import SweepStatus
 from unbroken.run.layout import write_output
 from unbroken.run.log_reader import LogReader
@@ -28,7 +35,7 @@ from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
 from unbroken.sweeps.formatting import show_rounded
-from unbroken.sweeps.plots import HeatMap, heat_map
+from unbroken.sweeps.plots import SweepPlots
 from unbroken.sweeps.records import trial_path
 from unbroken.wording import printable
 
@@ -55,8 +62,9 @@ class Comparison:
 @dataclass(frozen=True)
 class _SweepSection:
     status: SweepStatus
+    charts: list[Chart]
     heat: HeatMap | None
-    parallel: Parallel | None
+    parallel: ParallelCoordinates | None
     curves: TrialCurves
     leaders: Comparison | None
 
@@ -110,8 +118,9 @@ def _by_short_name(found: Iterable[Found]) -> dict[str, Found]:
 
 def _section(sweep: SweepStatus) -> _SweepSection:
     finished = sweep.ranking.candidates
-    keys = [key for key in sweep.axes if finished and key in finished[0].values]
-    heat = heat_map(keys, finished, sweep.mode, _MAX_BINS) if keys else None
+    plots = SweepPlots(sweep.ranking, list(sweep.axes), sweep.metric, sweep.mode, sweep.search)
+    charts = plots.charts() if finished else []
+    heat = plots.heat_map(_MAX_BINS) if finished and plots.keys else None
     parallel = parallel_coordinates(finished, sweep.metric, heat) if heat else None
     runs: dict[str, RunStatus] = {}
     weights = {}
@@ -120,7 +129,7 @@ def _section(sweep: SweepStatus) -> _SweepSection:
             name = f"trial {trial.best.trial.number}"
             runs[name], weights[name] = trial.run, trial.best.weights
     leaders = _compare(runs, weights) if runs else None
-    return _SweepSection(sweep, heat, parallel, _curves_of(sweep), leaders)
+    return _SweepSection(sweep, charts, heat, parallel, _curves_of(sweep), leaders)
 
 
 def _curves_of(sweep: SweepStatus) -> TrialCurves:
@@ -147,7 +156,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"show": show_rounded, "count": "{:,}".format}
+    environment.filters |= {
+        "show": show_rounded,
+        "count": "{:,}".format,
+        "percent": "{:.2%}".format,
+    }
     environment.tests["finite"] = math.isfinite
     files = resources.files("unbroken.reports") / "templates"
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "readout.js"))

@@ -1,79 +1,55 @@
-"""The charts that show all of a sweep's trials: parallel coordinates, and a curve for each."""
+"""What only the report draws of a sweep: parallel coordinates, and a small curve for each trial."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from unbroken.charts.chart import HeatMap, Mark
+from unbroken.charts.scales import Scale, Tick
 from unbroken.checkpointing.metrics import Metric
-from unbroken.reports.charts import SIDE, Curve, History, Tick, value_scale
-from unbroken.sweeps.formatting import is_numeric, show_rounded, show_tick, sorted_distinct
-from unbroken.sweeps.plots import HeatMap
+from unbroken.reports.history import History
+from unbroken.sweeps.formatting import show_rounded
+from unbroken.sweeps.plots import scale_of
 from unbroken.sweeps.ranking import Candidate
 
 _MAX_LINES = 1000
-_MAX_TICKS = 8
 _CURVE_POINTS = 60
 
 
-class Coordinate(NamedTuple):
-    name: str
-    ticks: list[Tick]
-    heights: list[float]  # of each line, from 0 to 1
-
-
-class Thread(NamedTuple):
-    path: str
-    colour: str
-    title: str
-
-
 @dataclass(frozen=True)
-class Parallel:
-    coordinates: list[Coordinate]
-    threads: list[Thread]  # the best comes last, and so lies on top
+class ParallelCoordinates:
+    axes: list[tuple[str, list[Tick]]]
+    lines: list[tuple[Mark, str]]  # each with its colour. The best comes last, and so lies on top.
 
 
-def parallel_coordinates(candidates: list[Candidate], metric: str, heat: HeatMap) -> Parallel:
+def parallel_coordinates(
+    candidates: list[Candidate], metric: str, heat: HeatMap
+) -> ParallelCoordinates:
     """One line for each of the best candidates, in the heat map's colours."""
     drawn = candidates[:_MAX_LINES]
     columns = [(key, [each.values[key] for each in drawn]) for key in drawn[0].values]
     columns.append((metric, [each.score for each in drawn]))
-    coordinates = [_coordinate(name, values) for name, values in columns]
-    threads = []
-    for index, each in enumerate(drawn):
-        points = (
-            f"{SIDE * place / (len(columns) - 1):.0f} {SIDE * (1 - own.heights[index]):.0f}"
-            for place, own in enumerate(coordinates)
-        )
-        title = ", ".join(f"{name}={show_rounded(values[index])}" for name, values in columns)
-        threads.append(Thread("M" + " ".join(points), heat.colour(each.score), title))
-    return Parallel(coordinates, threads[::-1])
-
-
-def _coordinate(name: str, values: list[Any]) -> Coordinate:
-    """A few distinct values are spaced evenly, and many numbers lie on a scale."""
-    levels = sorted_distinct(values)
-    if is_numeric(levels) and len(levels) > _MAX_TICKS:
-        numbers = np.array(values, float)
-        scale = value_scale([Curve(numbers, numbers, numbers, numbers)], from_zero=False)
-        return Coordinate(name, scale.ticks(), scale.fraction(numbers).clip(0, 1).tolist())
-    heights = {repr(level): (index + 0.5) / len(levels) for index, level in enumerate(levels)}
-    shown = levels[:: math.ceil(len(levels) / _MAX_TICKS)]
-    ticks = [Tick(round(100 * heights[repr(level)], 2), show_tick(level)) for level in shown]
-    return Coordinate(name, ticks, [heights[repr(value)] for value in values])
+    axes, heights = [], []
+    for name, values in columns:
+        scale = scale_of(values)
+        axes.append((name, scale.ticks()))
+        heights.append(scale.place(values))
+    x, lines = np.linspace(0, 1, len(columns)), []
+    for index, y in enumerate(np.transpose(heights)):
+        tooltip = ", ".join(f"{name}={show_rounded(values[index])}" for name, values in columns)
+        lines.append((Mark("line", x, y, tooltip=tooltip), heat.colour(drawn[index].score)))
+    return ParallelCoordinates(axes, lines[::-1])
 
 
 @dataclass(frozen=True)
 class TrialCurves:
     title: str
-    paths: dict[int, str]  # by trial, all on the same scales
+    lines: dict[int, Mark]  # by trial, all on the same scales
 
 
 def trial_curves(histories: Mapping[int, tuple[History, str]], metric: str) -> TrialCurves:
-    """Each comes with its trial's best weights. With few validations, it draws train_loss."""
+    """Each history comes with its trial's best weights. With few validations, it is train_loss."""
     wanted = Metric.parse(metric)
     curves = {}
     for number, (history, weights) in histories.items():
@@ -87,13 +63,11 @@ def trial_curves(histories: Mapping[int, tuple[History, str]], metric: str) -> T
         }
     if not curves:
         return TrialCurves(metric, {})
-    scale = value_scale([Curve(c.steps, c.means, c.means, c.means) for c in curves.values()], False)
-    last = max(max(curve.steps[-1] for curve in curves.values()), 1)
-    paths = {}
+    values = Scale.around(np.concatenate([curve.means for curve in curves.values()]))
+    steps = Scale.of_steps(0, max(curve.steps[-1] for curve in curves.values()))
+    lines = {}
     for number, curve in curves.items():
         kept = np.unique(np.linspace(0, len(curve.steps) - 1, _CURVE_POINTS).astype(int))
-        pairs = zip(curve.steps[kept] / last, scale.fraction(curve.means[kept]), strict=True)
-        paths[number] = (
-            "M" + " ".join(f"{SIDE * x:.0f} {SIDE * (1 - y):.0f}" for x, y in pairs) + "h0"
-        )
-    return TrialCurves(metric, paths)
+        x, y = steps.place(curve.steps[kept]), values.place(curve.means[kept])
+        lines[number] = Mark("line" if len(kept) > 1 else "dots", x, y)
+    return TrialCurves(metric, lines)

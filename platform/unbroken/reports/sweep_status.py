@@ -72,6 +72,7 @@ class SweepStatus:
     recipe: str
     metric: str
     mode: str
+    search: str
     axes: dict[str, str]  # each key, and the values that it takes
     state: RunState
     planned: int
@@ -140,6 +141,7 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
         recipe=next(recipes, identity["recipe"]),
         metric=metric,
         mode=mode,
+        search=search,
         axes={key: identity[f"space.{key}"] for key in identity["axes"]},
         state=state,
         planned=planned,

@@ -54,7 +54,7 @@ class Axis:
         return None
 
     @property
-    def is_logarithmic(self) -> bool:
+    def _is_logarithmic(self) -> bool:
         if self.values is None:
             return isinstance(self._distribution, sample.LogUniform)
         return is_numeric(self.values) and 0 < 8 * min(self.values) <= max(self.values)
@@ -109,7 +109,7 @@ class Axis:
         low, high = self.bounds
         if isinstance(self.sampler, sample.Integer):
             high -= 1  # Tune leaves the upper bound out
-        scale = math.log if self.is_logarithmic else float
+        scale = math.log if self._is_logarithmic else float
         share = (scale(value) - scale(low)) / (scale(high) - scale(low)) if low < high else 0.5
         return "lower" if share <= _EDGE_SHARE else "upper" if share >= 1 - _EDGE_SHARE else None
 

@@ -1,71 +1,155 @@
-"""results.png, which plots the metric against each axis, and the heat map of two axes."""
+"""The charts of a sweep's results, which results.png and the report both show."""
 
-from __future__ import annotations
-
-import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import Colormap, Normalize, to_hex, to_rgb
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
-from numpy.typing import NDArray
+from matplotlib.colors import Normalize
 
+from unbroken.charts.chart import Chart, HeatMap, Mark
+from unbroken.charts.png import as_png
+from unbroken.charts.scales import MAX_TICKS, Levels, Scale
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.sweeps.formatting import is_numeric, show_tick, sorted_distinct
-from unbroken.sweeps.ranking import SEED, Candidate, Ranking, TrialResult, history_of
+from unbroken.sweeps.ranking import SEED, Ranking, TrialResult, history_of
 from unbroken.sweeps.records import Trial
 
-if TYPE_CHECKING:  # these import Ray, and `report` must work without it
-    from unbroken.sweeps.axes import Axis
-    from unbroken.sweeps.plan import SweepPlan
+_BLUE, _RED = 0, 3  # in the palette
 
-_COLUMNS = 3
-_MAX_LABELLED_CELLS = 100
+Points = Sequence[tuple[int, Any]]  # steps and values
+
+
+def scale_of(values: Iterable[Any]) -> Scale | Levels:
+    """For a swept key. A few distinct values are spaced evenly, and many numbers lie on a scale."""
+    levels = sorted_distinct(values)
+    is_continuous = is_numeric(levels) and len(levels) > MAX_TICKS
+    return Scale.around(levels) if is_continuous else Levels(levels, show_tick)
 
 
 @dataclass(frozen=True)
-class HeatMap:
-    """The best score for each pair of values. results.png and the HTML report both draw it."""
+class SweepPlots:
+    """At least one trial has finished."""
 
-    x_key: str
-    y_key: str  # empty if there is one axis, and so one row
-    columns: list[str]
-    rows: list[str]
-    cells: NDArray[np.float64]  # NaN where nothing has finished
-    colours: Colormap
-    scale: Normalize
+    ranking: Ranking
+    axes: Sequence[str]
+    metric: str
+    mode: str
+    search: str
 
-    def colour(self, score: float) -> str:
-        return to_hex(self.colours(float(self.scale(score))))
+    @property
+    def keys(self) -> list[str]:
+        """The axes, without a seed that makes replicates."""
+        return [key for key in self.axes if key in self.ranking.candidates[0].values]
 
-    def text_colour(self, score: float) -> str:
-        return "black" if sum(to_rgb(self.colour(score))) > 1.3 else "white"
+    def charts(self) -> list[Chart]:
+        if self.search == "pbt":
+            charts = [
+                self._score_by(k) if k in EMA_SETTINGS else self._history(k) for k in self.keys
+            ]
+            return [*charts, self._population_scores()]
+        if not self.keys and self.ranking.has_replicates:
+            return [self._score_by_seed()]
+        return list(map(self._score_by, self.keys))
+
+    def heat_map(self, limit: int | None = None) -> HeatMap:
+        """The best score for each pair of values. Past `limit` on a side, neighbours merge."""
+        keys, candidates, is_loss = self.keys, self.ranking.candidates, self.mode == "min"
+        x_key = "lr" if "lr" in keys else keys[0]
+        others = [key for key in keys if key != x_key]
+        y_key = next((key for key in others if key in EMA_SETTINGS), others[0] if others else "")
+        xs, columns = _bins([each.values[x_key] for each in candidates], limit)
+        ys, rows = _bins([each.values.get(y_key) for each in candidates], limit)
+        cells = np.full((len(rows), len(columns)), np.nan)
+        for x, y, each in reversed(list(zip(xs, ys, candidates, strict=True))):
+            cells[y, x] = each.score  # the best comes last
+        # A few very poor cells would leave all the good ones the same colour.
+        low, high = np.nanpercentile(cells, [0, 75] if is_loss else [25, 100])
+        if low == high:  # widen the scale away from the best score, which keeps the best colour
+            low, high = (low, high + 1) if is_loss else (low - 1, high)
+        colours = matplotlib.colormaps["viridis_r" if is_loss else "viridis"]
+        label = f"best {self._score_name}"
+        return HeatMap(label, x_key, y_key, columns, rows, cells, colours, Normalize(low, high))
+
+    @property
+    def _score_name(self) -> str:
+        return f"mean {self.metric}" if self.ranking.has_replicates else self.metric
+
+    def _score_by(self, key: str) -> Chart:
+        finished, ended = self.ranking.candidates, ("pruned", "diverged")
+        stopped = [r.values[key] for r in self.ranking.results if r.trial.status in ended]
+        values = [each.values[key] for each in finished]
+        scores, spreads = np.array([(each.score, each.spread or 0) for each in finished]).T
+        across = scale_of(values + stopped)
+        up = Scale.around([*(scores - spreads), *(scores + spreads)])
+        x, y = across.place(values), up.place(scores)
+        marks = [Mark("dots", x, y, _BLUE, "result", is_faint=True)]
+        if spreads.any():
+            ends = up.place(scores + spreads), up.place(scores - spreads)
+            look = {"colour": _BLUE, "label": "± std over seeds", "is_faint": True}
+            marks.append(Mark.verticals("line", x, *ends, **look))
+        distinct, best = np.unique(x, return_index=True)  # the candidates are best first
+        is_joined = is_numeric(values) and (isinstance(across, Levels) or len(distinct) < len(x))
+        label = "best at that value"
+        marks.append(Mark("line" if is_joined else "dots", distinct, y[best], _BLUE, label))
+        if stopped and self.search != "pbt":  # their scores are of earlier steps, so are left out
+            at = across.place(stopped)
+            marks.append(Mark.verticals("skips", at, 1, 0.95, label="pruned or diverged"))
+        marks.append(Mark("best", x[:1], y[:1], _RED, "best"))
+        return Chart(self._score_name, key, up.ticks(), across.ticks(), marks)
+
+    def _score_by_seed(self) -> Chart:
+        only = self.ranking.candidates[0]
+        seeds = [result.values[SEED] for result in only.results]
+        across, up = Levels(sorted_distinct(seeds), show_tick), Scale.around(only.scores)
+        mean = np.array([0.0, 1.0]), up.place([only.score] * 2)
+        marks = [
+            Mark("dots", across.place(seeds), up.place(only.scores), _BLUE, "result"),
+            Mark("line", *mean, _RED, f"mean of {only.count} seeds"),
+        ]
+        return Chart(self.metric, SEED, up.ticks(), across.ticks(), marks)
+
+    def _population(self) -> dict[int, TrialResult]:
+        """Each trial of PBT, with its best EMA."""
+        return {result.trial.number: result for result in reversed(self.ranking.results)}
+
+    def _history(self, key: str) -> Chart:
+        lines = {number: _staircase(result, key) for number, result in self._population().items()}
+        up = scale_of(value for points in lines.values() for _, value in points)
+        return self._by_step(key, lines, up)
+
+    def _population_scores(self) -> Chart:
+        """A trial that took another's place has the scores of its ancestors before that."""
+        population, lines = self._population(), {}
+        for number, result in population.items():
+            scores = {result.trial.step: result.score}
+            for other in population.values():
+                scores = _inherited(other.trial, result.trial) | scores
+            lines[number] = sorted(point for point in scores.items() if point[1] is not None)
+        up = Scale.around(score or 0 for points in lines.values() for _, score in points)
+        return self._by_step(self.metric, lines, up)
+
+    def _by_step(self, name: str, lines: Mapping[int, Points], up: Scale | Levels) -> Chart:
+        """A line for each trial, with the best on top."""
+        best = self.ranking.candidates[0].results[0].trial.number
+        across = Scale.of_steps(0, max(step for points in lines.values() for step, _ in points))
+        marks = []
+        for number in sorted(filter(lines.get, lines), key=lambda number: number == best):
+            steps, values = zip(*lines[number], strict=True)
+            x, y = across.place(steps), up.place(values)
+            if number == best:
+                marks.append(Mark("line", x, y, _RED, f"best (trial {best})"))
+            else:
+                marks.append(Mark("line", x, y, _BLUE, "other trials", is_faint=True))
+        return Chart(name, "step", up.ticks(), across.ticks(), marks)
 
 
-def heat_map(
-    keys: list[str], results: list[Candidate], mode: str, limit: int | None = None
-) -> HeatMap:
-    """`results` are best first. Beyond `limit` rows or columns, neighbours are merged."""
-    x_key = "lr" if "lr" in keys else keys[0]
-    others = [key for key in keys if key != x_key]
-    y_key = next((key for key in others if key in EMA_SETTINGS), others[0] if others else "")
-    xs, columns = _bins([result.values[x_key] for result in results], limit)
-    ys, rows = _bins([result.values.get(y_key) for result in results], limit)
-    cells = np.full((len(rows), len(columns)), np.nan)
-    for x, y, result in reversed(list(zip(xs, ys, results, strict=True))):  # the best overwrites
-        cells[y, x] = result.score
-    # A few very poor cells would leave all the good ones the same colour.
-    low, high = np.nanpercentile(cells, [0, 75] if mode == "min" else [25, 100])
-    if low == high:  # widen the scale away from the best score, which keeps the best colour
-        low, high = (low, high + 1) if mode == "min" else (low - 1, high)
-    colours = matplotlib.colormaps["viridis_r" if mode == "min" else "viridis"]
-    return HeatMap(x_key, y_key, columns, rows, cells, colours, Normalize(low, high))
+def plot_results(plots: SweepPlots) -> bytes:
+    """results.png"""
+    has_heat_map = len(plots.keys) > 1 and plots.search != "pbt"
+    return as_png([*plots.charts(), *([plots.heat_map()] if has_heat_map else [])])
 
 
 def _bins(values: list[Any], limit: int | None) -> tuple[list[int], list[str]]:
@@ -79,118 +163,13 @@ def _bins(values: list[Any], limit: int | None) -> tuple[list[int], list[str]]:
     return [numbers[repr(value)] for value in values], names
 
 
-def plot_results(plan: SweepPlan, ranking: Ranking) -> bytes:
-    """At least one trial has finished."""
-    finished, is_pbt = ranking.candidates, plan.space.search == "pbt"
-    stopped = [r for r in ranking.results if r.trial.status in ("pruned", "diverged")]
-    axes = [axis for axis in plan.all_axes if axis.key in finished[0].values]
-    # The extra panel has the heat map, the population's scores, or the seeds of the only setting.
-    panels = len(axes) + (len(axes) > 1 or is_pbt or (ranking.has_replicates and not axes))
-    columns = 2 if panels == 4 else max(min(panels, _COLUMNS), 1)
-    rows = max(math.ceil(panels / columns), 1)
-    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):
-        figure = Figure(figsize=(5 * columns, 3.8 * rows), layout="constrained")
-        for index, axis in enumerate(axes):
-            panel = figure.add_subplot(rows, columns, index + 1)
-            if is_pbt and axis is not plan.ema_axis:
-                _draw_histories(panel, axis, ranking)
-            else:
-                _draw_axis(panel, axis, finished, [] if is_pbt else stopped)
-                panel.set_ylabel(f"{'mean ' * ranking.has_replicates}{plan.space.metric}")
-            if index == 0:
-                panel.legend(fontsize="small")
-        if panels > len(axes):
-            panel = figure.add_subplot(rows, columns, panels)
-            if is_pbt:
-                _draw_population(panel, ranking, plan.space.metric)
-            elif axes:
-                _draw_heat_map(panel, [axis.key for axis in axes], ranking, plan)
-            else:
-                _draw_seeds(panel, finished[0], plan.space.metric)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()
-
-
-def _draw_axis(
-    panel: Axes, axis: Axis, finished: list[Candidate], stopped: list[TrialResult]
-) -> None:
-    levels = sorted_distinct(
-        [r.values[axis.key] for r in finished] + [r.values[axis.key] for r in stopped]
-    )
-    numeric = is_numeric(levels)
-
-    def positions(results: Sequence[Candidate | TrialResult]) -> list[float]:
-        values = [result.values[axis.key] for result in results]
-        return values if numeric else [levels.index(value) for value in values]
-
-    xs, scores = positions(finished), [result.score for result in finished]
-    style: dict[str, Any] = {"color": "C0", "alpha": 0.3}
-    if any(spreads := [result.spread or 0 for result in finished]):
-        counts = sorted({len(result.results) for result in finished})
-        label = f"mean ± std of {counts[0]}{f' to {counts[-1]}' * (len(counts) > 1)} seeds"
-        panel.errorbar(xs, scores, spreads, fmt="o", capsize=3, label=label, **style)
-    else:
-        panel.plot(xs, scores, "o", label="result", **style)
-    best_at = sorted(dict(zip(reversed(xs), reversed(scores), strict=True)).items())
-    line = "-" if numeric and (axis.values or len(finished) > len(levels)) else "_"
-    panel.plot(*zip(*best_at, strict=True), line, color="C0", label="best at that value")
-    panel.plot(xs[:1], scores[:1], "*", color="C3", markersize=14, label="best")
-    if stopped:  # their scores are of earlier steps, so only their positions are marked
-        ticks, along_top = positions(stopped), panel.get_xaxis_transform()
-        marks = [0.97] * len(ticks)
-        panel.plot(ticks, marks, "x", color="grey", transform=along_top, label="pruned or diverged")
-    if numeric and axis.is_logarithmic:
-        panel.set_xscale("log")
-        panel.xaxis.set_major_formatter("{x:g}")
-        panel.xaxis.set_minor_formatter("")
-    if not numeric or (len(levels) <= 8 and (axis.values or axis.key in EMA_SETTINGS)):
-        panel.set_xticks(levels if numeric else range(len(levels)), list(map(show_tick, levels)))
-        panel.xaxis.set_minor_locator(NullLocator())
-    panel.set_xlabel(axis.key)
-
-
-def _population(ranking: Ranking) -> Iterator[tuple[TrialResult, dict[str, Any]]]:
-    """Each trial with the style of its line. The best comes last, and so lies on top."""
-    trials = {result.trial.number: result for result in reversed(ranking.results)}
-    best = trials.pop(ranking.candidates[0].results[0].trial.number)
-    for index, result in enumerate(trials.values()):
-        yield result, {"color": "C0", "alpha": 0.4, "label": None if index else "other trials"}
-    yield best, {"color": "C3", "linewidth": 2, "label": f"best (trial {best.trial.number})"}
-
-
-def _draw_histories(panel: Axes, axis: Axis, ranking: Ranking) -> None:
-    for result, style in _population(ranking):
-        changes = sorted(history_of(result.values).items())
-        points = [(0, result.values[axis.key])]
-        points += [(step, entry[axis.key]) for step, entry in changes if axis.key in entry]
-        steps, values = zip(*points, (result.trial.step, points[-1][1]), strict=True)
-        numeric = axis.values is None or is_numeric(axis.values)
-        panel.step(
-            steps, values if numeric else list(map(show_tick, values)), where="post", **style
-        )
-    if axis.is_logarithmic:
-        panel.set_yscale("log")
-        panel.yaxis.set_major_formatter("{x:g}")
-        panel.yaxis.set_minor_formatter("")
-    panel.set(xlabel="step", ylabel=axis.key)
-
-
-def _draw_population(panel: Axes, ranking: Ranking, metric: str) -> None:
-    """A trial that took another's place has the scores of its ancestors before that."""
-    trials = {result.trial.number: result.trial for result in ranking.results}
-    for result, style in _population(ranking):
-        scores: dict[int, float | None] = {result.trial.step: result.score}
-        for other in trials.values():
-            scores = _inherited(other, result.trial) | scores
-        known = sorted((step, score) for step, score in scores.items() if score is not None)
-        if known:
-            panel.plot(*zip(*known, strict=True), marker=".", **style)
-    lowest, highest = panel.dataLim.intervaly
-    if 0 < 100 * lowest < highest:
-        panel.set_yscale("log")
-        panel.yaxis.set_major_formatter("{x:g}")
-    panel.set(xlabel="step", ylabel=metric)
+def _staircase(result: TrialResult, key: str) -> Points:
+    """The value that a trial of PBT has had for `key`, from its start to its end."""
+    points = [(0, result.values[key])]
+    for step, entry in sorted(history_of(result.values).items()):
+        if key in entry:
+            points += [(step, points[-1][1]), (step, entry[key])]
+    return [*points, (result.trial.step, points[-1][1])]
 
 
 def _inherited(other: Trial, trial: Trial) -> dict[int, float | None]:
@@ -200,32 +179,3 @@ def _inherited(other: Trial, trial: Trial) -> dict[int, float | None]:
         return {}
     parting = min((s for s in {*ours, *theirs} if ours.get(s) != theirs.get(s)), default=math.inf)
     return {rung: score for rung, score in other.rungs.items() if rung <= min(parting, trial.step)}
-
-
-def _draw_seeds(panel: Axes, only: Candidate, metric: str) -> None:
-    results = sorted(only.results, key=lambda result: result.values[SEED])
-    panel.plot([str(r.values[SEED]) for r in results], [r.score or 0 for r in results], "o")
-    panel.axhline(only.score, color="C3", label=f"mean of {only.count} seeds")
-    if only.spread:
-        panel.axhspan(only.score - only.spread, only.score + only.spread, alpha=0.15, label="± std")
-    panel.set(xlabel=SEED, ylabel=metric)
-    panel.legend(fontsize="small")
-
-
-def _draw_heat_map(panel: Axes, keys: list[str], ranking: Ranking, plan: SweepPlan) -> None:
-    space = plan.space
-    heat = heat_map(keys, ranking.candidates, space.mode)
-    cells = heat.cells
-    image = panel.imshow(cells, cmap=heat.colours, norm=heat.scale, origin="lower", aspect="auto")
-    extend = "max" if space.mode == "min" else "min"
-    panel.figure.colorbar(
-        image, label=f"best {'mean ' * ranking.has_replicates}{space.metric}", extend=extend
-    )
-    if cells.size <= _MAX_LABELLED_CELLS and len(heat.columns) <= 8:
-        for y, x in np.argwhere(~np.isnan(cells)):
-            colour = heat.text_colour(cells[y, x])
-            panel.text(x, y, f"{cells[y, x]:.4g}", ha="center", va="center", color=colour, size=8)
-    for names, set_ticks in ((heat.columns, panel.set_xticks), (heat.rows, panel.set_yticks)):
-        kept = range(0, len(names), math.ceil(len(names) / 8))
-        set_ticks(kept, [names[i] for i in kept])
-    panel.set(xlabel=heat.x_key, ylabel=heat.y_key)

@@ -60,7 +60,7 @@ def rank_trials(plan: SweepPlan, trials: Mapping[int, Trial]) -> Ranking:
 
 
 def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepResult:
-    from unbroken.sweeps.plots import plot_results  # matplotlib is slow to import
+    from unbroken.sweeps.plots import SweepPlots, plot_results  # matplotlib is slow to import
 
     rows, settings = [result.row(folder) for result in ranking.results], None
     if best := ranking.best:
@@ -71,7 +71,9 @@ def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepRes
         heading = f"# {found}. For `unbroken train RECIPE --config best.yaml"
         heading += f" {printable(plan.init)}`.\n" if plan.init else "`.\n"
         folder.write("best.yaml", heading.encode() + dump_mapping(settings))
-        folder.write(_PLOT, plot_results(plan, ranking))
+        space, keys = plan.space, [axis.key for axis in plan.all_axes]
+        plots = SweepPlots(ranking, keys, space.metric, space.mode, space.search)
+        folder.write(_PLOT, plot_results(plots))
     if best and ranking.has_replicates:
         folder.write("replicates.parquet", _parquet(list(map(_summary, ranking.candidates)), "std"))
     if rows:

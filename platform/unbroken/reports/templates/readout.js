@@ -4,7 +4,7 @@ const make = (tag, className, textContent) =>
 const nearest = (steps, step) =>
   steps.reduce((best, s, i) => (Math.abs(s - step) < Math.abs(steps[best] - step) ? i : best), 0);
 
-for (const plot of document.querySelectorAll(".plot")) {
+for (const plot of document.querySelectorAll(".plot[data-readout]")) {
   const { from, to, lines } = JSON.parse(plot.dataset.readout);
   const allSteps = lines.flatMap((line) => line.steps);
   const cursor = make("div", "cursor");
