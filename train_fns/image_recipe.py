@@ -53,7 +53,7 @@ class ImageRecipe(unbroken.Recipe):
 
     shape: Shape = digits.SHAPE
     _names_in_data: Sequence[str] = ()
-    _inherited_splits: Any = None  # with the data of an earlier stage
+    _earlier_stage: Any = None  # its settings, if its data is used, and so must be split alike
 
     @functools.cached_property
     def class_names(self) -> Sequence[str]:
@@ -77,9 +77,11 @@ class ImageRecipe(unbroken.Recipe):
             self.num_classes = digits.CLASSES if is_conditional else 0
             return digits.load_digits()
         size, channels = options.image_size, options.channels
-        splits = self.settings.splits or self._inherited_splits
+        inherited = self._earlier_stage or self.settings
+        splits = self.settings.splits or inherited.splits
+        rules = min(self.settings.data_rules, inherited.data_rules)
         train, validation = unbroken.load_images(
-            data, image_size=size, channels=channels, labels=labels, splits=splits
+            data, image_size=size, channels=channels, labels=labels, splits=splits, data_rules=rules
         )
         self.shape, self.num_classes = train.shape, len(train.classes)
         self._names_in_data = train.classes

@@ -84,7 +84,7 @@ class Seq(GuidedRecipe):
             key: getattr(options, key) or getattr(theirs, key) for key in ("image_size", "channels")
         }
         data = self.settings.data or first.recipe.settings.data
-        self._inherited_splits = None if self.settings.data else first.recipe.settings.splits
+        self._earlier_stage = None if self.settings.data else first.recipe.settings
         splits = self.load(data, options.model_copy(update=inherited))
         channels, height, width = shape = first.recipe.shape  # type: ignore[attr-defined]
         if self.shape != shape:

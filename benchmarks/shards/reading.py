@@ -26,7 +26,8 @@ NAMES = {"ours": "Unbroken", "webdataset": "webdataset", "datasets": "Hugging Fa
 @contextlib.contextmanager
 def indexed_bucket(root: Path) -> Iterator[Bucket]:
     """Serves the sets in root/BUCKET, each with its index beside it."""
-    from unbroken.datasets.cache.index import BESIDE_THE_SHARDS, ON_THE_NODE
+    from unbroken.datasets.cache.folder import INDEXES
+    from unbroken.datasets.sources.shard_index import BESIDE_THE_SHARDS
 
     print()
     for folder in sorted((root / BUCKET).iterdir()):
@@ -36,7 +37,7 @@ def indexed_bucket(root: Path) -> Iterator[Bucket]:
                 unbroken.load_shards(bucket.uri(folder.name))
             seconds = time.perf_counter() - began
             (folder / BESIDE_THE_SHARDS).mkdir()
-            for file in cache.glob(f"{ON_THE_NODE}/*/*.zip"):  # the server takes no writes
+            for file in cache.glob(f"{INDEXES}/*/*.zip"):  # the server takes no writes
                 shutil.copy(file, folder / BESIDE_THE_SHARDS)
         size, own = sets.bytes_in(folder), sets.bytes_in(folder / BESIDE_THE_SHARDS, "*")
         print(f"{folder.name}: {size / 1e6:.0f} MB, indexed in {seconds:.1f} s, {own / 1e3:.0f} kB")

@@ -20,11 +20,11 @@ import torch
 from torch import nn
 
 from unbroken.datasets.batches import Batches, BatchRequest, Collate, to_device
-from unbroken.datasets.cache.index import block_bytes_for
 from unbroken.datasets.order.arrangement import arrangement_of
 from unbroken.datasets.sources import precomputed
-from unbroken.datasets.sources.files import is_ignored
 from unbroken.datasets.sources.formats.parquet_writing import Row, encoded, rows_of, table_of
+from unbroken.datasets.sources.formats.shard_format import block_bytes_for
+from unbroken.datasets.sources.listing import is_ignored
 from unbroken.datasets.sources.precomputed import PrecomputeRecord, SplitPlan, read_record
 from unbroken.determinism.digests import joint_digest
 from unbroken.determinism.numerics import numerics

@@ -7,19 +7,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from unbroken.datasets.cache.blocks import FETCHING_THREADS, MOST_BYTES_UNDER_WAY
 from unbroken.datasets.order.arrangement import Block
 from unbroken.errors import UnbrokenError
 from unbroken.monitoring.events import EventSink, Warned
 
 T = TypeVar("T")
 
-THREADS = 32  # they mostly wait for the storage
-MOST_BYTES_UNDER_WAY = 2**27  # or two blocks. Each takes several times its size in memory.
 OUTAGE_SECONDS = 900  # half of the default hang_timeout
 
 _MOST_PLANNED = 4096  # batches
 _PLANNED_AT_A_TIME = 16  # so that looking far ahead never holds up one batch
-_CROWDED = 16  # so many batches have lost a block before they could read it
+_CROWDED = 16  # warn once this many batches have had a block evicted before they read it
 
 
 def with_blocks_fetched(
@@ -48,7 +47,7 @@ class _Prefetcher(Generic[T]):
         self, requests: Iterator[T], blocks_of: Callable[[T], list[Block]], report: EventSink
     ) -> None:
         self._requests, self._blocks_of, self._report = requests, blocks_of, report
-        self._pool = ThreadPoolExecutor(THREADS, "prefetch")
+        self._pool = ThreadPoolExecutor(FETCHING_THREADS, "prefetch")
         self._planned: collections.deque[tuple[T, list[Block]]] = collections.deque()
         self._uses: collections.Counter[Block] = collections.Counter()  # these blocks are pinned
         self._ahead: set[Block] = set()  # the pinned ones that no batch has needed yet
@@ -86,9 +85,9 @@ class _Prefetcher(Generic[T]):
             block.unpin()
 
     def _look_ahead(self) -> None:
-        """Until as many blocks are ahead as are in use: the next window, during this one."""
+        """Plan until as many blocks are ahead as in use, so the next window comes during this."""
         for _ in range(_PLANNED_AT_A_TIME):
-            enough = max(len(self._uses) - len(self._ahead), 2 * THREADS)
+            enough = max(len(self._uses) - len(self._ahead), 2 * FETCHING_THREADS)
             if self._planned and (len(self._ahead) >= enough or len(self._planned) > _MOST_PLANNED):
                 return
             if (request := next(self._requests, None)) is None:
@@ -113,7 +112,7 @@ class _Prefetcher(Generic[T]):
                 del self._held[block]
             del self._downloads[block]
         under_way = sum(block.size for block in self._downloads) if self._queued else 0
-        while self._queued and len(self._downloads) < 2 * THREADS:
+        while self._queued and len(self._downloads) < 2 * FETCHING_THREADS:
             under_way += self._queued[0].size
             if len(self._downloads) > 1 and under_way > MOST_BYTES_UNDER_WAY:
                 return

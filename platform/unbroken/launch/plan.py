@@ -10,6 +10,7 @@ from typing import Any
 
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.metrics import is_out_of_patience
+from unbroken.datasets.rules import FIRST_VERSION, NEWEST_VERSION
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
@@ -60,6 +61,7 @@ class Plan:
     planned_changes: Entries | None = None
     last_change: str | None = None
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
+    is_given_data_rules: bool = False  # or else a fork with --keep-progress takes its source's
 
     def __post_init__(self) -> None:
         check_counts(self.config.settings, self.record.settings if self.record else {})
@@ -89,8 +91,11 @@ def plan_train(
         for_new_run = min(workers or 1, config.settings.batch_size)
         count = record.settings["microbatches"] if record else for_new_run
         config = resolve(recipe_type.Options, config.values(), {"microbatches": count})
+    rules = config.key("data_rules")
+    if not (is_given_rules := rules in given | dict(recipe_type.defaults)):
+        config = _with_data_rules(config, record.settings if record else {rules: NEWEST_VERSION})
     if not (folder and record):
-        return Plan(folder, recipe, config)
+        return Plan(folder, recipe, config, is_given_data_rules=is_given_rules)
 
     stored = RecipeReference(**record.recipe)
     if stored.class_name != recipe.class_name:
@@ -108,6 +113,11 @@ def plan_train(
                 "Use `resume`, or give that setting too. If nobody edited it, delete the file."
             )
     return _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
+
+
+def _with_data_rules(config: Config, stored: Mapping[str, Any]) -> Config:
+    key = config.key("data_rules")
+    return resolve(type(config.options), config.values(), {key: stored.get(key, FIRST_VERSION)})
 
 
 def _added_by_resumes(
@@ -287,6 +297,9 @@ def with_lineage(
     elif init:
         source = init.open(report)
         lineage = Lineage.of(init, source)
+        details = source.native.manifest.details if source.native else None
+        if details and init.keep_progress and not plan.is_given_data_rules:
+            plan = dataclasses.replace(plan, config=_with_data_rules(plan.config, details.settings))
     else:
         return plan
 

@@ -8,8 +8,8 @@ from unbroken.settings.text import parse_mapping
 
 # 0.1 had none of these keys of a space, and 0.2 left out those that were not set.
 _UNSET = {"paired": [], "search_lag": None, "pbt": None, "population": None, "init_from": None}
-# The defaults of 0.1 and 0.2 that have changed since.
-_FORMER_DEFAULTS = {"precision": "fp32"}
+# The defaults of 0.1 and 0.2 that have changed since, or that they had without a setting.
+_FORMER_DEFAULTS = {"precision": "fp32", "data_rules": 1}
 _TRIAL_KEYS = {"number", "values", "status", "step", "metrics", "rungs", "error"}
 
 
@@ -22,7 +22,7 @@ def upgrade_sweep_record(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def former_defaults_in(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in _FORMER_DEFAULTS.items() if settings.get(key) == value}
+    return {key: old for key, old in _FORMER_DEFAULTS.items() if settings.get(key, old) == old}
 
 
 def _first_rung(identity: Mapping[str, Any]) -> int | None:

@@ -14,6 +14,7 @@ from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.order.arrangement import hidden_arrangement
 from unbroken.datasets.order.resizing import ResizedOrder
+from unbroken.datasets.rules import rules_in_force
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.recipes.losses import count_targets
@@ -139,7 +140,8 @@ class Data:
     def __init__(self, recipe: Recipe, config: Config) -> None:
         settings = config.settings
         seed_generators(settings.seed, "datasets")
-        found: Any = recipe.datasets()
+        with rules_in_force(settings.data_rules):
+            found: Any = recipe.datasets()
         if not isinstance(found, tuple | list) or len(found) != 2:
             raise InputError("datasets() must return (train, validation), or (train, None).")
         train, validation = found
@@ -202,7 +204,8 @@ def instantiate(recipe_type: type[Recipe], config: Config, device: torch.device)
     recipe.settings, recipe.options = settings, config.options
     recipe.device, recipe.step = device, 0
     seed_generators(config.settings.seed, "init")
-    recipe_type.__init__(recipe)
+    with rules_in_force(settings.data_rules):  # it may load the data
+        recipe_type.__init__(recipe)
     if isinstance(recipe.settings, Settings) and recipe.settings != settings:
         advice = "The run does not use them. Put them in the class's `defaults`."
         warnings.warn(f"{recipe_type.__name__} replaced its settings. {advice}", stacklevel=1)

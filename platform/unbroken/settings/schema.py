@@ -98,6 +98,9 @@ class Settings(Options):
     splits: dict[Literal["train", "validation"], str | tuple[str, ...]] | None = _setting(
         None, "The files or folders of `data` for `train` and `validation`, if names do not say."
     )
+    data_rules: Literal[1, 2] = _setting(
+        1, "The version of the rules that hold examples out of `data`. A new run defaults to 2."
+    )
     shuffle: bool = _setting(True, "Use a new order in each epoch.")
     shuffle_window: Count | None = _setting(
         None, "For shards: the blocks that are shuffled together. 128 or 4 a microbatch if null."

@@ -134,8 +134,9 @@ def _with_lineage(plan: SweepPlan, address: str | None, report: EventSink) -> Sw
         return plan
     shortest = min(plan.trainings, key=lambda values: values.get("max_steps", 0))
     first = Plan(None, plan.recipe, plan.config(shortest))
-    lineage = with_lineage(first, plan.init, LaunchOptions(address=address), report).lineage
-    return dataclasses.replace(plan, lineage=lineage)
+    fork = with_lineage(first, plan.init, LaunchOptions(address=address), report)
+    plan = plan.keeping(plan.kept_defaults | {"data_rules": fork.config.settings.data_rules})
+    return dataclasses.replace(plan, lineage=fork.lineage)
 
 
 def _recipe_digest(plan: SweepPlan) -> str | None:

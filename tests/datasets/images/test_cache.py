@@ -30,83 +30,65 @@ def test_processes_that_start_together_decode_once():
     assert "".join(process.succeeds() for process in group).count("Decoding images 20/20") == 1
 
 
-def load_and_die(syncs_allowed):
+def load_and_die():
     def sync(descriptor):
-        nonlocal syncs_allowed
-        syncs_allowed -= Path(f"/proc/self/fd/{descriptor}").is_file()
-        if syncs_allowed < 0:
+        if Path(f"/proc/self/fd/{descriptor}").is_file():
             os.kill(os.getpid(), signal.SIGKILL)
 
     os.fsync = sync
     load_images("set")
 
 
-@pytest.mark.parametrize("syncs_allowed", [0, 1])
-def test_a_kill_leaves_no_usable_entry(syncs_allowed):
+def test_a_kill_leaves_no_usable_entry():
     write("set", in_class_folders())
-    assert Process(load_and_die, syncs_allowed).wait() == -signal.SIGKILL
+    assert Process(load_and_die).wait() == -signal.SIGKILL
     assert ".unfinished" in cached_files()
     assert list(map(contents, load_images("set"))) == expected()
-    assert cached_files() == [".bin", ".json", ".sums", "lock"]
+    assert cached_files() == [".bin", "lock"]
 
 
-@pytest.mark.parametrize("pattern", ["*.bin", "*.json", "*.sums"])
-def test_an_entry_that_was_cut_short_is_rebuilt(pattern):
+@pytest.mark.parametrize("kept", [0, 9, 100, -32, -8])
+def test_an_entry_that_was_cut_short_is_rebuilt(kept):
     load_images(write("set", in_class_folders()))
-    file = next(Path("cache").rglob(pattern))
-    os.truncate(file, file.stat().st_size - 8)
+    file = next(Path("cache").rglob("*.bin"))
+    file.write_bytes(file.read_bytes()[:kept])
     assert list(map(contents, load_images("set"))) == expected()
 
 
-def overwrite(pattern, offset):
+def overwrite(offset):
     """In place, so that processes which have mapped the file see it too."""
-    with next(Path("cache").rglob(pattern)).open("r+b") as file:
+    with next(Path("cache").rglob("*.bin")).open("r+b") as file:
         file.seek(offset, os.SEEK_SET if offset >= 0 else os.SEEK_END)
         byte = file.read(1)[0]
         file.seek(-1, os.SEEK_CUR)
         file.write(bytes([byte ^ 1]))
 
 
-@pytest.mark.parametrize("when", ["between loads", "in use", "in an earlier release's entry"])
-@pytest.mark.parametrize("offset", [5, -8], ids=["pixel", "label"])
+@pytest.mark.parametrize("when", ["between loads", "in use"])
+@pytest.mark.parametrize("offset", [5, IMAGES.size], ids=["pixel", "label"])
 def test_a_flipped_bit_never_reaches_the_reader(when, offset, capsys):
     sets = load_images(write("set", in_class_folders()))
     other_process = pickle.loads(pickle.dumps(sets))
-    overwrite("*.bin", offset)
-    if "earlier" in when:
-        next(Path("cache").rglob("*.sums")).unlink()
+    overwrite(offset)
     capsys.readouterr()
     found = sets if when == "in use" else load_images("set")
     assert list(map(contents, found)) == list(map(contents, other_process)) == expected()
     assert [data.fingerprint for data in found] == [data.fingerprint for data in sets]
-    assert capsys.readouterr().err.count(".bin is damaged, and is decoded again") == 1
+    assert capsys.readouterr().err.count(".bin is damaged, and is made again") == 1
 
 
 def test_damaged_checksums_and_class_names_are_not_believed():
     classes = load_images(write("set", in_class_folders()))[0].classes
-    overwrite("*.sums", 0)
+    overwrite(-20)
     assert list(map(contents, load_images("set"))) == expected()
-    overwrite("*.json", next(Path("cache").rglob("*.json")).read_text().index('["') + 2)
+    overwrite(next(Path("cache").rglob("*.bin")).read_bytes().index(b'"classes": ["') + 13)
     assert load_images("set")[0].classes == classes
-
-
-@pytest.mark.parametrize("is_writable", [True, False])
-def test_an_earlier_releases_entry_is_checked_and_not_decoded(is_writable, capsys, monkeypatch):
-    load_images(write("set", in_class_folders()))
-    sums = next(Path("cache").rglob("*.sums"))
-    written = sums.read_bytes()
-    sums.unlink()
-    capsys.readouterr()
-    monkeypatch.setattr(os, "access", lambda *_: is_writable)  # root may write anywhere
-    assert list(map(contents, load_images("set"))) == expected()
-    assert "Decoding" not in capsys.readouterr().err
-    assert sums.read_bytes() == written if is_writable else not sums.exists()
 
 
 def test_damage_is_not_mended_from_data_that_has_changed():
     np.save("set.npy", IMAGES)
     sets = load_images("set.npy")
-    overwrite("*.bin", 0)
+    overwrite(0)
     np.save("set.npy", 255 - IMAGES)
     with pytest.raises(InputError, match="has changed since it was loaded"):
         list(map(contents, sets))
@@ -118,7 +100,7 @@ def test_a_run_whose_loader_workers_meet_damage_keeps_its_bits():
     train("whole", "edm", **settings)
     train("run", "edm", stop_at=1, **settings)
     for image in range(3):
-        overwrite("*.bin", image * IMAGES[0].size)
+        overwrite(image * IMAGES[0].size)
     Process(resume_edm, settings | {"loader_workers": 2}).succeeds()
     assert bits("run") == bits("whole")
 
@@ -136,7 +118,7 @@ def test_an_edit_that_keeps_size_and_date_replaces_the_entry():
     assert after.fingerprint != before.fingerprint
     assert contents(after)[0] == expected(255 - IMAGES)[0][0]
     assert contents(before)[0] == expected()[0][0]
-    assert cached_files() == [".bin", ".json", ".sums", "lock"]
+    assert cached_files() == [".bin", "lock"]
 
 
 def test_the_pixels_are_never_all_in_memory():

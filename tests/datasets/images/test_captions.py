@@ -220,12 +220,9 @@ def test_cached_captions_that_were_cut_short_are_rebuilt(monkeypatch):
     assert captions_by_image("set") == TEXTS
 
 
-@pytest.mark.parametrize("has_checksums", [True, False])
-def test_a_cached_caption_that_was_changed_is_rebuilt(has_checksums, monkeypatch):
+def test_a_cached_caption_that_was_changed_is_rebuilt(monkeypatch):
     monkeypatch.setenv("UNBROKEN_CACHE_DIR", "cache")
     load_images(write("set", PICTURES | TABLE), captions=True)
     file = next(Path("cache").rglob("*.bin"))
-    file.write_bytes(file.read_bytes()[:-1] + b"\0")
-    if not has_checksums:
-        file.with_suffix(".sums").unlink()
+    file.write_bytes(file.read_bytes().replace(b"at night", b"at Night"))
     assert captions_by_image("set") == TEXTS

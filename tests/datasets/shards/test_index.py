@@ -10,18 +10,18 @@ import pytest
 from tests.support.processes import Process, wait_for
 from tests.support.shards import example, write_shards
 from unbroken import InputError, load_shards
-from unbroken.datasets.cache import index, store
+from unbroken.datasets.sources import shard_index, shard_store
 
 
 @pytest.fixture
 def scanned(monkeypatch):
-    names, scan = [], index.Index._scan
+    names, scan = [], shard_index.Index._scan
 
     def note(self, shard, stamp):
         names.append(shard)
         return scan(self, shard, stamp)
 
-    monkeypatch.setattr(index.Index, "_scan", note)
+    monkeypatch.setattr(shard_index.Index, "_scan", note)
     return names
 
 
@@ -65,7 +65,7 @@ def test_a_damaged_index_is_built_again():
 
 
 def test_a_change_behind_the_same_size_and_time_is_caught_when_it_is_read(s3, monkeypatch):
-    monkeypatch.setattr(store, "RETRY_WAITS", (0, 0.01))
+    monkeypatch.setattr(shard_store, "RETRY_WAITS", (0, 0.01))
     monkeypatch.setattr("unbroken.storage.object_store._stamp", lambda info: (info.size, 0))
     train, _ = load_shards(write_shards(s3.uri("set"), [3, 3]))
     write_shards(s3.uri("set"), [3, 3], make=relabelled)
@@ -78,7 +78,7 @@ def test_a_change_behind_the_same_size_and_time_is_caught_when_it_is_read(s3, mo
 
 def index_on_node(node, location):
     os.environ["UNBROKEN_CACHE_DIR"] = node
-    index.THREADS = 1
+    shard_index.THREADS = 1
     print(load_shards(location)[0].fingerprint)
 
 

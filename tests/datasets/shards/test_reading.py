@@ -13,9 +13,9 @@ from tests.support.processes import Process, wait_for
 from tests.support.shards import cached_bytes, write_shards
 from unbroken import InputError, UnbrokenError, load_shards
 from unbroken.datasets.batches import Batches, BatchRequest
-from unbroken.datasets.cache import store
 from unbroken.datasets.cache.blocks import node_cache
 from unbroken.datasets.order import DataOrder
+from unbroken.datasets.sources import shard_store
 from unbroken.storage import object_store
 
 
@@ -25,13 +25,13 @@ def number_of(item):
 
 @pytest.fixture
 def downloads(monkeypatch):
-    counts, download = collections.Counter(), store.ShardStore.download
+    counts, download = collections.Counter(), shard_store.ShardStore.download
 
     def note(self, number):
         counts[number] += 1
         return download(self, number)
 
-    monkeypatch.setattr(store.ShardStore, "download", note)
+    monkeypatch.setattr(shard_store.ShardStore, "download", note)
     return counts
 
 
@@ -90,7 +90,7 @@ def test_a_damaged_cache_never_reaches_the_reader(fault):
     before = [item["bin"] for item in train]
     (file,) = Path("cache/unbroken-blocks/blocks").iterdir()
     content = bytearray(file.read_bytes())
-    content[{"table": 32 + 16, "record": -100}.get(fault, 0)] ^= 1
+    content[{"table": -32, "record": 100}.get(fault, 0)] ^= 1
     file.write_bytes({"cut": content[:50], "zeros": bytes(len(content))}.get(fault, content))
     if fault in ("cache", "blocks"):
         shutil.rmtree("cache" if fault == "cache" else file.parent)
@@ -118,7 +118,7 @@ def test_a_pin_holds_against_other_processes_and_ends_with_its_own(monkeypatch):
 
 def test_passing_storage_errors_are_retried_and_a_lost_shard_is_named(s3, monkeypatch):
     monkeypatch.setattr(object_store, "RETRY_WAITS", ())
-    monkeypatch.setattr(store, "RETRY_WAITS", (0.01, 0.02, 0.03))
+    monkeypatch.setattr(shard_store, "RETRY_WAITS", (0.01, 0.02, 0.03))
     write_shards(s3.uri("set"), [30, 30])
     train, _ = load_shards(s3.uri("set", proxied=True), number_of)
     faults = iter(["503", "drop"] * 4)
@@ -133,7 +133,7 @@ def test_passing_storage_errors_are_retried_and_a_lost_shard_is_named(s3, monkey
 
 def test_an_outage_is_waited_out_for_a_while(monkeypatch):
     """The shard cannot be read while a folder has its name."""
-    monkeypatch.setattr(store, "RETRY_WAITS", (0.001,))
+    monkeypatch.setattr(shard_store, "RETRY_WAITS", (0.001,))
     train, _ = load_shards(write_shards("set", [10]), number_of)
     shard = Path("set/part-000.tar")
     shard.rename("away"), shard.mkdir()

@@ -1,8 +1,7 @@
-"""The node's cache of fetched blocks, which all its processes share and which has a size limit.
+"""The entries of fetched blocks, which the node's processes share and which have a size limit.
 
-A block's file is named by its checksum. It has a row for each example, which says where that
-example's record lies, and then the records. Each read checks its record, so a file that a power cut
-or a disk has damaged is simply fetched again. The cache holds nothing but such copies.
+An entry is named by its block's checksum, and has a row for each example. One that a power cut or
+a disk has damaged is simply fetched again.
 
 Files are added and evicted under one lock. `usage` is raised before a file is written, so a kill
 can only leave it too high, and it is counted anew before anything is evicted.
@@ -16,51 +15,24 @@ import functools
 import math
 import os
 import shutil
-import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
-from unbroken.datasets.cache.folder import VARIABLE, cache_root
-from unbroken.datasets.sources.formats.shard_format import Record
-from unbroken.errors import InputError, os_errors_as_input
+from unbroken.datasets.cache.entries import Found, find
+from unbroken.datasets.cache.folder import BLOCKS, VARIABLE, cache_root, using_cache
+from unbroken.errors import InputError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import UNFINISHED
 
-FOLDER = "unbroken-blocks"
 LIMIT_VARIABLE = "UNBROKEN_CACHE_GB"
+FETCHING_THREADS = 32  # they mostly wait for the storage
+MOST_BYTES_UNDER_WAY = 2**27  # or two blocks. Each takes several times its size in memory.
 
 _DEFAULT_SHARE, _DEFAULT_MOST = 0.25, 100e9  # of the disk's free space, and in bytes
 _EVICTED_AT_ONCE = 0.05  # of the limit, since each eviction lists the whole cache
-_ROW = struct.Struct("<4Q")  # the record's offset and length, the example's row in it, a checksum
-
-Found = tuple[bytes, int]  # a record, and an example's row in it
-
-
-def entry_of(records: Iterable[Record]) -> bytes:
-    """The content of a block's file."""
-    contents, counts = zip(*records, strict=True)
-    lengths = np.array([len(content) for content in contents], "<u8")
-    checksums = np.array([xxhash.xxh3_64_intdigest(content) for content in contents], "<u8")
-    rows = np.arange(sum(counts), dtype="<u8")
-    inner = rows - np.repeat(np.cumsum(counts) - counts, counts).astype("<u8")
-    offsets = _ROW.size * len(rows) + lengths.cumsum() - lengths
-    columns = [np.repeat(offsets, counts), np.repeat(lengths, counts), inner]
-    columns.append(np.repeat(checksums, counts) ^ (rows << np.uint64(32)) ^ inner)
-    return b"".join([np.stack(columns, 1).astype("<u8").tobytes(), *contents])
-
-
-def find(read: Callable[[int, int], bytes], size: int, row: int) -> Found | None:
-    """An example in an entry of `size` bytes, or None if it is damaged there."""
-    if (row + 1) * _ROW.size > size:
-        return None
-    offset, length, inner, checksum = _ROW.unpack(read(_ROW.size, row * _ROW.size))
-    record = read(length, offset) if offset + length <= size else b""
-    is_sound = xxhash.xxh3_64_intdigest(record) ^ (row << 32) ^ inner == checksum
-    return (record, inner) if is_sound else None
 
 
 def node_cache() -> "BlockCache":
@@ -76,7 +48,7 @@ def _cache_of(process: int, folder: str | None, limit: str | None) -> "BlockCach
         most = math.nan
     if most is not None and not 0 < most < math.inf:
         raise InputError(f"{LIMIT_VARIABLE}={limit}: it should be gigabytes, such as 50 or 0.5.")
-    return BlockCache(cache_root() / FOLDER, most)
+    return BlockCache(cache_root() / BLOCKS, most)
 
 
 class BlockCache:
@@ -128,13 +100,13 @@ class BlockCache:
                 self._lock_pin(key, fcntl.LOCK_UN)
 
     def put(self, key: str, entry: bytes, is_urgent: bool) -> bool:
-        """False if only evicting pinned blocks would make room, which takes urgency."""
+        """False if there is no room. Only an urgent block may evict pinned ones to make some."""
         if len(entry) > self.limit:
             raise InputError(
                 f"A block of the shards takes {len(entry) / 1e6:,.1f} MB, and the cache may hold "
                 f"{self.limit / 1e6:,.1f} MB. Raise {LIMIT_VARIABLE}, or use smaller row groups."
             )
-        has_room = True  # also if the cache is deleted meanwhile: readers then fetch it again
+        has_room = True  # if the cache is deleted meanwhile, readers fetch the block again
         with (
             self._writing,
             self._locked("lock"),
@@ -169,7 +141,7 @@ class BlockCache:
             else:
                 usage -= self._delete(key, sizes)
         while is_urgent and usage + size > self.limit:
-            usage -= self._delete(pinned.pop(), sizes)  # the latest to come is needed last
+            usage -= self._delete(pinned.pop(), sizes)  # the one fetched last is needed last
         return usage
 
     def _delete(self, key: str, sizes: dict[str, int]) -> int:
@@ -209,7 +181,4 @@ class BlockCache:
             yield
 
     def _errors(self) -> contextlib.AbstractContextManager[None]:
-        return os_errors_as_input(
-            f"Cannot cache shards in {self._folder}, whose place and size are set by {VARIABLE} "
-            f"and {LIMIT_VARIABLE}"
-        )
+        return using_cache(f"{LIMIT_VARIABLE} limits the room that fetched blocks take.")

@@ -1,94 +1,99 @@
-"""One entry of the image cache: its files, and checking them against its fingerprints.
+"""The layout of every entry of the cache: records, then a table, then a trailer.
 
-KEY.bin holds the pixels, and then an int64 for each image. That is the image's label or, with
-captions, where its caption ends in the UTF-8 text that comes last. KEY.json is the index.
-
-KEY.sums holds the digests from which the fingerprints were computed, and then a hash of the index.
-Opening checks those digests, and reading an image checks the image against its own. So damage is
-found whenever it comes, and no process has to read the whole cache before it starts.
+A record is the smallest part that can be read and checked alone. It holds one row or several. The
+table has a line for each row, and lists the last row first, so a reader finds a line by counting
+from the end of the file. Every read compares its record with the checksum in that line. So damage
+is found whenever it happens, and no process has to read a whole entry before it starts.
 """
 
-import json
-import math
-from collections.abc import Iterable
+import array
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from unbroken.datasets.sets.decoding import CacheIndex, Digests, fingerprints_of
+# A record's offset and length, the row's place in the record, and a checksum. That is the record's
+# hash, mixed with the row's number and place so that a moved or changed line fails too.
+_LINE = struct.Struct("<4Q")
+_TRAILER = struct.Struct("<2Q")  # the number of rows, and the table's hash
+_hash = xxhash.xxh3_64_intdigest
+
+Found = tuple[bytes, int]  # a record, and a row's place in it
 
 
-class CacheDamage(ValueError):
-    """The entry is not what was decoded."""
+class Record(NamedTuple):
+    content: bytes
+    rows: int = 1
 
 
-class CacheEntry:
-    """Decoded images in a memory map. All processes of a node share one copy in the page cache."""
+class CacheDamage(Exception):
+    """An entry is not as it was written."""
 
-    def __init__(self, file: Path, index: CacheIndex, digests: Digests) -> None:
-        self.file, self.index, self.digests = file, index, digests
-        content = np.asarray(np.memmap(file, mode="r"))
-        size = index.count * math.prod(index.shape)
-        self._images: NDArray[np.uint8] = content[:size].reshape(index.count, *index.shape)
-        numbers, self._text = np.split(content[size:], [8 * index.count])
-        self._numbers: NDArray[np.int64] = numbers.view("<i8").reshape(index.count)
-        if len(self._text) != (self._numbers[-1] if index.captioned else 0):
-            raise CacheDamage(f"{file} has the wrong size")
 
-    @classmethod
-    def open(cls, file: Path, hash_anew: bool = False) -> Self:
-        """`hash_anew` reads every image, in place of KEY.sums, which earlier releases lack."""
-        described = file.with_suffix(".json").read_bytes()
-        index = CacheIndex(**json.loads(described))
-        if hash_anew:
-            entry = cls(file, index, np.empty((2, 0), "<u8"))
-            entry.digests = entry._hash_all()
-        else:
-            sums = np.asarray(np.memmap(file.with_suffix(".sums"), "<u8", mode="r"))
-            if sums[-1] != xxhash.xxh3_64_intdigest(described):
-                raise CacheDamage(f"the index of {file} has changed")
-            entry = cls(file, index, sums[:-1].reshape(2, index.count))
-        found = fingerprints_of(entry.digests, index.shape, index.classes, index.own_validation)
-        if found != index.fingerprints:
-            raise CacheDamage(f"{file} does not match its fingerprints")
-        return entry
+def entry_parts(records: Iterable[Record]) -> Iterator[bytes]:
+    """An entry's bytes, in order. Only the table is held in memory."""
+    lines, offset, row = array.array("Q"), 0, 0
+    for content, rows in records:
+        length, hashed = len(content), _hash(content)
+        for place in range(rows):
+            lines.extend((offset, length, place, hashed ^ ((row + place) << 32) ^ place))
+        offset, row = offset + length, row + rows
+        yield content
+    table = np.frombuffer(lines, np.uint64).reshape(row, 4)[::-1].astype("<u8", copy=False)
+    yield (content := table.tobytes())
+    yield _TRAILER.pack(row, _hash(content))
 
-    def images(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """A copy, which is checked after it is made."""
-        images = self._images[rows]
-        self._require(map(xxhash.xxh3_64_intdigest, images), self.digests[0, rows])
-        return images
 
-    def labels(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        labels = self._numbers[rows]
-        self._require(labels.tolist(), self.digests[1, rows])
-        return labels
+def find(read: Callable[[int, int], bytes], size: int, row: int) -> Found | None:
+    """A row of an entry of `size` bytes, or None if that is damaged. `read` is like `os.pread`."""
+    if (line := size - _TRAILER.size - (row + 1) * _LINE.size) < 0:
+        return None
+    offset, length, place, checksum = _LINE.unpack(read(_LINE.size, line))
+    record = read(length, offset) if offset + length <= size else b""
+    return (record, place) if _hash(record) ^ (row << 32) ^ place == checksum else None
 
-    def captions(self, rows: NDArray[np.int64]) -> list[str]:
-        texts = list(map(self._caption, rows))
-        self._require(map(xxhash.xxh3_64_intdigest, texts), self.digests[1, rows])
-        return [text.decode() for text in texts]
 
-    def _caption(self, row: int) -> bytes:
-        return self._text[self._numbers[row - 1] if row else 0 : self._numbers[row]].tobytes()
+class MappedEntry:
+    """An entry with one row in each record, in a memory map that the node's processes share."""
 
-    def _require(self, found: Iterable[int], expected: NDArray[np.uint64]) -> None:
-        if list(found) != expected.tolist():
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._require(file.stat().st_size >= _TRAILER.size)
+        self._content = np.asarray(np.memmap(file, mode="r"))
+        self.rows, checksum = _TRAILER.unpack(self._content[-_TRAILER.size :].tobytes())
+        table = self._content[: -_TRAILER.size][-self.rows * _LINE.size :]
+        self._require(len(table) == self.rows * _LINE.size and _hash(table) == checksum)
+        self._table = table.view("<u8").reshape(self.rows, 4)[::-1]
+        self._checksums = self._table[:, 3]
+
+    def hashes(self, rows: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """Those of the records, which are not read."""
+        return self._checksums[rows] ^ (rows << 32).view(np.uint64)
+
+    def records(self, rows: NDArray[np.int64]) -> list[bytes]:
+        spans = self._table[rows, :2].tolist()
+        found = [self._content[offset : offset + length].tobytes() for offset, length in spans]
+        self._check(found, rows)
+        return found
+
+    def record(self, row: int) -> bytes:
+        return self.records(np.array([row]))[0]
+
+    def stacked(self, rows: NDArray[np.int64], length: int) -> NDArray[np.uint8]:
+        """The fast path for an entry that starts with records of one `length`: a single copy."""
+        count = len(self._content) // length
+        found = self._content[: count * length].reshape(count, length)[rows]
+        self._check(found, rows)
+        return found
+
+    def _check(self, copies: Iterable[Any], rows: NDArray[np.int64]) -> None:
+        """Copies, since the map itself may still change after a check."""
+        self._require(list(map(_hash, copies)) == self.hashes(rows).tolist())
+
+    def _require(self, is_sound: bool) -> None:
+        if not is_sound:
             raise CacheDamage(f"{self.file} does not match its checksums")
-
-    def _hash_all(self) -> Digests:
-        digests = np.empty((2, self.index.count), "<u8")
-        digests[1] = self._numbers
-        for row, image in enumerate(self._images):
-            digests[0, row] = xxhash.xxh3_64_intdigest(image)
-            if self.index.captioned:
-                digests[1, row] = xxhash.xxh3_64_intdigest(self._caption(row))
-        return digests
-
-    def sums(self) -> bytes:
-        """The content of KEY.sums."""
-        of_index = xxhash.xxh3_64_intdigest(self.file.with_suffix(".json").read_bytes())
-        return self.digests.tobytes() + of_index.to_bytes(8, "little")

@@ -1,4 +1,4 @@
-"""Where a node keeps what it has decoded, indexed or fetched, and taking turns to fill it."""
+"""Where the cache is, and how the processes of a node take turns to fill it."""
 
 import contextlib
 import math
@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from unbroken.errors import InputError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.location import local_path
 
 VARIABLE = "UNBROKEN_CACHE_DIR"
 LOCK = "lock"
+SUBFOLDERS = BLOCKS, INDEXES, KEPT = "unbroken-blocks", "unbroken-indexes", "unbroken-decoded"
 
 _SILENT_WAIT = 5.0  # seconds
 
@@ -22,15 +24,28 @@ def cache_root() -> Path:
 
 
 @contextlib.contextmanager
+def using_cache(advice: str = "") -> Iterator[None]:
+    """Turn a failure of the cache's disk into an InputError that says what to set."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot use the cache in {cache_root()}: {error.strerror or error}. "
+            f"Set {VARIABLE} to another folder. {advice}".strip()
+        ) from None
+
+
+@contextlib.contextmanager
 def alone_in(folder: DiskFolder, work: str) -> Iterator[bool]:
     """Wait for any other process that does this `work`, as in "decode PATH".
 
     Yields False if the file system has no locks, so that others may be writing too.
     """
     with contextlib.ExitStack() as stack:
-        try:
-            has_lock = stack.enter_context(folder.lock(LOCK, _SILENT_WAIT))
-        except TimeoutError:
-            print(f"Waiting for another process to {work}", file=sys.stderr, flush=True)
-            has_lock = stack.enter_context(folder.lock(LOCK, math.inf))
+        with using_cache():
+            try:
+                has_lock = stack.enter_context(folder.lock(LOCK, _SILENT_WAIT))
+            except TimeoutError:
+                print(f"Waiting for another process to {work}", file=sys.stderr, flush=True)
+                has_lock = stack.enter_context(folder.lock(LOCK, math.inf))
         yield has_lock

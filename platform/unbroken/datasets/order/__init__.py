@@ -1,4 +1,9 @@
-"""The examples of step k follow from (seed, k) alone, so a resume seeks instead of replaying."""
+"""The examples of step k follow from (seed, k) alone, so a resume seeks instead of replaying.
+
+This module shuffles a whole data set. `arrangement` lets a data set choose another order: `windows`
+for shards and `mixture` for weighted sets, both made of `lanes`. `buckets` regroups any order by
+key, and `resizing` carries any order across a change of the batch size.
+"""
 
 import functools
 import math
@@ -13,7 +18,7 @@ from unbroken.determinism.randomness import key_bytes
 Indices = NDArray[np.int64]
 
 _ROUNDS = 8
-_BLOCK = 8192  # positions permuted at a time, to spread NumPy's overhead per call
+_CHUNK = 8192  # positions permuted at a time, to spread NumPy's overhead per call
 
 
 def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -43,7 +48,7 @@ def permute(positions: Indices, size: int, seed: int | str, epoch: int) -> Indic
 
 
 @functools.lru_cache(maxsize=4)
-def _permuted_block(start: int, stop: int, size: int, seed: int, epoch: int) -> Indices:
+def _permuted_chunk(start: int, stop: int, size: int, seed: int, epoch: int) -> Indices:
     return permute(np.arange(start, stop), size, seed, epoch)
 
 
@@ -62,7 +67,7 @@ class DataOrder:
     microbatches: int = 1
 
     def shared_fields(self) -> tuple[int, int, int, bool, bool, int]:
-        """For making a subclass's order with the same batches."""
+        """The first arguments of any other order that is to have batches of the same sizes."""
         return (
             self.size,
             self.batch_size,
@@ -92,7 +97,7 @@ class DataOrder:
         return (step + 1) % self.steps_per_epoch == 0
 
     def as_of(self, step: int) -> "DataOrder":
-        """This order, if the batch size of that step were to hold for good."""
+        """This order without the changes of batch size that come after `step`."""
         return self
 
     def batch_length(self, step: int) -> int:
@@ -104,11 +109,11 @@ class DataOrder:
         stop = start + self.batch_length(step)
         if not self.shuffle:
             return np.arange(start, stop)
-        block_size = max(_BLOCK // self.batch_size, 1) * self.batch_size
-        first = start - start % block_size
-        last = min(first + block_size, self.size)
-        block = _permuted_block(first, last, self.size, self.seed, epoch)
-        return block[start - first : stop - first]
+        chunk_size = max(_CHUNK // self.batch_size, 1) * self.batch_size
+        first = start - start % chunk_size
+        last = min(first + chunk_size, self.size)
+        chunk = _permuted_chunk(first, last, self.size, self.seed, epoch)
+        return chunk[start - first : stop - first]
 
     def cut(
         self, step: int, workers: int = 1, in_rounds: bool = False
@@ -126,7 +131,7 @@ class DataOrder:
         return False
 
     def first_examples(self, steps: int) -> Indices:
-        """Those of the first batches, in an order that is cheap to read."""
+        """The examples of the first `steps` batches, in an order that is cheap to read."""
         return np.concatenate([self.batch(step) for step in range(steps)])
 
     def sample(self, count: int, seed: int) -> Indices:

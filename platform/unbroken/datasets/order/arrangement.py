@@ -72,7 +72,7 @@ class Arrangement:
         return Arrangement(len(rows), digest(self.fingerprint, rows))
 
     def blocks(self, indices: Indices) -> list[Block]:
-        """Those that hold these examples."""
+        """The blocks that hold these examples."""
         return []
 
     def keys(self, indices: Indices) -> Indices:
@@ -93,7 +93,7 @@ def arrangement_of(dataset: Any, role: str, is_part: bool = False) -> Arrangemen
     """`role` names the data set in messages, as in "The training data".
 
     A Subset of a plain set gets a fingerprint only if it `is_part` of a mixture, buckets or
-    `precompute`. Runs of the first release stored none for it.
+    `precompute`. Stored runs have no fingerprint for any other Subset.
     """
     if isinstance(dataset, Arranged):
         return dataset._arrangement
@@ -150,7 +150,7 @@ def _held_by(value: Any, depth: int) -> Iterator[Any]:
 
 
 def checked_indices(indices: Any, size: int, kind: str) -> Indices:
-    """As a list takes them: a negative one counts from the end."""
+    """Indices as a list takes them: a negative one counts from the end."""
     found = np.asarray(indices)
     if found.size and found.dtype.kind not in "iu":
         raise TypeError(f"A {kind} takes whole numbers as indices, not {found.dtype}.")
@@ -169,7 +169,7 @@ def groups_of(values: Indices) -> Iterator[tuple[int, Indices]]:
 
 
 def items_of(dataset: Any, indices: list[int]) -> list[Any]:
-    """As DataLoader fetches them."""
+    """The items at `indices`, in one call if the data set offers that, as DataLoader does."""
     fetch_many = getattr(dataset, "__getitems__", None)
     return fetch_many(indices) if fetch_many else [dataset[index] for index in indices]
 

@@ -32,7 +32,7 @@ from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.wording import shortened
 
-# A span has at most so many. Stored runs depend on both numbers.
+# The most examples and steps in a span. Stored runs depend on both numbers.
 _SPAN_EXAMPLES = 2**20
 _SPAN_STEPS = 4096
 _KEYS_AT_A_TIME = 2**16
@@ -89,7 +89,7 @@ def _numbered(keys: Any, size: int) -> tuple[Indices, list[Hashable]]:
 
 
 def _plain(key: Any) -> Hashable:
-    """Tensors are hashed by their identity, and lists not at all."""
+    """The key as numbers and tuples. Tensors are hashed by identity, and lists not at all."""
     key = key.tolist() if hasattr(key, "tolist") else key
     if isinstance(key, list | tuple):
         return tuple(map(_plain, key))

@@ -1,4 +1,5 @@
-"""An order made of lanes: microbatch m of every step takes the next examples of lane m.
+"""An order made of lanes. A lane is an endless sequence of examples, and microbatch m of every
+step takes the next examples of lane m.
 
 A run's `microbatches` never changes, so its lanes do not depend on the workers. A worker computes
 the same microbatches in every step, so it needs only the data that their lanes pass through.
@@ -15,7 +16,7 @@ import numpy as np
 from unbroken.datasets.order import DataOrder, Indices
 from unbroken.determinism.microbatches import share
 
-# Given a lane, and a start and a stop in it, the examples there. A lane has no end.
+# A function of (lane, start, stop) that gives the lane's examples from `start` to `stop`.
 Stream = Callable[[int, int, int], Indices]
 
 _WINDOW, _WINDOW_OF_A_LANE = 128, 4  # blocks, by default. Stored runs depend on both.
@@ -94,7 +95,7 @@ class LaneOrder(DataOrder):
         return np.concatenate(list(parts))
 
     def first_examples(self, steps: int) -> Indices:
-        """Lane by lane, so that workers who share these out each read few blocks."""
+        """Lane by lane, so that a worker with a contiguous part of them reads few blocks."""
         lanes: list[list[Indices]] = [[] for _ in range(self.microbatches)]
         for step in range(steps):
             for number in range(len(self.cut(step)[0])):
@@ -102,7 +103,7 @@ class LaneOrder(DataOrder):
         return np.concatenate([examples for lane in lanes for examples in lane])
 
     def sample(self, count: int, seed: int) -> Indices:
-        """The first of another shuffle. Examples from everywhere would take a block each."""
+        """The first batch under another seed. A uniform sample would fetch a block an example."""
         return self.like(DataOrder(self.size, count, seed), self.stream_for, self.window).batch(0)
 
     @functools.cached_property

@@ -142,7 +142,7 @@ class _Rest(DataOrder):
 
     @functools.cached_property
     def _cached_batch(self) -> Callable[[int], Indices]:
-        """Each microbatch asks for it."""
+        """Cached, since each microbatch of a step asks for the step's batch."""
         return functools.lru_cache(2)(self._cut_anew)
 
     def _cut_anew(self, step: int) -> Indices:
@@ -154,10 +154,11 @@ class _Rest(DataOrder):
         return dealt[skipped : skipped + length][self._by_lane(self, length)]
 
     def _by_lane(self, order: DataOrder, length: int) -> Indices:
-        """From examples that take turns by microbatch, to a batch of whole microbatches.
+        """The permutation that deals a batch's examples to its microbatches in turn, like cards.
 
-        So each microbatch number goes on in its own lane, whose blocks its node has fetched. That
-        holds while the batch sizes are multiples of `microbatches`.
+        The old batches are interleaved by its inverse, and the new ones are dealt by it. So each
+        microbatch goes on in its own lane, whose blocks its node has fetched, as long as the batch
+        sizes are multiples of `microbatches`.
         """
         if not isinstance(self.whole, LaneOrder | BucketOrder) or isinstance(
             self.whole, StoredOrder

@@ -26,7 +26,8 @@ class InBlocks(Arrangement):
     ) -> None:
         """`counts` are the examples in each block.
 
-        `stored` is for a subset whose indices jump between blocks. It lists them block by block.
+        If the examples are not numbered block by block, as in a shuffled subset, `stored` lists
+        their indices in that order.
         """
         super().__init__(int(counts.sum()), fingerprint)
         self._counts, self._ends = counts, counts.cumsum()
@@ -50,7 +51,7 @@ class InBlocks(Arrangement):
 
     def subset(self, rows: Indices) -> Arrangement:
         numbers = self._numbers(rows)
-        kept, counts = np.unique(numbers, return_counts=True)  # a class lies in few of the blocks
+        kept, counts = np.unique(numbers, return_counts=True)  # only the blocks that it touches
         block_at = functools.partial(_block_among, self._block_at, kept)
         stored = numbers.argsort(kind="stable") if (np.diff(numbers) < 0).any() else None
         return InBlocks(counts, block_at, digest(self.fingerprint, rows), stored)

@@ -1,135 +1,160 @@
-"""Decoded images on this node's disk. One process decodes, and the rest wait for it.
-
-Each location and choice of options has one folder, which holds one entry. KEY is a hash of the
-names, sizes and times of the data's files. KEY.json is written after KEY.bin, to mark it complete.
-"""
+"""Images that are decoded once, into an entry of the cache, and then read in any order."""
 
 import contextlib
-import dataclasses
 import json
-import os
-import sys
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+import torch
 import xxhash
+from torch import Tensor
 
-from unbroken.datasets.cache.entries import CacheDamage, CacheEntry
-from unbroken.datasets.cache.folder import LOCK, VARIABLE, alone_in, cache_root
-from unbroken.datasets.sets.decoding import CacheIndex, DecodeOptions, Digests, decode
-from unbroken.datasets.sources.files import CACHE_FOLDER, FileListing, open_files
-from unbroken.errors import InputError, UnbrokenError
-from unbroken.storage.disk import DiskFolder
-from unbroken.storage.folder import Sink
+from unbroken.datasets.cache.entries import CacheDamage, MappedEntry, Record
+from unbroken.datasets.cache.folder import using_cache
+from unbroken.datasets.cache.kept import read_kept
+from unbroken.datasets.order import Indices
+from unbroken.datasets.order.arrangement import digest
+from unbroken.datasets.rules import Rules
+from unbroken.datasets.sets.decoding import Contents, decode
+from unbroken.datasets.sets.image_set import FoundImages, ImageSet
+from unbroken.datasets.sources.examples import ImageOptions
+from unbroken.datasets.sources.files import open_files
+from unbroken.datasets.sources.hold_out import ShardLayout, held_out_rows
+from unbroken.datasets.sources.listing import Listing
+from unbroken.errors import InputError
+from unbroken.wording import listed
 
 T = TypeVar("T")
 
-_FORMAT = 2  # increase this whenever the same files would decode to a different entry
+_FORMAT = 3  # increase this whenever the same files would decode to a different entry
+_ADVICE = "Shards that a pattern names, such as *.parquet, are streamed and need little room."
 
 
-class CachedImages:
-    """A location's cache entry, which is decoded again if a read finds it damaged."""
+class _Decoded:
+    """The entry that `decode` wrote, divided into its splits."""
 
-    def __init__(self, listing: FileListing, options: DecodeOptions) -> None:
-        self._location, self._options = listing.folder.location.child(listing.file), options
-        self._entry: CacheEntry | None = _load(listing, options)
-        self.index = self._entry.index
+    def __init__(self, entry: MappedEntry, rules: Rules) -> None:
+        self._entry = entry
+        self.contents = contents = Contents(**json.loads(entry.record(entry.rows - 1)))
+        self._count = contents.count
+        if not contents.is_captioned:
+            self.labels = np.frombuffer(entry.record(self._count), "<i8")
+        self.splits = _rows_of_splits(contents, rules)
+        self.fingerprints = list(map(self._fingerprint, self.splits))
+
+    def images(self, rows: Indices) -> Tensor:
+        shape = self.contents.shape
+        return torch.from_numpy(self._entry.stacked(rows, math.prod(shape)).reshape(-1, *shape))
+
+    def captions(self, rows: Indices) -> list[str]:
+        return [text.decode() for text in self._entry.records(self._count + rows)]
+
+    def pairs(self, rows: Indices) -> list[tuple[Tensor, Any]]:
+        images = self.images(rows).unbind()
+        if self.contents.is_captioned:
+            return list(zip(images, self.captions(rows), strict=True))
+        return list(zip(images, torch.from_numpy(self.labels[rows]).unbind(), strict=True))
+
+    def _fingerprint(self, rows: Indices) -> str:
+        """Stored runs depend on these bytes."""
+        contents, hashes = self.contents, self._entry.hashes
+        state = xxhash.xxh3_128(np.array([*contents.shape, len(contents.classes)], "<i8"))
+        state.update(hashes(rows))
+        state.update(hashes(self._count + rows) if contents.is_captioned else self.labels[rows])
+        return state.hexdigest()
+
+
+def _rows_of_splits(contents: Contents, rules: Rules) -> list[Indices]:
+    rows = np.arange(contents.count)
+    if contents.own_validation:
+        return np.split(rows, [-contents.own_validation])
+    shards = contents.shards and ShardLayout(contents.shards[0], np.array(contents.shards[1]))
+    held = held_out_rows(contents.count, shards, rules)
+    return [np.delete(rows, held), held] if len(held) else [rows]
+
+
+class _Reader:
+    """Reads the decoded images of a location, and decodes them again if they are damaged."""
+
+    def __init__(self, listing: Listing, options: ImageOptions, rules: Rules) -> None:
+        self._location, self._options, self._rules = listing.location, options, rules
+        self._decoded: _Decoded | None = None
+        self._fingerprints: list[str] | None = None
+        self._open_and_read(listing, lambda _: None)
 
     def __getstate__(self) -> dict[str, object]:
-        """Without the entry, since the copy may be read on another node."""
-        return vars(self) | {"_entry": None}
+        """Without the memory map, since the copy may be read on another node."""
+        return vars(self) | {"_decoded": None}
 
-    def read(self, take: Callable[[CacheEntry], T]) -> T:
-        if self._entry:
+    def read(self, take: Callable[[_Decoded], T]) -> T:
+        if self._decoded:
             with contextlib.suppress(CacheDamage):
-                return take(self._entry)
-        entry = _load(FileListing.of(self._location), self._options, take)
-        if entry.index.fingerprints != self.index.fingerprints:
-            raise InputError(
-                f"The decoded images were damaged or absent, and {self._location} has changed "
-                "since it was loaded. Restore the data, or start a new run."
-            )
-        self._entry = entry
-        try:
-            return take(entry)
-        except CacheDamage as damage:
-            raise UnbrokenError(
-                f"{damage}, though it was just written. Set {VARIABLE} to another disk."
-            ) from None
+                return take(self._decoded)
+        return self._open_and_read(Listing.of(self._location), take)
+
+    def _open_and_read(self, listing: Listing, take: Callable[[_Decoded], T]) -> T:
+        def make(scratch: Path) -> Generator[Record, None, None]:
+            with open_files(listing, scratch, self._options.splits) as files:
+                yield from decode(files, self._options)
+
+        def read(entry: MappedEntry) -> T:
+            decoded = _Decoded(entry, self._rules)
+            if self._fingerprints not in (None, decoded.fingerprints):
+                raise InputError(
+                    f"The decoded images were damaged or absent, and {self._location} has changed "
+                    "since it was loaded. Restore the data, or start a new run."
+                )
+            self._decoded, self._fingerprints = decoded, decoded.fingerprints
+            return take(decoded)
+
+        subject = digest(_FORMAT, listing.folder.uri(""), listing.file, self._options)
+        version = digest(sorted(listing.stamps.items()))
+        with using_cache(_ADVICE):
+            return read_kept(subject, version, make, read, f"decode {listing}")
 
 
-def _load(
-    listing: FileListing,
-    options: DecodeOptions,
-    failed_read: Callable[[CacheEntry], object] | None = None,
-) -> CacheEntry:
-    """A `failed_read` is repeated, and passes if another process has mended the entry since."""
-    place = listing.folder.uri(""), listing.file
-    folder_name = _key(_FORMAT, place, list(_without_defaults(options).values()))
-    folder = DiskFolder(cache_root() / CACHE_FOLDER / folder_name)
-    file = folder.path / f"{_key(sorted(listing.stamps.items()))}.bin"
-    sums = file.with_suffix(".sums")
+class DecodedImages(ImageSet):
+    def __init__(
+        self, reader: _Reader, rows: Indices, fingerprint: str, contents: Contents
+    ) -> None:
+        self._reader, self._rows, self.fingerprint = reader, rows, fingerprint
+        channels, height, width = contents.shape
+        self.shape, self.classes = (channels, height, width), tuple(contents.classes)
+        self._is_captioned = contents.is_captioned
+        self._all_captions: Sequence[str] = ()
 
-    def stored(may_hash: bool) -> CacheEntry | None:
-        """None if it is absent or damaged."""
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, IndexError):
-            entry = CacheEntry.open(file, hash_anew=may_hash and not sums.exists())
-            if failed_read:
-                failed_read(entry)
-            return entry
-        return None
+    def __len__(self) -> int:
+        return len(self._rows)
 
-    try:
-        # One process hashes an earlier release's entry for all, unless the cache is read-only.
-        if entry := stored(may_hash=not os.access(folder.path, os.W_OK)):
-            return entry
-        with alone_in(folder, f"decode {listing}") as has_lock:
-            if not (entry := stored(may_hash=True)):
-                _clear(folder, file, has_lock)
-                entry = _build(folder, file, listing, options)
-            elif sums.exists():
-                return entry
-            folder.write(sums.name, entry.sums())
-        return stored(may_hash=False) or entry  # with its digests mapped, so that all share them
-    except OSError as error:
-        raise InputError(
-            f"Cannot cache the images in {cache_root()}: {error.strerror or error}. "
-            f"Set {VARIABLE} to another folder. Shards that a pattern names, such as *.parquet, "
-            "are streamed and need little room."
-        ) from None
+    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, Any]]:
+        rows = self._rows.take(indices)
+        return self._reader.read(lambda decoded: decoded.pairs(rows))
+
+    def _captions(self) -> Sequence[str]:
+        if not self._all_captions:
+            self._all_captions = tuple(self._reader.read(lambda own: own.captions(self._rows)))
+        return self._all_captions
 
 
-def _without_defaults(record: DecodeOptions | CacheIndex) -> dict[str, object]:
-    """Leave out the newer fields where unused, so that older cache entries stay valid."""
-    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {field.name: value for field, value in values if value != field.default}
+def decode_images(listing: Listing, options: ImageOptions, rules: Rules) -> FoundImages:
+    reader = _Reader(listing, options, rules)
+    decoded = reader.read(lambda decoded: decoded)
+    contents = decoded.contents
+    splits = zip(decoded.splits, decoded.fingerprints, strict=True)
+    sets = [DecodedImages(reader, rows, fingerprint, contents) for rows, fingerprint in splits]
+    origins = [f"from {origin}" for origin in contents.origins] or ["", ""]
+    if not contents.own_validation:
+        origins = [origins[0], "held out"]
+    return FoundImages(sets, origins, contents.notes + _classes_without_images(decoded))
 
 
-def _key(*values: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
-
-
-def _clear(folder: DiskFolder, file: Path, has_lock: bool) -> None:
-    """Delete a damaged entry, what a kill left, and entries for files that have changed."""
-    if (index := file.with_suffix(".json")).exists():
-        print(f"Warning: {file} is damaged, and is decoded again.", file=sys.stderr, flush=True)
-        folder.delete(index.name)  # first, so that after a kill the next load decodes at once
-    for name in folder.list().keys() - {LOCK} if has_lock else ():
-        with contextlib.suppress(OSError):  # NFS cannot delete a file that is mapped
-            folder.delete(name)
-
-
-def _build(
-    folder: DiskFolder, file: Path, listing: FileListing, options: DecodeOptions
-) -> CacheEntry:
-    decoded: list[tuple[CacheIndex, Digests]] = []
-
-    def write(sink: Sink) -> None:
-        with open_files(listing, folder.path, options.splits) as files:
-            decoded.append(decode(files, options, sink))
-
-    folder.write(file.name, write)
-    index, digests = decoded[-1]
-    folder.write(file.with_suffix(".json").name, json.dumps(_without_defaults(index)).encode())
-    return CacheEntry(file, index, digests)
+def _classes_without_images(decoded: _Decoded) -> list[str]:
+    if not (classes := decoded.contents.classes):
+        return []
+    counts = np.bincount(decoded.labels[decoded.splits[0]], minlength=len(classes))
+    if not (unused := [classes[number] for number in np.flatnonzero(counts == 0)]):
+        return []
+    return [f"These classes have no training image in {decoded.contents.root}: {listed(unused)}."]

@@ -1,24 +1,28 @@
 """Decoding all images into a cache entry: one pass chooses their shape, and one converts them."""
 
-import array
 import collections
 import itertools
+import json
 import math
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
+from unbroken.datasets.cache.entries import Record
 from unbroken.datasets.sources.captions import CaptionEncoder, with_caption_read
-from unbroken.datasets.sources.examples import Example, ExampleStream, LabelEncoder, split_rows
+from unbroken.datasets.sources.examples import (
+    Example,
+    ExampleStream,
+    ImageOptions,
+    validation_without_targets,
+)
 from unbroken.datasets.sources.files import DataFiles
 from unbroken.datasets.sources.formats.detection import read_images
+from unbroken.datasets.sources.labels import LabelEncoder
 from unbroken.datasets.sources.pixels import (
     Shape,
     Size,
@@ -28,16 +32,12 @@ from unbroken.datasets.sources.pixels import (
     convert_image,
     inspect_image,
 )
-from unbroken.datasets.sources.splits import Splits
 from unbroken.errors import InputError
 from unbroken.monitoring.progress_bar import progress_bar
-from unbroken.storage.folder import Sink
 
 T = TypeVar("T")
-# Two rows: a hash of each image, and its label or a hash of its caption.
-Digests = NDArray[np.uint64]
 
-_DARK = bytes(range(17))  # all that masks of 0 and 1 hold, or 12-bit images stored in 16 bits
+_DARK = bytes(range(17))  # masks of 0 and 1 stay within these, as do 12 bits stored in 16
 _MAX_DEFAULT_SIDE = 256  # photos at full size would fill the disk, and no model takes them
 _OVERSHOOT = 0.1  # how far bicubic scaling may leave a value outside its range, as a share of white
 _THREADS = 8  # Pillow and the object stores' clients release the GIL
@@ -46,94 +46,77 @@ _CHUNK_BYTES = 2**24  # large images come in smaller chunks, since several are h
 _MAX_ERRORS = 10
 
 
-@dataclass(frozen=True)
-class DecodeOptions:
-    size: Size | None
-    channels: int | None
-    labels: bool | str
-    captions: bool | str = False
-    splits: Splits | None = None
+class Contents(NamedTuple):
+    """What an entry says of itself, in its last record."""
 
-
-@dataclass(frozen=True)
-class CacheIndex:
-    """What a cache entry stores as JSON, beside the pixels and their labels or captions."""
-
+    root: str  # where the data is, for messages
     count: int
     own_validation: int  # how many of the last examples are the data's own validation split
+    shards: tuple[int, list[int]] | None  # the training split's `ShardLayout`, if it has one
     shape: Shape
-    classes: list[str]
-    fingerprints: list[str]  # of the training and the validation data
+    classes: tuple[str, ...]
+    is_captioned: bool
+    origins: list[str]  # where each split was found, if the files have several
     notes: list[str]
-    captioned: bool = False
-    sources: list[str] | None = None  # where each split was found, if the files have several
 
 
-def fingerprints_of(
-    digests: Digests, shape: Shape, classes: list[str], own_validation: int
-) -> list[str]:
-    """Those of the training and the validation data."""
-    layout = np.array([*shape, len(classes)], "<i8").tobytes()
-    splits = split_rows(digests.shape[1], own_validation)
-    return [xxhash.xxh3_128_hexdigest(layout + digests[:, rows].tobytes()) for rows in splits]
-
-
-def decode(files: DataFiles, options: DecodeOptions, sink: Sink) -> tuple[CacheIndex, Digests]:
-    """Write the pixels of all images to `sink`, and then all labels or all captions."""
-    train, *validation = read_images(files, options.labels, options.captions)
+def decode(files: DataFiles, options: ImageOptions) -> Generator[Record, None, None]:
+    """An entry's records: each image, then each caption or all labels in one, then `Contents`."""
+    train, *validation = read_images(files, options)
     if not train.size:
         raise InputError(f"{files.root} holds no training images. Give another path.")
-    wanted = "captions" if options.captions else "labels" if options.labels else None
-    if wanted and validation and not _has_labels(validation[0]) and _has_labels(train):
-        files.notes.append(
-            f"The validation or test split of {files.root} has no {wanted}, so training images "
-            f"are held out instead. {wanted}=false would use it."
-        )
+    if options.targets and validation and not _has_labels(validation[0]) and _has_labels(train):
+        files.notes.append(validation_without_targets(files.root, options))
         validation = []
     whole = ExampleStream.chain([train, *validation])
     encoder = CaptionEncoder() if options.captions else LabelEncoder(train.class_names)
-    hashes = array.array("Q")  # it grows with the images, whatever count the files declare
-    is_dark = True
-
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Pillow's warnings name no file
         target = _choose_target(files, whole, options)
-        needed = whole.size * math.prod(target.shape)
-        if needed > shutil.disk_usage(files.scratch).free:
-            raise OSError(f"it has no room for {needed / 1e9:,.1f} GB of pixels")
-        decoded = _map_examples(
-            whole,
-            lambda e: (with_caption_read(e), convert_image(e, target)),
-            "Decoding images",
-            min(math.ceil(_CHUNK_BYTES / math.prod(target.shape)), _CHUNK),
-        )
-        for example, pixels in decoded:
-            encoder.add(example.name, example.label if wanted else None)
-            hashes.append(xxhash.xxh3_64_intdigest(pixels))
-            is_dark = is_dark and not pixels.strip(_DARK)
-            sink.write(pixels)
+        for example, pixels in _converted(files, whole, target):
+            encoder.add(example.name, example.label if options.targets else None)
+            yield Record(pixels)
+    classes: tuple[str, ...] = ()
+    if isinstance(encoder, CaptionEncoder):
+        files.notes += encoder.notes(files.root)
+        yield from map(Record, encoder.texts)
+    else:
+        numbers, classes = encoder.finish()
+        yield Record(numbers.astype("<i8").tobytes())
+    contents = Contents(
+        root=files.root,
+        count=whole.size,
+        own_validation=whole.size - train.size,
+        shards=train.shards and (train.shards.stored_bytes, train.shards.counts.tolist()),
+        shape=target.shape,
+        classes=classes,
+        is_captioned=bool(options.captions),
+        origins=files.origins,
+        notes=files.notes,
+    )
+    yield Record(json.dumps(contents._asdict()).encode())
+
+
+def _converted(
+    files: DataFiles, stream: ExampleStream, target: TargetFormat
+) -> Iterator[tuple[Example, bytes]]:
+    length = math.prod(target.shape)
+    if (needed := stream.size * length) > shutil.disk_usage(files.scratch).free:
+        raise OSError(f"it has no room for {needed / 1e9:,.1f} GB of pixels")
+    is_dark = True
+    for example, pixels in _map_examples(
+        stream,
+        lambda example: (with_caption_read(example), convert_image(example, target)),
+        "Decoding images",
+        min(math.ceil(_CHUNK_BYTES / length), _CHUNK),
+    ):
+        is_dark = is_dark and not pixels.strip(_DARK)
+        yield example, pixels
     if is_dark:
         files.notes.append(
             f"All images in {files.root} are nearly black: no pixel is above {max(_DARK)} of 255. "
             "If that is not meant, scale them."
         )
-    own_validation = whole.size - train.size
-    splits = split_rows(whole.size, own_validation)
-    classes: list[str] = []
-    if isinstance(encoder, CaptionEncoder):
-        stored, numbers = encoder.finish(files)
-    else:
-        numbers, classes = encoder.finish(files, splits[0])
-        numbers = numbers.astype("<i8")
-        stored = numbers.tobytes()
-    sink.write(stored)
-
-    digests = np.empty((2, whole.size), "<u8")
-    digests[0], digests[1] = hashes, numbers
-    fingerprints = fingerprints_of(digests, target.shape, classes, own_validation)
-    described = files.notes, bool(options.captions), files.sources or None
-    index = CacheIndex(whole.size, own_validation, target.shape, classes, fingerprints, *described)
-    return index, digests
 
 
 def _has_labels(stream: ExampleStream) -> bool:
@@ -141,7 +124,7 @@ def _has_labels(stream: ExampleStream) -> bool:
     return any(example.label not in (None, -1) for example in stream.examples())
 
 
-def _choose_target(files: DataFiles, stream: ExampleStream, options: DecodeOptions) -> TargetFormat:
+def _choose_target(files: DataFiles, stream: ExampleStream, options: ImageOptions) -> TargetFormat:
     """Inspect the images for what the caller left open: size, channels and range of values."""
     size, channels = options.size, options.channels
     first = next(stream.examples()).image

@@ -1,15 +1,10 @@
-"""The data sets that `unbroken.load_images` returns."""
+"""What `unbroken.load_images` returns."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-
-from unbroken.datasets.order import Indices
-from unbroken.datasets.sets.decoded_images import CachedImages
 
 
 class ImageSet(Dataset[tuple[Tensor, Any]]):
@@ -22,41 +17,34 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     """The name of each label. Empty if the data has none, and then every label is 0."""
 
     fingerprint: str
-    """A hash of the decoded images and their labels or captions, in order."""
+    """A hash of the images and their labels or captions, in order."""
 
-    def __init__(self, cache: CachedImages, rows: Indices, fingerprint: str) -> None:
-        self._cache, self._rows = cache, rows
-        channels, height, width = cache.index.shape
-        self.shape = channels, height, width
-        self.classes = tuple(cache.index.classes)
-        self.fingerprint = fingerprint
+    _is_captioned: bool
 
-    @functools.cached_property
+    @property
     def captions(self) -> Sequence[str]:
         """Each image's caption, in order. Empty if captions were not asked for."""
-        if not self._cache.index.captioned:
-            return ()
-        return tuple(self._cache.read(lambda entry: entry.captions(self._rows)))
+        return self._captions() if self._is_captioned else ()
+
+    def _captions(self) -> Sequence[str]:
+        raise NotImplementedError
 
     def __len__(self) -> int:
-        return len(self._rows)
+        raise NotImplementedError
 
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, Any]]:
-        rows = self._rows.take(indices)
-        images = torch.from_numpy(self._cache.read(lambda entry: entry.images(rows)))
-        if self._cache.index.captioned:
-            captions = self._cache.read(lambda entry: entry.captions(rows))
-            return list(zip(images, captions, strict=True))
-        labels = torch.from_numpy(self._cache.read(lambda entry: entry.labels(rows)))
-        return list(zip(images, labels, strict=True))
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         shape = "×".join(map(str, self.shape))
-        kind = "with captions" if self._is_captioned() else f"{len(self.classes)} classes"
+        kind = "with captions" if self._is_captioned else f"{len(self.classes)} classes"
         return f"<ImageSet of {len(self):,} images, {shape}, {kind}>"
 
-    def _is_captioned(self) -> bool:
-        return self._cache.index.captioned
+
+class FoundImages(NamedTuple):
+    sets: Sequence[ImageSet]  # for training, and then for validation unless there is one image
+    origins: list[str]  # where each was found, as in "from train/" or "held out"
+    notes: list[str]  # warnings

@@ -8,20 +8,20 @@ import numpy as np
 import pyarrow
 import torch.distributed as dist
 
-from unbroken.datasets.cache.store import ShardStore
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import Arranged, checked_indices, digest
 from unbroken.datasets.order.windows import InBlocks
 from unbroken.datasets.sources.fields import KEY, Decoder
-from unbroken.datasets.sources.listing import ShardListing, is_tar
+from unbroken.datasets.sources.listing import Listing, is_tar
 from unbroken.datasets.sources.pixels import checked_channels, height_and_width
 from unbroken.datasets.sources.precomputed import require_finished
+from unbroken.datasets.sources.shard_store import ShardStore
 from unbroken.datasets.sources.splits import (
     GivenSplits,
     Splits,
     checked_splits,
-    group_as_given,
-    group_by_name,
+    folders_of,
+    split_files,
 )
 from unbroken.errors import DamagedExampleError, InputError
 from unbroken.storage.location import LocationLike
@@ -120,8 +120,9 @@ def load_shards(
         raise InputError(f"transform must be a function of an item, not {transform!r:.60}.")
     size, raw = height_and_width(image_size), [raw] if isinstance(raw, str) else raw
     checked_channels(channels)
-    listing = ShardListing.of(location)
-    stores = open_stores(listing, checked_splits(splits))
+    listing = Listing.of(location)
+    notes: list[str] = []
+    stores = open_stores(listing, checked_splits(splits), notes)
     if unknown := [field for field in raw if field not in stores[0].kinds]:
         raise InputError(f"raw names {listed(unknown)}. The shards have {listed(stores[0].kinds)}.")
 
@@ -137,21 +138,18 @@ def load_shards(
     summary = f"Examples in {listing}: {counts[0]} for training, {validates}, with "
     announce(
         f"{summary}{listed(train.fields, 12)}.",
-        listing.notes + uneven_fields(stores[0], train.fields),
+        notes + uneven_fields(stores[0], train.fields),
     )
     return train, validation[0] if validation else None
 
 
-def open_stores(listing: ShardListing, splits: Splits | None) -> list[ShardStore]:
+def open_stores(listing: Listing, splits: Splits | None, notes: list[str]) -> list[ShardStore]:
     """The training shards and, if there are any, the validation shards."""
-    require_finished(listing)
-    root, names = str(listing), list(listing.stamps)
-    groups = (
-        group_as_given(root, names, splits) if splits else group_by_name(root, names, listing.notes)
-    )
-    folders = sorted({name.rpartition("/")[0] or "." for name in groups[0] if not is_tar(name)})
-    if len(folders) > 1 and not splits:
-        listing.notes.append(
+    root, names = listing.folder.location.without_query(), listing.shard_names()
+    require_finished(listing.folder, names)
+    groups = split_files(root, names, splits, notes)
+    if len(folders := folders_of(groups[0])) > 1 and not (splits or is_tar(names[0])):
+        notes.append(
             f"The Parquet files in {listed(folders)} of {root} are read as one set, and the "
             "folders' names as no column. If those are versions of it, name one."
         )

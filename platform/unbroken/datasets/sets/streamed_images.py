@@ -1,40 +1,38 @@
-"""`load_images` for shards, which are streamed where other images are decoded into one file."""
+"""Images that are streamed from shards, and decoded each time that they are read."""
 
 import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import pyarrow.compute
 import torch
 from torch import Tensor
 
-from unbroken.datasets.cache.store import ShardStore
-from unbroken.datasets.order import Indices, permute
+from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import checked_indices, digest
 from unbroken.datasets.order.windows import InBlocks
-from unbroken.datasets.sets.decoding import DecodeOptions, most_common_size
-from unbroken.datasets.sets.image_set import ImageSet
+from unbroken.datasets.rules import Rules
+from unbroken.datasets.sets.decoding import most_common_size
+from unbroken.datasets.sets.image_set import FoundImages, ImageSet
 from unbroken.datasets.sets.shards import ShardSet, open_stores, uneven_fields
-from unbroken.datasets.sources.captions import caption_column, cleaned
-from unbroken.datasets.sources.examples import MAX_CLASSES, held_out_count, sorted_classes
+from unbroken.datasets.sources.captions import caption_column, plain_caption
+from unbroken.datasets.sources.examples import ImageOptions, validation_without_targets
 from unbroken.datasets.sources.fields import CLASS, IMAGE, TEXT, Decoder
 from unbroken.datasets.sources.formats import parquet
-from unbroken.datasets.sources.formats.parquet_images import (
-    class_names_in,
-    label_column,
-    text_columns,
-)
-from unbroken.datasets.sources.listing import ShardListing, is_tar
+from unbroken.datasets.sources.formats.parquet_images import IMAGE_NAMES, Target, choose_target
+from unbroken.datasets.sources.hold_out import held_out_rows
+from unbroken.datasets.sources.labels import LABEL_ADVICE, MAX_CLASSES, Classes, plain_label
+from unbroken.datasets.sources.listing import Listing, is_tar
 from unbroken.datasets.sources.pixels import Shape
+from unbroken.datasets.sources.shard_store import ShardStore
 from unbroken.errors import DamagedExampleError, InputError
 from unbroken.wording import counted, listed
 
-# Stored runs depend on these three numbers.
-_INSPECTED_BLOCKS, _INSPECTED_IN_A_BLOCK = 8, 8  # for the size and colour, where not given
-_HELD_OUT_BLOCKS = 64  # at least. A validation fetches each block that has a held-out example.
+# For the size and colour, where they are not given. Stored runs depend on both numbers.
+_INSPECTED_BLOCKS, _INSPECTED_IN_A_BLOCK = 8, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,32 +42,31 @@ class _Pairing:
     decoder: Decoder
     images: tuple[str, ...]  # an example has one of these fields, as in a mix of .jpg and .png
     target: str | None
-    classes: tuple[str, ...] | None  # None for captions
-    numbers: dict[str, int]  # of the classes, if labels are text
+    classes: Classes | None  # None for captions
+    rules: Rules
 
     def __call__(self, stored: dict[str, Any]) -> tuple[Tensor, Any]:
-        target = self.caption(stored) if self.classes is None else torch.tensor(self.label(stored))
-        return self.image(stored), target
+        target = self.label_or_caption(stored)
+        return self.image(stored), target if self.classes is None else torch.tensor(target)
 
     def image(self, stored: dict[str, Any]) -> Tensor:
         if (field := next((n for n in self.images if stored.get(n) is not None), None)) is None:
             raise DamagedExampleError("it has no image")
         return self.decoder(field, stored[field])
 
-    def label(self, stored: dict[str, Any]) -> int:
-        if not self.classes:
+    def label_or_caption(self, stored: dict[str, Any]) -> Any:
+        if self.classes is None:
+            if not isinstance(caption := plain_caption(self._target(stored)), str):
+                raise DamagedExampleError(f"its caption is {caption!r:.60}, and not text")
+            return caption
+        if self.target is None:
             return 0
         value = self._target(stored)
-        number = self.numbers.get(value) if isinstance(value, str) else value
-        if not (_is_whole(number) and 0 <= number < len(self.classes)):
+        value = value.tolist() if isinstance(value, Tensor) else value  # one-hot
+        number = self.classes.number_of(plain_label(value, self.rules.normalizes_labels))
+        if number is None:
             raise DamagedExampleError(f"its label is {value!r:.60}, which is none of the classes")
-        return int(number)
-
-    def caption(self, stored: dict[str, Any]) -> str:
-        value = self._target(stored)
-        if not isinstance(value := value[0] if value and isinstance(value, list) else value, str):
-            raise DamagedExampleError(f"its caption is {value!r:.60}, and not text")
-        return cleaned(value)
+        return number
 
     def _target(self, stored: dict[str, Any]) -> Any:
         if self.target is None or stored.get(self.target) is None:
@@ -81,13 +78,16 @@ class StreamedImages(ShardSet, ImageSet):
     def __init__(
         self, store: ShardStore, pairing: _Pairing, only: Indices | None, without: Indices | None
     ) -> None:
-        """Where validation is held out of the same shards, `only` or `without` lists that."""
+        """The held-out rows are `only` for validation, and `without` for training."""
         super().__init__(store, pairing.decoder, None)
         decoder, self._pairing, self._only = pairing.decoder, pairing, only
         assert decoder.channels
         assert decoder.image_size
-        self.shape, self.classes = (decoder.channels, *decoder.image_size), pairing.classes or ()
+        self.shape = decoder.channels, *decoder.image_size
+        self.classes = pairing.classes.names if pairing.classes else ()
+        self._is_captioned = pairing.classes is None
         self.fingerprint = digest(self.fingerprint, pairing.target, self.classes, only, without)
+        # For each row that is left out, the number of rows before it that are not.
         self._gaps = None if without is None else without - np.arange(len(without))
         counts = store.counts
         if (held := without if only is None else only) is not None:
@@ -95,10 +95,8 @@ class StreamedImages(ShardSet, ImageSet):
             counts = counts - taken if only is None else taken
         self._arrangement = InBlocks(counts, store.block, self.fingerprint)
 
-    @property
-    def captions(self) -> Sequence[str]:
-        """Read as they are indexed. One that is missing or damaged is empty."""
-        return _Captions(self) if self._pairing.classes is None else ()
+    def _captions(self) -> Sequence[str]:
+        return _Captions(self)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return list(self._mapped(self._pairing, self._stored(indices)))
@@ -113,14 +111,12 @@ class StreamedImages(ShardSet, ImageSet):
             return self._only[own]
         return own if self._gaps is None else own + self._gaps.searchsorted(own, "right")
 
-    def __repr__(self) -> str:
-        return ImageSet.__repr__(self)
-
-    def _is_captioned(self) -> bool:
-        return self._pairing.classes is None
+    __repr__ = ImageSet.__repr__
 
 
 class _Captions(Sequence[str]):
+    """Read only when they are indexed. One that is missing or damaged is empty."""
+
     def __init__(self, images: StreamedImages) -> None:
         self._images = images
 
@@ -137,31 +133,27 @@ class _Captions(Sequence[str]):
         captions = []
         for record in store.records(self._images._stored(indices)):
             try:
-                captions.append(pairing.caption(store.stored_values(record)))
+                captions.append(pairing.label_or_caption(store.stored_values(record)))
             except DamagedExampleError:
                 captions.append("")
         return captions
 
 
-def stream_images(
-    listing: ShardListing, options: DecodeOptions
-) -> tuple[list[ImageSet], list[str], list[str]]:
-    """The training and validation images, where each was found, and warnings."""
-    train, *own = open_stores(listing, options.splits)
-    where, notes = listing.folder.show(train.names[0]), listing.notes
-    target, classes, numbers = _target([train, *own], options, where, notes)
+def stream_images(listing: Listing, options: ImageOptions, rules: Rules) -> FoundImages:
+    notes: list[str] = []
+    train, *own = stores = open_stores(listing, options.splits, notes)
+    where = listing.folder.show(train.names[0])
     kinds = {field: kind for store in (*own, train) for field, kind in store.kinds.items()}
-    pairing = _Pairing(Decoder(kinds), _image_fields(kinds, where), target, classes, numbers)
-    channels, *size = _shape(train, pairing, options, str(listing), notes)
-    pairing = dataclasses.replace(pairing, decoder=Decoder(kinds, (size[0], size[1]), channels))
+    images = _image_fields(kinds, where)
+    target, class_names = _choose_target(train, images[0], options, where, notes)
+    classes = None if options.captions else _classes(stores, target, class_names, rules, where)
+    pairing = _Pairing(Decoder(kinds), images, target, classes, rules)
+    channels, height, width = _shape(train, pairing, options, str(listing), notes)
+    pairing = dataclasses.replace(pairing, decoder=Decoder(kinds, (height, width), channels))
     if own and target and not _has_targets(own[0], pairing):
-        wanted = "captions" if options.captions else "labels"
-        notes.append(
-            f"The validation or test split of {listing} has no {wanted}, so training images are "
-            f"held out instead. {wanted}=false would use it."
-        )
+        notes.append(validation_without_targets(str(listing), options))
         own = []
-    sources = [f"streamed from {counted(len(store.names), 'shard')}" for store in (train, *own)]
+    origins = [f"streamed from {counted(len(store.names), 'shard')}" for store in (train, *own)]
     notes += uneven_fields(train, [target] if target else [])
     if (count := sum(train.field_counts.get(field, 0) for field in pairing.images)) < train.size:
         notes.append(
@@ -173,13 +165,11 @@ def stream_images(
             f"The examples in {listing} have no .cls file, so they have no classes. The names of "
             "shards and of folders in them are not read as labels. labels=false confirms that."
         )
-    if own or train.size == 1:
-        return [StreamedImages(s, pairing, None, None) for s in (train, *own)], sources, notes
-    held = _held_out(train.counts)
-    sets: list[ImageSet] = [
-        StreamedImages(train, pairing, *r) for r in ((None, held), (held, None))
-    ]
-    return sets, [*sources, "held out"], notes
+    if own or not len(held := held_out_rows(train.size, train.layout, rules)):
+        sets = [StreamedImages(store, pairing, None, None) for store in (train, *own)]
+        return FoundImages(sets, origins, notes)
+    sets = [StreamedImages(train, pairing, None, held), StreamedImages(train, pairing, held, None)]
+    return FoundImages(sets, [*origins, "held out"], notes)
 
 
 def _image_fields(kinds: dict[str, str], where: str) -> tuple[str, ...]:
@@ -188,7 +178,7 @@ def _image_fields(kinds: dict[str, str], where: str) -> tuple[str, ...]:
         plain = [field for field in found if "." not in field]
         if plain:
             return tuple(sorted(plain))
-    found = [field for field in found if field.lower() in ("image", "img")] or found
+    found = [field for field in found if field.lower() in IMAGE_NAMES] or found
     if len(found) != 1:
         problem = f"has images in {listed(found)}" if found else "has no image files"
         raise InputError(
@@ -198,65 +188,55 @@ def _image_fields(kinds: dict[str, str], where: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _target(
-    stores: list[ShardStore], options: DecodeOptions, where: str, notes: list[str]
-) -> tuple[str | None, tuple[str, ...] | None, dict[str, int]]:
-    """The field of the labels or captions, the classes, and each class's number if it is text."""
-    store = stores[0]
-    if is_tar(where):
-        texts = [field for field, kind in store.kinds.items() if kind == TEXT]
-        label, names = _label_file(store, options, where), []
-    else:
+def _choose_target(
+    store: ShardStore, image: str, options: ImageOptions, where: str, notes: list[str]
+) -> Target:
+    if not is_tar(where):
         with store.index.opened(store.names[0]) as file:
             schema = parquet.opened(file).schema_arrow
-        texts = text_columns(schema) + [f for f, kind in store.kinds.items() if kind == TEXT]
-        label = label_column(schema, options.labels, _image_fields(store.kinds, where)[0], where)
-        names = class_names_in(schema, label)
+        return choose_target(schema, store.kinds, image, options, where, notes)
+    texts = [field for field, kind in store.kinds.items() if kind == TEXT]
     if options.captions:
-        return caption_column(notes, texts, options.captions, where), None, {}
-    labelled = [own for own in stores if label in own.kinds]
-    if len({dict(named).get(str(label)) for own in labelled for named in own.class_names}) > 1:
-        raise InputError(f"{where} names other classes in {label} than another shard. Remove one.")
-    if label is None or names:
-        return label, tuple(names), {}
-    if label == "cls" and is_tar(where):
-        values: list[Any] = [own.largest_cls for own in labelled]
+        return Target(caption_column(notes, texts, options.captions, where))
+    if not isinstance(labels := options.labels, str):
+        return Target("cls" if labels and "cls" in store.kinds else None)
+    if store.kinds.get(labels) not in (CLASS, TEXT):
+        raise InputError(f"{where} has no labels in {labels!r}. It has {listed(store.kinds)}.")
+    return Target(labels)
+
+
+def _classes(
+    stores: list[ShardStore], field: str | None, names: Sequence[str], rules: Rules, where: str
+) -> Classes:
+    labelled = [store for store in stores if field in store.kinds]
+    if len({dict(named).get(str(field)) for own in labelled for named in own.class_names}) > 1:
+        raise InputError(f"{where} names other classes in {field} than another shard. Remove one.")
+    if field is None or names:
+        return Classes(names=names)
+    if field == "cls" and is_tar(where):  # the index has noted it, which spares a pass
+        labels: list[Any] = [store.largest_cls for store in labelled]
     else:
-        values = list({value for own in labelled for value in _distinct(own, label)})
-    if values and all(isinstance(value, str) for value in values):
-        names = sorted_classes(values)
-        return label, tuple(names), {name: number for number, name in enumerate(names)}
-    if not values or not all(map(_is_whole, values)) or not 0 <= max(values) < MAX_CLASSES:
+        found = (value for store in labelled for value in _distinct(store, field))
+        labels = [plain_label(value, rules.normalizes_labels) for value in found]
+    types = set(map(type, labels))
+    if types != {str} and not (types == {int} and 0 <= max(labels) < MAX_CLASSES):
         raise InputError(
-            f"The labels in {label} of {where} are neither text nor whole numbers from 0 to "
-            f"{MAX_CLASSES - 1:,}. Mend the labels, or do without them: labels=false."
+            f"The labels in {field} of {where} are neither text, one-hot nor whole numbers from 0 "
+            f"to {MAX_CLASSES - 1:,}. {LABEL_ADVICE}"
         )
-    return label, tuple(map(str, range(int(max(values)) + 1))), {}
-
-
-def _is_whole(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
-
-
-def _label_file(store: ShardStore, options: DecodeOptions, where: str) -> str | None:
-    known = [field for field, kind in store.kinds.items() if kind in (CLASS, TEXT)]
-    if isinstance(options.labels, str) and options.labels not in known:
-        raise InputError(
-            f"{where} has no labels in {options.labels!r}. It has {listed(store.kinds)}."
-        )
-    if options.labels is not True:
-        return options.labels or None
-    return "cls" if "cls" in known else None
+    return Classes(set(labels))
 
 
 def _distinct(store: ShardStore, field: str) -> list[Any]:
-    decoder, values = Decoder(store.kinds), set()
-    if pyarrow.types.is_nested((column := store.column(field)).type):
-        return [None]  # which is no label
-    for stored in pyarrow.compute.unique(column).drop_null().to_pylist():
+    decoder, column, values = Decoder(store.kinds), store.column(field).drop_null(), []
+    if pyarrow.types.is_nested(column.type):  # Arrow cannot compare lists
+        found = {repr(value): value for value in (scalar.as_py() for scalar in column)}.values()
+    else:
+        found = pyarrow.compute.unique(column).to_pylist()
+    for stored in found:
         with contextlib.suppress(DamagedExampleError):  # it is named when training comes to it
-            values.add(decoder(field, stored))
-    return list(values)
+            values.append(decoder(field, stored))
+    return values
 
 
 def _inspected(store: ShardStore) -> list[dict[str, Any]]:
@@ -275,13 +255,13 @@ def _has_targets(store: ShardStore, pairing: _Pairing) -> bool:
     """Hugging Face writes -1 for the secret labels of a test split."""
     for stored in _inspected(store):
         with contextlib.suppress(DamagedExampleError):
-            pairing.caption(stored) if pairing.classes is None else pairing.label(stored)
+            pairing.label_or_caption(stored)
             return True
     return False
 
 
 def _shape(
-    store: ShardStore, pairing: _Pairing, options: DecodeOptions, root: str, notes: list[str]
+    store: ShardStore, pairing: _Pairing, options: ImageOptions, root: str, notes: list[str]
 ) -> Shape:
     if options.size and options.channels:
         return options.channels, *options.size
@@ -294,15 +274,3 @@ def _shape(
     sizes = collections.Counter((height, width) for _, height, width in shapes)
     size = options.size or most_common_size(root, sizes, notes)
     return options.channels or max(shape[0] for shape in shapes), *size
-
-
-def _held_out(counts: Indices) -> Indices:
-    """Random examples of a few random blocks, enough that at most half of those blocks goes."""
-    wanted = held_out_count(int(counts.sum()))
-    blocks = permute(np.arange(len(counts)), len(counts), seed=0, epoch=-1)
-    enough = int(counts[blocks].cumsum().searchsorted(2 * wanted)) + 1
-    blocks = blocks[: max(enough, _HELD_OUT_BLOCKS)]
-    ends = counts[blocks].cumsum()
-    places = permute(np.arange(wanted), int(ends[-1]), seed=0, epoch=-2)
-    slots = ends.searchsorted(places, "right")
-    return np.sort(counts.cumsum()[blocks[slots]] - ends[slots] + places)

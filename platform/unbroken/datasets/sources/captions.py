@@ -1,16 +1,10 @@
 """Captions, whatever file they come from: finding their column, and cleaning and storing them."""
 
-import array
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from unbroken.datasets.sources.examples import Example
-from unbroken.datasets.sources.files import DataFiles, reading
+from unbroken.datasets.sources.files import reading
 from unbroken.datasets.sources.splits import words_in
 from unbroken.errors import InputError
 from unbroken.wording import counted, listed
@@ -49,8 +43,13 @@ def caption_column(notes: list[str], texts: Sequence[str], captions: bool | str,
     return found[0]
 
 
-def cleaned(caption: str) -> str:
-    return unicodedata.normalize("NFC", caption).replace("\r\n", "\n").strip()
+def plain_caption(stored: object) -> object:
+    """The first of several, in one Unicode form. What is no text is for the caller to refuse."""
+    if isinstance(stored, list):
+        stored = stored[0] if stored else None
+    if not isinstance(stored, str):
+        return stored
+    return unicodedata.normalize("NFC", stored).replace("\r\n", "\n").strip()
 
 
 def with_caption_read(example: Example) -> Example:
@@ -59,39 +58,26 @@ def with_caption_read(example: Example) -> Example:
 
 
 class CaptionEncoder:
-    """Joins the captions into one run of UTF-8, and notes where each ends."""
+    """Collects the captions of all examples, as UTF-8."""
 
     def __init__(self) -> None:
-        self._text = bytearray()
-        self._ends = array.array("q")
-        self._digests = array.array("Q")
+        self.texts: list[bytes] = []
         self._with_several = 0
-        self._empty = 0
 
-    def add(self, name: str, caption: object) -> None:
-        if isinstance(caption, list):
-            self._with_several += len(caption) > 1
-            caption = caption[0] if caption else None
-        if caption is None:
+    def add(self, name: str, stored: object) -> None:
+        self._with_several += isinstance(stored, list) and len(stored) > 1
+        if (caption := plain_caption(stored)) is None:
             raise InputError(f"{name} has no caption. {MISSING_ADVICE}")
         if not isinstance(caption, str):
             raise InputError(f"{name} has the caption {caption!r:.60}. Store it as text.")
         with reading(f"the caption of {name}"):  # JSON can hold half of a surrogate pair
-            encoded = cleaned(caption).encode()
-        self._empty += not encoded
-        self._text += encoded
-        self._ends.append(len(self._text))
-        self._digests.append(xxhash.xxh3_64_intdigest(encoded))
+            self.texts.append(caption.encode())
 
-    def finish(self, files: DataFiles) -> tuple[bytes, NDArray[Any]]:
-        """What the cache stores, and a hash of each caption."""
+    def notes(self, root: str) -> list[str]:
+        notes = []
         if self._with_several:
-            files.notes.append(
-                f"{files.root} has several captions for {counted(self._with_several, 'image')}. "
-                "The first of each is used."
-            )
-        if self._empty:
-            files.notes.append(
-                f"{files.root} has an empty caption for {counted(self._empty, 'image')}."
-            )
-        return np.array(self._ends, "<i8").tobytes() + self._text, np.array(self._digests, "<u8")
+            images = counted(self._with_several, "image")
+            notes.append(f"{root} has several captions for {images}. The first of each is used.")
+        if empty := self.texts.count(b""):
+            notes.append(f"{root} has an empty caption for {counted(empty, 'image')}.")
+        return notes

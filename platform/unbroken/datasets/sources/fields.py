@@ -3,9 +3,10 @@
 import io
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 from unbroken.datasets.sources.pixels import SUFFIXES, Size, decode_image
 from unbroken.errors import DamagedExampleError
@@ -27,6 +28,20 @@ def kind_by_name(field: str) -> str:
     return _KINDS.get(field.rpartition(".")[2].lower(), PLAIN)
 
 
+def file_content(field: str, stored: Any) -> bytes:
+    """Hugging Face stores a file as a dict of its bytes and its path."""
+    if (content := stored["bytes"] if isinstance(stored, dict) else stored) is None:
+        raise DamagedExampleError(f"its {field} has only the path of a file, and not its bytes")
+    return content
+
+
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype."""
+    if npy_format.read_magic(file) == (1, 0):
+        return npy_format.read_array_header_1_0(file)
+    return npy_format.read_array_header_2_0(file)
+
+
 @dataclass(frozen=True)
 class Decoder:
     kinds: dict[str, str]  # a field that is not here stays as it is stored
@@ -36,12 +51,10 @@ class Decoder:
     def __call__(self, field: str, stored: Any) -> Any:
         if (kind := self.kinds.get(field, PLAIN)) == PLAIN or stored is None:
             return stored
-        content = stored["bytes"] if isinstance(stored, dict) else stored  # Hugging Face's files
-        if content is None:
-            raise DamagedExampleError(f"its {field} has only the path of a file, and not its bytes")
+        content = file_content(field, stored)
         try:
             return self._decode(kind, content)
-        except MemoryError:  # another machine might have had enough
+        except MemoryError:  # which is no damage: a machine with more memory would decode it
             raise
         except Exception as error:  # noqa: BLE001 (decoders raise many kinds)
             reason = shortened(error, 200).rstrip(".") or type(error).__name__
@@ -59,13 +72,7 @@ class Decoder:
 def _array(content: bytes) -> np.ndarray:
     """`np.load` would allocate whatever the header declares."""
     file = io.BytesIO(content)
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read = (
-        np.lib.format.read_array_header_1_0
-        if is_first_version
-        else np.lib.format.read_array_header_2_0
-    )
-    shape, is_fortran, dtype = read(file)
+    shape, is_fortran, dtype = npy_header(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which could run code")
     values = np.frombuffer(content, dtype, offset=file.tell())

@@ -1,11 +1,10 @@
-"""Listing and opening the data's files, whether in a folder, a zip, a tar or a single file."""
+"""Opening the files of a listing, whether in a folder, a zip, a tar or a single file."""
 
 import contextlib
 import errno
 import functools
 import gzip
 import io
-import re
 import shutil
 import sys
 import tarfile
@@ -14,33 +13,21 @@ import threading
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple
 
-from unbroken.datasets.sources.splits import Splits, group_as_given, group_by_name, split_in_name
+from unbroken.datasets.sources.listing import TARS, Listing, common_folders, is_ignored
+from unbroken.datasets.sources.splits import Splits, split_files, split_in_name
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.settings.limits import declares_too_much
-from unbroken.storage import open_folder, open_parent
-from unbroken.storage.folder import Folder, Stamp
-from unbroken.storage.location import LocationLike
 from unbroken.wording import listed, shortened
 
 FileOpener = Callable[[], IO[bytes]]
 
-CACHE_FOLDER = "unbroken-decoded"
 _ZIPS = (".zip", ".npz")
-TARS = (".tar", ".tar.gz", ".tgz")
 ARCHIVES = (*_ZIPS, *TARS)
 _NAME_IS_UTF8 = 0x800  # a flag of a zip's member
 _TAR_READ_BYTES = 2**21  # at a time, since each seek in a bucket is a new request
-_IGNORED = (
-    *("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
-    *("lost+found", "@eadir", CACHE_FOLDER),  # @eaDir holds the thumbnails of a Synology drive
-)
-_RECORDS = ("run.json", "sweep.json")
-_RECORD_START = re.compile(rb'{\s*"format_version": \d+,\s*"(recipe|identity)":')
-_IDX_IMAGES = re.compile(r"(.*)images([-._]idx)3(.*?)(\.gz)?")
 
 
 class _File(NamedTuple):
@@ -66,56 +53,6 @@ def reading(name: str) -> Iterator[None]:
         raise InputError(f"Cannot read {where}: {reason.rstrip('.')}. Mend or remove it.") from None
 
 
-def is_ignored(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _IGNORED
-
-
-@dataclass(frozen=True)
-class FileListing:
-    """The names, sizes and times of the files at a location, found without reading the data."""
-
-    folder: Folder
-    file: str  # empty if the location is the folder itself
-    stamps: dict[str, Stamp]
-
-    @classmethod
-    def of(cls, location: LocationLike) -> Self:
-        folder = open_folder(location)
-        with reading(folder.show()):
-            parent, name = open_parent(location)
-            if name and parent.stamp(name):
-                names = (name, *_idx_labels(name))
-                return cls(parent, name, {n: stamp for n in names if (stamp := parent.stamp(n))})
-            if stamps := _without_runs(folder, folder.walk(is_ignored)):
-                return cls(folder, "", stamps)
-        raise InputError(
-            f"There is no data at {folder.location.without_query()}: it is missing or empty. "
-            "Give a file or a folder that every node can read."
-        )
-
-    def __str__(self) -> str:
-        return self.folder.location.child(self.file).without_query()
-
-
-def _idx_labels(images: str) -> tuple[str, ...]:
-    if match := _IDX_IMAGES.fullmatch(images):
-        return match.expand(r"\1labels\g<2>1\3"), match.expand(r"\1labels\g<2>1\3.gz")
-    return ()
-
-
-def _without_runs(folder: Folder, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
-    """Leave out runs and sweeps, whose previews would count as data with `data=.`."""
-
-    def is_record(name: str) -> bool:
-        if name.rpartition("/")[2] not in _RECORDS:
-            return False
-        with folder.open(name) as file:
-            return _RECORD_START.match(file.read(100)) is not None
-
-    runs = tuple(name.rpartition("/")[0] + "/" for name in stamps if is_record(name))
-    return {name: stamp for name, stamp in stamps.items() if not name.startswith(runs)}
-
-
 class DataFiles:
     """The data's files, under normalised names and in sorted order."""
 
@@ -128,7 +65,7 @@ class DataFiles:
         splits: Splits | None,
     ) -> None:
         self.splits = splits  # as the user has named them
-        self.sources: list[str] = []  # where the splits were found, if the files have several
+        self.origins: list[str] = []  # where the splits were found, if the files have several
         self.scratch = scratch  # a folder to unpack into, since /tmp is often held in memory
         self.notes = notes  # warnings about what was left out or assumed
         files: dict[str, _File] = {}
@@ -151,12 +88,9 @@ class DataFiles:
         self, names: Sequence[str], split_of: Callable[[str], str | None] = split_in_name
     ) -> list[list[str]]:
         """The names of the training files and, if there are any, of the validation files."""
-        if self.splits:
-            groups = group_as_given(self.root, names, self.splits, self._wrapper)
-        else:
-            groups = group_by_name(self.root, names, self.notes, split_of)
+        groups = split_files(self.root, names, self.splits, self.notes, split_of, self._wrapper)
         if self.splits or len(groups) > 1:
-            self.sources = list(map(describe_files, groups))
+            self.origins = list(map(_describe_files, groups))
         return groups
 
     def open(self, name: str) -> IO[bytes]:
@@ -172,14 +106,7 @@ def normalized_name(name: str) -> str:
     return "/".join(part for part in parts if part not in ("", ".", ".."))
 
 
-def common_folders(names: Iterable[str]) -> str:
-    """The longest path, ending in a slash, that all of `names` start with."""
-    first, last = min(names, default=""), max(names, default="")
-    folders = (first[: slash.end()] for slash in re.finditer("/", first))
-    return max(filter(last.startswith, folders), default="")
-
-
-def describe_files(names: Sequence[str]) -> str:
+def _describe_files(names: Sequence[str]) -> str:
     """Their folders if they all lie in some, or else their own names."""
     shared = common_folders(names)
     inner = [name.removeprefix(shared) for name in names]
@@ -197,7 +124,7 @@ def is_gzip(file: IO[bytes]) -> bool:
 
 
 @contextlib.contextmanager
-def open_files(listing: FileListing, scratch: Path, splits: Splits | None) -> Iterator[DataFiles]:
+def open_files(listing: Listing, scratch: Path, splits: Splits | None) -> Iterator[DataFiles]:
     folder, name, root = listing.folder, listing.file.lower(), str(listing)
     notes: list[str] = []
     with contextlib.ExitStack() as stack:
@@ -266,6 +193,7 @@ class _SharedReader(io.RawIOBase):
 
 
 def _in_tar(archive: tarfile.TarFile) -> Iterator[_File]:
+    """A tar as a folder, with its links and sparse files. `formats.webdataset` reads shards."""
     lock = threading.Lock()  # members share the archive's position
 
     def open_member(member: tarfile.TarInfo) -> IO[bytes]:

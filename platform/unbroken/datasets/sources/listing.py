@@ -1,15 +1,12 @@
-"""Finding the shards that a folder, a file, a glob or a brace pattern stands for."""
+"""Finding the files that a location stands for: a file, a folder, a glob or a brace pattern."""
 
 import os
 import re
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from unbroken.datasets.sources.files import TARS, common_folders, is_ignored
-from unbroken.datasets.sources.formats.parquet_images import SHARD
-from unbroken.datasets.sources.splits import matcher
+from unbroken.datasets.cache.folder import SUBFOLDERS
 from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.storage import open_folder, open_parent
@@ -17,78 +14,133 @@ from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
 from unbroken.storage.location import Location, LocationLike, is_pattern
 from unbroken.wording import listed
 
-PARQUETS = (".parquet", ".pq")
+TARS = (".tar", ".tar.gz", ".tgz")
+_PARQUETS = (".parquet", ".pq")
+_IGNORED = (
+    *("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("lost+found", "@eadir", *SUBFOLDERS),  # @eaDir holds the thumbnails of a Synology drive
+)
+_RUN_RECORDS = ("run.json", "sweep.json")
+_RUN_RECORD_START = re.compile(rb'{\s*"format_version": \d+,\s*"(recipe|identity)":')
+_IDX_IMAGES = re.compile(r"(.*)images([-._]idx)3(.*?)(\.gz)?")
 
 
 def is_tar(name: str) -> bool:
     return name.lower().endswith(TARS)
 
 
-def only_describes_tars(names: Collection[str]) -> bool:
-    """Whether each Parquet file has a tar of its name, as img2dataset writes them."""
-    stems = {name.rpartition(".tar")[0] for name in names if is_tar(name)}
-    return all(n.rpartition(".")[0] in stems for n in names if n.lower().endswith(PARQUETS))
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(_PARQUETS)
+
+
+def is_ignored(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _IGNORED
 
 
 @dataclass(frozen=True)
-class ShardListing:
+class Listing:
+    """The names, sizes and times of the files at a location, found without reading the data."""
+
     folder: Folder
-    stamps: dict[str, Stamp]  # by name, in sorted order
-    notes: list[str]
+    stamps: dict[str, Stamp]  # by the path from `folder`
+    file: str = ""  # if the location is one file
+    is_pattern: bool = False
 
     @classmethod
     def of(cls, given: LocationLike) -> Self:
         if not isinstance(given, str | os.PathLike):
             raise InputError(
-                f"Shards are named by one path or pattern, not a {type(given).__name__}. "
+                f"Data is named by one path or pattern, not a {type(given).__name__}. "
                 "Braces can list several, as in {a,b}/*.tar."
             )
         location = Location.parse(given)
         with read_errors_as_input(location):
-            folder, stamps = _at(location)
-            if not stamps and is_pattern(location.address):
+            parent, name = open_parent(location)
+            if name and parent.stamp(name):
+                names = (name, *_idx_labels(name))
+                return cls(parent, {n: stamp for n in names if (stamp := parent.stamp(n))}, name)
+            folder = open_folder(location)
+            if stamps := _without_runs(folder, folder.walk(is_ignored)):
+                return cls(folder, stamps)
+            if is_pattern(location.address):
                 folder, stamps = _matching(location)
         if not stamps:
             raise InputError(
                 f"There is no data at {location.without_query()}: it is missing or empty. "
-                "Give shards that every node can read."
+                "Give a location that every node can read."
             )
-        return cls.among(folder, stamps)
+        return cls(folder, stamps, is_pattern=True)
 
-    @classmethod
-    def among(cls, folder: Folder, stamps: dict[str, Stamp]) -> Self:
-        tars = sorted(filter(is_tar, stamps))
-        parquets = sorted(name for name in stamps if name.lower().endswith(PARQUETS))
-        if not tars and not parquets:
-            raise InputError(
-                f"{folder.location.without_query()} has no tar or Parquet shards, only "
-                f"{listed(sorted(stamps))}. For image files, use load_images."
-            )
-        notes = _missing_numbers(parquets) if not tars else []
-        if tars and not only_describes_tars(stamps):
-            raise InputError(
-                f"{folder.location.without_query()} has shards of two kinds, such as {tars[0]} and "
-                f"{parquets[0]}. Choose one with a pattern that ends in *.tar or *.parquet."
-            )
-        return cls(folder, {name: stamps[name] for name in tars or parquets}, notes)
+    @property
+    def location(self) -> Location:
+        """For a pattern, that of the folder which holds all its files."""
+        return self.folder.location.child(self.file)
 
     def __str__(self) -> str:
-        return self.folder.location.without_query()
+        return self.location.without_query()
+
+    def shard_names(self) -> list[str]:
+        """The tars, or else the Parquet files, in sorted order."""
+        tars, parquets = (sorted(filter(own, self.stamps)) for own in (is_tar, is_parquet))
+        if not tars and not parquets:
+            raise InputError(
+                f"{self} has no tar or Parquet shards, only {listed(sorted(self.stamps))}. "
+                "For image files, use load_images."
+            )
+        if tars and not parquet_only_describes_tars(self.stamps):
+            raise InputError(
+                f"{self} has shards of two kinds, such as {tars[0]} and {parquets[0]}. "
+                "Choose one with a pattern that ends in *.tar or *.parquet."
+            )
+        return tars or parquets
 
 
-def _at(location: Location) -> tuple[Folder, dict[str, Stamp]]:
-    parent, name = open_parent(location)
-    if name and (stamp := parent.stamp(name)):
-        return parent, {name: stamp}
-    folder = open_folder(location)
-    return folder, folder.walk(is_ignored)
+def parquet_only_describes_tars(names: Collection[str]) -> bool:
+    """Whether each Parquet file has a tar of its name, as img2dataset writes them."""
+    stems = {name.rpartition(".tar")[0] for name in names if is_tar(name)}
+    return all(name.rpartition(".")[0] in stems for name in filter(is_parquet, names))
+
+
+def common_folders(names: Iterable[str]) -> str:
+    """The longest path, ending in a slash, that all of `names` start with."""
+    first, last = min(names, default=""), max(names, default="")
+    folders = (first[: slash.end()] for slash in re.finditer("/", first))
+    return max(filter(last.startswith, folders), default="")
+
+
+def matching_names(pattern: str, names: Iterable[str], prefix: str = "") -> list[str]:
+    """Those that a glob names or that lie in a folder it names, with or without their `prefix`."""
+    from wcmatch import glob
+
+    own = [pattern, glob.escape(pattern)]  # a real name may hold brackets
+    own += [f"{each}/**" for each in own]
+    matches = glob.compile(own, flags=glob.GLOBSTAR | glob.BRACE | glob.FORCEUNIX, limit=0).match
+    return [name for name in names if matches(name) or (prefix and matches(prefix + name))]
+
+
+def _idx_labels(images: str) -> tuple[str, ...]:
+    if match := _IDX_IMAGES.fullmatch(images):
+        return match.expand(r"\1labels\g<2>1\3"), match.expand(r"\1labels\g<2>1\3.gz")
+    return ()
+
+
+def _without_runs(folder: Folder, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
+    """Leave out runs and sweeps, whose previews would count as data with `data=.`."""
+
+    def is_record(name: str) -> bool:
+        if name.rpartition("/")[2] not in _RUN_RECORDS:
+            return False
+        with folder.open(name) as file:
+            return _RUN_RECORD_START.match(file.read(100)) is not None
+
+    runs = tuple(name.rpartition("/")[0] + "/" for name in stamps if is_record(name))
+    return {name: stamp for name, stamp in stamps.items() if not name.startswith(runs)}
 
 
 def _matching(location: Location) -> tuple[Folder, dict[str, Stamp]]:
     """Lists each folder once, since asking for each shard would take a request each."""
-    paths = _expanded(location.address)
     by_folder: dict[str, list[str]] = {}
-    for path in paths:
+    for path in _expanded(location.address):
         fixed = re.split(r"[*?\[]", path, maxsplit=1)[0]
         parent = fixed[: fixed.rfind("/") + 1]
         by_folder.setdefault(parent, []).append(path.removeprefix(parent))
@@ -99,11 +151,10 @@ def _matching(location: Location) -> tuple[Folder, dict[str, Stamp]]:
     stamps: dict[str, Stamp] = {}
     missing = []
     for parent, patterns in by_folder.items():
-        is_flat = all("/" not in p and p.lower().endswith((*TARS, *PARQUETS)) for p in patterns)
+        is_flat = all("/" not in p and (is_tar(p) or is_parquet(p)) for p in patterns)
         found = open_folder(Location(parent, location.query)).walk(is_ignored, is_flat)
         for pattern in patterns:
-            matches = None if pattern in found else matcher(pattern, or_below=True)
-            own = list(filter(matches, found)) if matches else [pattern]
+            own = [pattern] if pattern in found else matching_names(pattern, found)
             stamps |= {parent.removeprefix(root) + name: found[name] for name in own}
             missing += [] if own else [parent.removeprefix(root) + pattern]
     if missing and stamps:
@@ -121,12 +172,3 @@ def _expanded(pattern: str) -> list[str]:
         return list(dict.fromkeys(bracex.iexpand(pattern, limit=limits.SHARDS.most)))
     except bracex.ExpansionLimitException:
         raise limits.SHARDS.error(os.path.basename(pattern)) from None  # noqa: PTH119
-
-
-def _missing_numbers(names: list[str]) -> list[str]:
-    counts = Counter((match[1], int(match[2])) for n in names if (match := SHARD.fullmatch(n)))
-    return [
-        f"Reading only {count:,} of the {total:,} shards of {stem}."
-        for (stem, total), count in counts.items()
-        if count < total
-    ]

@@ -4,7 +4,6 @@ import json
 
 from pydantic import BaseModel, ValidationError
 
-from unbroken.datasets.sources.listing import ShardListing
 from unbroken.errors import InputError, newer_format
 from unbroken.storage.folder import Folder, read_errors_as_input
 
@@ -50,10 +49,10 @@ def read_record(folder: Folder) -> PrecomputeRecord | None:
     return record
 
 
-def require_finished(listing: ShardListing) -> None:
+def require_finished(root: Folder, shards: list[str]) -> None:
     """A run on half of the shards could not be resumed once the rest had come."""
-    folders = {name.rpartition("/")[0] for name in listing.stamps if "-of-" in name}
-    for folder in map(listing.folder.child, sorted(folders)):
+    folders = {name.rpartition("/")[0] for name in shards if "-of-" in name}
+    for folder in map(root.child, sorted(folders)):
         if record := read_record(folder):
             plans = record.splits.items()
             names = [p.shard_name(split, n) for split, p in plans for n in range(p.shard_count)]

@@ -13,18 +13,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
-from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from unbroken.datasets.sources.examples import Example, ExampleStream
+from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.fields import npy_header
 from unbroken.datasets.sources.files import DataFiles, is_gzip, reading
+from unbroken.datasets.sources.labels import LABEL_WORDS
 from unbroken.datasets.sources.pixels import MAX_PIXELS, TooLargeError, check_values
 from unbroken.datasets.sources.splits import split_in_name, words_in
 from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.wording import listed, shortened
 
-LABEL_WORDS = frozenset(("label", "labels", "class", "category", "target", "targets", "y"))
 IDX_NAME = re.compile(r".*([-._]idx\d?([-._]\w*byte)?|-ubyte)(\.gz)?", re.IGNORECASE)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NPY_HEADER_BYTES = 2**14  # NumPy refuses a header of more than 10,000
@@ -42,7 +42,7 @@ class StoredArray(NamedTuple):
 
 
 def _check_header(array: StoredArray, where: str) -> None:
-    """Nothing may be allocated or counted through on a header's word alone."""
+    """Refuse a header that declares more than the file can hold, before anything is allocated."""
     if array.dtype.hasobject:
         raise InputError(
             f"{where} holds pickled objects, which could run code. "
@@ -136,17 +136,16 @@ def _stream(
     return ExampleStream(count, examples)
 
 
-def read_npy(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
-    return _pair_with_labels(files, {name: _npy_array(files, name) for name in names}, bool(labels))
+def read_npy(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+    arrays = {name: _npy_array(files, name) for name in names}
+    return _pair_with_labels(files, arrays, bool(options.labels))
 
 
 def _npy_array(files: DataFiles, name: str) -> StoredArray:
     where = files.show(name)
     with reading(where), files.open(name) as file:
         head = io.BytesIO(file.read(_NPY_HEADER_BYTES))  # the header declares its own length
-        is_old = npy_format.read_magic(head) == (1, 0)
-        header = npy_format.read_array_header_1_0 if is_old else npy_format.read_array_header_2_0
-        shape, is_fortran, dtype = header(head)
+        shape, is_fortran, dtype = npy_header(head)
         start = head.tell()
 
     def rows() -> Iterator[Any]:
@@ -163,10 +162,10 @@ def _npy_array(files: DataFiles, name: str) -> StoredArray:
     return StoredArray(shape, dtype, files.size(name) - start, rows)
 
 
-def read_idx(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
+def read_idx(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
     duplicates = {f"{name}.gz" for name in names}  # downloaders keep the .gz beside its content
     arrays = {name: _idx_array(files, name) for name in names if name not in duplicates}
-    return _pair_with_labels(files, arrays, bool(labels))
+    return _pair_with_labels(files, arrays, bool(options.labels))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,8 @@ from typing import IO, Any
 
 from unbroken.datasets.sources.captions import caption_column, named_like_captions
 from unbroken.datasets.sources.files import DataFiles, normalized_name, reading
-from unbroken.datasets.sources.formats import parquet_images as parquet
+from unbroken.datasets.sources.formats import parquet, parquet_images
+from unbroken.datasets.sources.listing import is_parquet
 from unbroken.datasets.sources.splits import words_in
 from unbroken.errors import InputError
 from unbroken.wording import listed
@@ -95,7 +96,7 @@ def _text_columns(files: DataFiles, table: str) -> list[str]:
 def _from_tables(
     files: DataFiles, columns: Mapping[str, list[str]], captions: bool | str
 ) -> dict[str, list[object]]:
-    """The captions of each image that the tables list. `columns` has each table's of text."""
+    """The captions of each image that the tables list. `columns` are each table's text columns."""
     for table, names in columns.items():
         if _FILE_NAME not in names:
             others = f"only {listed(map(repr, names))}" if names else "nor any row of text"
@@ -132,9 +133,11 @@ def _from_table(files: DataFiles, table: str, column: str) -> dict[str, list[obj
 
 def _rows(files: DataFiles, table: str) -> Iterator[_Row]:
     where = files.show(table)
-    if parquet.is_parquet(table):
-        rows = enumerate(parquet.text_rows(files, table))
-        yield from ((f"{where} row {number}", row) for number, row in rows)
+    if is_parquet(table):
+        with parquet_images.opened(files, table) as stored:
+            batches = parquet.batches(stored, columns=parquet.text_columns(stored.schema_arrow))
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"{where} row {number}", row) for number, row in enumerate(rows))
         return
     with _opened_text(files, table) as file:
         yield from (_csv_rows if table.lower().endswith(".csv") else _json_rows)(file, where)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.datasets.sources.examples import Example, ExampleStream
+from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
 from unbroken.datasets.sources.files import DataFiles, reading
 from unbroken.errors import InputError
 from unbroken.wording import listed
@@ -25,7 +25,7 @@ _TRAINING_BATCHES = 5
 
 
 class _ArrayStub:
-    """Stands in for NumPy's arrays and dtypes, and only keeps what it is given."""
+    """Takes the place of NumPy's arrays and dtypes, and only keeps what it is given."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -45,7 +45,7 @@ class _SafeUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which CIFAR-10 does not")
 
 
-def read(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
+def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
     if len({(name.rpartition("/")[0], name.endswith(".bin")) for name in names}) > 1:
         raise InputError(f"{files.root} holds CIFAR-10 twice. Give the folder of one copy.")
     groups = files.by_split(names, lambda name: "test" if "test_batch" in name else "train")

@@ -1,29 +1,41 @@
 """Detecting the data's format from the names of its files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
-from unbroken.datasets.sources.examples import ExampleStream
+from unbroken.datasets.sources.examples import ExampleStream, ImageOptions
 from unbroken.datasets.sources.files import ARCHIVES, DataFiles
-from unbroken.datasets.sources.formats import arrays, caption_files, cifar, image_files
-from unbroken.datasets.sources.formats import parquet_images as parquet
+from unbroken.datasets.sources.formats import (
+    arrays,
+    caption_files,
+    cifar,
+    image_files,
+    parquet,
+    parquet_images,
+    webdataset,
+)
+from unbroken.datasets.sources.formats.shard_format import ShardFormat
+from unbroken.datasets.sources.listing import (
+    Listing,
+    is_parquet,
+    is_tar,
+    parquet_only_describes_tars,
+)
+from unbroken.datasets.sources.splits import HUB_SHARD
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
-_Reader = Callable[[DataFiles, list[str], bool | str], list[ExampleStream]]
-
 
 class _Format(NamedTuple):
+    """A format whose images can be read from first to last, to be decoded into the cache."""
+
     matches: Callable[[str], object]
-    read: _Reader
+    read: Callable[[DataFiles, list[str], ImageOptions], list[ExampleStream]]  # a stream a split
     companions: tuple[str, ...] = ()  # files that come with the data, and so get no warning
-    read_captioned: _Reader | None = None
 
 
-_IMAGE_FILES = _Format(
-    image_files.is_image, image_files.read, image_files.COMPANIONS, image_files.read_captioned
-)
-_PARQUET = _Format(parquet.is_parquet, parquet.read, parquet.COMPANIONS, parquet.read_captioned)
+_IMAGE_FILES = _Format(image_files.is_image, image_files.read, image_files.COMPANIONS)
+_PARQUET = _Format(is_parquet, parquet_images.read, parquet_images.COMPANIONS)
 _FORMATS = (
     _Format(cifar.BATCH_NAME.fullmatch, cifar.read, cifar.COMPANIONS),
     _Format(arrays.IDX_NAME.fullmatch, arrays.read_idx),
@@ -33,7 +45,22 @@ _FORMATS = (
 )
 
 
-def read_images(files: DataFiles, labels: bool | str, captions: bool | str) -> list[ExampleStream]:
+def shard_format(name: str) -> ShardFormat:
+    return webdataset if is_tar(name) else parquet
+
+
+def streams_images(listing: Listing) -> bool:
+    """For a pattern, and for a folder whose only data is several tars."""
+    names = listing.stamps
+    if listing.is_pattern or sum(map(is_tar, names)) < 2:
+        return listing.is_pattern
+    others = (each.matches(name) for name in names for each in _FORMATS if each is not _PARQUET)
+    return parquet_only_describes_tars(names) and not any(others)
+
+
+def read_images(files: DataFiles, options: ImageOptions) -> list[ExampleStream]:
+    """The training examples and, if the files have any, the validation examples."""
+    labels, captions = options.labels, options.captions
     reader, names = _detect(files)
     matched = set(names)
     rest = [n for n in files.names if n not in matched and not n.endswith(reader.companions)]
@@ -43,33 +70,26 @@ def read_images(files: DataFiles, labels: bool | str, captions: bool | str) -> l
         files.notes.append(f"Files in {files.root} that are not data are left out: {listed(rest)}.")
     if any(name.endswith(".cls") for name in rest):
         files.notes.append("To read a WebDataset shard with its labels, give a pattern: *.tar.")
-    if captions:
-        if reader.read_captioned is None:
-            raise InputError(
-                f"{files.root} has no captions: only image files and Parquet can have them. "
-                "Store it as one of those, or do without captions."
-            )
-        return reader.read_captioned(files, names, captions)
+    if captions and reader not in (_IMAGE_FILES, _PARQUET):
+        raise InputError(
+            f"{files.root} has no captions: only image files and Parquet can have them. "
+            "Store it as one of those, or do without captions."
+        )
     if isinstance(labels, str) and reader is not _PARQUET:
         raise InputError(f"labels={labels} names a column, and only Parquet has those. Remove it.")
-    return reader.read(files, names, labels)
-
-
-def has_loose_data(names: Iterable[str]) -> bool:
-    """Whether any file is in a format other than Parquet, which may only describe tar shards."""
-    return any(each.matches(name) for name in names for each in _FORMATS if each is not _PARQUET)
+    return reader.read(files, names, options)
 
 
 def _detect(files: DataFiles) -> tuple[_Format, list[str]]:
     found = {reader: list(filter(reader.matches, files.names)) for reader in _FORMATS}
-    if any(map(parquet.SHARD.fullmatch, found[_PARQUET])):
+    if any(map(HUB_SHARD.fullmatch, found[_PARQUET])):
         del found[_IMAGE_FILES]  # in a Hugging Face data set, these illustrate the README
     if sum(map(len, found.values())) > 1:  # metadata.parquet may only describe the other files
         found[_PARQUET] = [
             name
             for name in found[_PARQUET]
             if not caption_files.is_table(name)
-            or (not found.get(_IMAGE_FILES) and parquet.has_images(files, name))
+            or (not found.get(_IMAGE_FILES) and parquet_images.has_images(files, name))
         ]
     found = {reader: names for reader, names in found.items() if names}
     archives = [name for name in files.names if name.lower().endswith(ARCHIVES)]

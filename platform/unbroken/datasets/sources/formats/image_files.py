@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 
 from unbroken.datasets.sources.captions import MISSING_ADVICE
-from unbroken.datasets.sources.examples import Example, ExampleStream
-from unbroken.datasets.sources.files import DataFiles, common_folders, normalized_name, reading
+from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.files import DataFiles, normalized_name, reading
 from unbroken.datasets.sources.formats import caption_files
+from unbroken.datasets.sources.listing import common_folders
 from unbroken.datasets.sources.pixels import SUFFIXES
 from unbroken.datasets.sources.splits import SPLITS, SPLITS_ADVICE, split_in_name
 from unbroken.errors import InputError
@@ -29,13 +30,15 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def read(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
+def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+    if options.captions:
+        return _captioned(files, names, options.captions)
     splits = _splits(files, names)
-    found = _labels(files, splits) if labels else {}
+    found = _labels(files, splits) if options.labels else {}
     return [_stream(files, group, found) for _, group in splits]
 
 
-def read_captioned(files: DataFiles, names: list[str], captions: bool | str) -> list[ExampleStream]:
+def _captioned(files: DataFiles, names: list[str], captions: bool | str) -> list[ExampleStream]:
     train, *validation = (group for _, group in _splits(files, names))
     found, unmatched = caption_files.find(files, names, captions)
     # A validation split with no captions at all is left out later, as one with no labels is.

@@ -1,6 +1,7 @@
-"""Parquet shards: an example is a row, and a block is one or more whole row groups."""
+"""Reading Parquet: an example is a row, and a block is one or more whole row groups."""
 
 import functools
+import json
 import math
 import mmap
 import struct
@@ -9,69 +10,121 @@ from typing import IO, Any
 
 import pyarrow
 import pyarrow.ipc
-import pyarrow.parquet
 import xxhash
 from pyarrow import types
+from pyarrow.parquet import FileMetaData, ParquetFile, RowGroupMetaData
 
+from unbroken.datasets.cache.entries import Record
 from unbroken.datasets.order.arrangement import digest
 from unbroken.datasets.sources.fields import IMAGE, PLAIN, kind_by_name
-from unbroken.datasets.sources.formats.parquet_images import LFS_POINTER, class_names_in, feature_of
-from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description, Record
-from unbroken.datasets.sources.formats.tensors import is_tensor_column, tensor_of
+from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description
+from unbroken.datasets.sources.formats.tensors import is_list, is_tensor_column, tensor_of
 from unbroken.datasets.sources.pixels import looks_like_an_image
 from unbroken.datasets.sources.splits import words_in
 from unbroken.errors import DamagedExampleError
-from unbroken.storage.folder import BLOCK_BYTES
 
 _FOOTERS_IN_A_BLOCK = 16  # at least. The footer is fetched with each block, and must not dominate.
 _RECORD_BYTES = 2**14  # reading a row reads and checks its whole record
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _COLUMN_ROWS = 1024, 2**16
+_BUFFER_BYTES = 2**20  # without a buffer, a whole row group is read at once
+_HASHED_BYTES = 2**22  # at a time
+_LFS_POINTER = b"version https://git-lfs"
 _HEAD = struct.Struct("<Q")  # the size of the schema, which a record has before its rows
-_DAMAGED = _HEAD.pack(0)  # starts a record that holds a reason in place of those
+_DAMAGED = _HEAD.pack(0)  # starts a record that holds only why its rows cannot be read
 _IMAGE_WORDS = frozenset(("image", "images", "img"))
 _BINARIES = (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
 
+def opened(file: Any) -> ParquetFile:
+    try:
+        return ParquetFile(
+            file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+    except pyarrow.ArrowInvalid:
+        file.seek(0)
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError("it is only a Git LFS pointer. Run git lfs pull") from None
+        raise
+
+
+def batches(
+    table: ParquetFile,
+    rows: int = _BATCH_ROWS,
+    columns: list[str] | None = None,
+    groups: list[int] | None = None,
+) -> Iterator[pyarrow.RecordBatch]:
+    """On the caller's thread. Callers read several files at once, or decode on other threads."""
+    return table.iter_batches(rows, row_groups=groups, columns=columns, use_threads=False)
+
+
+def holds_files(kind: pyarrow.DataType) -> bool:
+    """Bytes, or Hugging Face's {bytes, path}."""
+    return kind in _BINARIES or (types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+
+
+def text_columns(schema: pyarrow.Schema) -> list[str]:
+    def is_text(kind: pyarrow.DataType) -> bool:
+        kind = kind.value_type if is_list(kind) or types.is_dictionary(kind) else kind
+        return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
+
+    return [field.name for field in schema if is_text(field.type)]
+
+
+def class_names_in(schema: pyarrow.Schema, column: str | None) -> list[str]:
+    return list(map(str, _feature_of(schema, column).get("names", [])))
+
+
+def _feature_of(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
+    """What Hugging Face's `datasets` says about a column, if it wrote the file."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    feature = described.get("info", {}).get("features", {}).get(column)
+    return feature if isinstance(feature, dict) else {}
+
+
 def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, list[BlockSpan]]:
-    if file.read(len(LFS_POINTER)) == LFS_POINTER:
-        raise ValueError("it is only a Git LFS pointer. Run git lfs pull")
     table = opened(file)
-    metadata = table.metadata
-    file.seek(footer_start := size - 8 - metadata.serialized_size)
+    file.seek(footer_start := size - _footer_bytes(table.metadata))
     footer = file.read()
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    filled = [index for index, group in enumerate(groups) if group.num_rows]
-    spans: list[BlockSpan] = []
-    first, start, stop, rows = -1, size, 0, 0
-    for index in filled:
-        first = first if rows else index
-        low, high = _byte_range(groups[index], footer_start)
-        start, stop, rows = min(start, low), max(stop, high), rows + groups[index].num_rows
-        if index == filled[-1]:
-            stop = size  # then one request gets the footer too
-        elif stop - start < max(block_bytes, _FOOTERS_IN_A_BLOCK * len(footer)):
-            continue
+    spans = []
+    for span in blocks_of(table.metadata, size, block_bytes):
         checksum = xxhash.xxh3_128()
-        file.seek(start)
-        for offset in range(start, stop, BLOCK_BYTES):
-            checksum.update(file.read(min(BLOCK_BYTES, stop - offset)))
-        checksum.update(footer if stop < size else b"")
-        spans.append(BlockSpan(start, stop, rows, first, checksum.digest()))
-        start, stop, rows = size, 0, 0
-    kinds = {field.name: _kind(table, field) for field in table.schema_arrow}
+        file.seek(span.start)
+        for offset in range(span.start, span.stop, _HASHED_BYTES):
+            checksum.update(file.read(min(_HASHED_BYTES, span.stop - offset)))
+        checksum.update(footer if span.stop < size else b"")
+        spans.append(span._replace(checksum=checksum.digest()))
+    kinds = kinds_of(table)
     counts = dict.fromkeys(kinds, sum(span.examples for span in spans))
     names = {column: class_names_in(table.schema_arrow, column) for column in kinds}
     classes = {column: digest(own) for column, own in names.items() if own}
     return Description(footer_start, kinds, counts, classes), spans
 
 
-def opened(file: Any) -> pyarrow.parquet.ParquetFile:
-    return pyarrow.parquet.ParquetFile(
-        file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-    )
+def blocks_of(metadata: FileMetaData, size: int, block_bytes: int) -> list[BlockSpan]:
+    """From the footer alone, and so without checksums. Stored runs depend on these cuts."""
+    footer_bytes = _footer_bytes(metadata)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    filled = [index for index, group in enumerate(groups) if group.num_rows]
+    spans: list[BlockSpan] = []
+    first, start, stop, rows = -1, size, 0, 0
+    for index in filled:
+        first = first if rows else index
+        low, high = _byte_range(groups[index], size - footer_bytes)
+        start, stop, rows = min(start, low), max(stop, high), rows + groups[index].num_rows
+        if index == filled[-1]:
+            stop = size  # then one request gets the footer too
+        elif stop - start < max(block_bytes, _FOOTERS_IN_A_BLOCK * footer_bytes):
+            continue
+        spans.append(BlockSpan(start, stop, rows, first))
+        start, stop, rows = size, 0, 0
+    return spans
 
 
-def _byte_range(group: pyarrow.parquet.RowGroupMetaData, footer_start: int) -> tuple[int, int]:
+def _footer_bytes(metadata: FileMetaData) -> int:
+    return metadata.serialized_size + 8  # its length and the magic number follow it
+
+
+def _byte_range(group: RowGroupMetaData, footer_start: int) -> tuple[int, int]:
     start, stop = footer_start, 0
     for chunk in map(group.column, range(group.num_columns)):
         own = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
@@ -81,18 +134,21 @@ def _byte_range(group: pyarrow.parquet.RowGroupMetaData, footer_start: int) -> t
     return start, stop
 
 
-def _kind(table: pyarrow.parquet.ParquetFile, field: pyarrow.Field) -> str:
+def kinds_of(table: ParquetFile) -> dict[str, str]:
+    return {field.name: _kind(table, field) for field in table.schema_arrow}
+
+
+def _kind(table: ParquetFile, field: pyarrow.Field) -> str:
     """Only a column of files is decoded: by its name, or if its first value is an image."""
-    is_file = types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0
-    if field.type not in _BINARIES and not is_file:
+    if not holds_files(field.type):
         return PLAIN
     if (kind := kind_by_name(field.name)) != PLAIN:
         return kind
-    if (feature := feature_of(table.schema_arrow, field.name).get("_type", "Value")) != "Value":
+    if (feature := _feature_of(table.schema_arrow, field.name).get("_type", "Value")) != "Value":
         return IMAGE if feature == "Image" else PLAIN
     try:
-        for batch in table.iter_batches(16, columns=[field.name], use_threads=False):
-            values = [v["bytes"] if is_file else v for v in batch[0].drop_null().to_pylist()]
+        for batch in batches(table, 16, [field.name]):
+            values = [v["bytes"] if isinstance(v, dict) else v for v in batch[0].to_pylist()]
             if values := list(filter(None, values)):
                 return IMAGE if any(map(looks_like_an_image, values)) else PLAIN
     except (pyarrow.ArrowInvalid, OSError) as error:
@@ -113,10 +169,10 @@ def records(span: BlockSpan, content: bytes, footer: bytes, size: int) -> Iterab
         group, left = group + 1, left - rows
 
 
-def _records_of(table: pyarrow.parquet.ParquetFile, group: int, rows: int) -> list[Record]:
+def _records_of(table: ParquetFile, group: int, rows: int) -> list[Record]:
     found = []
     try:
-        for batch in table.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
+        for batch in batches(table, groups=[group]):
             batch = _sliceable(batch)
             schema = batch.schema.serialize().to_pybytes()
             head = _HEAD.pack(len(schema)) + schema
@@ -124,11 +180,11 @@ def _records_of(table: pyarrow.parquet.ParquetFile, group: int, rows: int) -> li
             for start in range(0, len(batch), length):
                 some = batch.slice(start, length)
                 found.append(Record(head + some.serialize().to_pybytes(), len(some)))
-        if (held := sum(record.examples for record in found)) != rows:
+        if (held := sum(record.rows for record in found)) != rows:
             raise ValueError(f"it declares {rows:,} rows, and holds {held:,}")
     except MemoryError:
         raise
-    except (pyarrow.ArrowException, OSError, ValueError) as error:  # all of it is in memory
+    except (pyarrow.ArrowException, OSError, ValueError) as error:  # no storage is involved
         return [Record(_DAMAGED + f"its row group cannot be read ({error})".encode(), rows)]
     return found
 
@@ -153,7 +209,7 @@ def _plain(field: pyarrow.Field) -> pyarrow.Field:
     return field.with_type(kind)
 
 
-def stored_values(record: bytes, row: int) -> dict[str, Any]:
+def stored_values(record: bytes, place: int) -> dict[str, Any]:
     if record.startswith(_DAMAGED):
         raise DamagedExampleError(record[_HEAD.size :].decode())
     rows_start = _HEAD.size + _HEAD.unpack_from(record)[0]
@@ -161,9 +217,9 @@ def stored_values(record: bytes, row: int) -> dict[str, Any]:
     batch = pyarrow.ipc.read_record_batch(pyarrow.py_buffer(record)[rows_start:], schema)
     found = {}
     for (name, tensor_field), values in zip(fields, batch.columns, strict=True):
-        tensor = None if tensor_field is None else tensor_of(tensor_field, values.slice(row, 1))
+        tensor = None if tensor_field is None else tensor_of(tensor_field, values.slice(place, 1))
         try:
-            found[name] = values[row].as_py() if tensor is None else tensor
+            found[name] = values[place].as_py() if tensor is None else tensor
         except (UnicodeDecodeError, OverflowError) as error:
             raise DamagedExampleError(f"its {name} cannot be read ({error})") from None
     return found
@@ -181,5 +237,5 @@ def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
     if field not in table.schema_arrow.names:
         yield pyarrow.nulls(table.metadata.num_rows)
         return
-    for batch in table.iter_batches(columns=[field], use_threads=False):
+    for batch in batches(table, _COLUMN_ROWS, [field]):
         yield _sliceable(batch)[field]

@@ -1,137 +1,129 @@
-"""Parquet, with images as encoded bytes (the Hugging Face layout) or as nested lists."""
+"""Images in Parquet: which columns hold them and their labels or captions, and all rows in turn."""
 
 import contextlib
 import functools
 import io
 import itertools
-import json
-import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow
-import pyarrow.parquet
 from numpy.typing import NDArray
-from pyarrow import types
+from pyarrow.parquet import FileMetaData, ParquetFile
 
 from unbroken.datasets.sources.captions import caption_column
-from unbroken.datasets.sources.examples import Example, ExampleStream
+from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.fields import IMAGE, TEXT, Decoder, file_content
 from unbroken.datasets.sources.files import DataFiles, FileOpener, reading
-from unbroken.datasets.sources.formats.arrays import LABEL_WORDS
+from unbroken.datasets.sources.formats import parquet
+from unbroken.datasets.sources.formats.shard_format import block_bytes_for
+from unbroken.datasets.sources.formats.tensors import array_of, is_list
+from unbroken.datasets.sources.hold_out import ShardLayout
+from unbroken.datasets.sources.labels import LABEL_WORDS
 from unbroken.datasets.sources.pixels import check_values
-from unbroken.datasets.sources.splits import split_in_name, words_in
-from unbroken.errors import InputError
+from unbroken.datasets.sources.splits import folders_of, words_in
+from unbroken.errors import DamagedExampleError, InputError
 from unbroken.wording import listed
 
 COMPANIONS = ("README.md", "dataset_infos.json", "_SUCCESS", "_metadata")
-SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(-\w+)?\.parquet")  # as Hugging Face names them
+IMAGE_NAMES = ("image", "img")
 
-LFS_POINTER = b"version https://git-lfs"
 _BATCH_ROWS = 64
 _BATCH_VALUES = 2**24  # large images that are stored as lists come in smaller batches
-_BUFFER_BYTES = 2**20  # without a buffer, a whole row group is read at once
 
 
-def is_parquet(name: str) -> bool:
-    return name.lower().endswith((".parquet", ".pq"))
+class Target(NamedTuple):
+    """The column of the labels or captions."""
+
+    column: str | None
+    class_names: Sequence[str] = ()
 
 
-def has_images(files: DataFiles, name: str) -> bool:
-    with _opened(files, name) as file:
-        return any(_holds_images(field.type) for field in file.schema_arrow)
+def choose_target(
+    schema: pyarrow.Schema,
+    kinds: Mapping[str, str],
+    image: str,
+    options: ImageOptions,
+    where: str,
+    notes: list[str],
+) -> Target:
+    if options.captions:
+        texts = parquet.text_columns(schema) + [name for name in kinds if kinds[name] == TEXT]
+        return Target(caption_column(notes, texts, options.captions, where))
+    others = [name for name in schema.names if name != image]
+    if not options.labels or not (found := _label_columns(schema, others, options.labels, where)):
+        if options.labels and others:
+            notes.append(f"{where} has no column of labels. labels= can name {listed(others)}.")
+        return Target(None)
+    if len(found) > 1:
+        raise InputError(f"{where} has labels in {listed(found)}. Choose, as in labels={found[0]}.")
+    return Target(found[0], parquet.class_names_in(schema, found[0]))
 
 
-def text_rows(files: DataFiles, name: str) -> Iterator[dict[str, Any]]:
-    """Each row's values in the columns of text."""
-    with _opened(files, name) as file:
-        for batch in file.iter_batches(columns=text_columns(file.schema_arrow), use_threads=False):
-            yield from batch.to_pylist()
-
-
-def read(files: DataFiles, names: list[str], labels: bool | str) -> list[ExampleStream]:
-    groups = _splits(files, names)
-    where = files.show(groups[0][0])
-    with _opened(files, groups[0][0]) as file:
-        schema = file.schema_arrow
-        image = _image_column(schema, where)
-        label = label_column(schema, labels, image, where)
-        class_names = class_names_in(schema, label)
-    if labels and not label and (others := [name for name in schema.names if name != image]):
-        files.notes.append(f"{where} has no column of labels. labels= can name {listed(others)}.")
-    return [
-        ExampleStream.chain([_stream(files, name, image, label, class_names) for name in group])
-        for group in groups
+def _label_columns(
+    schema: pyarrow.Schema, names: list[str], labels: bool | str, where: str
+) -> list[str]:
+    if isinstance(labels, str):
+        if labels not in names:
+            raise InputError(f"{where} has no labels in {labels!r}. It has {listed(schema.names)}.")
+        return [labels]
+    return [name for name in names if name.lower() in ("label", "labels")] or [
+        name
+        for name in names
+        if LABEL_WORDS.intersection(words_in(name)) or parquet.class_names_in(schema, name)
     ]
 
 
-def read_captioned(files: DataFiles, names: list[str], captions: bool | str) -> list[ExampleStream]:
-    groups = _splits(files, names)
-    where = files.show(groups[0][0])
-    with _opened(files, groups[0][0]) as file:
-        image = _image_column(file.schema_arrow, where)
-        column = caption_column(files.notes, text_columns(file.schema_arrow), captions, where)
-    shards = ([_stream(files, name, image, column, []) for name in group] for group in groups)
-    return list(map(ExampleStream.chain, shards))
+@contextlib.contextmanager
+def opened(files: DataFiles, name: str) -> Iterator[ParquetFile]:
+    with reading(files.show(name)), files.open(name) as file:
+        yield parquet.opened(file)
 
 
-def _splits(files: DataFiles, names: list[str]) -> list[list[str]]:
-    groups = files.by_split(names if files.splits else _without_other_splits(files, names))
-    for group in groups:
-        if (shard := SHARD.fullmatch(group[0])) and len(group) < int(shard[2]):
-            files.notes.append(
-                f"Reading only {len(group):,} of the {int(shard[2]):,} shards of "
-                f"{files.show(shard[1])}."
-            )
-        folders = sorted({name.rpartition("/")[0] or "." for name in group})
+def has_images(files: DataFiles, name: str) -> bool:
+    with opened(files, name) as table:
+        return any(_may_hold_images(field.type) for field in table.schema_arrow)
+
+
+def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+    groups = files.by_split(names)
+    for folders in map(folders_of, groups):
         if len(folders) > 1 and not files.splits:
             raise InputError(
                 f"{files.root} has Parquet files in several folders ({listed(folders)}), which may "
                 "be versions of one set. Give one folder, or move the files together."
             )
-    return groups
+    where = files.show(groups[0][0])
+    with opened(files, groups[0][0]) as table:
+        schema, kinds = table.schema_arrow, parquet.kinds_of(table)
+    image = _image_column(schema, kinds, where)
+    if options.captions is True and parquet.text_columns(schema):
+        kinds = {}  # stored runs chose among those, whatever .txt files another column holds
+    target = choose_target(schema, kinds, image, options, where, files.notes)
+    decoder = Decoder(kinds if options.captions else {})  # a caption may be a .txt file's bytes
+
+    def stream(group: list[str]) -> ExampleStream:
+        stored_bytes = sum(map(files.size, group))
+        block_bytes = block_bytes_for(stored_bytes)
+        found = [_read_file(files, name, image, target, decoder, block_bytes) for name in group]
+        counts = np.array([count for _, own in found for count in own], np.int64)
+        whole = ExampleStream.chain([examples for examples, _ in found])
+        return whole._replace(shards=ShardLayout(stored_bytes, counts))
+
+    return list(map(stream, groups))
 
 
-def _without_other_splits(files: DataFiles, names: list[str]) -> list[str]:
-    """Leave out splits such as `extra` and `unlabeled`, which lie beside the training shards."""
-    other = [name for name in names if SHARD.fullmatch(name) and not split_in_name(name)]
-    if not other or "train" not in map(split_in_name, names):
-        return names
-    files.notes.append(f"These splits of {files.root} are left out: {listed(other)}.")
-    return sorted(set(names) - set(other))
-
-
-@contextlib.contextmanager
-def _opened(files: DataFiles, name: str) -> Iterator[pyarrow.parquet.ParquetFile]:
-    with reading(files.show(name)), files.open(name) as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise InputError(f"{files.show(name)} is only a Git LFS pointer. Run git lfs pull.")
-        yield pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-
-
-def is_list(kind: pyarrow.DataType) -> bool:
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-
-
-def _holds_images(kind: pyarrow.DataType) -> bool:
-    if types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0
+def _may_hold_images(kind: pyarrow.DataType) -> bool:
     if isinstance(kind, pyarrow.BaseExtensionType):
-        return isinstance(kind, pyarrow.FixedShapeTensorType) or _holds_images(kind.storage_type)
-    is_nested = is_list(kind) and is_list(kind.value_type)
-    return is_nested or kind in (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
+        return isinstance(kind, pyarrow.FixedShapeTensorType) or _may_hold_images(kind.storage_type)
+    return parquet.holds_files(kind) or (is_list(kind) and is_list(kind.value_type))
 
 
-def text_columns(schema: pyarrow.Schema) -> list[str]:
-    def is_text(kind: pyarrow.DataType) -> bool:
-        kind = kind.value_type if is_list(kind) or types.is_dictionary(kind) else kind
-        return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
-
-    return [field.name for field in schema if is_text(field.type)]
-
-
-def _image_column(schema: pyarrow.Schema, where: str) -> str:
-    found = [field.name for field in schema if _holds_images(field.type)]
-    found = [name for name in found if name.lower() in ("image", "img")] or found
+def _image_column(schema: pyarrow.Schema, kinds: Mapping[str, str], where: str) -> str:
+    found = [field.name for field in schema if _may_hold_images(field.type)]
+    found = [name for name in found if name.lower() in IMAGE_NAMES] or found
+    found = [name for name in found if kinds[name] == IMAGE] or found
     if len(found) > 1:
         raise InputError(f"{where} has images in {listed(found)}. Call the one to use 'image'.")
     if not found:
@@ -142,61 +134,46 @@ def _image_column(schema: pyarrow.Schema, where: str) -> str:
     return found[0]
 
 
-def label_column(schema: pyarrow.Schema, labels: bool | str, image: str, where: str) -> str | None:
-    others = [name for name in schema.names if name != image]
-    if isinstance(labels, str) and labels not in others:
-        raise InputError(f"{where} has no labels in {labels!r}. It has {listed(schema.names)}.")
-    if labels is not True:
-        return labels or None
-    found = [name for name in others if name.lower() in ("label", "labels")] or [
-        name for name in others if LABEL_WORDS & set(words_in(name)) or class_names_in(schema, name)
-    ]
-    if len(found) > 1:
-        raise InputError(f"{where} has labels in {listed(found)}. Choose, as in labels={found[0]}.")
-    return found[0] if found else None
-
-
-def class_names_in(schema: pyarrow.Schema, column: str | None) -> list[str]:
-    return list(map(str, feature_of(schema, column).get("names", [])))
-
-
-def feature_of(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
-    """What Hugging Face's `datasets` says about a column, if it wrote the file."""
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    feature = described.get("info", {}).get("features", {}).get(column)
-    return feature if isinstance(feature, dict) else {}
-
-
-def _stream(
-    files: DataFiles, name: str, image: str, label: str | None, class_names: list[str]
-) -> ExampleStream:
-    where, columns = files.show(name), [image, label] if label else [image]
-    with _opened(files, name) as file:
-        size, schema = file.metadata.num_rows, file.schema_arrow
-        if not set(columns) <= set(schema.names) or class_names_in(schema, label) != class_names:
+def _read_file(
+    files: DataFiles, name: str, image: str, target: Target, decoder: Decoder, block_bytes: int
+) -> tuple[ExampleStream, list[int]]:
+    """Its examples, and how many of them each of its blocks has."""
+    where, label = files.show(name), target.column
+    columns = [image, label] if label else [image]
+    with opened(files, name) as table:
+        metadata, schema = table.metadata, table.schema_arrow
+        has_classes = parquet.class_names_in(schema, label) == list(target.class_names)
+        if not (set(columns) <= set(schema.names) and has_classes):
             raise InputError(f"{where} has other columns or classes than the rest. Remove it.")
-        values_per_row = _values_per_row(file.metadata, image)
+        size, values_per_row = metadata.num_rows, _values_per_row(metadata, image)
+        blocks = parquet.blocks_of(metadata, files.size(name), block_bytes)
     check_values(values_per_row, where)
     batch_rows = min(max(_BATCH_VALUES // values_per_row, 1), _BATCH_ROWS)
 
     def examples() -> Iterator[Example]:
         rows = itertools.count()
-        with _opened(files, name) as file:
-            for batch in file.iter_batches(batch_rows, columns=columns, use_threads=False):
+        with opened(files, name) as table:
+            for batch in parquet.batches(table, batch_rows, columns):
                 values = batch[label].to_pylist() if label else [None] * len(batch)
-                for index, value in enumerate(values):
+                for pixels, value in zip(_images(batch[image]), values, strict=True):
                     row = f"{where} row {next(rows)}"
-                    with reading(row):
-                        pixels = _image(batch[image].slice(index, 1))
-                    yield Example(row, pixels, value)
+                    try:
+                        yield Example(row, _checked(pixels), decoder(label or "", value))
+                    except DamagedExampleError as error:
+                        raise InputError(
+                            f"Cannot read {row}: {error.reason}. Mend or remove it."
+                        ) from None
             if (count := next(rows)) != size:
                 raise ValueError(f"it declares {size:,} rows, and holds {count:,}")
 
-    return ExampleStream(size, examples, class_names)
+    return ExampleStream(size, examples, target.class_names), [span.examples for span in blocks]
 
 
-def _values_per_row(metadata: pyarrow.parquet.FileMetaData, column: str) -> int:
-    """On average, and at least 1. Compression has no bound, so counts only check one another."""
+def _values_per_row(metadata: FileMetaData, column: str) -> int:
+    """On average, and at least 1.
+
+    Compression has no bound, so the counts that a file declares can only be checked by each other.
+    """
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     if metadata.num_rows != (rows := sum(group.num_rows for group in groups)):
         raise ValueError(f"it declares {metadata.num_rows:,} rows, and holds {rows:,}")
@@ -208,22 +185,19 @@ def _values_per_row(metadata: pyarrow.parquet.FileMetaData, column: str) -> int:
     return max(values // max(rows, 1), 1)
 
 
-def _image(cell: pyarrow.Array) -> NDArray[Any] | FileOpener:
-    if cell.null_count:
-        raise ValueError("it has no image")
-    if isinstance(cell.type, pyarrow.FixedShapeTensorType):
-        return cell.to_numpy_ndarray()[0]
-    cell = getattr(cell, "storage", cell)
-    if not is_list(cell.type):
-        value = cell[0].as_py()
-        if (data := value["bytes"] if isinstance(value, dict) else value) is None:
-            raise ValueError("it has only the path of an image, and not its bytes")
-        return functools.partial(io.BytesIO, data)
-    shape = []
-    while is_list(cell.type):
-        lengths = cell.value_lengths().unique().to_pylist()
-        cell = cell.flatten()
-        if len(lengths) != 1 or cell.null_count:
-            raise ValueError("its image has gaps, or rows of unequal length")
-        shape += lengths
-    return cell.to_numpy(zero_copy_only=False).reshape(shape)
+def _images(column: pyarrow.Array) -> Iterator[Any]:
+    """Each row's file or pixels. A row that is null or no array is left as a Python value."""
+    holds_files = parquet.holds_files(getattr(column.type, "storage_type", column.type))
+    for row in range(len(column)):
+        pixels = None if holds_files else array_of(column.slice(row, 1))
+        yield column[row].as_py() if pixels is None else pixels
+
+
+def _checked(image: Any) -> NDArray[Any] | FileOpener:
+    if isinstance(image, np.ndarray):
+        return image
+    if image is None:
+        raise DamagedExampleError("it has no image")
+    if isinstance(image, list):
+        raise DamagedExampleError("its image has gaps, or rows of unequal length")
+    return functools.partial(io.BytesIO, file_content("image", image))

@@ -1,19 +1,30 @@
-"""What tar and Parquet shards have in common, to the index and the cache."""
+"""What a format must offer to be streamed, and the size of the blocks that it is cut into."""
 
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple, Protocol
 
 import pyarrow
 
+from unbroken.datasets.cache.entries import Record
+
+# Stored runs depend on these two. Small blocks mix better, and large ones take fewer requests.
+_BLOCK_SIZES = [2**power for power in range(17, 24)]  # 128 KiB to 8 MiB
+_LEAST_BLOCKS = 1024
+
+
+def block_bytes_for(total_bytes: float) -> int:
+    fitting = (size for size in _BLOCK_SIZES if size * _LEAST_BLOCKS <= total_bytes)
+    return max(fitting, default=_BLOCK_SIZES[0])
+
 
 class BlockSpan(NamedTuple):
-    """Consecutive examples of a shard, and the bytes that hold them."""
+    """Where a block lies in its shard."""
 
     start: int
     stop: int
     examples: int
     first_group: int  # a Parquet block's first row group
-    checksum: bytes  # of those bytes, and then of the footer if they do not include it
+    checksum: bytes = b""  # of those bytes, and then of the footer if they do not include it
 
 
 class Description(NamedTuple):
@@ -26,14 +37,7 @@ class Description(NamedTuple):
     largest_cls: int = -1  # of a tar's .cls files
 
 
-class Record(NamedTuple):
-    """A few examples as the cache holds them, which can be read without the rest of the block."""
-
-    content: bytes
-    examples: int
-
-
-class Format(Protocol):
+class ShardFormat(Protocol):
     """A module with these functions. They raise ValueError where a shard is not sound."""
 
     def scan(
@@ -44,9 +48,9 @@ class Format(Protocol):
     def records(
         self, span: BlockSpan, content: bytes, footer: bytes, size: int
     ) -> Iterable[Record]:
-        """A block's examples, from its bytes. `size` is the shard's."""
+        """A block as the cache holds it, with a row for each example. `size` is the shard's."""
 
-    def stored_values(self, record: bytes, row: int) -> dict[str, Any]:
+    def stored_values(self, record: bytes, place: int) -> dict[str, Any]:
         """One example of a record, with its files still encoded."""
 
     def column(self, file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:

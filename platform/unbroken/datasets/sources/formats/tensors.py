@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow
 import torch
+from numpy.typing import NDArray
 from pyarrow import types
 from torch import Tensor
 
-from unbroken.datasets.sources.formats.parquet_images import is_list
-
 _BFLOAT16 = {b"torch_dtype": b"bfloat16"}  # which Parquet lacks. float32 holds it exactly.
+
+
+def is_list(kind: pyarrow.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
 def tensor_column(name: str, tensors: Sequence[Tensor]) -> tuple[pyarrow.Field, pyarrow.Array]:
@@ -34,10 +37,10 @@ def is_tensor_column(field: pyarrow.Field) -> bool:
     return is_numeric and (kind is not outer or field.metadata == _BFLOAT16)
 
 
-def tensor_of(field: pyarrow.Field, cell: pyarrow.Array) -> Tensor | None:
+def array_of(cell: pyarrow.Array) -> NDArray[Any] | None:
     """The one value in `cell`, or None if it has gaps or rows of unequal length."""
     if isinstance(cell.type, pyarrow.FixedShapeTensorType):
-        return None if cell.null_count else torch.tensor(cell.to_numpy_ndarray()[0])
+        return None if cell.null_count else cell.to_numpy_ndarray()[0]
     values: Any = getattr(cell, "storage", cell)
     shape = []
     while is_list(values.type):
@@ -46,7 +49,11 @@ def tensor_of(field: pyarrow.Field, cell: pyarrow.Array) -> Tensor | None:
             return None
         shape.append(lengths.pop() if lengths else 0)
         values = values.flatten()
-    if values.null_count:
+    return None if values.null_count else values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def tensor_of(field: pyarrow.Field, cell: pyarrow.Array) -> Tensor | None:
+    if (array := array_of(cell)) is None:
         return None
-    tensor = torch.tensor(values.to_numpy(zero_copy_only=False)).view(shape)
+    tensor = torch.tensor(array)
     return tensor.bfloat16() if field.metadata == _BFLOAT16 else tensor

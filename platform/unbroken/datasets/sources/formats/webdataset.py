@@ -14,21 +14,22 @@ from typing import IO, Any, NamedTuple
 import pyarrow
 import xxhash
 
+from unbroken.datasets.cache.entries import Record
 from unbroken.datasets.sources.fields import KEY, kind_by_name
 from unbroken.datasets.sources.files import is_gzip
-from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description, Record
+from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description
 
 _UNIT = 512  # a header's size, and what a file's content is padded to
 _END = bytes(_UNIT)
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", ord("S")
 _LONG_NAME, _PAX = ord("L"), ord("x")
-_READ_BYTES = 2**24  # a header may declare more than there is
+_READ_BYTES = 2**24  # at a time, since a header may declare more than there is
 
 
 class _Member(NamedTuple):
     name: str
     content: bytes
-    stored: list[bytes]  # all bytes since the file before, with this one's padding
+    stored: list[bytes]  # the tar's bytes from the end of the previous member to the end of this
 
 
 class _Example(NamedTuple):
@@ -70,10 +71,10 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
 
 def records(span: BlockSpan, content: bytes, footer: bytes, size: int) -> Iterable[Record]:
     for key, files, _ in _examples(_unpacked(io.BytesIO(content)), is_whole=False):
-        yield Record(marshal.dumps({KEY: key, **files}), 1)
+        yield Record(marshal.dumps({KEY: key, **files}))
 
 
-def stored_values(record: bytes, row: int) -> dict[str, Any]:
+def stored_values(record: bytes, place: int) -> dict[str, Any]:
     return marshal.loads(record)  # written just above, and checked against its checksum
 
 
@@ -116,7 +117,7 @@ def _files(file: IO[bytes], is_whole: bool) -> Iterator[_Member]:
             return
         if len(header) < _UNIT:
             raise ValueError("it is cut short, or is no tar")
-        if is_whole:  # a block's bytes are known by their checksum
+        if is_whole:  # a block has been compared with its own checksum already
             _check(header)
         kind = header[156]
         size = int(extended[b"size"]) if b"size" in extended else _number(header[124:136])

@@ -13,20 +13,22 @@ import pyarrow
 import pyarrow.parquet
 import xxhash
 
-from unbroken.datasets.cache.blocks import Found, entry_of, find, node_cache
-from unbroken.datasets.cache.index import Index, block_bytes_for, format_of
+from unbroken.datasets.cache.blocks import FETCHING_THREADS, MOST_BYTES_UNDER_WAY, node_cache
+from unbroken.datasets.cache.entries import Found, entry_parts, find
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import digest, groups_of
-from unbroken.datasets.prefetch import MOST_BYTES_UNDER_WAY, THREADS
 from unbroken.datasets.sources.fields import KEY
-from unbroken.datasets.sources.formats.shard_format import BlockSpan
+from unbroken.datasets.sources.formats.detection import shard_format
+from unbroken.datasets.sources.formats.shard_format import BlockSpan, block_bytes_for
+from unbroken.datasets.sources.hold_out import ShardLayout
+from unbroken.datasets.sources.shard_index import Index
 from unbroken.errors import InputError
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder, Stamp
 from unbroken.storage.location import Location
 from unbroken.wording import printable
 
-_FORMAT = 1  # increase this whenever the same block would make another cache entry
+_FORMAT = 2  # increase this whenever the same block would make another cache entry
 RETRY_WAITS = (0.5, 2.0, 10.0)  # seconds, on top of the retries of each request to a bucket
 
 
@@ -40,12 +42,12 @@ class ShardStore:
     def __init__(self, folder: Folder, stamps: Mapping[str, Stamp]) -> None:
         self._location = folder.location
         self._block_bytes = block_bytes_for(sum(stamp[0] for stamp in stamps.values()))
-        entries = Index(folder, self._block_bytes).entries(stamps).values()
+        shards = Index(folder, self._block_bytes).shards(stamps).values()
         self.names = list(stamps)
-        self._sizes = np.array([entry.stamp[0] for entry in entries])
-        self._footers = np.array([entry.description.footer for entry in entries])
-        self._blocks = np.concatenate([entry.blocks for entry in entries])
-        self._shard_ends = np.cumsum([len(entry.blocks) for entry in entries])
+        self._sizes = np.array([shard.stamp[0] for shard in shards])
+        self._footers = np.array([shard.description.footer for shard in shards])
+        self._blocks = np.concatenate([shard.blocks for shard in shards])
+        self._shard_ends = np.cumsum([len(shard.blocks) for shard in shards])
         self.counts: Indices = self._blocks["examples"].copy()
         self._ends = self.counts.cumsum()
         self.size = int(self.counts.sum())
@@ -53,12 +55,12 @@ class ShardStore:
 
         self.kinds: dict[str, str] = {}
         self.field_counts: dict[str, int] = {}
-        for description in (entry.description for entry in entries if len(entry.blocks)):
+        for description in (shard.description for shard in shards if len(shard.blocks)):
             for field, count in description.counts.items():
                 self.kinds.setdefault(field, description.kinds[field])
                 self.field_counts[field] = self.field_counts.get(field, 0) + count
-        self.class_names = {tuple(e.description.class_names.items()) for e in entries}
-        self.largest_cls = max(entry.description.largest_cls for entry in entries)
+        self.class_names = {tuple(shard.description.class_names.items()) for shard in shards}
+        self.largest_cls = max(shard.description.largest_cls for shard in shards)
 
     @property
     def folder(self) -> Folder:
@@ -67,6 +69,10 @@ class ShardStore:
     @property
     def index(self) -> Index:
         return Index(self.folder, self._block_bytes)
+
+    @property
+    def layout(self) -> ShardLayout:
+        return ShardLayout(int(self._sizes.sum()), self.counts)
 
     def block(self, number: int) -> "StoredBlock":
         return StoredBlock(self, number)
@@ -81,7 +87,8 @@ class ShardStore:
             places = np.array(lacking)
             wanted = [(number, places[own]) for number, own in groups_of(numbers[places])]
             largest = max(self.block(number).size for number, _ in wanted)
-            with ThreadPoolExecutor(min(MOST_BYTES_UNDER_WAY // largest + 2, THREADS)) as pool:
+            threads = min(MOST_BYTES_UNDER_WAY // largest + 2, FETCHING_THREADS)
+            with ThreadPoolExecutor(threads) as pool:
                 fetched = pool.map(lambda w: self._fetch(w[0], rows[w[1]].tolist()), wanted)
                 for (_, own), records in zip(wanted, fetched, strict=True):
                     for place, record in zip(own.tolist(), records, strict=True):
@@ -89,10 +96,10 @@ class ShardStore:
         return found  # type: ignore[return-value]
 
     def stored_values(self, found: Found) -> dict[str, Any]:
-        return format_of(self.names[0]).stored_values(*found)
+        return shard_format(self.names[0]).stored_values(*found)
 
     def describe(self, index: int, values: Mapping[str, Any]) -> str:
-        """An example's shard, with its key or row. The shards may move, so not their folder."""
+        """An example's key or row, and its shard. Not the folder, since the shards may move."""
         shard = self._shard_of(int(self._ends.searchsorted(index, "right")))
         first_block = self._shard_ends[shard - 1] if shard else 0
         row = index - (self._ends[first_block - 1] if first_block else 0)
@@ -103,7 +110,7 @@ class ShardStore:
 
         def read(name: str) -> list[pyarrow.Table]:
             with index.opened(name) as file:
-                return [pyarrow.table({"value": a}) for a in format_of(name).column(file, field)]
+                return [pyarrow.table({"value": a}) for a in shard_format(name).column(file, field)]
 
         def make() -> bytes:
             parts = index.read_each(f"Reading {field}", self.names, read)
@@ -148,7 +155,8 @@ class ShardStore:
                 checksum = xxhash.xxh3_128(content)
                 checksum.update(footer)
                 if checksum.digest() == span.checksum:
-                    return entry_of(format_of(name).records(span, content, footer, size))
+                    records = shard_format(name).records(span, content, footer, size)
+                    return b"".join(entry_parts(records))
                 if wait != RETRY_WAITS[0]:  # the first time, a transfer may have garbled it
                     break
             time.sleep(wait or 0)

@@ -1,9 +1,9 @@
 """The index: where each shard's blocks lie, and their checksums. Building it reads every byte once.
 
 It is kept on each node, and beside the shards if their folder can be written, so that other nodes
-need not read them all again. A shard's entry counts only while its name, size and times are the
-same. Each entry is saved as soon as it is made, as a piece. So a build goes on after a kill, and
-nodes that build at the same time share the work.
+need not read them all again. What it says of a shard counts only while that has the same name,
+size and times. Each shard's part is saved in pieces/ as soon as it is made. So a build goes on
+after a kill, and nodes that build at the same time share the work.
 """
 
 import contextlib
@@ -20,12 +20,12 @@ from typing import IO, NamedTuple, TypeVar
 import numpy as np
 import pyarrow
 
-from unbroken.datasets.cache.folder import VARIABLE, alone_in, cache_root
+from unbroken.datasets.cache.folder import INDEXES, alone_in, cache_root, using_cache
 from unbroken.datasets.order.arrangement import digest
-from unbroken.datasets.sources.formats import parquet, webdataset
-from unbroken.datasets.sources.formats.shard_format import Description, Format
+from unbroken.datasets.sources.formats.detection import shard_format
+from unbroken.datasets.sources.formats.shard_format import Description
 from unbroken.datasets.sources.listing import is_tar
-from unbroken.errors import InputError, os_errors_as_input
+from unbroken.errors import InputError
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
@@ -34,46 +34,32 @@ from unbroken.wording import printable, shortened
 T = TypeVar("T")
 
 BESIDE_THE_SHARDS = ".unbroken-index"
-ON_THE_NODE = "unbroken-indexes"
 THREADS = 16  # they mostly wait for the storage
 BLOCK = np.dtype(
     [(name, "<i8") for name in ("start", "stop", "examples", "first_group")] + [("checksum", "V16")]
 )
 
-# Stored runs depend on these two. Small blocks mix better, and large ones take fewer requests.
-_BLOCK_SIZES = [2**power for power in range(17, 24)]  # 128 KiB to 8 MiB
-_LEAST_BLOCKS = 1024
-
-_FORMAT = 1  # increase this whenever the same shard would get another entry
+_FORMAT = 1  # increase this whenever the same shard would be indexed differently
 _READ_BYTES = 2**23
 _MOST_ERRORS = 10
 
 
-class Entry(NamedTuple):
+class IndexedShard(NamedTuple):
     stamp: Stamp
     description: Description
     blocks: np.ndarray  # of BLOCK
 
 
-def format_of(name: str) -> Format:
-    return webdataset if is_tar(name) else parquet
-
-
-def block_bytes_for(total_bytes: float) -> int:
-    fitting = (size for size in _BLOCK_SIZES if size * _LEAST_BLOCKS <= total_bytes)
-    return max(fitting, default=_BLOCK_SIZES[0])
-
-
 class Index:
     def __init__(self, shards: Folder, block_bytes: int) -> None:
         self._shards, self._block_bytes = shards, block_bytes
-        self._node = DiskFolder(cache_root() / ON_THE_NODE / digest(shards.uri("")))
+        self._node = DiskFolder(cache_root() / INDEXES / digest(shards.uri("")))
         self._shared: Folder = shards.child(BESIDE_THE_SHARDS)
         self._may_share = True
         self._name = f"{_FORMAT}-{block_bytes}.zip"
 
-    def entries(self, stamps: Mapping[str, Stamp]) -> dict[str, Entry]:
-        """Those of these shards, which are read now if they are new or have changed."""
+    def shards(self, stamps: Mapping[str, Stamp]) -> dict[str, IndexedShard]:
+        """Shards that are new or have changed are read now."""
         known = _current(self._read(self._node, self._name), stamps)
         if not known.keys() >= stamps.keys():
             with self._alone_on_the_node():
@@ -88,7 +74,7 @@ class Index:
                     place.write(self._name, _encoded(known))
 
     def kept(self, name: str, make: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
-        """Something else that takes a pass over the shards, kept as the index is."""
+        """Another result of a pass over all shards, such as a column. It is kept like the index."""
 
         def stored(place: Folder) -> tuple[bytes, T] | None:
             with contextlib.suppress(OSError, ValueError):
@@ -143,7 +129,7 @@ class Index:
             reason = printable(shortened(error, 300)).rstrip(".")
             raise InputError(f"Cannot read {where}: {reason}. Mend or remove it.") from None
 
-    def _completed(self, stamps: Mapping[str, Stamp]) -> dict[str, Entry]:
+    def _completed(self, stamps: Mapping[str, Stamp]) -> dict[str, IndexedShard]:
         known = _current(self._read(self._node, self._name), stamps)
         if known.keys() >= stamps.keys():  # another process of this node has done it
             return known
@@ -180,24 +166,24 @@ class Index:
                     place.delete_folder("pieces")
         return known
 
-    def _scan(self, shard: str, stamp: Stamp) -> Entry:
+    def _scan(self, shard: str, stamp: Stamp) -> IndexedShard:
         with self.opened(shard) as file:
-            description, spans = format_of(shard).scan(file, stamp[0], self._block_bytes)
-        return Entry(stamp, description, np.array(spans, BLOCK))
+            description, spans = shard_format(shard).scan(file, stamp[0], self._block_bytes)
+        return IndexedShard(stamp, description, np.array(spans, BLOCK))
 
     def _shared_stamp(self) -> Stamp | None:
         with contextlib.suppress(OSError):
             return self._shared.stamp(self._name)
         return None
 
-    def _read(self, place: Folder, name: str) -> dict[str, Entry]:
+    def _read(self, place: Folder, name: str) -> dict[str, IndexedShard]:
         """Nothing if the file is absent or damaged. A zip has checksums."""
         with contextlib.suppress(OSError, ValueError, LookupError, EOFError, *_ZIP_ERRORS):
             return _decoded(place.read(name))
         return {}
 
     def _keep(self, name: str, content: bytes) -> None:
-        with os_errors_as_input(_NO_CACHE.format(cache_root())):
+        with using_cache():
             self._node.write(name, content)
 
     def _share(self, name: str, content: bytes) -> bool:
@@ -208,38 +194,36 @@ class Index:
                 self._may_share = False
         return self._may_share
 
-    @contextlib.contextmanager
-    def _alone_on_the_node(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with os_errors_as_input(_NO_CACHE.format(cache_root())):
-                where = self._shards.location.without_query()
-                stack.enter_context(alone_in(self._node, f"read {where}"))
-            yield
+    def _alone_on_the_node(self) -> contextlib.AbstractContextManager[bool]:
+        return alone_in(self._node, f"read {self._shards.location.without_query()}")
 
 
-_NO_CACHE = f"Cannot keep the index in {{}}, the folder that {VARIABLE} chooses"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError)
 
 
-def _current(entries: dict[str, Entry], stamps: Mapping[str, Stamp]) -> dict[str, Entry]:
-    """Keeps the entries of other shards too, which another pattern or split may want."""
-    return {name: e for name, e in entries.items() if stamps.get(name, e.stamp) == e.stamp}
+def _current(
+    indexed: dict[str, IndexedShard], stamps: Mapping[str, Stamp]
+) -> dict[str, IndexedShard]:
+    """Drops the shards that have changed. Unlisted ones stay, for another pattern or split."""
+    return {name: e for name, e in indexed.items() if stamps.get(name, e.stamp) == e.stamp}
 
 
-def _encoded(entries: Mapping[str, Entry]) -> bytes:
-    shards = [(name, e.stamp, e.description, len(e.blocks)) for name, e in entries.items()]
-    blocks = np.concatenate([np.empty(0, BLOCK), *(entry.blocks for entry in entries.values())])
+def _encoded(indexed: Mapping[str, IndexedShard]) -> bytes:
+    shards = [(name, e.stamp, e.description, len(e.blocks)) for name, e in indexed.items()]
+    blocks = np.concatenate([np.empty(0, BLOCK), *(own.blocks for own in indexed.values())])
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("shards.json", json.dumps(shards), zipfile.ZIP_DEFLATED)
         archive.writestr("blocks", blocks.tobytes())
     return content.getvalue()
 
 
-def _decoded(content: bytes) -> dict[str, Entry]:
+def _decoded(content: bytes) -> dict[str, IndexedShard]:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         shards, blocks = json.loads(archive.read("shards.json")), archive.read("blocks")
-    table, entries, start = np.frombuffer(blocks, BLOCK), {}, 0
+    table, indexed, start = np.frombuffer(blocks, BLOCK), {}, 0
     for name, stamp, description, count in shards:
-        entries[name] = Entry(tuple(stamp), Description(*description), table[start : start + count])
+        indexed[name] = IndexedShard(
+            tuple(stamp), Description(*description), table[start : start + count]
+        )
         start += count
-    return entries
+    return indexed
