@@ -32,7 +32,7 @@ def test_frechet_is_exact_with_fewer_vectors_than_features():
 
 
 def test_coverage_agrees_with_a_neighbour_search(monkeypatch):
-    monkeypatch.setattr(sample_scores, "_BLOCK_VALUES", 1000)
+    monkeypatch.setattr(sample_scores, "_CHUNK_VALUES", 1000)
     points, centres = cloud(90, 4, seed=0, shift=1), cloud(70, 4, seed=1)
     radii = NearestNeighbors(n_neighbors=3).fit(centres).kneighbors()[0][:, -1]
     gaps = np.linalg.norm(points.numpy()[:, None] - centres.numpy(), axis=2)

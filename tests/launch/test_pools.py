@@ -1,5 +1,6 @@
 """Sampling and scoring are tasks for a launcher's pool, so its form changes no result."""
 
+import contextlib
 import shutil
 
 import numpy as np
@@ -9,8 +10,19 @@ import unbroken
 from tests.support.processes import Process
 from tests.support.runs import AWKWARD, train
 from unbroken.api import sampling, scoring
+from unbroken.launch.launcher import launcher_for
 from unbroken.launch.on_ray.connection import connect
 from unbroken.launch.options import LaunchOptions, WorkerRange
+
+
+def test_a_task_that_runs_out_of_an_iterator_fails_and_does_not_end_the_results_early():
+    def start(_device, _report):
+        return contextlib.nullcontext(lambda task: next(iter(task)))
+
+    with launcher_for(LaunchOptions(local=True)).pool(start, print, None, 1) as map_tasks:
+        assert list(map_tasks(["a", "b"])) == ["a", "b"]
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            list(map_tasks(["a", "", "b"]))
 
 
 def results():

@@ -22,8 +22,10 @@ from unbroken.samples.returned import are_images, as_uint8, describe
 from unbroken.settings import limits
 
 NEIGHBOURS = 3
-_TRIED = 64  # real images that are tried at the start, if some may be damaged or of other sizes
-_BLOCK_VALUES = 2**24  # how many pairwise distances are in memory at a time
+_IMAGES_TRIED = (
+    64  # real images that are tried at the start, if some may be damaged or of other sizes
+)
+_CHUNK_VALUES = 2**24  # how many pairwise distances are in memory at a time
 
 # Takes a progress bar's title, a function of a batch's number and the batches. See evaluator.py.
 MapBatches = Callable[[str, Callable[[int], Any], list[range]], list[Any]]
@@ -42,7 +44,7 @@ class SampleScorer:
         seed_generators(settings.val_seed, "features")
         self.features = load_features(features, setup.device)
         may_differ = setup.data.train.arrangement.key_names or settings.skip_damaged
-        images = self._real_images(range(min(self.real_count, _TRIED) if may_differ else 2))
+        images = self._real_images(range(min(self.real_count, _IMAGES_TRIED) if may_differ else 2))
         self._shape = images.shape[1:]
         self.features(as_uint8(images))
 
@@ -135,15 +137,15 @@ def covered_share(points: Tensor, centres: Tensor) -> float:
     it is recall (Kynkäänniemi et al. 2019).
     """
     points, centres = points.double(), centres.double()
-    nearest = (block.topk(NEIGHBOURS + 1, largest=False) for block in _distances(centres, centres))
-    radii = torch.cat([block.values[:, -1] for block in nearest])  # topk includes the centre itself
-    inside = sum(int((block <= radii).any(1).sum()) for block in _distances(points, centres))
+    nearest = (chunk.topk(NEIGHBOURS + 1, largest=False) for chunk in _distances(centres, centres))
+    radii = torch.cat([chunk.values[:, -1] for chunk in nearest])  # topk includes the centre itself
+    inside = sum(int((chunk <= radii).any(1).sum()) for chunk in _distances(points, centres))
     return inside / len(points)
 
 
 def _distances(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
-    for block in rows.split(math.ceil(_BLOCK_VALUES / len(columns))):
-        yield torch.cdist(block, columns)
+    for chunk in rows.split(math.ceil(_CHUNK_VALUES / len(columns))):
+        yield torch.cdist(chunk, columns)
 
 
 def compare(samples: Tensor, real: Tensor) -> dict[str, float]:

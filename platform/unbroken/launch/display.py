@@ -33,7 +33,7 @@ class Display:
         self._lock = threading.Lock()
         self._max_steps = 0
         # The first two steps reported, with their times. The rate counts from the second, since
-        # the trial validation and preview come after the first, and can take minutes.
+        # a validation and a preview are rehearsed after the first, which can take minutes.
         self._first_reports: list[tuple[int, float]] = []
         self._next_draw = 0.0
         self._bar_is_drawn = False

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from unbroken.launch.local import LocalLauncher
-from unbroken.launch.on_ray.launcher import RayLauncher
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.tasks import MapTasks, StartWorker
@@ -48,7 +47,11 @@ class Launcher(Protocol):
 
 def launcher_for(options: LaunchOptions, keeps_workers: bool = False) -> Launcher:
     """If it `keeps_workers`, a group on Ray waits for the next job instead of ending."""
-    return LocalLauncher(options) if options.local else RayLauncher(options, keeps_workers)
+    if options.local:
+        return LocalLauncher(options)
+    from unbroken.launch.on_ray.launcher import RayLauncher  # local work starts sooner without it
+
+    return RayLauncher(options, keeps_workers)
 
 
 def run_as_driver(
@@ -57,7 +60,7 @@ def run_as_driver(
     run_dir: Folder | None,
     report: EventSink,
 ) -> T:
-    """Call `command` with a launcher, and the most workers that it is known to have.
+    """Call `command` with a launcher, and with the most workers that were asked for, or 1.
 
     Under torchrun every process calls this. Only rank 0 calls `command`, and the others work for
     it, and then return its result or raise its error.

@@ -208,7 +208,7 @@ def _plan_existing_run(
     mends = record.is_rebuilt or not record.settings.keys() <= in_config.keys()
     with using_storage(folder):
         changes += _unrecorded_changes(run, newest, record, config) if newest else []
-        # Otherwise workers start, and the one that rewinds the logs examines them.
+        # A finished run starts no worker, so its logs are examined here.
         if newest and is_last(newest, config) and not (mends or changes or point.rolls_back):
             of_log, of_table = examine_logs(run)
             mends = bool(of_table)
@@ -247,7 +247,7 @@ def _refusal_advice(refused: list[Change], config: Config, step: int) -> list[st
 def _unrecorded_changes(
     run: RunReader, newest: Manifest, record: RunRecord, config: Config
 ) -> list[Change]:
-    """What a launch put in run.json, and then ended before an attempt could record it."""
+    """Changes that an earlier command wrote to run.json, but died before an attempt noted them."""
     saved = newest.run_details.settings
     changes = [
         Change(key, saved[key], new)

@@ -77,7 +77,7 @@ def find_resume_point(
     planned = stored if record.planned_changes is None else record.planned_changes
     if (entries := config.values()[key] or {}) != stored:
         planned = entries
-    if from_step is not None:  # what --change added since then belongs to the steps that go
+    if from_step is not None:  # drop what --change has added since that step
         later = {at: values for at, values in planned.items() if int(at) >= from_step}
         entries = {at: values for at, values in entries.items() if int(at) < from_step} | later
     elif newest:
@@ -100,7 +100,7 @@ def find_resume_point(
 
 
 def _with_entry(config: Config, entries: Entries, step: int, entry: Mapping[str, Any]) -> Entries:
-    """With those values of `entry` that do not hold at `step` anyway."""
+    """Add `entry` at `step`, without the values that already hold there."""
     given = {config.key("changes"): entries}
     before = resolve(type(config.options), config.values(), given).at(step).values()
     own = entries.get(str(step), {})
@@ -122,7 +122,7 @@ def _decay_to_undo(
 
 
 def _checkpoint_at(run: RunReader, record: RunRecord, step: int) -> Manifest | None:
-    """None for step 0 of a run that its seed builds."""
+    """None for step 0 of a run without --init-from, which is built again from its seed."""
     steps = run.checkpoints.steps()
     if step in steps:
         try:

@@ -86,7 +86,7 @@ def _let_sigterm_end_forks() -> None:
     def in_child() -> None:
         if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopFlag):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)  # through which the parent would take our signals for its own
+        signal.set_wakeup_fd(-1)  # or the parent would take the child's signals for its own
         release_sigterm()
 
     os.register_at_fork(

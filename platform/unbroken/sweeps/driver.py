@@ -82,8 +82,8 @@ def run_trials(
                     manager.on_saved(number, message.step)
             if ended:
                 break
-            for number, presence in mail.presences.items():
-                roster.note(number, presence)
+            for number, heartbeat in mail.heartbeats.items():
+                roster.note(number, heartbeat)
             # A trial watches its own progress, but cannot notice that its process is frozen.
             if restarts and (frozen := roster.find_frozen(is_stopping=bool(stop))):
                 display(Warned(f"Trial {frozen.sender} {frozen.symptom} It is killed."))

@@ -26,7 +26,7 @@ import torch
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.launch.on_ray import private
-from unbroken.launch.on_ray.shipping import our_packages, py_modules, stage
+from unbroken.launch.on_ray.shipping import copy_files, our_packages, py_modules
 from unbroken.launch.signals import STOP_SIGNALS, StopFlag
 from unbroken.monitoring.events import EventSink, Info
 from unbroken.runtime.imports import import_quickly
@@ -201,7 +201,7 @@ def submit(address: str, arguments: list[str], files: Mapping[Path, Path]) -> in
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     # The client would let RAY_ADDRESS win over the address that it is given.
     with tempfile.TemporaryDirectory() as staging, environment({"RAY_ADDRESS": address}):
-        stage(files, Path(staging))
+        copy_files(files, Path(staging))
         grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)}
         code = {"py_modules": our_packages(), "working_dir": staging, "env_vars": grace}
         try:

@@ -11,7 +11,7 @@ from unbroken.launch.on_ray.capacity import Capacity, Resources
 from unbroken.launch.on_ray.placement import Placement, place_workers
 from unbroken.launch.on_ray.relay import Failure, Mail, Message, Restarting
 from unbroken.launch.on_ray.supervisor import Supervisor
-from unbroken.launch.on_ray.trainer import TEARDOWN_SECONDS, GroupRequest, Trainer
+from unbroken.launch.on_ray.trainer import TEARDOWN_SECONDS, BackgroundTrainer, GroupRequest
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.watchdog.stalls import Hang
 from unbroken.monitoring.events import (
@@ -49,7 +49,7 @@ class JobDriver:
 
     function: TrainingFunction
     job: Job
-    trainer: Trainer
+    trainer: BackgroundTrainer
     placement: Placement
     resources: Resources
     supervisor: Supervisor
@@ -57,8 +57,8 @@ class JobDriver:
     stop_flag: StopFlag
     training: bool = False
     next_notice: float = 0.0
-    hang: Hang | None = None  # that is the cause of the coming restart
-    leaves_a_node: bool = False
+    hang: Hang | None = None  # if the supervisor has killed a worker, and the restart is to come
+    must_leave_a_node: bool = False
     has_restarted: bool = False
 
     def run(self, max_failures: int) -> Outcome:
@@ -69,9 +69,13 @@ class JobDriver:
                 self._say_why_waiting(Capacity.why_waiting)
             trainer.submit(self.function, self.job, request)
             outcome = self._watch(trainer.fitted, trainer.relay)
-            is_clean = outcome.status != "stopped" or outcome.reason == AT_STEP.reason
+            has_ended_as_planned = outcome.status != "stopped" or outcome.reason == AT_STEP.reason
             # After a restart, the next job would not have all of its max_failures.
-            if keeps_workers := trainer.keeps_workers and is_clean and not self.has_restarted:
+            if (
+                keeps_workers := trainer.keeps_workers
+                and has_ended_as_planned
+                and not self.has_restarted
+            ):
                 trainer.withdraw_job()
             return outcome
         finally:
@@ -99,10 +103,10 @@ class JobDriver:
 
     def _collect(self, relay: Any) -> list[tuple[int, Message]]:
         mail = collect_mail(
-            relay, self.stop_flag() or (FAULTY_NODE if self.leaves_a_node else None)
+            relay, self.stop_flag() or (FAULTY_NODE if self.must_leave_a_node else None)
         )
-        for rank, presence in mail.presences.items():
-            self.supervisor.note(rank, presence)
+        for rank, heartbeat in mail.heartbeats.items():
+            self.supervisor.note(rank, heartbeat)
         return mail.messages
 
     def _end(self, last: Outcome | Failure, fitted: Future[Any], relay: Any) -> Outcome:
@@ -116,7 +120,7 @@ class JobDriver:
         return last
 
     def _wait_for_survivors(self, fitted: Future[Any], relay: Any) -> None:
-        """One may be saving the last step. The controller's `on_shutdown` limits their time."""
+        """A surviving worker may be saving. The controller's `on_shutdown` limits its time."""
         while self.supervisor.has_survivors() and not wait([fitted], COLLECT_SECONDS).done:
             self._collect(relay)
 
@@ -140,7 +144,7 @@ class JobDriver:
                 self.report(message)
                 run, workers = RunReader(self.job.location), self.placement.workers
                 better = place_workers(run, workers, self.resources, ignore)
-                self.leaves_a_node = bool(better.avoided - self.placement.avoided)
+                self.must_leave_a_node = bool(better.avoided - self.placement.avoided)
             case _:
                 self.training = self.training or isinstance(message, Started)
                 self.report(message)

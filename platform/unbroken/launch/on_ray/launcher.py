@@ -15,7 +15,7 @@ from unbroken.launch.on_ray.driver import JobDriver
 from unbroken.launch.on_ray.placement import place_workers
 from unbroken.launch.on_ray.pool import ActorPool
 from unbroken.launch.on_ray.supervisor import Supervisor
-from unbroken.launch.on_ray.trainer import Trainer
+from unbroken.launch.on_ray.trainer import BackgroundTrainer
 from unbroken.launch.options import LaunchOptions, WorkerRange
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.tasks import MapTasks, StartWorker
@@ -30,7 +30,7 @@ from unbroken.worker.job import Job, TrainingFunction
 class RayLauncher:
     def __init__(self, options: LaunchOptions, keeps_workers: bool = False) -> None:
         self.options = options
-        self._trainer = Trainer(keeps_workers)
+        self._trainer = BackgroundTrainer(keeps_workers)
 
     def train(
         self,

@@ -41,7 +41,7 @@ class Restarting:
 
 
 @dataclass(frozen=True)
-class Presence:
+class Heartbeat:
     """Comes with every post, as a sign of life."""
 
     node: str  # for people
@@ -62,24 +62,24 @@ def node_name(hostname: str, node_id: str) -> str:
 
 class Mail(NamedTuple):
     messages: list[tuple[int, Message]]  # with their senders
-    presences: dict[int, Presence]
+    heartbeats: dict[int, Heartbeat]
 
 
 class Relay:
     def __init__(self) -> None:
         self._messages: list[tuple[int, Message]] = []
-        self._presences: dict[int, Presence] = {}  # only the newest of each sender
+        self._heartbeats: dict[int, Heartbeat] = {}  # only the newest of each sender
         self._stop: Stop | None = None
         self._last_step: int | None = None
         self._orders: dict[object, Any] = {}
 
     def post(
-        self, sender: int, messages: list[Message], presence: Presence | None = None
+        self, sender: int, messages: list[Message], heartbeat: Heartbeat | None = None
     ) -> Stop | None:
         """Called by a worker or a trial. Stores its messages, and returns any stop request."""
         self._messages += [(sender, message) for message in messages]
-        if presence:
-            self._presences[sender] = presence
+        if heartbeat:
+            self._heartbeats[sender] = heartbeat
         for message in messages:
             if isinstance(message, Started | Stepped):
                 self._last_step = message.step
@@ -100,8 +100,8 @@ class Relay:
     def collect(self, stop: Stop | None) -> Mail:
         """Called by the driver. Stores its stop request, and hands over the messages."""
         self._stop = stop
-        mail = Mail(self._messages, self._presences)
-        self._messages, self._presences = [], {}
+        mail = Mail(self._messages, self._heartbeats)
+        self._messages, self._heartbeats = [], {}
         return mail
 
 
@@ -132,7 +132,7 @@ class RelayClient:
 
         context = ray.get_runtime_context()
         self.node = node_name(socket.gethostname(), node_id := context.get_node_id())
-        self._presence = Presence(self.node, node_id, os.getpid(), context.current_actor)
+        self._heartbeat = Heartbeat(self.node, node_id, os.getpid(), context.current_actor)
         self._clock = clock
         self._period = _QUIET_POST_SECONDS if quiet else _POST_SECONDS
         self._relay = relay
@@ -175,9 +175,9 @@ class RelayClient:
         with self._lock:
             messages, self._outbox = self._outbox, []
         reading, has_ended = self._clock.read() if self._clock else None, self._closing.is_set()
-        presence = dataclasses.replace(self._presence, reading=reading, has_ended=has_ended)
+        heartbeat = dataclasses.replace(self._heartbeat, reading=reading, has_ended=has_ended)
         try:
-            self.driver_stop = ray.get(self._relay.post.remote(self._sender, messages, presence))
+            self.driver_stop = ray.get(self._relay.post.remote(self._sender, messages, heartbeat))
         except ray.exceptions.RayError:
             self.driver_stop = Stop("the driver is gone")
         if stop := self.driver_stop or self._also_watch():

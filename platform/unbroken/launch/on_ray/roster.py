@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from unbroken.launch.on_ray.relay import Presence
+from unbroken.launch.on_ray.relay import Heartbeat
 from unbroken.launch.watchdog.stalls import PATIENCE
 
 FROZEN_SECONDS = 30.0  # of silence. A process that works posts at least once a second.
@@ -18,7 +18,7 @@ _BUSY_PERCENT = 10  # of one core. Ray's own threads use less.
 
 @dataclass
 class _Member:
-    presence: Presence
+    heartbeat: Heartbeat
     heard_at: float
 
 
@@ -33,11 +33,11 @@ class Roster:
         self._members: dict[int, _Member] = {}
         self._freezes: collections.Counter[Any] = collections.Counter()
 
-    def note(self, sender: int, presence: Presence) -> None:
-        if presence.has_ended:
+    def note(self, sender: int, heartbeat: Heartbeat) -> None:
+        if heartbeat.has_ended:
             self._members.pop(sender, None)
         else:
-            self._members[sender] = _Member(presence, self._now())
+            self._members[sender] = _Member(heartbeat, self._now())
 
     def clear(self) -> None:
         self._members.clear()
@@ -45,18 +45,21 @@ class Roster:
     def find_frozen(self, is_stopping: bool = False) -> Frozen | None:
         """Unless `is_stopping`, a silent process that uses its CPU is left alone."""
         for sender, member in list(self._members.items()):
-            presence, silence = member.presence, self._now() - member.heard_at
-            # A blocking call that holds the GIL looks frozen too, and would come again.
-            place = sender, presence.reading and presence.reading.step
+            heartbeat, silence = member.heartbeat, self._now() - member.heard_at
+            # A long call that holds the GIL looks frozen too, and a restart would repeat it. So
+            # each freeze at one step makes the next wait longer.
+            place = sender, heartbeat.reading and heartbeat.reading.step
             if silence < FROZEN_SECONDS * PATIENCE ** self._freezes[place]:
                 continue
-            if (percent := _cpu_percent(presence)) is None:
+            if (percent := _cpu_percent(heartbeat)) is None:
                 del self._members[sender]  # Ray deals with the dead
             elif percent >= _BUSY_PERCENT and not is_stopping:
                 member.heard_at = self._now()
             else:
                 self._freezes[place] += 1
-                symptom = f"on {presence.node} is frozen, and has not answered for {silence:.0f} s."
+                symptom = (
+                    f"on {heartbeat.node} is frozen, and has not answered for {silence:.0f} s."
+                )
                 return Frozen(sender, symptom)
         return None
 
@@ -65,21 +68,21 @@ class Roster:
         import ray
 
         if member := self._members.pop(sender, None):
-            ray.kill(member.presence.actor, no_restart=True)
+            ray.kill(member.heartbeat.actor, no_restart=True)
 
 
-def _cpu_percent(presence: Presence) -> float | None:
+def _cpu_percent(heartbeat: Heartbeat) -> float | None:
     """Measured from another process on its node. None if it is gone, and 0 if the node is mute."""
     import ray
 
-    there = {"num_cpus": 0, "label_selector": {"ray.io/node-id": presence.node_id}}
+    there = {"num_cpus": 0, "label_selector": {"ray.io/node-id": heartbeat.node_id}}
     probe = ray.remote(_measure).options(scheduling_strategy="DEFAULT", **there)
-    task = probe.remote(presence.pid)
+    task = probe.remote(heartbeat.pid)
     try:
         return ray.get(task, timeout=_PROBE_SECONDS)
     except ray.exceptions.RayError:
         ray.cancel(task)
-        is_alive = any(n["Alive"] and n["NodeID"] == presence.node_id for n in ray.nodes())
+        is_alive = any(n["Alive"] and n["NodeID"] == heartbeat.node_id for n in ray.nodes())
         return 0.0 if is_alive else None
 
 

@@ -30,7 +30,7 @@ def users_modules(folder: Path) -> set[Path]:
     return {*folder.glob("*.py"), *(file for path in packages for file in path.rglob("*.py"))}
 
 
-def stage(files: Mapping[Path, Path], target: Path) -> None:
+def copy_files(files: Mapping[Path, Path], target: Path) -> None:
     """Copy each file to its place under `target`."""
     target.mkdir(exist_ok=True)
     (target / "__main__.py").touch()  # Ray refuses an empty folder
@@ -47,7 +47,9 @@ def py_modules(search_path: str | None, staging: Path) -> list[str]:
     if search_path is None:
         return our_packages()
     folder = Path(search_path).absolute()
-    stage({file: file.relative_to(folder) for file in users_modules(folder)}, staging / _USERS_CODE)
+    copy_files(
+        {file: file.relative_to(folder) for file in users_modules(folder)}, staging / _USERS_CODE
+    )
     return [*our_packages(), str(staging / _USERS_CODE)]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from unbroken.launch.on_ray.relay import Presence
+from unbroken.launch.on_ray.relay import Heartbeat
 from unbroken.launch.on_ray.roster import Roster
 from unbroken.launch.watchdog.stalls import Hang, StallMonitor, WakingTime
 from unbroken.launch.watchdog.stragglers import Stragglers
@@ -25,15 +25,15 @@ class Supervisor:
         self._heard: dict[tuple[str, int], float] = {}
         self._retired: set[tuple[str, int]] = set()
 
-    def note(self, rank: int, presence: Presence) -> None:
-        process = presence.node_id, presence.pid
-        self._heard[process] = -_QUIET_SECONDS if presence.has_ended else self._now()
-        if process in self._retired or not presence.reading:
+    def note(self, rank: int, heartbeat: Heartbeat) -> None:
+        process = heartbeat.node_id, heartbeat.pid
+        self._heard[process] = -_QUIET_SECONDS if heartbeat.has_ended else self._now()
+        if process in self._retired or not heartbeat.reading:
             return
-        self._roster.note(rank, presence)
-        self._stalls.note(rank, presence.node, presence.reading)
-        self._stragglers.note(rank, presence.node, presence.reading)
-        if presence.has_ended:
+        self._roster.note(rank, heartbeat)
+        self._stalls.note(rank, heartbeat.node, heartbeat.reading)
+        self._stragglers.note(rank, heartbeat.node, heartbeat.reading)
+        if heartbeat.has_ended:
             self._stalls.forget(rank)
 
     def check(self, is_stopping: bool) -> Hang | None:

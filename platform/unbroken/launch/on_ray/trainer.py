@@ -54,7 +54,7 @@ class GroupRequest(NamedTuple):
     max_failures: int
 
 
-class Trainer:
+class BackgroundTrainer:
     """Starts its workers with the first job. If it `keeps_workers`, they then wait for more."""
 
     def __init__(self, keeps_workers: bool) -> None:

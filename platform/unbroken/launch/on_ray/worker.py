@@ -71,7 +71,7 @@ _training = _Training()
 
 
 def prepare_for_nccl() -> bool:
-    """Returns whether this worker can use it."""
+    """Returns whether this worker can use NCCL."""
     nccl.leave_errors_to_us()
     return torch.cuda.is_available()
 
@@ -156,7 +156,10 @@ def _for_the_controller(error: BaseException, relay_client: RelayClient) -> Base
 
 
 def wind_down(is_broken: bool) -> WindDown:
-    """Polled before Ray ends the group, which first saves: together, or through one survivor."""
+    """The controller polls this before it ends the group, so that the last step can be saved.
+
+    A whole group stops and saves. If it `is_broken`, the first or last rank saves alone.
+    """
     process_stop_flag.request(REGROUPING)
     if not (worker := _training.worker):
         return WindDown.FAILED if _training.has_failed else WindDown.DONE

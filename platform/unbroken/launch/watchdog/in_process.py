@@ -100,7 +100,8 @@ class _Watchdog:
             self.monitor.note(0, self.worker.node, reading := clock.read())
             if not (hang := self.monitor.check(bool(self.worker.should_stop()))):
                 continue
-            if self.hang or reading.activity is Activity.SAVE:  # unwinding would wait for it too
+            # Interrupting has failed before, or cannot help: the clean-up waits for a save.
+            if self.hang or reading.activity is Activity.SAVE:
                 self._exit(hang)
             self.hang, clock.is_interrupted = hang, True
             if self._can_wake:
@@ -109,7 +110,7 @@ class _Watchdog:
                 self._exit(hang)
 
     def _exit(self, hang: Hang) -> NoReturn:
-        """As safe as any kill. A sweep starts the trial again in a new process."""
+        """As safe as a kill. A sweep starts the trial again in a new process."""
         text = "It cannot be interrupted, so the process ends. What was saved can be resumed."
         self.worker.report(Warned(f"{hang.cause} {text}"))
         stop = self.worker.should_stop()

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -12,16 +13,18 @@ from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.run.stall_notice import Stall
 from unbroken.wording import printable_lines
 
-# A stall is reported at this multiple of the longest that ended well, and no sooner than this.
-_FAR_BEYOND, WARNING_SECONDS, _FIRST_TIME_WARNING_SECONDS = 10, 20.0, 300.0
-# The same for giving up, once a stop is requested. A first time may include compiling.
-_BEYOND, STOP_SECONDS, _FIRST_TIME_STOP_SECONDS = 3, 20.0, 120.0
+# A stall is reported after this multiple of the longest that ended by itself, and at least this
+# many seconds. The first pass through an activity gets longer, since it may include compiling.
+_WARNING_FACTOR, WARNING_SECONDS, _FIRST_TIME_WARNING_SECONDS = 10, 20.0, 300.0
+# The same for ending a stalled worker once a stop has been requested.
+_HANG_FACTOR, STOP_SECONDS, _FIRST_TIME_STOP_SECONDS = 3, 20.0, 120.0
 _SAVE_STOP_SECONDS = 600.0  # ending a save that is only slow would lose what it saves
 STOP_GRACE_SECONDS = 10.0  # from the request, however long the stall has lasted by then
 # A stall that comes again may be slow work, so it gets this much more time at each further try.
 PATIENCE, MOST_TRIES = 4, 3
 _LONGEST_TICK = 2.0
 _FRAMES_SHOWN = 20
+_LOOP_FILES = re.compile(r"/unbroken/(training|worker)/")
 _BETWEEN_STEPS = (
     Activity.START,
     Activity.VALIDATION,
@@ -32,7 +35,7 @@ _BETWEEN_STEPS = (
 
 
 class WakingTime:
-    """Seconds in which the caller was running. After Ctrl-Z, nobody has stalled meanwhile."""
+    """A clock that stands still while this process is suspended, so that Ctrl-Z is no stall."""
 
     def __init__(self) -> None:
         self._total, self._last = 0.0, time.monotonic()
@@ -135,22 +138,24 @@ class StallMonitor:
         if reading.step is None and reading.activity is not Activity.EXCHANGE:
             return math.inf  # preparing data may take hours, and a restart would only repeat it
         patience = PATIENCE ** self._tries[reading.activity, reading.step]
-        return float(max(self._timeout * patience, _BEYOND * self._longest_of(reading.activity)))
+        return float(
+            max(self._timeout * patience, _HANG_FACTOR * self._longest_of(reading.activity))
+        )
 
     def _warning_limit(self, reading: Reading, limit: float) -> float:
         longest = self._longest_of(reading.activity)
-        if reading.activity is Activity.COMPUTE and not reading.is_first:  # less any compiling
+        if reading.activity is Activity.COMPUTE and not reading.is_first:  # leave out compiling
             longest = self._longest[reading.activity, False]
-        # Only the last save is waited for in full, so the earlier ones say little about it.
+        # Saves run in the background, except the last, so earlier ones do not predict its time.
         is_unknown = reading.is_first or reading.activity is Activity.SAVE
         least = _FIRST_TIME_WARNING_SECONDS if is_unknown else WARNING_SECONDS
-        return min(max(least, _FAR_BEYOND * longest), limit / 2)
+        return min(max(least, _WARNING_FACTOR * longest), limit / 2)
 
     def _stop_limit(self, reading: Reading) -> float:
         least = _FIRST_TIME_STOP_SECONDS if reading.is_first else STOP_SECONDS
         if reading.activity is Activity.SAVE:
             least = _SAVE_STOP_SECONDS
-        return max(least, _BEYOND * self._longest_of(reading.activity))
+        return max(least, _HANG_FACTOR * self._longest_of(reading.activity))
 
     def _longest_of(self, activity: Activity) -> float:
         return max(self._longest[activity, is_first] for is_first in (False, True))
@@ -184,8 +189,8 @@ def _describe(worker: _Worker, seconds: float) -> str:
 
 
 def _format(stack: list[traceback.FrameSummary]) -> str:
-    """From the call by which the training loop got there."""
-    ours = (index for index, frame in enumerate(stack) if "/unbroken/training/" in frame.filename)
+    """The stack, from the last frame of the training loop or its step on."""
+    ours = (index for index, frame in enumerate(stack) if _LOOP_FILES.search(frame.filename))
     return "".join(traceback.format_list(stack[max(ours, default=0) :][-_FRAMES_SHOWN:])).rstrip()
 
 
