@@ -17,8 +17,8 @@ from benchmarks.loops import adamw
 from benchmarks.recipe import Autoencoder, settings_for
 from benchmarks.timing import interleave, scratch, show
 from benchmarks.work import DEVICE, Work, loss_of
+from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.reader import CheckpointReader
-from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.determinism.numerics import local_device
 from unbroken.parallel.group import WorkerGroup
@@ -120,7 +120,7 @@ def with_dcp(state: State) -> Save:
 
 def with_unbroken(state: State, run: Path) -> Save:
     """One saver for all rounds, as in a run. Its checkpoint is moved out to be counted."""
-    saver = Saver(
+    saver = AsyncCheckpointWriter(
         CheckpointWriter(CheckpointReader(open_folder(run)), contextlib.nullcontext),
         Retention(),
         lambda event: None,

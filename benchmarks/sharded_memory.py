@@ -15,7 +15,7 @@ from benchmarks.recipe import settings_for
 from benchmarks.sharded_steps import DEEP
 from benchmarks.timing import interleave, print_row, spread
 from benchmarks.work import DEVICE, Work
-from unbroken.worker.keeper import Keeper
+from unbroken.worker.saver import Saver
 
 WORKERS = 4
 WORK = dataclasses.replace(DEEP, batch_size=64, max_steps=8)
@@ -52,15 +52,15 @@ def _worst(work: Work, sharding: str, folder: Path) -> Costs:
 
 
 def _measured(train: Callable[[], object]) -> Costs:
-    stalls, save = [], Keeper.save
+    stalls, save = [], Saver.save
 
-    def timed_save(keeper: Keeper, *args: Any, **kwargs: Any) -> None:
+    def timed_save(saver: Saver, *args: Any, **kwargs: Any) -> None:
         start = time.thread_time()
-        save(keeper, *args, **kwargs)
+        save(saver, *args, **kwargs)
         stalls.append(time.thread_time() - start)
 
-    with mock.patch.object(Keeper, "save", timed_save):
+    with mock.patch.object(Saver, "save", timed_save):
         train()
-    # The first save allocates its memory, and the last call finds the step saved already.
-    stall = statistics.median(stalls[1:-1])
+    # The first save allocates its memory.
+    stall = statistics.median(stalls[1:])
     return Costs(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, stall)

@@ -17,7 +17,6 @@ from benchmarks.timing import print_row
 from tests.support.processes import run_on_gloo
 from unbroken.determinism.microbatches import share
 from unbroken.determinism.randomness import CPU
-from unbroken.parallel.buckets import HEADER_BYTES
 from unbroken.parallel.gradients import GradientSum
 from unbroken.parallel.group import WorkerGroup
 
@@ -66,7 +65,7 @@ def _ours(node: str, weights: Sequence[nn.Parameter], microbatches: int) -> Call
         for weight in weights:
             weight.grad = torch.ones_like(weight)
         total.collect(microbatch)
-    return lambda: total.all_reduce(shares, torch.zeros(HEADER_BYTES, dtype=torch.uint8))
+    return lambda: (total.send(shares), total.finish(unused=()))
 
 
 def _hierarchical_all_reduce(nodes: str, length: int) -> Callable[[], None]:

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from unbroken.settings.schema import Options as Options
     from unbroken.sweeps.results import SweepResult as SweepResult
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `unbroken --help` does not wait for torch.
 _HOMES = {

@@ -21,7 +21,7 @@ from tests.support.processes import (
     work,
 )
 from tests.support.runs import AWKWARD, all_files, results, steps, train, values
-from unbroken.checkpointing import saver
+from unbroken.checkpointing import background
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.run import RunReader
@@ -138,7 +138,7 @@ def test_killing_the_writers_on_s3(s3, fatals, whole):
 
 def work_on_a_failing_disk(job, failures):
     """Worker 1 cannot write the shard of its second checkpoint, this many times."""
-    saver.RETRY_WAITS, saver._HURRIED_WAIT = (failures == 1) * (60,) or (0.01,) * 4, 0.01
+    background.RETRY_WAITS, background._HURRIED_WAIT = (failures == 1) * (60,) or (0.01,) * 4, 0.01
     shards = itertools.count()
 
     def on_event(event, arguments):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import unbroken
+from tests.gpu_stand_ins.stand_ins import GpuGroup
 from tests.support.processes import Process, command, gloo_group, start_job, work
 from tests.support.recipes import Augmented, Awkward, Network
 from tests.support.runs import AWKWARD, bits, train
@@ -52,11 +53,6 @@ class Talkative(Curriculum):
 
 
 def work_as_on_gpus(job):
-    class GpuGroup(WorkerGroup):
-        def __init__(self, *arguments, **keywords):
-            super().__init__(*arguments, **keywords)
-            self.has_gpus = True
-
     training_function.WorkerGroup = GpuGroup
     dist.all_gather = None  # given a list, NCCL allocates a second gradient
     work(job)

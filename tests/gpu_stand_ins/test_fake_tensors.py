@@ -83,11 +83,12 @@ def syncs_of_a_step(recipe, **settings):
     plan = plan_train(find_recipe(recipe), settings, None, None)
     with LikeCuda() as mode:
         setup, group = Setup(plan.recipe.load(), plan.config, DEVICE), WorkerGroup.single(DEVICE)
+        group.has_gpus = True
         state = State(setup, group)
         with contextlib.closing(Stepper(state, group, last_step=2)) as stepper:
             for _ in range(2):
                 mode.syncs = 0
-                result, _ = stepper.step()
+                result = stepper.step()
         syncs = mode.syncs
         evaluator = Evaluator(setup)
         assert "val_loss_ema" in evaluator.evaluate(state.weight_sets(), full=True)

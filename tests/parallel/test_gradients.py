@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -10,9 +11,11 @@ from tests.support.processes import run_on_gloo
 from unbroken.determinism.microbatches import share
 from unbroken.determinism.tree import join_siblings
 from unbroken.parallel import shared_memory
+from unbroken.parallel.buffers import Buffers
 from unbroken.parallel.gradients import GradientSum, InPlaceGradients, joint_norm
 from unbroken.parallel.group import WorkerGroup
-from unbroken.training.control import ControlMessage, Votes
+from unbroken.parallel.piggyback import Piggyback
+from unbroken.training.exchange import exchange as join_results
 
 CPU = torch.device("cpu")
 
@@ -28,10 +31,9 @@ def gradient(weight, microbatch, index):
 
 def exchange(total, group, shares, said=b""):
     """The summed gradients, and what each worker said."""
-    message = ControlMessage([said], total.unused, Votes())
-    if group.size > 1:
-        message = message.merge(total.all_reduce(shares, message.encode()), group)
-    return total.assign(message.unused), message.losses
+    group.piggyback = Piggyback(lambda: said)
+    gradients, _ = join_results(group, shares, total, Buffers(nn.Module(), group), {}, False)
+    return gradients, group.piggyback.delivered or [said]
 
 
 def summed(group, counts):
@@ -47,14 +49,17 @@ def summed(group, counts):
             for index, weight in enumerate(weights):
                 weight.grad = gradient(weight, microbatch, index)
             total.collect(microbatch)
-        # Some of these are too long for a header.
+        # Some of these are too long for one collective.
         said = [bytes(range(256))[rank:] * (count % 4) for rank in range(group.size)]
         gradients, heard = exchange(total, group, shares, said[group.rank])
         assert heard == said
         assert weights[3].grad is None
         present = [weight for weight in weights if weight.grad is not None]
         assert all(weight.grad.stride() == weight.stride() for weight in present)
-        yield joint_norm(gradients), [w.grad.flatten().view(torch.uint8).tolist() for w in present]
+        yield (
+            joint_norm(gradients)(),
+            [w.grad.flatten().view(torch.uint8).tolist() for w in present],
+        )
 
 
 def compare_with_one_process(clusters):
@@ -71,23 +76,28 @@ def compare_with_one_process(clusters):
         ]
 
 
-def exchange_with_no_gather():
-    group = WorkerGroup(dist.get_rank(), dist.get_world_size(), CPU)
-    group.gather = None
-    said = [bytes(range(256))[rank:] for rank in range(group.size)]
-    shares = [share(5, rank, group.size) for rank in range(group.size)]
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        total = GradientSum([weight := nn.Parameter(torch.zeros(3, dtype=dtype))], group)
-        for _ in range(2):
-            total.begin()
-            for microbatch in shares[group.rank]:
-                weight.grad = torch.full_like(weight, torch.nan)
-                total.collect(microbatch)
-            assert exchange(total, group, shares, said[group.rank])[1] == said
+def exchange_losses():
+    group = WorkerGroup(dist.get_rank(), 3, CPU)
+    group.connect("node")
+    weights = [nn.Parameter(torch.zeros(3))]
+    # Workers have unequal numbers of them, and one has none.
+    shares, third = [range(2), range(2, 3), range(3, 3)], torch.tensor(1 / 3, dtype=torch.float64)
+    losses = [{"loss": torch.tensor([1.5]).bfloat16(), "a": 2}, {"loss": third}]
+    losses.append({"b": torch.tensor(2**40 + 1), "loss": torch.tensor(-math.inf)})
+    for group.has_gpus in (False, True):
+        total, mine = GradientSum(weights, group), {n: losses[n] for n in shares[group.rank]}
+        for microbatch in mine:
+            total.collect(microbatch)
+        _, read = join_results(group, shares, total, Buffers(nn.Module(), group), mine, False)
+        assert read() == {
+            0: {"loss": 1.5, "a": 2},
+            1: {"loss": 1 / 3},
+            2: {"b": 2**40 + 1, "loss": -math.inf},
+        }
 
 
-def test_a_short_message_travels_with_the_gradients():
-    run_on_gloo(3, exchange_with_no_gather)
+def test_every_worker_reads_every_loss_exactly():
+    run_on_gloo(3, exchange_losses)
 
 
 @pytest.mark.parametrize("clusters", ["aa ab", "aaa abb abc", "aaaaa aabbc babba"])
@@ -159,7 +169,7 @@ def test_a_sparse_gradient_is_summed_like_a_dense_one():
     for microbatch in range(2):
         table(torch.tensor([microbatch, 3])).sum().backward()
         total.collect(microbatch)
-    total.assign(total.unused)
+    total.finish(total.unused)
     assert table.weight.grad[:, 0].tolist() == [1, 1, 0, 2]
 
 
@@ -172,7 +182,7 @@ def test_gradients_that_autograd_made_of_one_tensor_are_scaled_once(alone):
     joined = (weights[0].view(-1) + weights[1].view(-1)) * torch.full((4,), 3.0)
     (joined.sum() + table(torch.tensor([0, 0, 0, 1, 1, 1])).sum()).backward()
     total.collect(0)
-    gradients = total.assign(total.unused)
-    assert joint_norm(gradients) == pytest.approx(3 * 12**0.5)
+    gradients = total.finish(total.unused)
+    assert joint_norm(gradients)() == pytest.approx(3 * 12**0.5)
     torch._foreach_mul_(gradients, 0.5)
     assert [weight.grad.unique().item() for weight in weights] == [1.5] * 3

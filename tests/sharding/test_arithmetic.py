@@ -16,6 +16,10 @@ from unbroken.parallel.unordered_tree import UnorderedTreeSum
 ALONE = WorkerGroup.single(torch.device("cpu"))
 
 
+def norm_of(tensors, group):
+    return spread_norm(tensors, group)()
+
+
 def drawn(count, seed):
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(count, generator=generator) * torch.randn(count, generator=generator).exp()
@@ -24,17 +28,29 @@ def drawn(count, seed):
 @given(st.lists(st.integers(0, 500), max_size=4), st.integers(-120, 100))
 def test_the_norm_ignores_how_the_elements_are_cut(cuts, exponent):
     values = drawn(500, 0) * 2.0**exponent
-    norm = spread_norm([values], ALONE)
-    assert spread_norm(values.tensor_split(sorted(cuts))[::-1], ALONE) == norm
+    norm = norm_of([values], ALONE)
+    assert norm_of(values.tensor_split(sorted(cuts))[::-1], ALONE) == norm
     assert norm == pytest.approx(
         float(values.double().norm()), rel=1e-3 if exponent < -100 else 1e-6
     )
 
 
+def test_the_norm_in_a_gpus_large_chunks_is_the_same():
+    as_on_gpus = WorkerGroup.single(torch.device("cpu"))
+    as_on_gpus.has_gpus = True
+    values = [
+        torch.full([2**22 + 5], 0.999),
+        drawn(9, 0).bfloat16() / 99,
+        drawn(7, 1).double() / 99,
+    ]
+    expected = float(torch.cat(values).norm())  # whose squares add up to more than 64 bits hold
+    assert norm_of(values, as_on_gpus) == norm_of(values, ALONE) == pytest.approx(expected)
+
+
 def test_the_norm_of_nothing_is_zero_and_a_bad_element_shows():
-    assert spread_norm([], ALONE) == spread_norm([torch.zeros(3), torch.ones(0)], ALONE) == 0
-    assert spread_norm([torch.tensor([1.0, -math.inf])], ALONE) == math.inf
-    assert math.isnan(spread_norm([torch.ones(2), torch.tensor([1.0, math.nan])], ALONE))
+    assert norm_of([], ALONE) == norm_of([torch.zeros(3), torch.ones(0)], ALONE) == 0
+    assert norm_of([torch.tensor([1.0, -math.inf])], ALONE) == math.inf
+    assert math.isnan(norm_of([torch.ones(2), torch.tensor([1.0, math.nan])], ALONE))
 
 
 @given(st.integers(1, 23), st.integers(1, 6), st.randoms())

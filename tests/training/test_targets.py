@@ -8,6 +8,7 @@ from torch.utils.data import TensorDataset
 import unbroken
 from tests.support.processes import train_on_gloo
 from tests.support.runs import bits, log, part, train
+from unbroken.run.run import RunReader
 
 _GENERATOR = torch.Generator().manual_seed(0)
 INPUTS, LABELS = torch.randint(10, (2, 6, 16), generator=_GENERATOR)
@@ -66,14 +67,18 @@ def test_ignored_labels_without_it_are_warned_of_once(capsys):
     assert capsys.readouterr().err.count("count_targets(batch)") == 1
 
 
-def test_a_run_that_began_without_it_keeps_its_bits(monkeypatch, capsys):
+def test_a_run_that_began_without_it_counts_from_then_on_and_says_so(monkeypatch):
     settings = {"microbatches": 3, "max_steps": 3}
-    train("whole", Uncounted, **settings)
     train("run", Uncounted, stop_at=1, **settings)
+    unbroken.train(
+        Counted, settings, run_dir="fork", init_from="run", keep_progress=True, local=True
+    )
     monkeypatch.setattr(Uncounted, "count_targets", Counted.count_targets)
     train("run", Uncounted, **settings)
-    assert bits("run") == bits("whole")
-    assert "began without count_targets()" in capsys.readouterr().err
+    assert bits("run")["checkpoint"] == bits("fork")["checkpoint"]
+    audits = RunReader("run").last_attempt().audits
+    assert audits.exact is False
+    assert audits.finding == "from step 2 on, microbatches are weighted by count_targets()"
 
 
 @pytest.mark.parametrize("answer", [None, -1, torch.ones(2), float("nan")], ids=str)

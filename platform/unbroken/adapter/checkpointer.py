@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 from torch import nn
 
 from unbroken.adapter.ddp import current_group, fix_reduction_order
+from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
-from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.state_dicts import load_into, state_of
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.determinism.randomness import generator_states, restore_generators
@@ -58,7 +58,7 @@ class Checkpointer:
         self._reader = CheckpointReader(self._folder)
         self._objects = dict(objects)
         self._retention = Retention(keep_last, keep_best, keep_every)
-        self._saver: Saver | None = None
+        self._saver: AsyncCheckpointWriter | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self.step = 0
 
@@ -115,7 +115,7 @@ class Checkpointer:
                 raise InputError(f"{self._folder} is a run of `unbroken train`. Choose another.")
             fence = Fence(self._folder, cleanup.enter_context(own(self._folder)))
         writer = CheckpointWriter(self._reader, fence.guard)
-        self._saver = Saver(writer, self._retention, _warn)
+        self._saver = AsyncCheckpointWriter(writer, self._retention, _warn)
         return writer.recover(_warn)
 
     def _load(self, checkpoint: Checkpoint) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import platform
+import re
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -17,12 +18,19 @@ from torch import backends
 
 from unbroken import __version__
 from unbroken.determinism.randomness import CPU, generators_preserved
-from unbroken.errors import InputError
+from unbroken.errors import InputError, explain
 from unbroken.runtime.heap import freed_memory_kept
 from unbroken.runtime.imports import import_quickly
 from unbroken.settings.schema import Settings
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_DETERMINISTIC_KERNEL = re.compile(r"(.*) does not have a deterministic implementation")
+_REPLACEMENTS = {
+    "nll_loss2d": "Flatten the logits to two axes before the cross-entropy.",
+    "adaptive_avg_pool": "Use mean() or a pooling of fixed size.",
+    "adaptive_max_pool": "Use amax() or a pooling of fixed size.",
+    "upsample": "Resize with mode='nearest'.",
+}
 
 
 @contextlib.contextmanager
@@ -39,7 +47,12 @@ def numerics(settings: Settings, device: torch.device) -> Iterator[None]:
             undo.enter_context(freed_memory_kept())
         undo.enter_context(generators_preserved())
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(fp32_precision(tf32=settings.precision == "tf32"))
+        undo.enter_context(fp32_precision(settings.precision == "tf32" and device.type == "cuda"))
+        # On a GPU, backward passes would run on a thread of autograd's. Each thread numbers the
+        # nodes that it makes, and the numbers order the additions. So a double backward, whose
+        # nodes come from both threads, would depend on what the process had done before.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        undo.enter_context(nondeterminism_explained())
         for owner, name, value in switches:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
@@ -54,6 +67,35 @@ def numerics(settings: Settings, device: torch.device) -> Iterator[None]:
             undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
             torch.use_deterministic_algorithms(settings.deterministic)
         yield
+
+
+@contextlib.contextmanager
+def nondeterminism_explained() -> Iterator[None]:
+    """torch's own error advises `warn_only=True`, which would make the run inexact in silence."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (match := _NO_DETERMINISTIC_KERNEL.search(str(error))):
+            raise
+        frames = explain(error).rpartition(f"{type(error).__name__}:")[0].rstrip()
+        raise InputError(
+            f"{frames}\n{match[1]} has no deterministic kernel, so the run could not be exact. "
+            f"{_advice_for(match[1])} To train without exactness, set deterministic=false."
+        ) from None
+
+
+def _advice_for(operation: str) -> str:
+    found = (advice for name, advice in _REPLACEMENTS.items() if name in operation)
+    return next(found, "Write it with other operations, or run it on the CPU.")
+
+
+def swallowed_memory_errors(device: torch.device) -> int:
+    """How often this process has run out of GPU memory so far, and gone on all the same.
+
+    If a convolution finds no room for its workspace, torch goes on with the next kernel in cuDNN's
+    ranking. That has other bits.
+    """
+    return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
 
 
 def _start_cuda(settings: Settings, device: torch.device) -> None:

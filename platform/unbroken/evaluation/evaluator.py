@@ -67,7 +67,7 @@ class Evaluator:
         self._setup = setup
         self._layout = layout or Layout()
         self._data = setup.data
-        self._settings = settings = setup.settings
+        self._settings = settings = setup.config.settings  # a change must not alter the noise
         self._group = group or WorkerGroup.single(setup.device)
         self._should_stop, self._track = should_stop, track
         microbatch_size = math.ceil(settings.batch_size / settings.microbatches)

@@ -193,7 +193,7 @@ def _fit(
             lambda stage: (profile, targets.model_copy(update={"batch_size": stage.batch_size}))
         )
 
-    basis = SnapshotBasis(list(map(tracked, snapshot_emas(setup.settings))), steps)
+    basis = SnapshotBasis(list(map(tracked, snapshot_emas(setup.config.settings))), steps)
     return {profile: basis.fit(wanted(profile)) for profile in ema_profiles(targets)}
 
 
@@ -211,7 +211,7 @@ def _rebuild(
             for profile in profiles[start : start + per_pass]
         }
         for column, step in enumerate(steps):
-            for row, part in enumerate(map(weights_part, snapshot_emas(setup.settings))):
+            for row, part in enumerate(map(weights_part, snapshot_emas(setup.config.settings))):
                 snapshot = snapshots.load(step, {part}).parts[part]
                 for profile, total in sums.items():
                     share = float(fits[profile].coefficients[row, column])

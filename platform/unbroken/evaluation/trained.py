@@ -105,7 +105,6 @@ class ModelLoader:
         summary = details.data_summary if details and not self._needs_data else None
         with numerics(self.config.settings, device):
             setup = Setup(self.recipe_type, self.config, device, summary)
-            setup.follow(details)
             if setup.has_read_data:
                 self._warn_of_other_data(setup.data, report)
             load_part(setup.model, weights_part(weights), checkpoint.parts)

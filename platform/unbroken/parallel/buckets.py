@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-HEADER_BYTES = 512  # that each worker can send to all the others along with its gradients
 # A smaller bucket can leave sooner, but each costs a collective's latency.
 BUCKET_BYTES = 25 * 2**20
+# The last bucket leaves when the backward pass is over, so a GPU has nothing to do meanwhile.
+_LAST_BUCKET_BYTES_ON_GPUS = 2**20
 # Kernels pick their code by alignment, so each view is aligned as a fresh tensor would be.
 _ALIGNMENT = 16
 
@@ -29,7 +30,8 @@ def plan_buckets(weights: Sequence[Tensor]) -> list[Bucket]:
     for index, weight in enumerate(weights):
         dtype, length = weight.dtype, _round_up(weight.numel(), _ALIGNMENT)
         place = filling.get(dtype)
-        if place is None or (buckets[place].length + length) * dtype.itemsize > BUCKET_BYTES:
+        limit = _LAST_BUCKET_BYTES_ON_GPUS if place == 0 and not weight.is_cpu else BUCKET_BYTES
+        if place is None or (buckets[place].length + length) * dtype.itemsize > limit:
             place = filling[dtype] = len(buckets)
             buckets.append(Bucket(dtype, {}, 0))
         _, offsets, used = buckets[place]
@@ -39,19 +41,13 @@ def plan_buckets(weights: Sequence[Tensor]) -> list[Bucket]:
 
 
 class GradientBuffer:
-    """Room for one gradient of every weight: a flat tensor per bucket, and views shaped alike.
-
-    The last bucket ends in `notes`: a header for each worker, and then a flag for each bucket.
-    """
+    """Room for one gradient of every weight: a flat tensor per bucket, and views shaped alike."""
 
     def __init__(self, weights: Sequence[Tensor], buckets: Sequence[Bucket], workers: int) -> None:
-        lengths = [bucket.length for bucket in buckets]
-        lengths[-1] += workers * HEADER_BYTES + len(buckets)
         self.tensors = [
-            torch.zeros(_round_up(length, workers), dtype=bucket.dtype, device=weights[0].device)
-            for bucket, length in zip(buckets, lengths, strict=True)
+            torch.zeros(_round_up(length or 1, workers), dtype=dtype, device=weights[0].device)
+            for dtype, _, length in buckets
         ]
-        self.notes = self.tensors[-1][buckets[-1].length : lengths[-1]]
         views = {
             index: flat.as_strided(weights[index].shape, _dense_strides(weights[index]), offset)
             for bucket, flat in zip(buckets, self.tensors, strict=True)

@@ -5,15 +5,12 @@ microbatch 0. With one microbatch per worker, that is what DistributedDataParall
 With `buffer_rule=mean`, floating-point buffers get their mean over the microbatches instead.
 """
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from unbroken.monitoring.activity import Interrupted
-from unbroken.parallel.buckets import HEADER_BYTES
 from unbroken.parallel.gathered_sum import GatheredSum
 from unbroken.parallel.gradients import GradientSum
 from unbroken.parallel.group import WorkerGroup
@@ -49,18 +46,12 @@ class Buffers:
     def _current(self) -> list[Tensor]:
         return [getattr(module, name).detach() for module, name in self._places]
 
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
-        """Wrap a phase's microbatches. The buffers end as they began, even after a hang."""
+    def begin(self) -> None:
+        """Call it before a phase's microbatches."""
         if self._places:
             _copy(self._at_start, self._current())
         if self._mean:
             self._mean.begin()
-        try:
-            yield
-        except Interrupted:
-            self.restore()
-            raise
 
     def after_microbatch(self, microbatch: int, weight: float) -> None:
         if self._places:
@@ -72,7 +63,7 @@ class Buffers:
             _copy(current, self._at_start)
 
     def restore(self) -> None:
-        """Undo a forward pass that does not count."""
+        """Undo a forward pass that does not count, or that was interrupted."""
         if self._places:
             _copy(self._current(), self._at_start)
 
@@ -112,9 +103,8 @@ class _MeanChange:
         self._sum.collect(microbatch)
 
     def finish(self, shares: Sequence[range], into: list[Tensor]) -> None:
-        if self._group.size > 1:
-            self._sum.all_reduce(shares, torch.zeros(HEADER_BYTES, dtype=torch.uint8))
-        for index, change in zip(self._changes, self._sum.assign(()), strict=True):
+        self._sum.send(shares)
+        for index, change in zip(self._changes, self._sum.finish(()), strict=True):
             old = self._at_start[index]
             into[index].copy_((old + change).where(change != 0, old))
 

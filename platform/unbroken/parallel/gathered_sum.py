@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor, nn
 
+from unbroken.determinism.microbatches import in_order
 from unbroken.determinism.tree import TreeSum
+from unbroken.parallel.gradients import NO_GRADIENT
 from unbroken.parallel.group import WorkerGroup
-
-_Gradients = list[Tensor | None]
 
 
 class GatheredSum:
@@ -15,38 +16,41 @@ class GatheredSum:
 
     def __init__(self, weights: Sequence[nn.Parameter], group: WorkerGroup) -> None:
         self._weights, self._group = weights, group
-        self._of_microbatch: dict[int, _Gradients] = {}
+        self._by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for weight in weights:
+            self._by_dtype.setdefault(weight.dtype, []).append(weight)
+        self.begin()
 
     def begin(self) -> None:
-        self._of_microbatch = {}
+        self._rows: dict[torch.dtype, list[Tensor]] = {dtype: [] for dtype in self._by_dtype}
+        self._totals: dict[Tensor, Tensor] = {}
 
     def collect(self, microbatch: int) -> None:
-        self._of_microbatch[microbatch] = [weight.grad for weight in self._weights]
-        for weight in self._weights:
-            weight.grad = None
+        for dtype, alike in self._by_dtype.items():
+            self._rows[dtype].append(_take_gradients(alike))
 
-    def all_reduce(self, shares: Sequence[range], header: Tensor) -> None:
-        if self._weights:
-            everyone = self._group.gather(self._on_host())
-            self._of_microbatch = {n: each for theirs in everyone for n, each in theirs.items()}
+    def send(self, shares: Sequence[range]) -> None:
+        for dtype, alike in self._by_dtype.items():
+            mine, sizes = self._rows[dtype], [weight.numel() for weight in alike]
+            padding = [alike[0].new_zeros(sum(sizes))] * (max(map(len, shares)) - len(mine))
+            everyone = self._group.gather_on_device(torch.stack(mine + padding))
+            rows = (row for rank, own in enumerate(shares) for row in everyone[rank, : len(own)])
+            tree = TreeSum[Tensor](torch.add)
+            for number, row in enumerate(in_order(rows, shares)):
+                tree.push(range(number, number + 1), row)
+            self._totals.update(zip(alike, tree.total().split(sizes), strict=True))
 
-    def assign(self, unused: Collection[int]) -> list[Tensor]:
-        """A weight that no microbatch gave a gradient keeps None."""
-        if not self._weights:
-            return []
-        tree = TreeSum[_Gradients](lambda left, right: list(map(_add, left, right)))
-        for number, gradients in sorted(self._on_host().items()):
-            tree.push(range(number, number + 1), gradients)
-        for weight, total in zip(self._weights, tree.total(), strict=True):
-            weight.grad = None if total is None else total.to(weight.device, copy=True)
+    def finish(self, unused: Collection[int]) -> list[Tensor]:
+        for index, weight in enumerate(self._weights):
+            weight.grad = None if index in unused else self._totals[weight].view_as(weight).clone()
         return [weight.grad for weight in self._weights if weight.grad is not None]
 
-    def _on_host(self) -> dict[int, _Gradients]:
-        return {
-            number: [None if each is None else each.detach().cpu() for each in gradients]
-            for number, gradients in self._of_microbatch.items()
-        }
 
-
-def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
-    return right if left is None else left if right is None else left + right
+def _take_gradients(weights: Sequence[Tensor]) -> Tensor:
+    """Move their gradients into one flat tensor."""
+    gradients = []
+    for weight in weights:
+        gradient = torch.full_like(weight, NO_GRADIENT) if weight.grad is None else weight.grad
+        gradients.append(gradient.detach().flatten())
+        weight.grad = None
+    return torch.cat(gradients)

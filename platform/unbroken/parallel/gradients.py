@@ -3,24 +3,24 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from unbroken.determinism.tree import TreeSum, subtrees_of
 from unbroken.parallel.backward_watch import BackwardWatch
-from unbroken.parallel.buckets import HEADER_BYTES, GradientBuffer, plan_buckets
+from unbroken.parallel.buckets import GradientBuffer, plan_buckets
 from unbroken.parallel.group import WorkerGroup
 
 # x + -0.0 is x to the bit for every x, which is not true of +0.0.
-_NO_GRADIENT = -0.0
+NO_GRADIENT = -0.0
 
 _Gradients = list[Tensor | None]  # one microbatch's gradients, as autograd left them
 
 
 class GradientSum:
-    """In each step: `begin`, then `collect` after each backward pass, `all_reduce` and `assign`.
+    """In each step: `begin`, `collect` after each backward pass, `send`, and `finish`.
 
     After `overlap`, the buckets leave during the worker's last backward pass. That pass is then
     added to the earlier ones in a buffer apart, so that a bucket can be put together again if a
@@ -33,7 +33,7 @@ class GradientSum:
         self._new_buffer = functools.partial(GradientBuffer, weights, self._buckets, group.size)
         self._total = self._new_buffer()
         self._spare: list[GradientBuffer] = []
-        # The last bucket carries the header, so it cannot leave early.
+        # The last bucket is complete only when the backward pass ends, so it needs no watch.
         self._watch = BackwardWatch(weights, self._buckets[:-1] if group.size > 1 else [])
         self._sent = 0  # the buckets under way
         self.begin()
@@ -49,13 +49,13 @@ class GradientSum:
         self._spare.append(self._total)
         self._last: int | None = None  # the microbatch whose backward pass is overlapped
         self._last_gradients: _Gradients | None = None
-        self._stale: set[int] = set()  # buckets that left too soon
+        self.stale: set[int] = set()  # buckets that left too soon
         self.unused = set(range(len(self._weights)))  # parameters without a gradient so far
         for weight in self._weights:
             weight.grad = None
 
     def overlap(self, shares: Sequence[range]) -> None:
-        """Let the exchange start in the last backward pass. `shares` are as for `all_reduce`.
+        """Let the exchange start in the last backward pass. `shares` are as for `send`.
 
         All workers call it before their first microbatch, or none does.
         """
@@ -72,7 +72,7 @@ class GradientSum:
     def collect(self, microbatch: int) -> None:
         """Take the gradients that one backward pass left on the parameters."""
         if microbatch == self._last:
-            self._stale = self._watch.finish()
+            self.stale = self._watch.finish()
         gradients: _Gradients = []
         for weight in self._weights:
             gradients.append(_dense(weight.grad))
@@ -96,34 +96,28 @@ class GradientSum:
         for weight in self._weights:
             weight.grad = None
 
-    def all_reduce(self, shares: Sequence[range], header: Tensor) -> Tensor:
-        """Finish the sum with the other workers. `shares` are the microbatches that each computed.
+    def send(self, shares: Sequence[range]) -> None:
+        """Start the sum with the other workers. `shares` are the microbatches that each has."""
+        if self._group.size > 1:
+            self._owned = [subtrees_of(microbatches) for microbatches in shares]
+            self._send_early_buckets()
+            self._send_next()
 
-        Returns every worker's `header` as a row of bytes. A worker with no microbatch has no
-        gradients to carry its header, so its row is zero.
+    def finish(self, unused: Collection[int], stale: Collection[int] = ()) -> list[Tensor]:
+        """Set each parameter's `grad` to the sum. On a GPU, the host does not wait for it.
+
+        `unused` are the parameters that got no gradient on any worker. They get None, so that
+        optimizers skip them. `stale` are the buckets that any worker sent too soon.
         """
-        group, count = self._group, len(self._buckets)
-        self._owned = [subtrees_of(microbatches) for microbatches in shares]
-        self._send_early_buckets()
-        # A byte plus zeros is that byte in any float type, so the sum also gathers the notes.
-        notes = torch.zeros(len(self._total.notes), dtype=torch.uint8)
-        notes[:-count].view(group.size, HEADER_BYTES)[group.rank] = header
-        for bucket in self._stale:
-            notes[bucket - count] = 1
-        self._send_next(notes)
-        notes = self._wait()
-        if stale := [bucket for bucket, flag in enumerate(notes[-count:].tolist()) if flag]:
-            for bucket in stale:
-                self._send(bucket)
-            self._wait()
-        self._sent, self._last_gradients = 0, None
-        self._spare += self._sums()
-        return notes[:-count].view(group.size, HEADER_BYTES)
-
-    def assign(self, unused: Collection[int]) -> list[Tensor]:
-        """Set each parameter's `grad`. The `unused` get None, so that optimizers skip them."""
         if self._group.size == 1:
             self._tree.total()
+        else:
+            self._wait()
+            for bucket in sorted(stale):
+                self._send(bucket)
+                self._wait()
+            self._sent, self._last_gradients = 0, None
+            self._spare += self._sums()
         for index, (weight, view) in enumerate(zip(self._weights, self._total.views, strict=True)):
             weight.grad = None if index in unused else view
         return [view for index, view in enumerate(self._total.views) if index not in unused]
@@ -136,20 +130,16 @@ class GradientSum:
         while self._sent < len(self._buckets) - 1:
             self._send_next()
 
-    def _send_next(self, notes: Tensor | None = None) -> None:
+    def _send_next(self) -> None:
         self._sent += 1
-        self._send(self._sent - 1, notes)
+        self._send(self._sent - 1)
 
-    def _send(self, bucket: int, notes: Tensor | None = None) -> None:
+    def _send(self, bucket: int) -> None:
         sums = self._sums()
         if self._last is not None:
             whole = len(self._owned[self._group.rank]) - 1  # the others are its left siblings
             self._add_last_microbatch(bucket, sums[whole:])
             sums = [*sums[:whole], self._total]
-        if notes is not None and sums:
-            sums[0].notes.copy_(notes)
-            for flat in sums[1:]:
-                flat.notes.zero_()
         mine = [flat.tensors[bucket] for flat in sums]
         self._group.start_finishing_tree(self._owned, mine, self._total.tensors[bucket])
 
@@ -161,11 +151,9 @@ class GradientSum:
         for sibling in reversed(siblings):
             self._total.tensors[bucket].add_(sibling.tensors[bucket])
 
-    def _wait(self) -> Tensor:
-        """For the buckets under way. Returns the sum of all workers' notes."""
-        with self._group.exchanging():  # on a GPU, a failed collective shows in this copy
+    def _wait(self) -> None:
+        with self._group.exchanging():
             self._group.background.wait()
-            return self._total.notes.real.clamp(max=255).to("cpu", torch.uint8)
 
     def _sums(self) -> list[GradientBuffer]:
         return [flat for _, flat in self._tree.subtrees if isinstance(flat, GradientBuffer)]
@@ -197,7 +185,7 @@ def _copy(views: Sequence[Tensor], gradients: Iterable[Tensor | None]) -> None:
     targets, sources = [], []
     for view, gradient in zip(views, gradients, strict=True):
         if gradient is None:
-            view.fill_(_NO_GRADIENT)
+            view.fill_(NO_GRADIENT)
         else:
             targets.append(view)
             sources.append(gradient)
@@ -211,6 +199,7 @@ class InPlaceGradients:
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
         self._weights = weights
         self.unused: set[int] = set()
+        self.stale: set[int] = set()
 
     def begin(self) -> None:
         for weight in self._weights:
@@ -228,7 +217,10 @@ class InPlaceGradients:
         self.begin()
         yield
 
-    def assign(self, unused: Collection[int]) -> list[Tensor]:
+    def send(self, shares: Sequence[range]) -> None:
+        """There is nobody to exchange with."""
+
+    def finish(self, unused: Collection[int], stale: Collection[int] = ()) -> list[Tensor]:
         gradients, memories = [], set()
         for weight in self._weights:
             if (gradient := weight.grad) is None:
@@ -247,14 +239,16 @@ class InPlaceGradients:
         return gradients
 
 
-def joint_norm(gradients: Sequence[Tensor]) -> float:
-    """The L2 norm, taken tensor by tensor so that a flat buffer does not change its bits."""
+def joint_norm(gradients: Sequence[Tensor]) -> Callable[[], float]:
+    """Start on the L2 norm. The result reads it, which is when the host waits for a GPU.
+
+    It is taken tensor by tensor, so that a flat buffer does not change its bits.
+    """
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for gradient in gradients:
         by_dtype.setdefault(gradient.dtype, []).append(gradient)
-    norms: list[float] = []
+    norms: list[Tensor] = []
     for dtype, alike in by_dtype.items():
-        wider = torch.float32 if dtype.itemsize < 4 else None
-        found = torch._foreach_norm(alike, 2, dtype=wider)
-        norms += map(Tensor.item, found) if alike[0].is_cpu else torch.stack(found).tolist()
-    return math.hypot(*norms)
+        found = torch._foreach_norm(alike, 2, dtype=torch.float32 if dtype.itemsize < 4 else None)
+        norms.append(torch.stack(found))
+    return lambda: math.hypot(*[norm for alike in norms for norm in alike.tolist()])

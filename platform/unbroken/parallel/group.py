@@ -13,6 +13,7 @@ from torch import Tensor
 from unbroken.errors import NoContactError, WorkerLostError
 from unbroken.monitoring.activity import Activity, ActivityClock
 from unbroken.parallel.background import BackgroundStream, BackgroundThread
+from unbroken.parallel.piggyback import Piggyback
 from unbroken.parallel.shared_memory import SharedMemory
 from unbroken.parallel.tree_exchange import Owned, TreeExchange, all_gather_single
 
@@ -20,6 +21,10 @@ T = TypeVar("T")
 
 _LENGTH_BYTES = 8  # a packed message starts with its length
 _GRADIENTS = "unbroken_gradients"  # describes the process group that only gradients use
+_HINTS = {
+    "nccl": "NCCL_DEBUG=INFO shows more.",
+    "gloo": "GLOO_SOCKET_IFNAME names the network interface that it uses.",
+}
 
 
 class WorkerGroup:
@@ -41,7 +46,9 @@ class WorkerGroup:
         self.recipe_communicates = False  # whether any loss has been seen to call a collective
         self.has_gpus = device.type == "cuda"  # NCCL and gloo are fast at different collectives
         self.before_gather: Callable[[], None] | None = None  # see `Requests.serving`
+        self.piggyback = Piggyback()
         self._own_collectives = 0
+        self._host_channel: Any = None  # a gloo group of all workers, once connected
         self._message_size = 256
         # Until `connect` has learned the nodes, each worker is taken to have its own.
         self._exchange = TreeExchange(rank, [*map(str, range(size))], process_group, self.has_gpus)
@@ -84,20 +91,26 @@ class WorkerGroup:
 
     def connect(self, node: str) -> list[str]:
         """Learn the name of each worker's node. Do so before loading data, as NCCL now connects."""
-        try:
+        if self.size == 1:
+            return [node]
+        with _as_first_contact(dist.get_backend(self._process_group)):
             nodes = self.gather(node)
-            if self.size > 1:
-                with self.exchanging():
-                    for_gradients = _gradients_process_group(self.device)
-                self._exchange = self._exchange_among(nodes, self._process_group)
-                self._background_exchange = self._exchange_among(nodes, for_gradients)
-        except WorkerLostError as error:
-            backend = dist.get_backend(self._process_group)
-            hint = " NCCL_DEBUG=INFO shows more." if backend == "nccl" else ""
-            raise NoContactError(
-                f"The first collective over {backend} failed.{hint}\n{error.__cause__}"
-            ) from error
+            with self.exchanging():
+                for_gradients = _gradients_process_group(self.device)
+                for process_group in (self._process_group, for_gradients) if self.has_gpus else ():
+                    self._open_connections(process_group)
+        with _as_first_contact("gloo"):
+            with self.exchanging():
+                self._host_channel = _host_channel(dist.group.WORLD, self.device)
+            self._exchange = self._exchange_among(nodes, self._process_group)
+            self._background_exchange = self._exchange_among(nodes, for_gradients)
         return nodes
+
+    def _open_connections(self, process_group: Any) -> None:
+        """NCCL allocates at a collective's first use, when torch's cache may hold all memory."""
+        rows = torch.zeros(self.size, device=self.device)
+        dist.all_reduce(rows, group=process_group)
+        dist.all_to_all_single(rows, rows.clone(), group=process_group)
 
     def _exchange_among(self, nodes: list[str], process_group: Any) -> TreeExchange:
         may_share = not self.has_gpus and len(set(nodes)) == 1
@@ -110,19 +123,37 @@ class WorkerGroup:
             return [message]
         if self.before_gather:
             self.before_gather()
-        slots = self._gather_slots(message, self._message_size)
-        while (everyone := unpack_messages(slots)) is None:
+        slots = self._gather_on_host(_pack(message, self._message_size))
+        while (everyone := _unpack(slots)) is None:
             needed = _size_needed(slots)
-            slots = self._gather_slots(message, needed)
+            slots = self._gather_on_host(_pack(message, needed))
             self._message_size = min(2 * needed, 4096)
         return everyone
 
-    def _gather_slots(self, message: object, size: int) -> Tensor:
-        mine = pack_message(message, size).to(self.device)
-        slots = mine.new_empty(self.size, size)
+    def gather_numbers(self, mine: Sequence[int]) -> list[list[int]]:
+        """Every worker's, by rank. Each must bring as many."""
+        if self.size == 1:
+            return [list(mine)]
+        return self._gather_on_host(torch.tensor(mine, device="cpu")).tolist()
+
+    def _gather_on_host(self, mine: Tensor) -> Tensor:
+        """A row for each rank. In a connected group, the host does not wait for its GPU."""
+        rows = mine.repeat(self.size, 1)
         with self.exchanging():
-            all_gather_single(slots.view(-1), mine, self._process_group)
-            return slots.cpu()
+            if self._exchange.shares_memory:
+                self._exchange.all_gather(rows)
+            elif self._host_channel:  # gloo's all-gather would take a hop for each worker
+                dist.all_to_all_single(rows, rows.clone(), group=self._host_channel)
+            else:
+                rows = rows.to(self.device)
+                all_gather_single(rows.view(-1), mine.to(self.device), self._process_group)
+            return rows.cpu()
+
+    def gather_on_device(self, mine: Tensor) -> Tensor:
+        """Every worker's tensor, stacked by rank. The host does not wait for the result."""
+        rows = mine.repeat(self.size, *[1] * mine.ndim)
+        self.all_gather_rows(rows.view(self.size, -1))
+        return rows
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite `tensors` with rank 0's."""
@@ -185,22 +216,20 @@ class WorkerGroup:
             with self.exchanging():
                 self._exchange.all_gather(rows)
 
-    def gather_numbers(self, mine: Sequence[int]) -> list[list[int]]:
-        """Every worker's, by rank. Unlike `gather`, it never makes the host wait for its GPU."""
-        if self.size == 1:
-            return [list(mine)]
-        rows = torch.tensor([mine] * self.size, device="cpu")
-        with self.exchanging():
-            if self._exchange.shares_memory:
-                self._exchange.all_gather(rows)
-            else:  # gloo's all-gather would take a hop for each worker
-                channel = _host_channel(dist.group.WORLD, self.device)
-                dist.all_to_all_single(rows, rows.clone(), group=channel)
-        return rows.tolist()
-
     @functools.cached_property
     def background(self) -> BackgroundThread | BackgroundStream:
         return BackgroundStream(self.device) if self.has_gpus else BackgroundThread()
+
+
+@contextlib.contextmanager
+def _as_first_contact(backend: str) -> Iterator[None]:
+    try:
+        yield
+    except WorkerLostError as error:
+        raise NoContactError(
+            f"The first collective over {backend} failed. {_HINTS.get(backend, '')}\n"
+            f"{error.__cause__}"
+        ) from error
 
 
 def _gradients_process_group(device: torch.device) -> Any:
@@ -230,23 +259,23 @@ def _timeout(world: Any, device: torch.device) -> Any:
     return backend.options._timeout
 
 
-def pack_message(message: object, size: int) -> Tensor:
+def _pack(message: object, size: int) -> Tensor:
     """A small Python value as exactly `size` bytes. A longer one is cut short."""
     data = pickle.dumps(message)
     framed = len(data).to_bytes(_LENGTH_BYTES, "little") + data
     return torch.frombuffer(bytearray(framed[:size].ljust(size, b"\0")), dtype=torch.uint8)
 
 
-def unpack_messages(slots: Tensor) -> list[Any] | None:
-    """A message from each row, or None if any is missing or was cut short."""
-    rows = [row.tobytes() for row in slots.cpu().numpy()]
-    if not all(_LENGTH_BYTES < _size(row) <= len(row) for row in rows):
+def _unpack(slots: Tensor) -> list[Any] | None:
+    """A message from each row, or None if any was cut short."""
+    rows = [row.tobytes() for row in slots.numpy()]
+    if not all(_size(row) <= len(row) for row in rows):
         return None
     return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
 
 
 def _size_needed(slots: Tensor) -> int:
-    return max(_size(header.tobytes()) for header in slots[:, :_LENGTH_BYTES].cpu().numpy())
+    return max(_size(header.tobytes()) for header in slots[:, :_LENGTH_BYTES].numpy())
 
 
 def _size(framed: bytes) -> int:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbroken.checkpointing.manifest import Details
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.order.arrangement import hidden_arrangement
@@ -36,9 +35,8 @@ class Setup:
         data_summary: dict[str, Any] | None = None,
     ) -> None:
         """With a stored `data_summary` that the recipe can take, the data is not read."""
-        self.config = config
-        self.settings = config.settings
-        self.current = config  # the stage that the recipe sees: that of the latest step to begin
+        self.config = config  # the values that the run starts with, and all their changes
+        self.settings = config.settings  # those that hold now: for the latest step to begin
         self.device = device
         self.recipe = instantiate(recipe_type, config, device)
         self.counts_targets = overrides(recipe_type, "count_targets")
@@ -114,16 +112,11 @@ class Setup:
             else examples
         )
 
-    def follow(self, details: Details | None) -> None:
-        """Count targets only if the run did so when it saved these, so that it keeps its bits."""
-        if details and not details.counts_targets:
-            self.counts_targets = False
-
     def enter_stage(self, step: int) -> bool:
         """Show the recipe what holds after `step` finished steps. Returns whether that is new."""
-        if (stage := self.config.at(step)) is self.current:
+        if (stage := self.config.at(step)).settings is self.settings:
             return False
-        self.current = stage
+        self.settings = stage.settings
         self.recipe.settings, self.recipe.options = _for_recipes(stage.settings), stage.options
         return True
 

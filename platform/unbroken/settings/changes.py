@@ -20,7 +20,7 @@ _NOT_AFFECTING_EVALUATION = (
     *("sample_every_updates", "checkpoint_every_updates", "checkpoint_every_seconds"),
     *("keep_last", "keep_best", "keep_best_metric", "keep_best_mode", "keep_every_updates"),
     *(PREFIX + name for name in ("sharding", "save_frozen", "audit_every_updates", "hang_timeout")),
-    *(PREFIX + name for name in ("skip_damaged", "early_stop_patience", "trackers")),
+    *(PREFIX + name for name in ("skip_damaged", "early_stop_patience", "trackers", "cuda_graph")),
 )
 
 

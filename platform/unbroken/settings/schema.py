@@ -183,9 +183,14 @@ class Settings(Options):
     )
 
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = _setting(
-        "fp32", "`fp32`, `tf32`, or autocast to `bf16` or to `fp16` with loss scaling."
+        "tf32",
+        "`fp32`, `tf32` (which is `fp32` on a CPU), or autocast to `bf16` or to `fp16` with loss "
+        "scaling.",
     )
     compile: bool = _setting(False, "Train the model through `torch.compile`.")
+    cuda_graph: Free[bool] = _setting(
+        False, "On a GPU, replay each microbatch's passes from a CUDA graph, with the same bits."
+    )
     sharding: Free[Literal["none", "optimizer", "model"]] = _setting(
         "none",
         "Split `optimizer` state and EMAs among the workers, or the `model` too. "

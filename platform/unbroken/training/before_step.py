@@ -14,15 +14,15 @@ from unbroken.recipes.setup import Setup
 
 
 def run_before_step(
-    setup: Setup, group: WorkerGroup, or_alone: Callable[[Callable[[], Any]], Any] = operator.call
+    setup: Setup, group: WorkerGroup, run: Callable[[Callable[[], Any]], Any] = operator.call
 ) -> None:
-    """`or_alone` wraps the shared work, as `Stepper` wraps a step's."""
+    """`run` calls each piece of shared work, and may call it again after a worker is lost."""
     recipe = setup.recipe
     key, calls = (setup.settings.seed, "before_step", recipe.step), itertools.count()
 
     def share_work(task: Callable[[int], Any], count: int) -> list[Any]:
         recipe._share = None  # a task runs on one worker, so it has nobody to share with
-        results = or_alone(functools.partial(run_tasks, task, count, next(calls)))
+        results = run(functools.partial(run_tasks, task, count, next(calls)))
         recipe._share = share_work
         return results
 

@@ -10,7 +10,7 @@ from unbroken.training.state import State
 
 
 def checkpoint_details(
-    state: State, observed: bool, elapsed_s: float, metrics: Mapping[str, float]
+    state: State, is_logged: bool, elapsed_s: float, metrics: Mapping[str, float]
 ) -> Details:
     optional = state.optimizer_details()  # a field that is not set stays out of the manifest
     if state.setup.counts_targets:
@@ -21,7 +21,7 @@ def checkpoint_details(
         **provenance_of(state.setup).model_dump(),
         settings=state.setup.config.values(),
         **optional,
-        observed=observed,
+        observed=is_logged,
         examples=state.progress.examples,
         elapsed_s=elapsed_s,
         metrics=finite_or_none(metrics),
@@ -29,11 +29,11 @@ def checkpoint_details(
 
 
 def checkpoint_news(
-    state: State, observed: bool, elapsed_s: float, metrics: Mapping[str, float]
+    state: State, is_logged: bool, elapsed_s: float, metrics: Mapping[str, float]
 ) -> dict[str, Any]:
     """The details that change from one checkpoint to the next."""
     return {
-        "observed": observed,
+        "observed": is_logged,
         "examples": state.progress.examples,
         "elapsed_s": elapsed_s,
         "metrics": finite_or_none(metrics),

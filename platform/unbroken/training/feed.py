@@ -15,7 +15,6 @@ from unbroken.determinism.microbatches import in_order
 from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Warned, ignore
 from unbroken.parallel.group import WorkerGroup
-from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
 
 _IGNORED_LABEL = -100  # the default ignore_index of torch's losses, and Hugging Face's padding
@@ -34,23 +33,16 @@ class MicrobatchFeed:
         self._setup = setup
         self._group = group
         self._last_step, self._report_own = steps.stop, report
-        self.skipped = frozenset(step - 1 for step in setup.settings.skip_steps or ())  # never read
+        self.skipped = frozenset(step - 1 for step in setup.config.settings.skip_steps or ())
         self._open(steps.start)
         self.targets: list[float] = []  # of every microbatch in the step that was taken last
+        self.shares: list[range] = []  # each worker's microbatches in that step
         self.damaged: list[str] = []  # the examples that were left out of that step
         self._read_ahead: list[Loaded] = []
-        self._report = report = ignore if group.rank else report  # all would say the same
+        self._report = ignore if group.rank else report  # all would say the same
         # Then a microbatch's weight is known only once it has been read.
         self._must_count = setup.counts_targets or setup.settings.skip_damaged
-        can_count = overrides(setup.recipe, "count_targets")
-        self._left_to_search = 0 if can_count else _SEARCHED_FOR_IGNORED_LABELS
-        if can_count and not setup.counts_targets:
-            report(
-                Warned(
-                    "The run began without count_targets(), so it goes on without. "
-                    "To use it, fork the run with --init-from RUN --keep-progress."
-                )
-            )
+        self._left_to_search = 0 if setup.counts_targets else _SEARCHED_FOR_IGNORED_LABELS
 
     def _open(self, first: int) -> None:
         """Only up to the next change, since a loader worker keeps its first options."""
@@ -64,8 +56,10 @@ class MicrobatchFeed:
             report=self._report_own,
         )
 
-    def begin_stage(self, step: int) -> None:
+    def reopen(self, step: int) -> None:
+        """Read on from `step`, after a change of the settings or of the workers."""
         self.close()
+        self._read_ahead = []
         self._open(step)
 
     def close(self) -> None:
@@ -87,6 +81,7 @@ class MicrobatchFeed:
         Where they are counted or used again, all are read now and wait in host memory.
         """
         positions, shares = self.cut(step)
+        self._step, self.shares = step, shares
         numbers = shares[self._group.rank]
         counts: list[float] = [len(own) for own in positions]
         fetches: list[Callable[[], Any]] = [lambda: self._on_device(self._next())] * len(numbers)
@@ -108,14 +103,14 @@ class MicrobatchFeed:
         self.targets, self._total = counts, math.fsum(counts) or 1
         return [self._microbatch(*pair) for pair in zip(numbers, fetches, strict=True)]
 
-    def take_again(self, step: int, number: int) -> Microbatch:
+    def take_again(self, number: int) -> Microbatch:
         """Any worker's microbatch of the step that was taken last, fetched anew in this process."""
-        request = self._request(step, number)
+        request = self._request(self._step, number)
         return self._microbatch(number, lambda: self._on_device(self._setup.data.train[request]))
 
-    def with_targets(self, step: int) -> list[list[int]]:
+    def with_targets(self) -> list[list[int]]:
         """For each worker, its microbatches that are computed in the step that was taken last."""
-        return [[n for n in share if self.targets[n]] for share in self.cut(step)[1]]
+        return [[n for n in share if self.targets[n]] for share in self.shares]
 
     def _request(self, step: int, number: int) -> BatchRequest:
         key = (self._setup.settings.seed, "data", step, number)

@@ -28,9 +28,6 @@ class Iterate:
     def __bool__(self) -> bool:
         return bool(self._optimizers)
 
-    def turn_off(self) -> None:
-        self._optimizers = []
-
     def eval_weights_in_place(self) -> contextlib.AbstractContextManager[None]:
         return self._in_eval_mode() if self else contextlib.nullcontext()
 

@@ -33,9 +33,6 @@ class MasterWeights:
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._masters
 
-    def turn_off(self) -> None:
-        self._masters = {}
-
     def update(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
         """Call `step` with the masters in the place of the weights, then round them into those."""
         if not self._masters:

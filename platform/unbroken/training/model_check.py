@@ -17,7 +17,6 @@ class ModelCheck:
         self._weights = dict(model.named_parameters())
         self._keys: set[str] | None = set(model.state_dict())
         self._versions: list[int] = []
-        self.saw_weights_change = False
         self._frozen = {name: w for name, w in self._weights.items() if not w.requires_grad}
         self._trainable = {id(weight) for weight in self._weights.values() if weight.requires_grad}
 
@@ -35,8 +34,9 @@ class ModelCheck:
     def before_microbatches(self) -> None:
         self._versions = [weight._version for weight in self._weights.values()]
 
-    def after_microbatches(self) -> None:
-        if self._versions != [weight._version for weight in self._weights.values()]:
+    def after_microbatches(self) -> bool:
+        """Returns whether they are the first to change a weight."""
+        if has_changed := self._versions != [weight._version for weight in self._weights.values()]:
             self._warn_of_changed_weight()
         if self._keys is not None:  # only in the first step, as a state dict is slow to build
             keys, self._keys = self._keys, None
@@ -46,6 +46,7 @@ class ModelCheck:
                     "Make it in build_model(), or register it with persistent=False."
                 )
             self._warn_of_eval_mode()
+        return has_changed
 
     def _warn_of_eval_mode(self) -> None:
         if parts := list(self._trained_in_eval_mode(self._model, "model")):
@@ -70,7 +71,7 @@ class ModelCheck:
     def _warn_of_changed_weight(self) -> None:
         pairs = zip(self._weights.items(), self._versions, strict=True)
         name = next(name for (name, weight), version in pairs if weight._version != version)
-        self._weights, self.saw_weights_change = {}, True  # warn only once
+        self._weights = {}  # warn only once
         self._report(
             Warned(
                 f"The forward pass changed the parameter {name}. Each worker changes it in its "

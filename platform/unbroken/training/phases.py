@@ -47,21 +47,20 @@ class TrainingPhase:
         """Whether the phase runs in the step that follows `step` finished ones."""
         return step >= self._phase.start and (step - self._phase.start) % self._phase.every == 0
 
-    @contextlib.contextmanager
-    def others_frozen(self) -> Iterator[None]:
-        """So that autograd neither computes their gradients nor keeps a graph for them."""
-        frozen = [weight.requires_grad_(False) for weight in self._others if weight.requires_grad]
-        try:
-            yield
-        finally:
-            for weight in frozen:
-                weight.requires_grad_()
-
     def all_passes(self) -> contextlib.AbstractContextManager[None]:
         """Wrap this worker's microbatches. If weights are split, it then serves the others'."""
-        if isinstance(self.gradients, RowSums):
-            return self.gradients.serving()
-        return contextlib.nullcontext()
+        is_split = isinstance(self.gradients, RowSums)
+        return self._all_passes() if self._others or is_split else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _all_passes(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            # So that autograd neither computes their gradients nor keeps a graph for them.
+            frozen = [w.requires_grad_(False) for w in self._others if w.requires_grad]
+            undo.callback(lambda: [weight.requires_grad_() for weight in frozen])
+            if isinstance(self.gradients, RowSums):
+                undo.enter_context(self.gradients.serving())
+            yield
 
     def one_pass(
         self, microbatch: int, watch: Watch | None
@@ -77,7 +76,7 @@ class TrainingPhase:
     def update_weights(self) -> None:
         state = self._state
         if self._has_own_optimizer:  # it may draw noise, as SGLD does
-            seed_generators(state.settings.seed, "optimizer", state.step, *self.key)
+            seed_generators(state.setup.settings.seed, "optimizer", state.step, *self.key)
         for optimizer, step in zip(self.optimizers, self._steps, strict=True):
             with state.layout.updating(optimizer):
                 state.master.update(optimizer, step)
@@ -86,7 +85,7 @@ class TrainingPhase:
 def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list[TrainingPhase]:
     trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
     has_buckets = bool(state.setup.data.train.arrangement.key_names)  # which split some batches
-    is_alone = state.settings.microbatches == group.size == 1 and not has_buckets
+    is_alone = state.setup.settings.microbatches == group.size == 1 and not has_buckets
     sums: dict[tuple[int, ...], Gradients] = {}  # one for each set of weights
     phases = []
     for name, phase in state.setup.phases.items():

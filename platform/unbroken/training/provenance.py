@@ -6,10 +6,12 @@ from typing import Any
 from unbroken.checkpointing.manifest import Details, Manifest, Provenance
 from unbroken.determinism.numerics import describe_environment
 from unbroken.errors import InputError
+from unbroken.migrations.corrections import added_parts, changed_kernels
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import changes_in_fork, refused_by_checkpoint
 from unbroken.settings.config import Config
+from unbroken.training.state import State
 
 _NO_PROMISE = "Training goes on, but the same bits are not promised."
 
@@ -63,6 +65,15 @@ def require_same_data(stored: Provenance, here: Provenance, step: int) -> None:
             )
 
 
+def corrections_since(manifest: Manifest, state: State) -> list[str]:
+    """How the steps after this checkpoint are computed otherwise than those before it."""
+    stored = manifest.run_details
+    found = added_parts(manifest.parts, state)
+    if state.setup.counts_targets and not stored.counts_targets:
+        found.append("microbatches are weighted by count_targets()")
+    return found + changed_kernels(stored.environment.get("unbroken", ""), state.model)
+
+
 def differences_from(source: Details, setup: Setup) -> list[str]:
     """Everything but code that could give this run other bits than the one that saved `source`."""
     here = provenance_of(setup)
@@ -71,6 +82,7 @@ def differences_from(source: Details, setup: Setup) -> list[str]:
         _difference(_data_of(source), _data_of(here)),
         _difference(source.machine, here.machine),
         "" if source.counts_targets == setup.counts_targets else "only one has count_targets",
+        *changed_kernels(source.environment.get("unbroken", ""), setup.model),
     ]
     return list(filter(None, differences))
 

@@ -45,7 +45,7 @@ class Schedule:
 
     def apply(self, stepping: Iterable[Optimizer]) -> float:
         """Set all rates for the coming update. Returns the first of those in `stepping`, or NaN."""
-        first, now = self._setup.settings, self._setup.current.settings
+        first, now = self._setup.config.settings, self._setup.settings
         factor = lr_factor(
             now, self._progress.step, self._progress.examples, self._total_examples()
         )
@@ -69,7 +69,7 @@ class Schedule:
 
         It ignores later changes of the batch size, or adding one would alter the past.
         """
-        if (stage := id(self._setup.current)) not in self._totals:
+        if (stage := id(self._setup.settings)) not in self._totals:
             step, last = self._progress.step, self._setup.settings.max_steps
             before = self._setup.data.order.as_of(step).examples_before
             self._totals[stage] = self._progress.examples + before(last) - before(step)

@@ -1,21 +1,20 @@
 """The state of a run between two steps. Every worker holds the same, unless it is sharded."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from unbroken.checkpointing.metrics import Plateau
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
 from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
-from unbroken.errors import InputError
+from unbroken.migrations.corrections import with_added_parts
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.modes import lay_out
 from unbroken.recipes.setup import Setup
 from unbroken.training.ema import Ema
 from unbroken.training.iterate import Iterate
+from unbroken.training.loss_scaler import LossScaler
 from unbroken.training.master_weights import MasterWeights, is_16_bit
 from unbroken.training.optimizer_trial import require_shardable
 from unbroken.training.optimizers import RunningValues, build_optimizers, weights_of
@@ -30,10 +29,10 @@ class State(Mapping[str, Any]):
 
     def __init__(self, setup: Setup, group: WorkerGroup) -> None:
         self.setup = setup
-        self.settings = setup.settings
         self.layout = layout = lay_out(setup, group)
         self.model = setup.model
-        self.is_sharded = self.settings.sharding != "none" and group.size > 1
+        self.is_sharded = setup.settings.sharding != "none" and group.size > 1
+        self.is_on_cuda = setup.device.type == "cuda"
         self._rank = group.rank
         with layout.editable():  # a recipe may group the weights by their shapes
             self.optimizers = build_optimizers(setup)
@@ -42,21 +41,16 @@ class State(Mapping[str, Any]):
             layout.cut_state(optimizer)
         self.master = MasterWeights(self.model, self.optimizers.values(), layout)
         self.iterate = Iterate(self.model, self.optimizers.values())
-        profiles = named_emas(self.settings)
+        profiles = named_emas(setup.settings)
         self.emas = {name: Ema(self.model, profile, layout) for name, profile in profiles.items()}
         self._split = SplitState(
             self.model, layout, self.optimizers, [*map(weights_part, profiles)]
         )
-        scales_loss = self.settings.precision == "fp16"
-        trainable = (weight for weight in self.model.parameters() if weight.requires_grad)
-        if scales_loss and any(weight.dtype == torch.float16 for weight in trainable):
-            raise InputError(
-                "precision=fp16 cannot train weights that are stored in fp16. Call .float() on the "
-                "trainable ones in build_model(). Frozen ones may stay as they are."
-            )
-        self.scaler = torch.amp.GradScaler(setup.device.type, enabled=scales_loss)
+        self.scaler = LossScaler(self.model, setup.device, setup.settings.precision == "fp16")
         self.progress = Progress()
         self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
+        self.is_midway = False  # whether this is the state of no whole step, and cannot be saved
+        self.changes_in_forward = False  # whether a forward pass has been seen to change it
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers.values(), self.progress)
         self._running_values = RunningValues(self.optimizers, self.schedule.keys)
@@ -88,7 +82,7 @@ class State(Mapping[str, Any]):
 
     def advance(self, result: StepResult, phases: Mapping[str, StepResult]) -> None:
         self.progress.add(result, self.setup.data.order.batch_length(self.step), phases)
-        if self.setup.current.settings.skip_spike_ratio is None:
+        if self.setup.settings.skip_spike_ratio is None:
             self.progress.recent_norms.clear()
         else:
             self.progress.note_norms(phases)
@@ -124,16 +118,10 @@ class State(Mapping[str, Any]):
     def release_recipe_state(self) -> None:
         self._recipe_state.held = None
 
-    def keep_only(self, saved: Container[str]) -> None:
-        """Drop the optional parts that a run began without, so that it keeps its bits."""
-        for name, optional in self._optional_parts().items():
-            if name in self and name not in saved:
-                optional.turn_off()
-                del self._parts[name]
-
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.keep_only(saved)
         saved = {name: self._split.loadable(name, part) for name, part in saved.items()}
+        optional = {name: [*part.state_dict()] for name, part in self._optional_parts().items()}
+        saved = with_added_parts(saved, optional)
         for name, part in self.items():
             if name == "recipe":  # the user's own code, whose errors keep their traceback
                 part.load_state_dict(saved[name])

@@ -23,7 +23,7 @@ class Cadence:
     @classmethod
     def of(cls, setup: Setup, kept_steps: Iterable[int] = ()) -> Self:
         steps = frozenset(filter(None, [*kept_steps, extension_step(setup.config)]))
-        return cls(setup.settings, setup.data.order, steps)
+        return cls(setup.config.settings, setup.data.order, steps)
 
     def validates(self, step: int) -> bool:
         return step == self.settings.max_steps or self.validates_at_any_length(step)

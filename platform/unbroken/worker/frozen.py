@@ -15,7 +15,7 @@ _WORTH_MENTIONING_MB = 10
 
 
 def frozen_weights(state: State, folder: Folder, guard: Guard) -> FrozenWeights:
-    names = frozen_parameters(state.model) if state.settings.save_frozen == "once" else {}
+    names = frozen_parameters(state.model) if state.setup.settings.save_frozen == "once" else {}
     # before_step may change any weight, and torch keeps no trace of a write through `.data`.
     recheck = overrides(state.setup.recipe, "before_step")
     return FrozenWeights(state.model, names, folder, guard, recheck)
@@ -23,7 +23,7 @@ def frozen_weights(state: State, folder: Folder, guard: Guard) -> FrozenWeights:
 
 def saving_advice(state: State) -> str | None:
     """For a run whose checkpoints `save_frozen=once` would cut to half or less."""
-    if state.settings.save_frozen == "once":
+    if state.setup.settings.save_frozen == "once":
         return None
     copies = 1 + len(state.emas)
     frozen = copies * _megabytes(frozen_parameters(state.model).values())

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,10 @@ from unbroken.monitoring.activity import ActivityClock
 from unbroken.monitoring.events import EventSink, Outcome, Stop
 from unbroken.recipes.reference import RecipeReference
 from unbroken.storage.location import Location
+
+if TYPE_CHECKING:  # a driver makes jobs, and need not import the step
+    from unbroken.training.observer import Observer
+    from unbroken.training.state import State
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Worker:
     should_stop: Callable[[], Stop | None]
     clock: ActivityClock = field(default_factory=ActivityClock)
     node: str = field(default_factory=socket.gethostname)
+    observe: "Callable[[State], Observer] | None" = None  # is called once the state is restored
 
 
 TrainingFunction = Callable[[Job, Worker], Outcome]

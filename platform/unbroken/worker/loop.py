@@ -15,6 +15,7 @@ from unbroken.checkpointing.metrics import (
 )
 from unbroken.checkpointing.weight_sets import RAW
 from unbroken.determinism.digests import joint_digest
+from unbroken.determinism.numerics import nondeterminism_explained
 from unbroken.errors import InputError, UnbrokenError, WorkerLostError, explain
 from unbroken.evaluation.evaluator import EvaluationInterrupted, Evaluator
 from unbroken.evaluation.model_copy import FrozenWeightChanged
@@ -31,15 +32,17 @@ from unbroken.monitoring.events import (
 )
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.recipe import overrides
-from unbroken.training.control import Votes
+from unbroken.training.observer import Observer
 from unbroken.training.progress import SPIKE, Window
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.wording import counted, listed
 from unbroken.worker.audit.auditor import Auditor, Mismatch
 from unbroken.worker.cadence import Cadence
-from unbroken.worker.keeper import Keeper
 from unbroken.worker.meter import Meter
+from unbroken.worker.rescue import Rescue
+from unbroken.worker.saver import Saver
+from unbroken.worker.votes import Ballot, Votes
 
 T = TypeVar("T")
 
@@ -55,25 +58,28 @@ class Loop:
     stepper: Stepper
     evaluator: Evaluator
     auditor: Auditor
-    keeper: Keeper
+    saver: Saver
+    rescue: Rescue
+    ballot: Ballot
     meter: Meter
     report: EventSink  # only rank 0's shows anything
     first_step: int  # the run's own first, which is not 1 after --keep-progress
+    observer: Observer | None = None  # of the steps that are not audited
     metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
     _has_advised: bool = False
 
     def run(self, last_step: int) -> Outcome:
-        progress, settings = self.state.progress, self.state.settings
+        progress, settings = self.state.progress, self.state.setup.settings
         self.group.clock.step, scorer = progress.step, self.evaluator.scorer
         check_ranking(settings, scorer.features.name if scorer else None)
-        stop = None if self.keeper.is_observed else self._observe()
+        stop = None if self.saver.is_logged else self._after_step()
         while not (stop or self.divergence() or self._stops_early) and progress.step < last_step:
             votes = self._step()
-            stop = votes.stop or self._observe(votes.save)
+            stop = votes.stop or self._after_step(votes.save)
 
         if stop:
             # Time may be short, so the resume does the logging and validation of this step.
-            self._save(observed=False)
+            self._save(is_logged=False)
             return Outcome.stopped(stop, progress.step)
         if divergence := self.divergence():
             return self._diverge(*divergence)
@@ -96,21 +102,25 @@ class Loop:
         if self.cadence.ends_epoch(progress.step):
             progress.this_epoch = Window()
 
-        audit = self.auditor.before_step()
-        result, votes = self.stepper.step(None, audit, self.keeper.may_finish_alone)
+        result = self.rescue.step(self.auditor.before_step() or self.observer)
+        votes = self.ballot.count()
         self.metrics = {}
         if self.meter.after_step():
             self._note_timing()
         self.report(Stepped(progress.step, result.loss, self.meter.timing))
         self._name_damaged(self.stepper.feed.damaged)
         self.auditor.after_step()
-        self.keeper.check()
+        self.saver.check()
         return votes
 
     def _note_timing(self) -> None:
         assert self.meter.timing
-        self.keeper.note_timing(timing := self.meter.timing)
-        if not self._has_advised and (advice := timing.advice(self.state.settings.loader_workers)):
+        timing = self.meter.timing
+        if writer := self.saver.writer:
+            writer.attempt.note(timing, writer.elapsed())
+        if not self._has_advised and (
+            advice := timing.advice(self.state.setup.settings.loader_workers)
+        ):
             self.report(Info(advice))
             self._has_advised = True
 
@@ -122,7 +132,7 @@ class Loop:
                 so_far = f"{counted(count, 'damaged example')} so far"
                 self.report(Warned(f"Step {progress.step} left out {example} ({so_far})."))
         has_seen_enough = (
-            progress.examples >= 1000 or progress.step == self.state.settings.max_steps
+            progress.examples >= 1000 or progress.step == self.state.setup.settings.max_steps
         )
         if examples and has_seen_enough and 2 * progress.damaged > progress.examples:
             raise InputError(
@@ -131,9 +141,9 @@ class Loop:
                 "field, name it in load_shards(raw=...)."
             )
 
-    def _observe(self, save_requested: bool = False) -> Stop | None:
+    def _after_step(self, save_requested: bool = False) -> Stop | None:
         """Log, validate, preview and save, as due after this step. None of it changes the state."""
-        step, settings, plateau = self.state.step, self.state.settings, self.state.plateau
+        step, settings, plateau = self.state.step, self.state.setup.settings, self.state.plateau
         try:
             self._log_training()
             if step == self.first_step:
@@ -147,17 +157,16 @@ class Loop:
                 self._log("epoch", self.state.progress.this_epoch.means() | losses)
             is_last = settings.sample_every_updates and is_out_of_patience(plateau, settings)
             if (is_last or self.cadence.previews(step)) and self._can_sample:
-                self.keeper.record_preview(self._from_rank_0(Activity.PREVIEW, self._preview))
+                self.saver.record_preview(self._from_rank_0(Activity.PREVIEW, self._preview))
         except EvaluationInterrupted as interruption:
             return interruption.stop
         except Exception as error:
-            # A fault in sample() should not cost the weights, as long as they are sound.
-            if step and not isinstance(error, FrozenWeightChanged | Mismatch | WorkerLostError):
-                self.keeper.save_alone()
+            if not isinstance(error, FrozenWeightChanged | Mismatch | WorkerLostError):
+                self.rescue.after_error()  # after those, the weights may not be sound
             raise
         self.state.release_recipe_state()
         self.state.plateau = plateau
-        self.keeper.note_observed(self.metrics)
+        self.saver.note_logged(self.metrics)
         if (save_requested or self.cadence.saves(step)) and not self.divergence():
             self._save()
         return None
@@ -167,7 +176,7 @@ class Loop:
 
         The recipe's own errors only warn, since its code may need a model that has learned more.
         """
-        soon, settings = range(self.first_step, self.first_step + _SOON), self.state.settings
+        soon, settings = range(self.first_step, self.first_step + _SOON), self.state.setup.settings
         validates = not any(map(self.cadence.validates, soon))
         will_sample = self._can_sample and (settings.sample_every_updates or settings.eval_features)
         samples = bool(will_sample) and not any(map(self.cadence.previews, soon))
@@ -175,7 +184,9 @@ class Loop:
             return
         self.group.clock.enter(Activity.START)
         try:
-            quantities = self.evaluator.rehearse(self.state.weight_sets()[RAW], validates, samples)
+            with nondeterminism_explained():
+                weights = self.state.weight_sets()[RAW]
+                quantities = self.evaluator.rehearse(weights, validates, samples)
         except UnbrokenError:
             raise
         except Exception as error:  # noqa: BLE001 (the recipe's code may raise anything)
@@ -226,7 +237,7 @@ class Loop:
             trained = {"train_loss": self.evaluator.first_batch_loss()}
         self.metrics = trained | self._evaluate(full=True)
         if self._leads:
-            require_ranking_metric(self.state.settings, self.metrics)
+            require_ranking_metric(self.state.setup.settings, self.metrics)
         self._log("validation", self.metrics)
         self.report(Validated(progress.step, self.metrics))
 
@@ -261,17 +272,20 @@ class Loop:
         place = {"epoch": epoch + 1, "batch_index": batch + 1 if progress.step else 0}
         lr = progress.last.lr if progress.last else self.state.schedule.first_peak_lr
         row = {"event": event, "step": progress.step, **place, **values, "lr": lr}
-        self.keeper.record(row)
+        self.saver.record(row)
 
-    def _save(self, observed: bool = True) -> None:
-        self.keeper.save(observed, before=self.auditor.compare_replicas)
+    def _save(self, is_logged: bool = True) -> None:
+        if not self.saver.is_saved(is_logged):
+            self.group.clock.enter(Activity.SAVE)
+            self.auditor.compare_replicas()
+            self.saver.save(is_logged)
         if self.meter.timing:
             self.meter.read()
             self._note_timing()
 
     @property
     def _stops_early(self) -> bool:
-        return is_out_of_patience(self.state.plateau, self.state.settings)
+        return is_out_of_patience(self.state.plateau, self.state.setup.settings)
 
     @property
     def _leads(self) -> bool:
@@ -283,7 +297,7 @@ class Loop:
 
     def divergence(self) -> tuple[str, int] | None:
         """The reason, and the first bad step."""
-        progress, settings = self.state.progress, self.state.settings
+        progress, settings = self.state.progress, self.state.setup.settings
         if (limit := settings.diverge_after_skips) is None:
             return None
         # A short run may end before diverge_after_skips is reached, and must not count as finished.
@@ -305,6 +319,6 @@ class Loop:
         progress = self.state.progress
         self.auditor.compare_replicas()  # a flipped bit can also make steps that are not finite
         if not progress.skipped_in_a_row:  # the fault may lie in the evaluation, not the weights
-            self._save(observed=False)
+            self._save(is_logged=False)
         self._log("diverged", {"first_bad_step": first})
         return Outcome("diverged", progress.step, reason, first_bad_step=first)

@@ -20,20 +20,26 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import RunReader
-from unbroken.training.provenance import check_checkpoint, check_workers, provenance_of
+from unbroken.training.provenance import (
+    check_checkpoint,
+    check_workers,
+    corrections_since,
+    provenance_of,
+)
 from unbroken.training.state import State
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.frozen import frozen_weights, saving_advice
 from unbroken.worker.job import Job
-from unbroken.worker.recorder import Recorder
+from unbroken.worker.run_writer import RunWriter
+from unbroken.worker.saver import ReplicatedSaver, Saver, ShardedSaver
 from unbroken.worker.shard_writer import ShardWriter
 from unbroken.worker.standby import Standby
 
 
-def restore_and_record(
+def open_for_training(
     job: Job, state: State, group: WorkerGroup, cleanup: contextlib.ExitStack, report: EventSink
-) -> tuple[Recorder | Standby | ShardWriter | None, Manifest | None, Audits]:
-    """Returns where this worker's rows and saves go, what it loaded, and the audits' verdicts."""
+) -> tuple[Saver, Audits]:
+    """Restore the state. Returns this worker's saver, and the audits' verdicts so far."""
     opener = _Opener(job, RunReader(job.location), state, group, cleanup, report)
     provenances = group.gather(provenance_of(state.setup))
     return opener.follow() if group.rank else opener.lead(provenances)
@@ -48,7 +54,7 @@ class _Opener:
     cleanup: contextlib.ExitStack
     report: EventSink
 
-    def lead(self, provenances: list[Provenance]) -> tuple[Recorder, Manifest | None, Audits]:
+    def lead(self, provenances: list[Provenance]) -> tuple[Saver, Audits]:
         run, state, group = self.run, self.state, self.group
         check_workers(provenances, self.report)
         guard = Fence(run.folder, self.job.launch).guard
@@ -59,16 +65,21 @@ class _Opener:
         frozen.remove_unfinished()
         resumed = self._restore(writer, frozen, earlier)
         attempt = _attempt(resumed, group.size, provenances[0], earlier, changes=self.job.changes)
+        if resumed and (found := corrections_since(resumed, state)):
+            note = f"from step {resumed.step + 1} on, {' and '.join(found)}"
+            self.report(Info(f"The run's arithmetic changes: {note}."))
+            attempt = attempt.model_copy(update={"audits": _not_exact(attempt.audits, note)})
         if earlier:
             lost = earlier.cost_of_restart(self.job.launched_at, attempt.elapsed_s)
             attempt = attempt.model_copy(update={"lost_s": round(lost, 3)})
-        recorder = self._recorder(guard, writer, frozen, resumed, attempt)
-        group.gather((recorder.attempt.number, attempt.audits))
+        run_writer = self._run_writer(guard, writer, frozen, resumed, attempt)
+        group.gather((run_writer.attempt.number, attempt.audits))
         device = attempt.environment["device"]
-        self.report(Started(state.step, state.settings.max_steps, group.size, device))
-        return recorder, resumed, attempt.audits
+        self.report(Started(state.step, state.setup.settings.max_steps, group.size, device))
+        saver = ShardedSaver if state.is_sharded else ReplicatedSaver
+        return saver(state, group, resumed, run_writer), attempt.audits
 
-    def follow(self) -> tuple[Standby | ShardWriter | None, Manifest | None, Audits]:
+    def follow(self) -> tuple[Saver, Audits]:
         state, group = self.state, self.group
         require_launch(self.run.folder, self.job.launch)  # so that no write recreates a moved run
         # It only ever writes a file that is named by its content, so it needs no guard.
@@ -83,12 +94,14 @@ class _Opener:
         resumed = _load(checkpoint, state) if checkpoint else None
         if state.is_sharded:
             writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
-            return self.cleanup.enter_context(writer), resumed, audits
+            self.cleanup.enter_context(writer)
+            return ShardedSaver(state, group, resumed, shard_writer=writer), audits
         if group.rank < group.size - 1:
-            return None, resumed, audits
+            return ReplicatedSaver(state, group, resumed), audits
         frozen.begin(checkpoint)
         take_over = functools.partial(self._take_over, frozen)
-        return Standby(self.run, state, frozen, resumed, attempt, take_over), resumed, audits
+        standby = Standby(self.run, state, frozen, resumed, attempt, take_over)
+        return ReplicatedSaver(state, group, resumed, standby=standby), audits
 
     def _recover(self, writer: CheckpointWriter) -> Checkpoint | None:
         """On rank 0: find the newest checkpoint of which every worker can read what it needs."""
@@ -125,23 +138,23 @@ class _Opener:
 
     def _take_over(
         self, frozen: FrozenWeights, newest: Manifest | None, earlier: Attempt
-    ) -> Recorder:
+    ) -> RunWriter:
         guard = Fence(self.run.folder, self.job.launch).guard
         writer = CheckpointWriter(self.run.checkpoints, guard)
         writer.remove_unfinished()
         attempt = _attempt(newest, 1, provenance_of(self.state.setup), earlier, is_takeover=True)
         attempt = attempt.model_copy(update=earlier.model_dump(include={"elapsed_s", "noted_at"}))
-        return self._recorder(guard, writer, frozen, newest, attempt)
+        return self._run_writer(guard, writer, frozen, newest, attempt)
 
-    def _recorder(
+    def _run_writer(
         self,
         guard: Guard,
         writer: CheckpointWriter,
         frozen: FrozenWeights,
         resumed: Manifest | None,
         attempt: Attempt,
-    ) -> Recorder:
-        settings, lineage = self.state.settings, self.job.lineage
+    ) -> RunWriter:
+        settings, lineage = self.state.setup.config.settings, self.job.lineage
         kept = [*Cadence.of(self.state.setup, self.job.kept_steps).kept_steps]
         kept += [lineage.first_step] if lineage else []  # which no seed rebuilds
         # Where the latest change began, so that another value can be tried from there.
@@ -149,10 +162,10 @@ class _Opener:
         retention = Retention(
             settings.keep_last, settings.keep_best, settings.keep_every_updates, kept
         )
-        recorder = Recorder(
+        run_writer = RunWriter(
             self.run, guard, writer, retention, frozen, self.state, resumed, attempt, self.report
         )
-        return self.cleanup.enter_context(recorder)
+        return self.cleanup.enter_context(run_writer)
 
     def _restore(
         self, writer: CheckpointWriter, frozen: FrozenWeights, earlier: Attempt
@@ -181,10 +194,16 @@ class _Opener:
 
 
 def _load(checkpoint: Checkpoint, state: State) -> Manifest:
-    state.setup.follow(checkpoint.manifest.details)
     state.load_state_dict(checkpoint.parts)
     state.plateau = checkpoint.manifest.run_details.plateau
     return checkpoint.manifest
+
+
+def _not_exact(audits: Audits, finding: str) -> Audits:
+    """No unbroken run, of this release or of the earlier one, has the bits that the run gets."""
+    if audits.finding:
+        finding = audits.finding if finding in audits.finding else f"{audits.finding}; {finding}"
+    return audits.model_copy(update={"exact": False, "finding": finding})
 
 
 def _attempt(

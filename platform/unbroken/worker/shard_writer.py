@@ -4,23 +4,27 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, Self
 
+from unbroken.checkpointing.background import BackgroundWriter
 from unbroken.checkpointing.joint_save import JointSave
 from unbroken.checkpointing.manifest import Manifest
-from unbroken.checkpointing.saver import Background
 from unbroken.errors import UnbrokenError
 from unbroken.monitoring.events import EventSink
 from unbroken.run.run import RunReader
 from unbroken.training.state import State
 from unbroken.worker.cadence import Cadence
-from unbroken.worker.recorder import snapshot_of
+from unbroken.worker.run_writer import snapshot_of
 
 
 class ShardWriter:
     def __init__(
         self, run: RunReader, state: State, rank: int, resumed: Manifest | None, report: EventSink
     ) -> None:
-        self._run, self._settings, self._cadence = run, state.settings, Cadence.of(state.setup)
-        self._background = Background(report, f"worker {rank}'s shard of step")
+        self._run, self._settings, self._cadence = (
+            run,
+            state.setup.settings,
+            Cadence.of(state.setup),
+        )
+        self._background = BackgroundWriter(report, f"worker {rank}'s shard of step")
         self._resumed_step = resumed.step if resumed else -1
         self._latest = -1
         self.check = self._background.check

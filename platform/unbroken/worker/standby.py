@@ -17,14 +17,14 @@ from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.training.details import checkpoint_news
 from unbroken.training.state import State
-from unbroken.worker.recorder import Recorder, Stopwatch, Stored
+from unbroken.worker.run_writer import RunWriter, Stopwatch, Stored
 
 # For rank 0 to say that it lives. If it is later than this, it is replaced, which does no harm.
 _DISK_SECONDS, _BUCKET_SECONDS = 0.3, 3.0
 
 
 class Standby:
-    """Is told all that the Recorder is told, and writes nothing until `take_over`."""
+    """Is told all that the RunWriter is told, and writes nothing until `take_over`."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Standby:
         frozen: FrozenWeights,
         resumed: Manifest | None,
         attempt: int,
-        become_writer: Callable[[Manifest | None, Attempt], Recorder],
+        become_writer: Callable[[Manifest | None, Attempt], RunWriter],
     ) -> None:
         self._run, self._state, self._frozen = run, state, frozen
         self._attempt, self._become_writer = attempt, become_writer
@@ -56,13 +56,13 @@ class Standby:
         while self._backlog and self._backlog[0][0] < self._committed:
             self._backlog.popleft()
 
-    def save(self, metrics: Mapping[str, float], observed: bool) -> None:
+    def save(self, metrics: Mapping[str, float], is_logged: bool) -> None:
         parts = self._staging.copy(self._frozen.left_out_of(self._state.state_dict()))
-        news = checkpoint_news(self._state, observed, self.elapsed(), metrics)
+        news = checkpoint_news(self._state, is_logged, self.elapsed(), metrics)
         self._last_save = self._state.step, parts, news
 
-    def take_over(self) -> Recorder | None:
-        """A Recorder that has stored the backlog, or None if there is no need for one."""
+    def take_over(self) -> RunWriter | None:
+        """A RunWriter that has stored the backlog, or None if there is no need for one."""
         run = self._run
         time.sleep(_DISK_SECONDS if run.folder.moves_atomically else _BUCKET_SECONDS)
         attempt, newest = run.last_attempt(), run.checkpoints.newest_manifest()
@@ -71,15 +71,15 @@ class Standby:
             return None
         if (newest.step if newest else -1) < self._committed:  # the backlog would leave a gap
             return None
-        recorder = self._become_writer(newest, attempt)
+        writer = self._become_writer(newest, attempt)
         for step, entry in self._backlog:
-            if step <= recorder.logged_until:
+            if step <= writer.logged_until:
                 continue
             if isinstance(entry, dict):
-                recorder.record(entry)
+                writer.record(entry)
             else:
-                recorder.record_preview(step, entry)
+                writer.record_preview(step, entry)
         if self._last_save:
-            recorder.store(*self._last_save)
-        recorder.elapsed = self.elapsed
-        return recorder
+            writer.store(*self._last_save)
+        writer.elapsed = self.elapsed
+        return writer

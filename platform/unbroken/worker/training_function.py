@@ -5,28 +5,26 @@ import dataclasses
 import shlex
 
 from unbroken.determinism.numerics import caveats, numerics, release_memory
-from unbroken.errors import SupersededError, UnbrokenError, WorkerLostError
+from unbroken.errors import SupersededError, WorkerLostError
 from unbroken.evaluation.evaluator import Evaluator
 from unbroken.monitoring.activity import Interrupted
 from unbroken.monitoring.events import REGROUPING, Event, Outcome, Warned, ignore
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.setup import Setup
-from unbroken.run.attempts import Audits
 from unbroken.run.layout import CONFIG
 from unbroken.run.ownership import is_launch_current, require_launch
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
-from unbroken.training.control import Votes
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.worker.audit.auditor import Auditor, Mismatch, Suspicion
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.job import Job, Worker
-from unbroken.worker.keeper import Keeper
 from unbroken.worker.loop import Loop
 from unbroken.worker.meter import Meter
-from unbroken.worker.opening import restore_and_record
-from unbroken.worker.recorder import Recorder
+from unbroken.worker.opening import open_for_training
+from unbroken.worker.rescue import Rescue
+from unbroken.worker.votes import Ballot
 
 
 def run_job(job: Job, worker: Worker) -> Outcome:
@@ -68,52 +66,40 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         nodes = group.connect(worker.node)
         setup = Setup(recipe_type, config, worker.device)
         state = State(setup, group)
-        store, resumed, audits = restore_and_record(job, state, group, cleanup, report)
-        recorder = store if isinstance(store, Recorder) else None
-
-        def vote() -> Votes:
-            return Votes(worker.should_stop(), recorder is not None and recorder.save_is_overdue())
-
-        def record(audits: Audits) -> None:
-            if recorder:
-                recorder.attempt.update(audits=audits)
+        saver, audits = open_for_training(job, state, group, cleanup, report)
+        observer = worker.observe(state) if worker.observe else None
 
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
-        stepper = Stepper(state, group, last, report, vote)
-        cleanup.callback(stepper.close)
+        stepper = cleanup.enter_context(contextlib.closing(Stepper(state, group, last, report)))
         first = job.lineage.first_step if job.lineage else 0
         check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
+        attempt = saver.writer.attempt if saver.writer else None
         auditor = Auditor(
-            state, group, nodes, audits, suspicions, first, shlex.join(check), record, report_once
+            state, group, nodes, audits, suspicions, first, shlex.join(check), attempt, report_once
         )
-        keeper = Keeper(state, group, stepper, store, resumed, report)
         evaluator = Evaluator(
             setup, group, worker.should_stop, layout=state.layout, report=report_once
         )
-        cadence = Cadence.of(setup, job.kept_steps)
-        meter = Meter(group.clock, state.progress, worker.device)
         loop = Loop(
-            state,
-            group,
-            cadence,
-            stepper,
-            evaluator,
-            auditor,
-            keeper,
-            meter,
-            report_once,
-            first + 1,
+            state=state,
+            group=group,
+            cadence=Cadence.of(setup, job.kept_steps),
+            stepper=stepper,
+            evaluator=evaluator,
+            auditor=auditor,
+            saver=saver,
+            rescue=Rescue(state, group, stepper, saver, report),
+            ballot=Ballot(group, worker.should_stop, saver.writer),
+            meter=Meter(group.clock, state.progress, worker.device),
+            report=report_once,
+            first_step=first + 1,
+            observer=observer,
         )
         try:
-            keeper.close(outcome := loop.run(last))
+            saver.close(outcome := loop.run(last))
         except (WorkerLostError, Interrupted) as error:
             cause = "it hung" if isinstance(error, Interrupted) else "a worker was lost"
             stop = None if (stop := worker.should_stop()) == REGROUPING else stop
-            try:
-                keeper.rescue(cause, stop, is_sound=not loop.divergence())
-            except SupersededError:
-                pass  # the standby has taken over
-            except (OSError, UnbrokenError) as failure:  # the restart may fare better
-                report(Warned(f"The last step could not be saved: {failure}"))
+            loop.rescue.after_loss(cause, stop, has_diverged=bool(loop.divergence()))
             raise
     return outcome

@@ -141,7 +141,8 @@ def _compare_microbatches(first: Trace, second: Trace, step: int) -> tuple[list[
     ours, theirs = first.microbatches.get(step, {}), second.microbatches.get(step, {})
     suspects = []
     for phase, microbatches in ours.items():
-        for index, (a, b) in enumerate(zip(microbatches, theirs.get(phase, []), strict=False)):
+        for index in sorted(microbatches.keys() & theirs.get(phase, {})):
+            a, b = microbatches[index], theirs[phase][index]
             which = f"Microbatch {index} of the phase {phase}" if phase else f"Microbatch {index}"
             suspects = _differing_keys(a.attributes, b.attributes)
             if a.batch != b.batch:

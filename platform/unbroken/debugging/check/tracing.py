@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import nn
-from torch.utils.data import IterableDataset, Subset
 
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging import bits
@@ -23,13 +22,13 @@ from unbroken.determinism.randomness import GENERATORS
 from unbroken.errors import InputError, WorkerLostError, explain
 from unbroken.monitoring.events import Event, Outcome, Saved, Started, Stepped, Warned
 from unbroken.parallel.group import WorkerGroup
-from unbroken.recipes.losses import as_floats, named_losses
-from unbroken.recipes.phase import Loss, Phase, checked_phases
-from unbroken.recipes.recipe import Recipe, overrides
+from unbroken.recipes.losses import as_floats
+from unbroken.recipes.recipe import Recipe
 from unbroken.run.run import RunReader
-from unbroken.settings.schema import Settings
 from unbroken.storage import open_folder
 from unbroken.storage.location import Location
+from unbroken.training.observer import Observer
+from unbroken.training.state import State
 from unbroken.worker.job import Job, Worker
 from unbroken.worker.training_function import run_job
 
@@ -41,7 +40,6 @@ _MAX_ELEMENTS = 100_000
 
 
 class MicrobatchTrace(NamedTuple):
-    seed: int  # tells it from the step's other microbatches
     batch: str  # a digest
     losses: dict[str, float]
     attributes: dict[str, str]  # digests of the recipe's `_attributes` when loss() was called
@@ -49,8 +47,8 @@ class MicrobatchTrace(NamedTuple):
 
 @dataclass
 class Trace:
-    # By step, and then by phase.
-    microbatches: dict[int, dict[str, list[MicrobatchTrace]]] = field(default_factory=dict)
+    # By step, phase and number.
+    microbatches: dict[int, dict[str, dict[int, MicrobatchTrace]]] = field(default_factory=dict)
     states: dict[int, dict[str, str]] = field(default_factory=dict)  # digests of each checkpoint
     generators: set[str] = field(default_factory=set)  # the attributes that are random generators
     warnings: list[str] = field(default_factory=list)
@@ -65,10 +63,8 @@ class Trace:
         """Add the trace of the next worker, or of a later resume."""
         for step, phases in other.microbatches.items():
             for phase, microbatches in phases.items():
-                known = self.microbatches.setdefault(step, {}).setdefault(phase, [])
-                for microbatch in microbatches:
-                    if all(microbatch.seed != each.seed for each in known):  # else a stand-in
-                        known.append(microbatch)
+                known = self.microbatches.setdefault(step, {})
+                known[phase] = microbatches | known.get(phase, {})
         self.states |= other.states
         self.generators |= other.generators
         self.warnings += [text for text in other.warnings if text not in self.warnings]
@@ -97,9 +93,8 @@ class Tracer:
                     self._die_once()
 
         try:
-            recipe = dataclasses.replace(job.recipe, loaded=_traced(job.recipe.load(), trace))
-            traced = dataclasses.replace(job, recipe=recipe)
-            outcome = run_job(traced, dataclasses.replace(worker, report=report))
+            observe = functools.partial(_TracingObserver, trace)
+            outcome = run_job(job, dataclasses.replace(worker, report=report, observe=observe))
         except WorkerLostError:
             raise  # the cause lies with another worker
         except (Exception, SystemExit) as error:
@@ -136,63 +131,29 @@ def _digests(parts: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _traced(base: Any, trace: Trace) -> type[Recipe]:
-    """A subclass of the recipe that fills in `trace`, and validates on only a few batches."""
-    training_set = None
-    trained: set[int] = set()  # the ids of the trainable weights, of which a validation has copies
+class _TracingObserver(Observer):
+    def __init__(self, trace: Trace, state: State) -> None:
+        self._trace, self._state, setup = trace, state, state.setup
+        batch_size = setup.config.settings.val_batch_size or setup.config.settings.batch_size
+        data = setup.data
+        data.validation_size = min(data.validation_size, _VALIDATION_BATCHES * batch_size)
+        if state.step == 0:
+            with state.layout.editable():
+                trace.states[0] = _digests({"model": plain_state_dict(state.model)})
 
-    def traced_loss(recipe: Recipe, phase: str, loss: Loss, model: nn.Module, batch: Any) -> Any:
-        if trained.isdisjoint(map(id, model.parameters())):  # a validation, which the log records
-            return loss(model, batch)
-        if recipe.step == 0 and 0 not in trace.states:
-            trace.states[0] = _digests({"model": plain_state_dict(model)})
-        seen = _attributes(recipe, model, training_set)
-        trace.generators.update(k for k, v in seen.items() if isinstance(v, GENERATORS))
-        seed, data = torch.initial_seed(), digests.joint_digest(batch)
-        attributes = {name: _quick_digest(value) for name, value in seen.items()}
-        returned = loss(model, batch)
-        microbatch = MicrobatchTrace(seed, data, as_floats(named_losses(returned)), attributes)
-        trace.microbatches.setdefault(recipe.step + 1, {}).setdefault(phase, []).append(microbatch)
-        return returned
+    def before_forward(self, phase: str, microbatch: int, batch: Any) -> None:
+        setup = self._state.setup
+        seen = _attributes(setup.recipe, setup.model, setup.data.train.dataset)
+        self._trace.generators.update(k for k, v in seen.items() if isinstance(v, GENERATORS))
+        self._attributes = {name: _quick_digest(value) for name, value in seen.items()}
+        self._batch = digests.joint_digest(batch)
 
-    class Traced(base):  # type: ignore[misc]
-        def datasets(self) -> Any:
-            nonlocal training_set
-            found = super().datasets()
-            if not isinstance(found, tuple | list) or len(found) != 2:
-                return found  # the training function says what is wrong with it
-            training_set = found[0]
-            return training_set, _shortened(found[1], self.settings)
-
-        def build_model(self) -> Any:
-            model = super().build_model()
-            if isinstance(model, nn.Module):
-                trained.update(id(weight) for weight in model.parameters() if weight.requires_grad)
-            return model
-
-        if overrides(base, "build_phases"):
-
-            def build_phases(self, model: nn.Module) -> dict[str, Phase]:
-                return {
-                    name: dataclasses.replace(
-                        phase, loss=functools.partial(traced_loss, self, name, phase.loss)
-                    )
-                    for name, phase in checked_phases(super().build_phases(model)).items()
-                }
-
-        else:
-
-            def loss(self, model: nn.Module, batch: Any) -> Any:
-                return traced_loss(self, "", super().loss, model, batch)
-
-    Traced.__name__ = base.__name__
-    return Traced
-
-
-def _shortened(validation: Any, settings: Settings) -> Any:
-    size = _VALIDATION_BATCHES * (settings.val_batch_size or settings.batch_size)
-    can_cut = hasattr(validation, "__len__") and not isinstance(validation, IterableDataset)
-    return Subset(validation, range(size)) if can_cut and len(validation) > size else validation
+    def after_backward(
+        self, phase: str, microbatch: int, losses: Mapping[str, Any], weight: float
+    ) -> None:
+        phases = self._trace.microbatches.setdefault(self._state.step + 1, {})
+        trace = MicrobatchTrace(self._batch, as_floats(losses), self._attributes)
+        phases.setdefault(phase, {})[microbatch] = trace
 
 
 def _attributes(recipe: Recipe, model: nn.Module, dataset: Any) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from unbroken.settings.config import resolve
 from unbroken.storage.folder import read_errors_as_input
 from unbroken.storage.location import LocationLike
 from unbroken.training.provenance import (
+    corrections_since,
     provenance_of,
     require_same_data,
     require_same_settings,
@@ -84,8 +85,7 @@ def replay(
         caveats = _caveats(run, setup, recorded, stored_code)
         state, origin = State(setup, group), "the initial weights"
         if manifest:
-            setup.follow(manifest.details)
-            state.keep_only(manifest.parts)
+            caveats += (f"now {each}" for each in corrections_since(manifest, state))
         if checkpoint:
             state.load_state_dict(checkpoint.parts)
             origin = f"the checkpoint of step {state.step}"
@@ -125,9 +125,9 @@ class _Replay:
         examples = [r.indices.tolist() for r in self.stepper.feed.requests(step - 1)]
         probe = StepProbe(self.state, examples, self.report, anomaly, debug_microbatch)
         # Hooks and pdb need eager mode, whose bits may differ from the compiled run's log.
-        eager = self.state.settings.compile and (anomaly or debug_microbatch is not None)
+        eager = self.state.setup.settings.compile and (anomaly or debug_microbatch is not None)
         with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
-            result, _ = self.stepper.step(probe)
+            result = self.stepper.step(probe)
         if not eager:
             self.log_check.add(result)
         epoch, batch = self.state.setup.data.order.position(step - 1)
@@ -147,7 +147,7 @@ class _Replay:
             warn(self.report, f"Step {step} is this process's first, so it includes the start-up.")
         self._run_to(step - 1)
         with profiling(self.state.setup.device, trace, self.report):
-            result, _ = self.stepper.step()
+            result = self.stepper.step()
         self.log_check.add(result)
         if not self.log_check.mismatch:
             self._run_to(self.log_check.last_step)
@@ -160,7 +160,7 @@ class _Replay:
         with self.track(f"Replaying to step {last}", len(steps)) as advance:
             for step in steps:
                 matched_so_far = not self.log_check.mismatch
-                self.log_check.add(self.stepper.step()[0])
+                self.log_check.add(self.stepper.step())
                 if matched_so_far and (mismatch := self.log_check.mismatch) and step < last:
                     warn(self.report, f"The replay no longer matches the run: {mismatch}.")
                 advance(1)

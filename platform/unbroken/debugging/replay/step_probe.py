@@ -17,6 +17,7 @@ from unbroken.debugging.text import numbered, say, table
 from unbroken.monitoring.events import EventSink
 from unbroken.recipes.losses import as_floats
 from unbroken.recipes.phase import Loss
+from unbroken.training.observer import Observer
 from unbroken.training.progress import StepResult
 from unbroken.training.state import State
 from unbroken.wording import listed
@@ -39,8 +40,8 @@ class _PhaseStats:
     result: StepResult | None = None
 
 
-class StepProbe:
-    """The Probe for the state's next step. `examples` has each microbatch's data set indices."""
+class StepProbe(Observer):
+    """Observes the state's next step. `examples` has each microbatch's data set indices."""
 
     def __init__(
         self,
@@ -57,16 +58,15 @@ class StepProbe:
         self._phases: dict[str, _PhaseStats] = {}
         self._of_split: dict[Tensor, Tensor] = {}  # the microbatch's gradients so far
 
-    def loss(self, phase: str, microbatch: int, model: Any, batch: Any) -> Any:
+    def wrap_loss(self, phase: str, microbatch: int, loss: Loss) -> Loss:
         self._phases.setdefault(phase, _PhaseStats(self._state.scaler.get_scale()))
-        function = self._state.setup.phases[phase].loss
         if microbatch == self._debug_microbatch:
-            function = functools.partial(self._debug, function, phase, microbatch)
-        loss = functools.partial(function, model, batch)
-        if not self._anomaly:
-            return loss()
+            loss = functools.partial(self._debug, loss, phase, microbatch)
+        return functools.partial(self._detect, loss, microbatch) if self._anomaly else loss
+
+    def _detect(self, loss: Loss, microbatch: int, model: Any, batch: Any) -> Any:
         self._detector = AnomalyDetector(self._state.model)
-        return self._detector.watch(loss, batch, self._examples[microbatch])
+        return self._detector.watch(lambda: loss(model, batch), batch, self._examples[microbatch])
 
     def note_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         self._of_split[weight] = gradient + self._of_split.get(weight, 0)
@@ -93,7 +93,7 @@ class StepProbe:
     def describe(self) -> list[str]:
         """The lines to print. Call it after the step."""
         paragraphs = [text for phase in self._phases for text in self._describe_phase(phase)]
-        if self._state.step in (self._state.settings.skip_steps or ()):
+        if self._state.step in (self._state.setup.settings.skip_steps or ()):
             paragraphs.append(["  Nothing is computed: the step is in skip_steps."])
         elif not paragraphs:
             paragraphs.append(
@@ -111,7 +111,7 @@ class StepProbe:
         return [line for lines in paragraphs for line in ("", *lines)][1:]
 
     def _describe_phase(self, phase: str) -> list[list[str]]:
-        stats, limit = self._phases[phase], self._state.setup.current.settings.max_grad_norm
+        stats, limit = self._phases[phase], self._state.setup.settings.max_grad_norm
         result = stats.result
         assert result
         facts = [f"{name} {value:.6g}" for name, value in result.values.items()]

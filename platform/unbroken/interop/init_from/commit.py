@@ -39,7 +39,7 @@ def commit_first_checkpoint(
         joint.note_all_written()
 
     # The source has logged this step already, so only val_extra_steps asks to validate it again.
-    observed = state.step > 0 and state.step not in (state.settings.val_extra_steps or ())
+    observed = state.step > 0 and state.step not in (state.setup.settings.val_extra_steps or ())
     details = checkpoint_details(state, observed, 0.0, {})
     writer.commit(state.step, staged, details=details, frozen=frozen.store(), joint=joint)
     if joint:

@@ -296,7 +296,7 @@ class StateTransfer:
 
     def _note_ema_rampup(self) -> None:
         """An EMA whose decay ramps up from step 0 soon forgets the average that was loaded."""
-        settings = self._state.settings
+        settings = self._state.setup.settings
         first = named_emas(settings).get("ema")
         takes_an_ema = self._init.init_ema != "raw" and "ema" in self._source.weight_names
         late = (sys.maxsize, sys.maxsize)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from ray.train import Checkpoint, CheckpointUploadMode
 from ray.train.collective import broadcast_from_rank_zero
 
-from unbroken.checkpointing.saver import is_saving
+from unbroken.checkpointing.background import is_saving
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, NoContactError, WorkerLostError, explain
 from unbroken.launch.gpu_errors import explain_device_assert

@@ -78,7 +78,7 @@ class ByRows(Layout):
     def row_sums(self, weights: Sequence[nn.Parameter]) -> RowSums:
         return RowSums(weights, self._fsdp, self._group, self._model)
 
-    def norm(self, gradients: Sequence[Tensor]) -> float:
+    def norm(self, gradients: Sequence[Tensor]) -> Callable[[], float]:
         # Only a weight without axes is trained whole, and it must count once.
         own = [gradient for gradient in gradients if gradient.ndim or not self._group.rank]
         return spread_norm(own, self._group)

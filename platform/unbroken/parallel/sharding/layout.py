@@ -42,8 +42,8 @@ class Layout:
         """What adds up these weights' gradients, if they are split."""
         return None
 
-    def norm(self, gradients: Sequence[Tensor]) -> float:
-        """The joint L2 norm of the gradients, of which this worker has these."""
+    def norm(self, gradients: Sequence[Tensor]) -> Callable[[], float]:
+        """Start on the L2 norm of all gradients, of which this worker has these."""
         return joint_norm(gradients)
 
     def cut_state(self, optimizer: Optimizer) -> None:

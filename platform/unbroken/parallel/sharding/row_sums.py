@@ -45,6 +45,7 @@ class RowSums:
         self._streams: Any = torch.get_device_module(group.device)
         self._stream = self._streams.Stream()
         self._counts = True
+        self.stale: set[int] = set()  # a gradient that comes late is sent by itself
         self.begin()
 
     def begin(self) -> None:
@@ -88,15 +89,11 @@ class RowSums:
         for weight in self._unsplit:
             weight.grad = None
 
-    def all_reduce(self, shares: Sequence[range], header: Tensor) -> Tensor:
+    def send(self, shares: Sequence[range]) -> None:
         """The split weights' gradients have been sent by now."""
-        self._unsplit_sum.all_reduce(shares, header)
-        headers = header.to(self._group.device).repeat(self._group.size, 1)
-        self._group.all_gather_rows(headers)
-        with self._group.exchanging():
-            return headers.cpu()
+        self._unsplit_sum.send(shares)
 
-    def assign(self, unused: Collection[int]) -> list[Tensor]:
+    def finish(self, unused: Collection[int], stale: Collection[int] = ()) -> list[Tensor]:
         totals: dict[int, Tensor] = {}
         with self._on_own_stream():
             for bucket, time in sorted(self._trees):
@@ -107,7 +104,9 @@ class RowSums:
             for weight, room in zip(widths, total.split([*widths.values()]), strict=True):
                 if self._indices[weight] not in unused:
                     weight.grad = room[: weight.numel()].view(weight.shape)
-        self._unsplit_sum.assign(())
+        self._unsplit_sum.finish(
+            {i for i, weight in enumerate(self._unsplit) if self._indices[weight] in unused}
+        )
         return [weight.grad for weight in self._weights if weight.grad is not None]
 
     def all_gather(self, block: int, packed: Tensor) -> None:

@@ -7,12 +7,14 @@ back, the recipe or a kernel makes it, and the run trains on without its promise
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
+from unbroken.determinism.numerics import swallowed_memory_errors
+from unbroken.errors import InputError
 from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Info, MachineFailed, Warned
 from unbroken.parallel.group import WorkerGroup
-from unbroken.run.attempts import Audits, MachineFault
+from unbroken.run.attempts import AttemptWriter, Audits, MachineFault
 from unbroken.training.state import State
 from unbroken.wording import printable
 from unbroken.worker.audit.comparison import Checksums, Difference
@@ -26,6 +28,10 @@ _COLLECTIVE = "the recipe calls a collective of torch.distributed in a forward o
 _ABOUT_COLLECTIVES = (
     "A layer such as SyncBatchNorm or a VQ codebook shares its statistics, so its results depend "
     "on the number of workers. Turn that off. buffer_rule=mean averages buffers over microbatches."
+)
+_ABOUT_MEMORY = (
+    "A convolution found no room for its workspace, and torch chose another kernel. Leave more "
+    "memory free: raise microbatches in a new run, or run fewer processes on the GPU."
 )
 _ABOUT_REPLICAS = (
     "before_step(), the optimizer or a forward pass changes it differently on each worker: "
@@ -64,19 +70,22 @@ class Auditor:
     suspicions: list[Suspicion]  # outlives this auditor, to reach that of the second try
     first_step: int  # the steps that the run had when it began
     check_command: str
-    record: Callable[[Audits], None]
+    attempt: AttemptWriter | None  # on rank 0
     report: EventSink
 
     def __post_init__(self) -> None:
-        self._every = self.state.settings.audit_every_updates
+        self._every = self.state.setup.settings.audit_every_updates
         self._resumed_at = self.state.step
+        self._sound_until = self.state.step  # the latest audit of a microbatch that passed
+        self._has_graphs = self.state.setup.settings.cuda_graph and self.group.has_gpus
+        self._memory_errors = swallowed_memory_errors(self.group.device)
 
     def before_step(self) -> MicrobatchAudit | None:
         """If an audit is due, compare the replicas, and return the audit of the coming step."""
         step = self.state.step
         if self._every is None or not (
             step % self._every == 0
-            or step == self._resumed_at
+            or step - self._resumed_at in (_EARLY_STEPS if self._has_graphs else (0,))
             or step - self.first_step in _EARLY_STEPS
             or any(suspicion.step == step for suspicion in self.suspicions)
         ):
@@ -85,7 +94,7 @@ class Auditor:
         self.compare_replicas()
         if self._every is None:  # that comparison ended the audits
             return None
-        return MicrobatchAudit(self.state.setup, self.group, turn, self._judge_microbatch)
+        return MicrobatchAudit(self.state, self.group, turn, self._judge_microbatch)
 
     def after_step(self) -> None:
         if self.group.recipe_communicates:
@@ -93,6 +102,7 @@ class Auditor:
 
     def compare_replicas(self, before: Activity | None = None) -> None:
         """Evaluations need it too: an EMA can spoil a logged value, and then forget its fault."""
+        self._check_memory()
         if self._every is None or self.group.size == 1:
             return
         replicas = Replicas(self.state, self.group)
@@ -101,6 +111,16 @@ class Auditor:
             self._suspect(Comparison(before=before), difference, finding, _ABOUT_REPLICAS)
         else:
             self._acquit(Comparison(before=before), replicas.truth)
+
+    def _check_memory(self) -> None:
+        if self._every is None or not (
+            self.group.has_gpus and self.state.setup.settings.deterministic
+        ):
+            return
+        errors = swallowed_memory_errors(self.group.device) - self._memory_errors
+        if ranks := [rank for rank, count in enumerate(self.group.gather(errors)) if count]:
+            finding = f"by step {self.state.step}, worker {ranks[0]} had run out of GPU memory"
+            self._give_up("the free memory", finding, _ABOUT_MEMORY)
 
     def _judge_microbatch(
         self, phase: str, difference: Difference | None, cause: str, mine: Checksums
@@ -113,18 +133,31 @@ class Auditor:
             return
         if difference:
             finding = f"in step {self.state.step + 1}, two tries differ in {difference.name}"
+            if self._has_graphs and self.state.setup.settings.deterministic:
+                self._refuse_graphs(difference.name, finding, cause)
             self._suspect(Comparison(phase), difference, finding, cause)
         else:
             self._acquit(Comparison(phase), truth)
+            self._sound_until = self.state.step
             if self.audits.exact is None:
                 self._update(exact=True)
+
+    def _refuse_graphs(self, tensor: str, finding: str, cause: str) -> NoReturn:
+        """A second try would capture new graphs, and so take a stale one for a machine's fault."""
+        self._update(exact=False, tensor=tensor, finding=finding)
+        raise InputError(
+            f"With cuda_graph=true, {printable(finding)}. The loss may use a value that the graph "
+            f"has frozen, such as a global variable. Or: {cause}\n"
+            f"The steps after {self._sound_until} may be wrong. Resume with cuda_graph=false, and "
+            "with --from-step at a checkpoint that is no later."
+        )
 
     def _suspect(
         self, comparison: Comparison, difference: Difference, finding: str, cause: str
     ) -> None:
         earlier = [suspicion.difference.name for suspicion in self.suspicions]
         came_back = difference.name in (*earlier, self.audits.tensor)
-        if self.group.has_gpus and not self.state.settings.deterministic:
+        if self.group.has_gpus and not self.state.setup.settings.deterministic:
             self._give_up(difference.name, finding, "deterministic=false allows such kernels.")
         elif came_back or len(earlier) + 1 == _MOST_TRIES:
             self._give_up(difference.name, finding, cause)
@@ -153,9 +186,10 @@ class Auditor:
         """Audits cannot tell a machine's faults from the recipe's, so they end until a resume."""
         self._every = None
         self.suspicions.clear()
-        if self.audits.exact is False:
+        if self.audits.tensor:  # it has been said
             return
-        self._update(exact=False, tensor=tensor, finding=finding)
+        earlier = f"{self.audits.finding}; " if self.audits.finding else ""
+        self._update(exact=False, tensor=tensor, finding=earlier + finding)
         self.report(
             Warned(
                 f"The run is not exact: {printable(finding)}. Training goes on, but a resume or "
@@ -166,4 +200,5 @@ class Auditor:
 
     def _update(self, **fields: object) -> None:
         self.audits = self.audits.model_copy(update=fields)
-        self.record(self.audits)
+        if self.attempt:
+            self.attempt.update(audits=self.audits)

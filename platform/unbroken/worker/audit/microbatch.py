@@ -1,7 +1,7 @@
 """Computing one microbatch of a step twice, from its fetch onward, and comparing the results."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from unbroken.determinism.digests import checksums, joint_digest
 from unbroken.parallel.buffers import persistent_buffers
 from unbroken.parallel.group import WorkerGroup
-from unbroken.recipes.setup import Setup
+from unbroken.training.observer import Observer
+from unbroken.training.state import State
 from unbroken.worker.audit.comparison import Checksums, Difference, compare
 from unbroken.worker.audit.inputs import Inputs
 
@@ -31,20 +32,17 @@ _COMPUTATION = (
 Judge = Callable[[str, Difference | None, str, Checksums], None]
 
 
-class MicrobatchAudit:
-    """Follows one step. For each phase: `begin`, the notes on each microbatch, then `finish`."""
+class MicrobatchAudit(Observer):
+    """Observes one step, and repeats one microbatch in each of its phases."""
 
-    def __init__(self, setup: Setup, group: WorkerGroup, turn: int, judge: Judge) -> None:
+    repeats = True
+
+    def __init__(self, state: State, group: WorkerGroup, turn: int, judge: Judge) -> None:
         """`turn` grows by one from audit to audit, so that every worker's turn comes."""
-        self._model, self._group, self._turn, self._judge = setup.model, group, turn, judge
-        self._inputs = Inputs(setup)
-        self.saw_state_change = False
+        self._state, self._model, self._inputs = state, state.model, Inputs(state.setup)
+        self._group, self._turn, self._judge = group, turn, judge
 
-    def begin(self, shares: Sequence[Sequence[int]], may_change_weights: bool) -> None:
-        """`shares` are the microbatches that each worker will compute.
-
-        Only if they `may_change_weights` is a copy of those kept, since it takes much memory.
-        """
+    def before_passes(self, shares: Sequence[Sequence[int]], is_first_step: bool) -> None:
         busy = [rank for rank, share in enumerate(shares) if share]
         lap, place = divmod(self._turn, len(busy))
         self._number = shares[busy[place]][lap % len(shares[busy[place]])]
@@ -54,21 +52,24 @@ class MicrobatchAudit:
         self._before = self._inputs.checksums()
         self._after_each: list[Checksums] = []
         # A forward pass may change its inputs, and the repeat must neither see nor redo that.
+        # A copy of the weights takes much memory, so it is made only where they may change.
+        may_change_weights = is_first_step or self._state.changes_in_forward
         self._restorable = self._inputs.names(with_weights=may_change_weights)
         self._originals = self._inputs.copy(self._restorable) if self._repeats else {}
 
-    def note_batch(self, number: int, batch: Any) -> None:
-        if number == self._number:
+    def before_forward(self, phase: str, microbatch: int, batch: Any) -> None:
+        if microbatch == self._number:
             self._batches.append(joint_digest(batch))
-        self._of_split: Counter[Tensor] | None = Counter() if number == self._number else None
+        self._of_split: Counter[Tensor] | None = Counter() if microbatch == self._number else None
 
     def note_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         """A split weight's whole gradient exists only for a moment."""
         if self._of_split is not None:
             self._of_split[weight] += checksums({"": gradient})[""]
 
-    def note_result(self, number: int, loss: Tensor) -> None:
-        """The parameters hold the microbatch's gradients."""
+    def after_backward(
+        self, phase: str, microbatch: int, losses: Mapping[str, Any], weight: float
+    ) -> None:
         self._after_each.append(self._changes())
         if (of_split := self._of_split) is not None:
             weights = {f"the gradient of {name}": w for name, w in self._model.named_parameters()}
@@ -76,14 +77,13 @@ class MicrobatchAudit:
             tensors = {name: w.grad for name, w in weights.items() if w.grad is not None}
             tensors |= {f"the buffer {name}": getattr(*place) for name, place in buffers.items()}
             split = {name: of_split[w] for name, w in weights.items() if w in of_split}
-            self._results.append(checksums({"the loss": loss, **tensors}) | split)
+            self._results.append(checksums({"the loss": losses["loss"], **tensors}) | split)
 
-    def finish(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
-        """`repeat` fetches and computes a microbatch, and makes the notes on it."""
+    def after_passes(self, phase: str, communicated: bool, repeat: Callable[[int], None]) -> None:
         changed = self._changes().keys()
         everyone = self._group.gather((communicated, bool(changed), changed <= self._restorable))
         have_communicated, have_changed, can_restore = zip(*everyone, strict=True)
-        self.saw_state_change |= any(have_changed)
+        self._state.changes_in_forward |= any(have_changed)
         if any(have_communicated):
             return  # nobody would answer the repeat's collective
         if self._repeats and all(can_restore):

@@ -17,9 +17,9 @@ import torch
 import unbroken
 from tests.support.processes import Process, command, reached, wait_for
 from tests.support.runs import AWKWARD, all_files, bits, part, steps, train
-from unbroken.checkpointing import saver as saving
+from unbroken.checkpointing import background
+from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.reader import CheckpointReader
-from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.monitoring.events import Saved, Warned
@@ -28,7 +28,9 @@ from unbroken.storage import open_folder
 
 def make_saver(before_commit, events):
     writer = CheckpointWriter(CheckpointReader(open_folder("run")), contextlib.nullcontext)
-    return Saver(writer, Retention(keep_last=None), events.append, lambda *_: before_commit())
+    commit = writer.commit
+    writer.commit = lambda *args, **kwargs: (before_commit(), commit(*args, **kwargs))
+    return AsyncCheckpointWriter(writer, Retention(keep_last=None), events.append)
 
 
 def test_a_slow_save_holds_one_steps_state_and_the_next_waits_for_it():
@@ -56,7 +58,7 @@ def test_staging_reuses_its_memory_and_refuses_what_would_not_load():
 
 
 def test_a_failed_save_is_reported_and_tried_again_with_the_same_state(monkeypatch):
-    monkeypatch.setattr(saving, "RETRY_WAITS", (0.01,) * 4)
+    monkeypatch.setattr(background, "RETRY_WAITS", (0.01,) * 4)
     tries, events = itertools.count(1), []
 
     def fail_twice():

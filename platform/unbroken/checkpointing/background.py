@@ -1,14 +1,11 @@
 """Saving checkpoints on a background thread, one at a time, with retries."""
 
-import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unbroken.checkpointing.joint_save import JointSave
-from unbroken.checkpointing.manifest import Details, FileRecord
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import IncompleteSaveError, UnbrokenError
@@ -25,7 +22,7 @@ def is_saving() -> bool:
     return any(thread.name == _THREAD for thread in threading.enumerate())
 
 
-class Background:
+class BackgroundWriter:
     """Writes a copy of the state on a thread, and tries again while storage fails."""
 
     def __init__(self, report: EventSink, subject: str = "step") -> None:
@@ -47,7 +44,7 @@ class Background:
         self,
         step: int,
         parts: Mapping[str, Any],
-        write: Callable[[Mapping[str, Any]], None],
+        write: Callable[[Mapping[str, Any]], object],
         then: Callable[[], None] = lambda: None,
     ) -> None:
         """Copy `parts` and return. `write` gets the copy, and `then` follows however that ends."""
@@ -78,7 +75,7 @@ class Background:
             self._replaced = False
         self.check()
 
-    def _run(self, step: int, write: Callable[[], None], then: Callable[[], None]) -> None:
+    def _run(self, step: int, write: Callable[[], object], then: Callable[[], None]) -> None:
         try:
             self._keep_trying(step, write)
         except IncompleteSaveError as error:
@@ -90,7 +87,7 @@ class Background:
         except Exception as error:  # noqa: BLE001
             self._fatal = self._fatal or error
 
-    def _keep_trying(self, step: int, write: Callable[[], None]) -> None:
+    def _keep_trying(self, step: int, write: Callable[[], object]) -> None:
         while not self._try(step, write):
             woken = self._wake.wait(RETRY_WAITS[self._failures - 1])
             if self._replaced:
@@ -100,7 +97,7 @@ class Background:
             if woken:
                 time.sleep(_HURRIED_WAIT)
 
-    def _try(self, step: int, write: Callable[[], None]) -> bool:
+    def _try(self, step: int, write: Callable[[], object]) -> bool:
         what = f"{self._subject} {step}"
         try:
             write()
@@ -117,49 +114,23 @@ class Background:
         return True
 
 
-class Saver(Background):
-    """Commits checkpoints, and prunes old ones."""
+class AsyncCheckpointWriter(BackgroundWriter):
+    """Commits whole checkpoints, and prunes old ones."""
 
-    def __init__(
-        self,
-        writer: CheckpointWriter,
-        retention: Retention,
-        report: EventSink,
-        before_commit: Callable[[int, Mapping[str, Any]], None] = lambda step, parts: None,
-        store_frozen: Callable[[], FileRecord | None] = lambda: None,
-    ) -> None:
+    def __init__(self, writer: CheckpointWriter, retention: Retention, report: EventSink) -> None:
         super().__init__(report)
-        self._writer = writer
-        self._retention = retention
-        self._before_commit = before_commit
-        self._store_frozen = store_frozen
+        self._writer, self._retention = writer, retention
 
-    def save(
-        self,
-        step: int,
-        parts: Mapping[str, Any],
-        score: float | None = None,
-        details: Details | None = None,
-        joint: JointSave | None = None,
-        also_tidy: CheckpointWriter | None = None,
-    ) -> None:
-        """Copy `parts` and return. `also_tidy` has shards of the `joint` save too."""
+    def save(self, step: int, parts: Mapping[str, Any], score: float | None = None) -> None:
+        """Copy `parts` and return."""
+        commit = functools.partial(self._writer.commit, step, score=score)
+        self.start(step, parts, commit, functools.partial(self.prune_if_committed, step))
 
-        def commit(staged: Mapping[str, Any]) -> None:
-            self._before_commit(step, staged)
-            self._writer.commit(step, staged, score, details, self._store_frozen(), joint)
-
-        def clean_up() -> None:
-            for writer in (self._writer, also_tidy):
-                if joint and writer:
-                    with contextlib.suppress(OSError):  # the next start removes what is left
-                        writer.tidy(step, joint)
-            if self.committed != step:
-                return
-            self._report(Saved(step))
-            try:
-                self._writer.prune(self._retention)
-            except OSError as error:
-                self._report(Warned(f"Could not delete an old checkpoint: {error}."))
-
-        self.start(step, parts, commit, clean_up)
+    def prune_if_committed(self, step: int) -> None:
+        if self.committed != step:
+            return
+        self._report(Saved(step))
+        try:
+            self._writer.prune(self._retention)
+        except OSError as error:
+            self._report(Warned(f"Could not delete an old checkpoint: {error}."))

@@ -1,16 +1,17 @@
 """Everything that rank 0 writes while it trains: the attempt, logs, previews and checkpoints."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.frozen import FrozenWeights
 from unbroken.checkpointing.joint_save import JointSave
 from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, best_first
 from unbroken.checkpointing.metrics import DEFAULT_RANKING, ranking_metric, score_of
-from unbroken.checkpointing.saver import Saver
 from unbroken.checkpointing.weight_sets import snapshot_emas, weights_part
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import UnbrokenError, WorkerLostError
@@ -50,7 +51,7 @@ class Stored(NamedTuple):
     frozen: FileRecord | None
 
 
-class Recorder:
+class RunWriter:
     def __init__(
         self,
         run: RunReader,
@@ -63,11 +64,11 @@ class Recorder:
         attempt: Attempt,
         report: EventSink,
     ) -> None:
-        self._state, self._settings = state, state.settings
+        self._state, self._settings = state, state.setup.settings
         self._writer, self._frozen, self._report = writer, frozen, report
         self._cadence = Cadence.of(state.setup)
         self.attempt = AttemptWriter(run.folder, guard, attempt)
-        # The latest save's step, and whether that was observed by then.
+        # The latest save's step, and whether that was logged by then.
         self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
         self.logged_until = self._saved[0] if self._saved[1] else self._saved[0] - 1
         number, write_timing = self.attempt.number, self.attempt.write_timing_if_due
@@ -78,9 +79,9 @@ class Recorder:
             writer.prune(retention)  # a kill may have come between a commit and its pruning
         self._has_validated, self._scores_are_current = False, resumed is None
         self._snapshots = CheckpointWriter(run.snapshots, guard)
-        if state.settings.ema_sigma_rel:
+        if state.setup.settings.ema_sigma_rel:
             self._snapshots.remove_unfinished()
-        self._saver = Saver(writer, retention, report, self._before_commit, frozen.store)
+        self._background = AsyncCheckpointWriter(writer, retention, report)
         self._saved_at, self.elapsed = time.monotonic(), Stopwatch(resumed)
         self._is_closed = False
         self._joint: JointSave | None = None  # the latest save, if the run is sharded
@@ -90,7 +91,7 @@ class Recorder:
 
     def check(self) -> None:
         """Raise what went wrong in the background."""
-        self._saver.check()
+        self._background.check()
         self.log.check()
 
     def save_is_overdue(self) -> bool:
@@ -98,31 +99,18 @@ class Recorder:
         return (
             limit is not None
             and time.monotonic() - self._saved_at >= limit
-            and not self._saver.busy
+            and not self._background.busy
         )
 
     def make_room(self) -> Stored:
         """Wait for the save that is under way. Another must follow."""
-        self._saver.make_room()
-        return Stored(self._saver.committed, self._frozen.record)
+        self._background.make_room()
+        return Stored(self._background.committed, self._frozen.record)
 
-    def save(self, metrics: Mapping[str, float], observed: bool) -> None:
+    def save(self, metrics: Mapping[str, float], is_logged: bool) -> None:
         state = self._state
-        news = checkpoint_news(state, observed, self.elapsed(), metrics)
+        news = checkpoint_news(state, is_logged, self.elapsed(), metrics)
         self.store(state.step, self._frozen.left_out_of(state.state_dict()), news)
-
-    def save_jointly(
-        self,
-        parts: Mapping[str, Any],
-        metrics: Mapping[str, float],
-        observed: bool,
-        joint: JointSave,
-    ) -> None:
-        """Save rank 0's `parts`, and commit them with the other workers' shards."""
-        self.make_room()
-        self._joint = joint
-        news = checkpoint_news(self._state, observed, self.elapsed(), metrics)
-        self.store(self._state.step, parts, news)
 
     def note_shards(self, all_are_written: bool) -> None:
         """Every worker has ended its part in the latest joint save."""
@@ -136,20 +124,47 @@ class Recorder:
         if self._joint:
             self._joint.give_up_after(_LOST_WORKER_SECONDS)
 
-    def store(self, step: int, parts: Mapping[str, Any], news: Mapping[str, Any]) -> None:
+    def store(
+        self,
+        step: int,
+        parts: Mapping[str, Any],
+        news: Mapping[str, Any],
+        joint: JointSave | None = None,
+    ) -> None:
+        """Copy `parts` and return. A `joint` save is committed with the other workers' shards."""
         if (step, news["observed"]) <= self._saved:
             return
+        self._background.make_room()
+        self._joint = joint
         self._has_validated = self._has_validated or bool(news["metrics"])
-        score, details = self._scored(self._details.model_copy(update=news))
-        snapshots = self._snapshots if self._cadence.snapshots(step) else None
-        self._saver.save(step, parts, score, details, self._joint, also_tidy=snapshots)
+        commit = functools.partial(self._commit, step, self._details.model_copy(update=news))
+        self._background.start(step, parts, commit, functools.partial(self._tidy, step))
         self._saved, self._saved_at = (step, news["observed"]), time.monotonic()
+
+    def _commit(self, step: int, details: Details, parts: Mapping[str, Any]) -> None:
+        """On the background thread. A resume skips this step, so its logs and snapshot go first."""
+        self.log.sync()
+        if self._has_validated and not self._scores_are_current:
+            self._rescore_checkpoints()
+        frozen = self._frozen.store()
+        if self._cadence.snapshots(step):
+            snapshot = snapshot_of(parts, self._settings)
+            self._snapshots.commit(step, snapshot, frozen=frozen, joint=self._joint)
+        self._writer.commit(step, parts, *self._scored(details), frozen, self._joint)
+
+    def _tidy(self, step: int) -> None:
+        """On the background thread, whether or not the commit has succeeded."""
+        if self._joint:
+            for writer in [self._writer] + [self._snapshots] * self._cadence.snapshots(step):
+                with contextlib.suppress(OSError):  # the next start removes what is left
+                    writer.tidy(step, self._joint)
+        self._background.prune_if_committed(step)
 
     def close(self, status: str, step: int, reason: str) -> int | None:
         """Once everything is durable, return the step of the last checkpoint."""
-        self._saver.wait()
+        self._background.wait()
         self.log.close()
-        newest = max(self._resumed_step, self._saver.committed)
+        newest = max(self._resumed_step, self._background.committed)
         if newest < self._saved[0] and not self._has_lost_a_worker:
             raise UnbrokenError(f"Step {self._saved[0]} could not be saved. Resume to try again.")
         checkpoint = newest if newest >= 0 else None
@@ -175,18 +190,9 @@ class Recorder:
             reason = type(error).__name__
             self.attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
 
-        for action in (self._saver.wait, self.log.close, record_failure):
+        for action in (self._background.wait, self.log.close, record_failure):
             with contextlib.suppress(OSError, UnbrokenError):
                 action()
-
-    def _before_commit(self, step: int, parts: Mapping[str, Any]) -> None:
-        """On the saver's thread. A resume skips this step, so its logs and snapshot go first."""
-        self.log.sync()
-        if self._has_validated and not self._scores_are_current:
-            self._rescore_checkpoints()
-        if self._cadence.snapshots(step):
-            snapshot = snapshot_of(parts, self._settings)
-            self._snapshots.commit(step, snapshot, frozen=self._frozen.store(), joint=self._joint)
 
     def _scored(self, details: Details) -> tuple[float | None, Details]:
         named = {"score_metric": ranking_metric(self._settings, details.metrics)}

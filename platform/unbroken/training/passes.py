@@ -1,0 +1,171 @@
+"""The forward and backward passes of a worker's microbatches."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unbroken.determinism.numerics import autocast
+from unbroken.determinism.randomness import seed_generators
+from unbroken.monitoring.activity import Activity, Interrupted
+from unbroken.parallel.buffers import Buffers
+from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.losses import named_losses
+from unbroken.recipes.phase import Loss
+from unbroken.training.cuda_graphs import CudaGraphs
+from unbroken.training.exchange import Losses
+from unbroken.training.feed import Microbatch, MicrobatchFeed
+from unbroken.training.model_check import ModelCheck
+from unbroken.training.observer import Observer
+from unbroken.training.phases import TrainingPhase
+from unbroken.training.state import State
+
+
+class Passes:
+    def __init__(
+        self,
+        state: State,
+        group: WorkerGroup,
+        feed: MicrobatchFeed,
+        buffers: Buffers,
+        model_check: ModelCheck,
+        graphs: CudaGraphs | None,
+    ) -> None:
+        self._state, self._setup, self._group, self._feed = state, state.setup, group, feed
+        self._buffers, self._model_check, self._graphs = buffers, model_check, graphs
+        self._first_step = state.step  # which shows whether the recipe calls collectives
+        self._is_uncompiled = False  # for now, in a run that compiles
+        self._model: Any = state.model
+        # A split model's blocks are compiled one by one. With dynamic shapes, the kernels would
+        # depend on which batch sizes this process has seen.
+        if self._setup.settings.compile and not state.layout.splits_weights:
+            self._model = torch.compile(state.model, dynamic=False)
+
+    def forward_backward(
+        self,
+        loss: Loss,
+        batch: Any,
+        weight: float | Tensor,
+        call: Callable[..., Any] = operator.call,
+    ) -> dict[str, Any]:
+        """Leave one microbatch's gradients, times `weight`, on the parameters. Returns its losses.
+
+        It is a function of tensors and of the seeded generators, so a CUDA graph can capture it.
+        """
+        with autocast(self._setup.settings, self._group.device):
+            losses = call(lambda: named_losses(loss(self._model, batch)))
+        total = losses["loss"] if losses["loss"].itemsize >= 4 else losses["loss"].float()
+        if isinstance(weight, Tensor):
+            total = total * weight.to(total.dtype)
+        elif weight != 1:
+            total = total * weight
+        self._state.scaler.scale(total).backward()
+        return {name: v.detach() if isinstance(v, Tensor) else v for name, v in losses.items()}
+
+    def run(
+        self, phase: TrainingPhase, microbatches: list[Microbatch], observer: Observer | None
+    ) -> tuple[Losses, bool]:
+        """Add up this worker's gradients. Also says whether the recipe called a collective."""
+        self._buffers.begin()
+        compiles = self._setup.settings.compile
+        stance = self._compiler_stance() if compiles else contextlib.nullcontext()
+        try:
+            with stance, phase.all_passes():
+                return self._run(phase, microbatches, observer)
+        except Interrupted:
+            self._buffers.restore()  # so that the last whole step can still be saved
+            raise
+
+    def _run(
+        self, phase: TrainingPhase, microbatches: list[Microbatch], observer: Observer | None
+    ) -> tuple[Losses, bool]:
+        state, group, feed = self._state, self._group, self._feed
+        collectives = group.recipes_collectives()
+        is_first = state.step == self._first_step
+        may_communicate = is_first or group.recipe_communicates
+        self._model_check.before_microbatches()
+        if observer:
+            observer.before_passes(feed.with_targets(), is_first)
+        # NCCL needs one order of collectives on all workers, so none may come between the buckets.
+        # And a graph runs none of the hooks that send them.
+        if not (may_communicate or self._graphs or (observer and observer.repeats)):
+            phase.gradients.overlap(feed.shares)
+        graphs = None if may_communicate or self._is_uncompiled else self._graphs
+
+        losses: Losses = {}
+        for microbatch in microbatches:
+            if microbatch.targets:  # a mean over no targets would be NaN
+                losses[microbatch.number] = self._compute(phase, microbatch, observer, graphs)
+            phase.gradients.collect(microbatch.number)
+            self._buffers.after_microbatch(microbatch.number, microbatch.weight)
+
+        state.changes_in_forward |= self._model_check.after_microbatches()
+        if may_communicate or state.changes_in_forward:
+            self._catch_up(phase)
+        communicated = group.recipes_collectives() != collectives
+        if observer:
+            repeat = functools.partial(self._repeat, phase, observer=observer)
+            observer.after_passes(phase.name, communicated, repeat)
+        return losses, communicated
+
+    def _compute(
+        self,
+        phase: TrainingPhase,
+        microbatch: Microbatch,
+        observer: Observer | None,
+        graphs: CudaGraphs | None = None,
+    ) -> dict[str, Any]:
+        number, _, weight, fetch = microbatch
+        batch, loss = fetch(), phase.loss
+        self._group.clock.enter(Activity.COMPUTE)
+        self._group.clock.microbatches += 1
+        if observer:
+            observer.before_forward(phase.name, number, batch)
+            loss = observer.wrap_loss(phase.name, number, loss)
+        seed_generators(self._setup.settings.seed, "loss", self._state.step, number, *phase.key)
+        if graphs and loss is phase.loss:
+            passes = functools.partial(self.forward_backward, loss)
+            losses = graphs.run(phase.name, passes, batch, weight)
+        else:
+            with phase.one_pass(number, observer.note_gradient if observer else None) as call:
+                losses = self.forward_backward(loss, batch, weight, call)
+        if observer:
+            observer.after_backward(phase.name, number, losses, weight)
+        return losses
+
+    def _repeat(self, phase: TrainingPhase, number: int, observer: Observer | None = None) -> None:
+        """Compute any worker's microbatch once more, and let it count for nothing."""
+        with phase.gradients.repeating():
+            self._compute(phase, self._feed.take_again(number), observer)
+        self._buffers.restore()
+
+    def _catch_up(self, phase: TrainingPhase) -> None:
+        """Make as many passes as the busiest worker.
+
+        Otherwise a collective in its forward pass would wait for ever, and a change to the weights
+        there would be made more often on that worker than on this one.
+        """
+        shares = self._feed.with_targets()
+        for number in max(shares, key=len)[len(shares[self._group.rank]) :]:
+            self._repeat(phase, number)
+
+    @contextlib.contextmanager
+    def _compiler_stance(self) -> Iterator[None]:
+        """Compile the shapes of every bucket and stage, and never a batch of an odd size.
+
+        At its limit on recompilations torch turns to eager code, wherever this process then is.
+        """
+        data, stages = self._setup.data, self._setup.config.stages
+        self._is_uncompiled = data.order.is_ragged(self._state.step) or bool(self._feed.damaged)
+        with contextlib.ExitStack() as stance:
+            if (kinds := (len(data.train.arrangement.key_names) or 1) * (1 + len(stages))) > 1:
+                config = torch._dynamo.config
+                limits = ("recompile_limit", "accumulated_recompile_limit")
+                stance.enter_context(config.patch({n: getattr(config, n) * kinds for n in limits}))
+            if self._is_uncompiled:
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
