@@ -40,6 +40,7 @@ def test_a_run_may_switch_the_setting_and_the_worker_count(recipe, settings):
 
 def _count_what_is_kept():
     state, group = state_of(DEEP, sharding="optimizer", optimizer="Adagrad")
+    group.connect("node")
     Stepper(state, group, 1).step()
     trainable = sum(weight.numel() for weight in state.model.parameters() if weight.requires_grad)
     sums = [entry["sum"] for entry in state["opt"].state.values()]
