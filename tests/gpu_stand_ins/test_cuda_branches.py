@@ -16,11 +16,12 @@ from tests.gpu_stand_ins.stand_ins import GpuGroup
 from tests.support.processes import Process, command, gloo_group, start_job, work
 from tests.support.recipes import Augmented, Awkward, Network
 from tests.support.runs import AWKWARD, bits, train
+from unbroken import torch_private
 from unbroken.adapter import ddp
 from unbroken.checkpointing import staging
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.determinism import randomness
-from unbroken.determinism.numerics import caveats, numerics
+from unbroken.determinism.numerics import numerics
 from unbroken.launch.plan import plan_train
 from unbroken.parallel.buffers import Buffers
 from unbroken.parallel.group import WorkerGroup
@@ -82,7 +83,7 @@ def test_the_next_batch_is_fetched_before_the_step_is_waited_for():
 
 def test_buffers_are_copied_one_dtype_at_a_time(monkeypatch):
     calls, copy = [], torch._foreach_copy_
-    monkeypatch.setattr(torch, "_foreach_copy_", lambda a, b: calls.append(a) or copy(a, b))
+    monkeypatch.setattr(torch_private, "foreach_copy_", lambda a, b: calls.append(a) or copy(a, b))
     Buffers(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(3)), WorkerGroup(0, 1, CPU)).restore()
     dtypes = [[tensor.dtype for tensor in call] for call in calls]
     assert dtypes == [[torch.float32] * 4, [torch.int64] * 2]
@@ -194,20 +195,3 @@ def test_emulated_bf16_is_refused(monkeypatch):
     )
     with pytest.raises(unbroken.InputError, match="Tesla T4 has no bf16"):
         numerics(Settings(precision="bf16"), GPU).__enter__()
-
-
-@pytest.mark.parametrize(
-    ("version", "device", "is_warned"),
-    [
-        ("2.9.1+cu128", GPU, True),
-        ("2.10.0", GPU, True),
-        ("2.11.0", GPU, False),
-        ("2.9.1", CPU, False),
-    ],
-)
-def test_compile_is_warned_of_where_it_picks_kernels_by_timing(
-    version, device, is_warned, monkeypatch
-):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    found = caveats(Settings(compile=True), device)
-    assert any("by timing" in caveat for caveat in found) == is_warned

@@ -62,6 +62,7 @@ def test_a_run_goes_on_with_the_same_bits(name, release, tmp_path):
     compared = results if "sharding" in settings else outcome
     assert compared(run) == compared(whole)
     assert diff(run, whole, None, ignore)
+    assert RunReader(run).last_attempt().audits.exact
     # A new run may hold out other examples, and a built-in may have other defaults.
     if "data" not in settings and recipe not in recipe_names():
         train(tmp_path / "today", recipe, **settings)
@@ -82,6 +83,12 @@ def test_a_run_whose_arithmetic_has_changed_opens_whole_and_goes_on(name, releas
     train_on_gloo(2, two, recipe, **settings)
     assert bits(one) == bits(two)
     assert log(one)[: len(log(begun))] == log(begun)
+    audits = RunReader(one).last_attempt().audits
+    assert (audits.exact, audits.finding[:16]) == (False, "from step 4 on, ")
+    if name in CORRECTED:  # as a new run from the same state
+        flags = {"init_from": begun, "keep_progress": True, "local": True}
+        unbroken.train(recipe, settings, run_dir=tmp_path / "fork", **flags)
+        assert values(one) == values(tmp_path / "fork") != values(f"{name}/whole")
     if name in NEW_KERNELS:  # only the rounding may differ, and not what the weights mean
         ours, theirs = (log(run, "validation")[-1]["val_loss"] for run in (one, f"{name}/whole"))
         assert ours == pytest.approx(theirs, rel=1e-5)

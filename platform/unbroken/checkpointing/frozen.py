@@ -13,6 +13,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.manifest import FileRecord
 from unbroken.checkpointing.parts import read_verified, record_of, write_part
@@ -145,7 +146,7 @@ def _place(weight: Tensor) -> tuple[Any, ...]:
 def _stamp(weight: Tensor) -> tuple[Any, ...]:
     """Cheap signs of a change. torch counts in-place operations, but not those on `.data`."""
     grid = tuple(slice(None, None, size // _SAMPLED_PER_AXIS + 1) for size in weight.shape)
-    return _place(weight), weight._version, _digest(weight[grid])
+    return _place(weight), torch_private.version_of(weight), _digest(weight[grid])
 
 
 def _digest(weight: Tensor) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.checkpointing.rows import Rows
 from unbroken.errors import InputError
 
@@ -63,8 +64,8 @@ class Staging:
         if not isinstance(value, OrderedDict):
             return items
         ordered = OrderedDict(items)
-        if hasattr(value, "_metadata"):  # the layers' versions, which load_state_dict reads
-            ordered._metadata = self._copy(value._metadata, path)  # type: ignore[attr-defined]
+        if (versions := torch_private.layer_versions(value)) is not None:
+            torch_private.set_layer_versions(ordered, self._copy(versions, path))
         return ordered
 
     def _copy_tensor(self, tensor: Tensor, path: str) -> Tensor:

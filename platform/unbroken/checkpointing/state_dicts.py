@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.errors import UnbrokenError
 
 
@@ -81,9 +82,9 @@ def _renamed(state: Mapping[str, Any], paths: Mapping[str, str]) -> dict[str, An
     for key, value in state.items():
         owner, _, name = key.rpartition(".")
         renamed[_join(paths.get(owner, owner), name)] = value
-    if metadata := getattr(state, "_metadata", None):
+    if metadata := torch_private.layer_versions(state):
         versions = OrderedDict((paths.get(path, path), entry) for path, entry in metadata.items())
-        renamed._metadata = versions  # type: ignore[attr-defined]
+        torch_private.set_layer_versions(renamed, versions)
     return renamed
 
 

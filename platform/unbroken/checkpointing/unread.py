@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from unbroken import torch_private
 from unbroken.checkpointing.index import ShardReader, StoredTensor, stored_tensors
 from unbroken.checkpointing.rows import Selection, map_leaves, select_rows
 from unbroken.determinism.digests import KeyPath
+from unbroken.torch_private import tree_map_only
 
 
 class UnreadTensor(Tensor):
@@ -22,7 +23,7 @@ class UnreadTensor(Tensor):
     @staticmethod
     def __new__(cls, stored: StoredTensor, shards: ShardReader) -> "UnreadTensor":  # noqa: ANN001
         strides = torch.empty_permuted(stored.shape, stored.order, device="meta").stride()
-        tensor: Any = Tensor._make_wrapper_subclass(
+        tensor: Any = torch_private.make_wrapper_subclass(
             cls, stored.shape, strides, dtype=stored.dtype, device=torch.device("cpu")
         )
         tensor.stored, tensor.shards = stored, shards

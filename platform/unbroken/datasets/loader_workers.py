@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
+from unbroken import torch_private
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.runtime.heap import keep_freed_memory
@@ -61,12 +61,12 @@ def prefetched(
         except UnbrokenError:
             raise
         except Exception:
-            if not (death := _describe_death(loader._workers)):
+            if not (death := _describe_death(torch_private.loader_processes(loader))):
                 raise
             return death
         finally:
-            loader._shutdown_workers()
-            for worker in loader._workers:
+            torch_private.shut_down(loader)
+            for worker in torch_private.loader_processes(loader):
                 worker.kill()  # a frozen one ignores the shutdown
         return None
 
@@ -111,9 +111,7 @@ def _start(batches: Dataset[Any], requests: Iterable[Any], **options: Any) -> An
     )
     with _without_garbage_collection():
         loader: Any = iter(unstarted)
-    # Or torch's SIGCHLD handler would raise wherever the main thread is, even in an update.
-    _remove_worker_pids(id(loader))
-    loader._worker_pids_set = False
+    torch_private.stop_watching_processes(loader)  # or a death could interrupt an update
     return loader
 
 

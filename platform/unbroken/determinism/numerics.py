@@ -16,7 +16,7 @@ import torch.utils.deterministic
 from threadpoolctl import threadpool_limits
 from torch import backends
 
-from unbroken import __version__
+from unbroken import __version__, torch_private
 from unbroken.determinism.randomness import CPU, generators_preserved
 from unbroken.errors import InputError, explain
 from unbroken.runtime.heap import freed_memory_kept
@@ -47,7 +47,7 @@ def numerics(settings: Settings, device: torch.device) -> Iterator[None]:
             undo.enter_context(freed_memory_kept())
         undo.enter_context(generators_preserved())
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(fp32_precision(settings.precision == "tf32" and device.type == "cuda"))
+        undo.enter_context(fp32_precision(tf32=settings.precision == "tf32"))
         # On a GPU, backward passes would run on a thread of autograd's. Each thread numbers the
         # nodes that it makes, and the numbers order the additions. So a double backward, whose
         # nodes come from both threads, would depend on what the process had done before.
@@ -62,7 +62,7 @@ def numerics(settings: Settings, device: torch.device) -> Iterator[None]:
         torch.set_num_threads(settings.threads)
         was_on = torch.are_deterministic_algorithms_enabled()
         if was_on or settings.deterministic:
-            import_quickly("torch._inductor.config")  # the call below would import it slowly
+            import_quickly(torch_private.INDUCTOR_CONFIG)  # the call below would import it slowly
             only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
             undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
             torch.use_deterministic_algorithms(settings.deterministic)
@@ -115,24 +115,18 @@ def _start_cuda(settings: Settings, device: torch.device) -> None:
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16. Use fp16.")
 
 
-def caveats(settings: Settings, device: torch.device) -> Iterator[str]:
-    """Warnings about these settings on this device. Call it before entering `numerics`."""
+def caveats(settings: Settings) -> Iterator[str]:
+    """Warnings about these settings in this process. Call it before entering `numerics`."""
     if _is_reduced() and settings.precision != "tf32":
         yield (
             f"This process had turned on TF32 or the like, and precision={settings.precision} "
             "turns it off for the run. For TF32, set precision=tf32."
         )
-    is_old = torch.__version__ < "2.11"  # a TorchVersion, which compares as a version
-    if settings.compile and settings.deterministic and device.type == "cuda" and is_old:
-        yield (
-            f"torch {torch.__version__} picks compiled GPU kernels by timing them, so with "
-            "compile=true the same bits are not promised. Use torch 2.11 or newer."
-        )
 
 
 def release_memory() -> None:
     """Between two trainings in one process: drop the first one's tensors and compiled code."""
-    if "torch._dynamo" in sys.modules:
+    if torch_private.DYNAMO in sys.modules:
         torch.compiler.reset()
     gc.collect()
     if torch.cuda.is_initialized():

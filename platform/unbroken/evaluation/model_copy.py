@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import load_plain_state_dict, plain_state_dict
 from unbroken.errors import InputError
 from unbroken.parallel.sharding.layout import Layout
@@ -72,7 +73,7 @@ def _can_share(weight: Any, wanted: Any) -> bool:
 
 def _alias(weight: Tensor, values: Tensor, requires_grad: bool) -> Any:
     """Another parameter on the same memory, so that `model.half()` would change only the copy."""
-    alias = Tensor._make_subclass(type(weight), values.data, requires_grad)
+    alias = torch_private.make_subclass(type(weight), values.data, requires_grad)
     vars(alias).update(vars(weight))
     return alias
 

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
+from unbroken import torch_private
+
 Weights = Mapping[str, Any]
 NameGroups = Sequence[Sequence[str]]  # parameter names, as an optimizer groups them
 
@@ -30,9 +32,9 @@ def wrapper_prefix(names: Collection[str]) -> str:
 
 def strip_wrappers(weights: Weights) -> Weights:
     plain = OrderedDict((plain_name(name), value) for name, value in weights.items())
-    if metadata := getattr(weights, "_metadata", None):
+    if metadata := torch_private.layer_versions(weights):
         paths = ((plain_name(f"{path}.").removesuffix("."), v) for path, v in metadata.items())
-        plain._metadata = OrderedDict(paths)  # type: ignore[attr-defined]
+        torch_private.set_layer_versions(plain, OrderedDict(paths))
     if prefix := wrapper_prefix(plain):
         consume_prefix_in_state_dict_if_present(plain, prefix)
     return plain

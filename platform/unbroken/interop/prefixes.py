@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, Self
 
+from unbroken import torch_private
 from unbroken.errors import InputError
 from unbroken.interop.names import Weights
 
@@ -37,7 +38,7 @@ class Rename(NamedTuple):
         )
         paths = ((self.of(f"{p}." if p else ""), v) for p, v in _versions(weights).items())
         if versions := {path.removesuffix("."): v for path, v in paths if path is not None}:
-            renamed._metadata = OrderedDict(versions)
+            torch_private.set_layer_versions(renamed, OrderedDict(versions))
         return renamed
 
 
@@ -133,7 +134,7 @@ def _common_prefixes(names: Collection[str]) -> list[str]:
 
 
 def _versions(weights: Weights) -> Any:
-    return getattr(weights, "_metadata", None) or {}
+    return torch_private.layer_versions(weights) or {}
 
 
 def _shape(value: Any) -> Any:

@@ -26,6 +26,7 @@ from pathlib import Path
 import cloudpickle
 import torch.distributed as dist
 
+from unbroken import torch_private
 from unbroken.determinism.numerics import local_device
 from unbroken.errors import UnbrokenError
 from unbroken.launch.local import LocalLauncher
@@ -35,7 +36,11 @@ from unbroken.monitoring.events import EventSink, Outcome, ignore
 from unbroken.settings.config import Config
 from unbroken.worker.job import Job, TrainingFunction, Worker
 
-_PRELOADED = ("unbroken.worker.training_function", "torch._dynamo", "torch._inductor.config")
+_PRELOADED = (
+    "unbroken.worker.training_function",
+    torch_private.DYNAMO,
+    torch_private.INDUCTOR_CONFIG,
+)
 _SERVE = (
     f"import sys; sys.path += sys.argv[3:]; from {__name__} import serve; serve(*sys.argv[1:3])"
 )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.parallel.buckets import Bucket
 
 
@@ -88,12 +89,12 @@ def _seal(gradient: Tensor | None, arrivals: int) -> _Seal:
     # A write through `.data` or NumPy leaves the version as it is. But a lazy clone marks the
     # memory as copy-on-write, and any write clears that mark. With the clone gone, none copies.
     with contextlib.suppress(RuntimeError):  # it is sparse, or not torch's own memory
-        torch._lazy_clone(gradient)
-    return _Seal(gradient, gradient._version, arrivals)
+        torch_private.lazy_clone(gradient)
+    return _Seal(gradient, torch_private.version_of(gradient), arrivals)
 
 
 def _is_broken(seal: _Seal, gradient: Tensor | None) -> bool:
     if gradient is None or gradient is not seal.gradient:
         return gradient is not seal.gradient
-    is_marked = not gradient.is_sparse and torch._C._is_cow_tensor(gradient)  # type: ignore[attr-defined]
-    return not is_marked or gradient._version != seal.version
+    is_marked = not gradient.is_sparse and torch_private.is_copy_on_write(gradient)
+    return not is_marked or torch_private.version_of(gradient) != seal.version

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.parallel.gathered_sum import GatheredSum
 from unbroken.parallel.gradients import GradientSum
 from unbroken.parallel.group import WorkerGroup
@@ -22,7 +23,7 @@ def persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         f"{path}.{name}".lstrip("."): (module, name)
         for path, module in model.named_modules()
         for name, _ in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        if name not in torch_private.non_persistent_buffers(module)
     }
 
 
@@ -114,4 +115,4 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     pairs = zip(targets, sources, strict=True)
     for _, alike in itertools.groupby(pairs, key=lambda pair: pair[0].dtype):
         into, out_of = zip(*alike, strict=True)
-        torch._foreach_copy_(into, out_of)
+        torch_private.foreach_copy_(into, out_of)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.errors import NoContactError, WorkerLostError
 from unbroken.monitoring.activity import Activity, ActivityClock
 from unbroken.parallel.background import BackgroundStream, BackgroundThread
@@ -84,10 +85,13 @@ class WorkerGroup:
         return self._collectives() - self._own_collectives
 
     def _collectives(self) -> int:
-        groups: Any = dist.distributed_c10d._world.pg_map if self.size > 1 else ()
-        counting = (group for group in groups if group.name() in ("gloo", "nccl"))
+        if self.size == 1:
+            return 0
+        counting = (
+            group for group in torch_private.process_groups() if group.name() in ("gloo", "nccl")
+        )
         shared = (group for group in counting if group.group_desc != _GRADIENTS)
-        return sum(group._get_sequence_number_for_group() for group in shared)
+        return sum(map(torch_private.collectives_begun, shared))
 
     def connect(self, node: str) -> list[str]:
         """Learn the name of each worker's node. Do so before loading data, as NCCL now connects."""
@@ -238,10 +242,12 @@ def _gradients_process_group(device: torch.device) -> Any:
     Buckets leave at moments that differ from worker to worker. In a shared group, one could be
     paired with a collective that the recipe calls in its backward pass.
     """
-    for group in dist.distributed_c10d._world.pg_map:
+    for group in torch_private.process_groups():
         if group.group_desc == _GRADIENTS:
             return group
-    return dist.new_group(timeout=_timeout(dist.group.WORLD, device), group_desc=_GRADIENTS)
+    # A new group would get torch's default, which a long evaluation on rank 0 can exceed.
+    timeout = torch_private.timeout_of(dist.group.WORLD, device)
+    return dist.new_group(timeout=timeout, group_desc=_GRADIENTS)
 
 
 @functools.lru_cache(maxsize=1)
@@ -249,14 +255,7 @@ def _host_channel(world: Any, device: torch.device) -> Any:
     """A gloo group of all workers."""
     if world.name() == "gloo":
         return world
-    return dist.new_group(backend="gloo", timeout=_timeout(world, device))
-
-
-def _timeout(world: Any, device: torch.device) -> Any:
-    """A new group would get torch's default, which a long evaluation on rank 0 can exceed."""
-    backend = world._get_backend(device)
-    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
-    return backend.options._timeout
+    return dist.new_group(backend="gloo", timeout=torch_private.timeout_of(world, device))
 
 
 def _pack(message: object, size: int) -> Tensor:

@@ -8,8 +8,8 @@ import threading
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from unbroken import torch_private
 from unbroken.monitoring.activity import ActivityClock
 
 
@@ -34,5 +34,5 @@ def abort(clock: ActivityClock) -> None:
 
 def _backends() -> list[Any]:
     """Of all process groups, since the gradients have one of their own."""
-    groups = list(dist.distributed_c10d._world.pg_map)  # another thread may be destroying them
-    return [group._get_backend(torch.device("cuda")) for group in groups if group.name() == "nccl"]
+    groups = (group for group in torch_private.process_groups() if group.name() == "nccl")
+    return [torch_private.backend_of(group, torch.device("cuda")) for group in groups]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.recipes.recipe import Recipe, overrides
@@ -61,14 +62,16 @@ def _allocate(tensor: Tensor) -> int:
         values = nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor))
     torch.utils.swap_tensors(tensor, values)
-    return tensor._version
+    return torch_private.version_of(tensor)
 
 
 def _require_values(layer: nn.Module, path: str, blank: dict[Tensor, int]) -> None:
     missing = []
     for name, tensor in _tensors(layer, path):
         if (version := blank.pop(tensor, None)) is not None and (
-            tensor.isnan().any() if tensor.is_floating_point() else tensor._version == version
+            tensor.isnan().any()
+            if tensor.is_floating_point()
+            else torch_private.version_of(tensor) == version
         ):
             missing.append(name)
     if missing:

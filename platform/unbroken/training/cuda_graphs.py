@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.determinism.digests import is_plain, leaves, tensors_in
 from unbroken.errors import InputError, explain
 from unbroken.monitoring.events import EventSink, Warned
@@ -111,7 +112,9 @@ class CudaGraphs:
             losses = passes(batch, self._weight)
             gradients = {w: w.grad.detach().to_dense() for w in trainable if w.grad is not None}
             if gradients:
-                torch._foreach_copy_([self._gradients[w] for w in gradients], [*gradients.values()])
+                torch_private.foreach_copy_(
+                    [self._gradients[w] for w in gradients], [*gradients.values()]
+                )
         _require_no_step(names)
         if name := before.generator_used():
             raise _refusal(f"a loss that draws from {name}", "Draw with torch on self.device")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.parallel.sharding.layout import Layout
 from unbroken.settings.schedules import EmaProfile
@@ -33,7 +34,7 @@ class Ema:
         if self._widened:
             weights = [w.to(a.dtype) for w, a in zip(weights, self._averages, strict=True)]
         if weights:
-            torch._foreach_lerp_(self._averages, weights, 1 - beta)
+            torch_private.foreach_lerp_(self._averages, weights, 1 - beta)
 
     def state_dict(self) -> dict[str, Any]:
         """A whole state dict of the model, with the averages in place of its weights."""

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.determinism.digests import digest, is_plain
 from unbroken.determinism.randomness import GENERATORS
 from unbroken.recipes.recipe import Recipe
@@ -99,7 +100,11 @@ class FrozenInputs:
         """A kernel takes a tensor on the host by value, so a write to one counts too."""
         device = self._device
         return [
-            (each.data_ptr(), each.requires_grad, 0 if each.device == device else each._version)
+            (
+                each.data_ptr(),
+                each.requires_grad,
+                0 if each.device == device else torch_private.version_of(each),
+            )
             for each in self._tensors.values()
         ]
 
@@ -132,7 +137,11 @@ class FrozenInputs:
             self._containers.append((f"an attribute of {name}", own := vars(value)))
             for key in own.keys() - _MODULES_OWN:
                 self._note(f"{name}.{key}", own, key, 0)
-            for members in (own["_parameters"], own["_buffers"], own["_modules"]):
+            for members in (
+                own[torch_private.PARAMETERS],
+                own[torch_private.BUFFERS],
+                own[torch_private.CHILDREN],
+            ):
                 for key in members:
                     self._note(f"{name}.{key}", members, key, 0)
         elif depth < _MOST_DEPTH:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
+
 
 class FusedAdamWStep:
     """For a fused AdamW with one group. The kernel and the bits are those of `optimizer.step`."""
@@ -30,7 +32,7 @@ class FusedAdamWStep:
         beta1, beta2 = group["betas"]
         with torch.no_grad():
             self._steps.add_(self._ones)
-            torch._fused_adamw_(
+            torch_private.fused_adamw_(
                 weights,
                 gradients,
                 exp_avgs,

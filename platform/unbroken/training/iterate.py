@@ -8,9 +8,9 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import names_of, plain_state_dict
 from unbroken.training.optimizers import weights_of
 
@@ -54,7 +54,7 @@ class Iterate:
     def _in_eval_mode(self) -> Iterator[None]:
         iterate = [weight.detach().clone() for weight in self._weights]
         with contextlib.ExitStack() as undo:
-            undo.callback(torch._foreach_copy_, [w.detach() for w in self._weights], iterate)
+            undo.callback(torch_private.foreach_copy_, [w.detach() for w in self._weights], iterate)
             for optimizer in self._optimizers:
                 undo.enter_context(_state_kept(optimizer))
                 optimizer.eval()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from unbroken import torch_private
 from unbroken.errors import InputError
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.wording import listed
@@ -32,11 +33,13 @@ class ModelCheck:
             )
 
     def before_microbatches(self) -> None:
-        self._versions = [weight._version for weight in self._weights.values()]
+        self._versions = [*map(torch_private.version_of, self._weights.values())]
 
     def after_microbatches(self) -> bool:
         """Returns whether they are the first to change a weight."""
-        if has_changed := self._versions != [weight._version for weight in self._weights.values()]:
+        if has_changed := self._versions != [
+            *map(torch_private.version_of, self._weights.values())
+        ]:
             self._warn_of_changed_weight()
         if self._keys is not None:  # only in the first step, as a state dict is slow to build
             keys, self._keys = self._keys, None
@@ -70,7 +73,9 @@ class ModelCheck:
 
     def _warn_of_changed_weight(self) -> None:
         pairs = zip(self._weights.items(), self._versions, strict=True)
-        name = next(name for (name, weight), version in pairs if weight._version != version)
+        name = next(
+            name for (name, weight), version in pairs if torch_private.version_of(weight) != version
+        )
         self._weights = {}  # warn only once
         self._report(
             Warned(

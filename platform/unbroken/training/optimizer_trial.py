@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from unbroken import torch_private
 from unbroken.determinism.digests import joint_digest, tensors_in
 from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
@@ -43,7 +44,7 @@ def require_shardable(optimizer: Optimizer, setup: Setup, layout: Layout) -> Non
     """On one worker too, so that a run which starts there can go on on many."""
     if (mode := setup.settings.sharding) == "none":
         return
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if torch_private.has_step_hooks(optimizer):
         raise InputError(
             f"With sharding={mode}, a hook on the optimizer's step would see only one worker's "
             "share. Clip with max_grad_norm, and change weights in before_step()."

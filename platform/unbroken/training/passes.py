@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.determinism.numerics import autocast
 from unbroken.determinism.randomness import seed_generators
 from unbroken.monitoring.activity import Activity, Interrupted
@@ -163,9 +164,7 @@ class Passes:
         self._is_uncompiled = data.order.is_ragged(self._state.step) or bool(self._feed.damaged)
         with contextlib.ExitStack() as stance:
             if (kinds := (len(data.train.arrangement.key_names) or 1) * (1 + len(stages))) > 1:
-                config = torch._dynamo.config
-                limits = ("recompile_limit", "accumulated_recompile_limit")
-                stance.enter_context(config.patch({n: getattr(config, n) * kinds for n in limits}))
+                stance.enter_context(torch_private.recompile_limits_times(kinds))
             if self._is_uncompiled:
                 stance.enter_context(torch.compiler.set_stance("force_eager"))
             yield

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map
 
 from unbroken.checkpointing.rows import Rows
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.parallel.sharding.layout import Layout
+from unbroken.torch_private import tree_map
 from unbroken.training.optimizers import weights_of
 
 _THE_MODELS_OWN = ("model", "iterate")  # the parts that a worker holds wherever it holds the weight

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Info, Warned, ignore
 from unbroken.parallel.buffers import Buffers
@@ -167,4 +168,4 @@ class Stepper:
 
 def _clip(gradients: list[Tensor], norm: float, limit: float | None) -> None:
     if limit is not None and norm + 1e-6 > limit and gradients:
-        torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        torch_private.foreach_mul_(gradients, limit / (norm + 1e-6))

@@ -59,7 +59,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
     config = resolve(recipe_type.Options, {}, job.values)
     settings = config.settings
     group = WorkerGroup(worker.rank, worker.world_size, worker.device, clock=worker.clock)
-    for caveat in caveats(settings, worker.device):
+    for caveat in caveats(settings):
         report_once(Warned(caveat))
 
     with numerics(settings, worker.device), contextlib.ExitStack() as cleanup:

@@ -15,6 +15,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
+from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging import bits
 from unbroken.determinism import digests
@@ -166,7 +167,9 @@ def _attributes(recipe: Recipe, model: nn.Module, dataset: Any) -> dict[str, Any
     places.append((f"{type(dataset).__name__}.", getattr(dataset, "__dict__", {})))
     for path, module in model.named_modules(prefix="model"):
         own = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
-        unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        unsaved = {
+            n: getattr(module, n, None) for n in torch_private.non_persistent_buffers(module)
+        }
         places.append((f"{path}.", own | unsaved))
     return {
         prefix + name: value

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import plain_paths
 from unbroken.errors import InputError
 from unbroken.interop.init_from.matching import match_weights
@@ -73,18 +74,15 @@ def _translated(given: Weights, model: nn.Module, wanted: Weights) -> Weights:
     matched, mismatch = match_weights(wanted, given)
     if not (mismatch.missing or mismatch.reshaped):
         return given
-    state, versions = OrderedDict(given), getattr(given, "_metadata", None) or {}
+    state, versions = OrderedDict(given), torch_private.layer_versions(given) or {}
     modules = dict(model.named_modules(remove_duplicate=False))
     for wrapped, path in plain_paths(model).items():
         layer = modules[wrapped]
-        has_own = type(layer)._load_from_state_dict is not nn.Module._load_from_state_dict
         prefix = f"{path}." if path else ""
-        if (has_own or layer._load_state_dict_pre_hooks) and any(
-            name.startswith(prefix) for name in state
-        ):
+        if torch_private.has_load_hooks(layer) and any(name.startswith(prefix) for name in state):
             with warnings.catch_warnings(action="ignore"):  # that nothing is copied
-                load = _without_values(layer)._load_from_state_dict
-                load(state, prefix, dict(versions.get(path, {})), False, [], [], [])
+                version = dict(versions.get(path, {}))
+                torch_private.load_own_entries(_without_values(layer), state, prefix, version)
     found = {name: value for name, value in state.items() if not getattr(value, "is_meta", False)}
     fitting = match_weights(wanted, found)[0]
     has_weights = any(getattr(value, "ndim", 0) for value in fitting.values())  # not just counters
@@ -95,7 +93,7 @@ def _without_values(layer: nn.Module) -> nn.Module:
     """A copy that loading cannot change the layer through."""
     blank: Any = object.__new__(type(layer))
     blank.__dict__.update(layer.__dict__)
-    for kind in ("_parameters", "_buffers"):
+    for kind in (torch_private.PARAMETERS, torch_private.BUFFERS):
         tensors = copy.copy(blank.__dict__[kind])
         for name, tensor in tensors.items():
             if tensor is not None:

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from unbroken import torch_private
 from unbroken.runtime.heap import unaligned_empty
+from unbroken.torch_private import tree_leaves
 
 # What a hidden parameter knows without its values.
 _METADATA = frozenset(
@@ -58,9 +59,7 @@ class BlockWeights:
         self._assign(self._blanks)
         self.is_shown = False
         # With a wrong version, a backward pass that needs a hidden weight raises an error.
-        self._unhide.enter_context(
-            torch.autograd._unsafe_preserve_version_counter((*self.weights,))
-        )
+        self._unhide.enter_context(torch_private.versions_preserved((*self.weights,)))
         torch.autograd.graph.increment_version(self.weights)
         self._unhide.callback(self._restore_classes)
         for weight in self.weights:
@@ -122,7 +121,7 @@ class _Hidden(nn.Parameter):
             for argument in tree_leaves((args, kwargs)):
                 if type(argument) is cls:
                     argument._fetch()
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_private.without_subclass_torch_function():
             return function(*args, **kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -136,17 +135,16 @@ def calls_through(layer: nn.Module, wrapper: Callable[..., Any]) -> Iterator[Non
 
     `Module.compile` uses the same slot. It lies outside the layer's hooks, and no copy gets it.
     """
-    before = layer._compiled_call_impl
-    vars(layer)["_compiled_call_impl"] = functools.partial(
-        _not_traced, wrapper, before or layer._call_impl
-    )
+    before = torch_private.compiled_call(layer)
+    call = before or torch_private.plain_call(layer)
+    torch_private.set_compiled_call(layer, functools.partial(_not_traced, wrapper, call))
     try:
         yield
     finally:
-        vars(layer)["_compiled_call_impl"] = before
+        torch_private.set_compiled_call(layer, before)
 
 
-@torch._disable_dynamo  # a recipe may compile a function that calls the model
+@torch_private.without_dynamo  # a recipe may compile a function that calls the model
 def _not_traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -155,8 +153,8 @@ def _not_traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 def unobserved() -> Iterator[None]:
     """For gathering, which no inference mode, function mode or torch.func transform should see."""
     with (
-        torch._C._DisableFuncTorch(),
-        torch._C.DisableTorchFunction(),
+        torch_private.without_functorch(),
+        torch_private.without_torch_function(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from unbroken import torch_private
 from unbroken.errors import InputError
 from unbroken.recipes.recipe import Recipe, overrides
 
@@ -28,7 +29,9 @@ def blocks_of(recipe: Recipe, model: nn.Module) -> dict[str, nn.Module]:
     else:
         blocks = list(finder.within(model))
     for layer, path in paths.items():
-        is_compiled = layer._compiled_call_impl or type(layer).__name__ == "OptimizedModule"
+        is_compiled = (
+            torch_private.compiled_call(layer) or type(layer).__name__ == "OptimizedModule"
+        )
         if is_compiled and _holds_any(layer, blocks):
             raise InputError(
                 f"build_model() compiles {path or 'the whole model'}, but sharding=model must "

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from unbroken.checkpointing.state_dicts import names_of
 from unbroken.determinism.digests import is_plain
@@ -24,6 +23,7 @@ from unbroken.parallel.sharding.row_sums import RowSums
 from unbroken.parallel.sharding.whole_vectors import in_whole_vectors
 from unbroken.recipes.meta_init import initialized
 from unbroken.recipes.setup import Setup
+from unbroken.torch_private import tree_map_only
 from unbroken.wording import listed
 
 

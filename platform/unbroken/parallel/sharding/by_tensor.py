@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from unbroken import torch_private
 from unbroken.determinism.digests import is_plain
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.layout import Layout
@@ -73,7 +74,7 @@ class ByTensor(Layout):
                 send.wait()
         for (owner, flat), alike in zip(packed, small.values(), strict=True):
             if owner != self._group.rank:
-                torch._foreach_copy_(alike, torch._utils._unflatten_dense_tensors(flat, alike))
+                torch_private.foreach_copy_(alike, torch_private.unflatten(flat, alike))
 
 
 def _flattened(tensors: Sequence[Tensor]) -> Tensor:

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils._pytree import tree_map_only
 
+from unbroken import torch_private
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding import escapes
 from unbroken.parallel.sharding.block_weights import (
@@ -30,6 +30,7 @@ from unbroken.parallel.sharding.block_weights import (
     unobserved,
 )
 from unbroken.runtime.heap import Trimmer, unaligned_empty
+from unbroken.torch_private import tree_map_only
 
 # The holes that a CPU's heap may have. With less, more of each pass goes to page faults.
 _SLACK_BLOCKS, _LEAST_SLACK_BYTES = 12, 2**26
@@ -143,8 +144,7 @@ class Unit:
     def in_use(self) -> Iterator[None]:
         wrapping = calls_through(self.layer, self._call) if self.layer else contextlib.nullcontext()
         for hook in self._hooks:  # it takes the gradient away, so any of the recipe's go first
-            hooks = hook.hooks_dict_ref()
-            hooks[hook.id] = hooks.pop(hook.id)
+            torch_private.run_last(hook)
         self.block.hide(self._pin)
         self.holder.on_swap = self._follow
         try:
@@ -167,7 +167,7 @@ class Unit:
             self.block.hide(self._pin)
 
     def _call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.block.is_shown and torch._C._are_functorch_transforms_active():
+        if not self.block.is_shown and torch_private.are_functorch_transforms_active():
             self._pin()  # no token can pass through torch.func
         if self.block.is_shown:  # it is pinned, or is being computed again for its backward pass
             result = call(*args, **kwargs)
@@ -178,16 +178,16 @@ class Unit:
 
         def run(token: Tensor) -> Tensor:
             nonlocal result, has_graph
-            nodes = torch.autograd._get_sequence_nr()
-            with torch._C._EnableTorchFunction():
+            nodes = torch_private.next_node_number()
+            with torch_private.with_torch_function():
                 result = call(*args, **kwargs)
-            has_graph = torch.is_grad_enabled() and torch.autograd._get_sequence_nr() != nodes
+            has_graph = torch.is_grad_enabled() and torch_private.next_node_number() != nodes
             self._watch([*escapes.returned(result)])
             return token.clone()
 
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             token = self.holder(run, self._token)
-        if has_graph and torch._C._current_graph_task_id() != -1:
+        if has_graph and torch_private.is_in_backward():
             # A reentrant checkpoint is computing it again, and will start from these outputs.
             return tree_map_only(Tensor, lambda output: _tied(output, [token]), result)
         if has_graph:
@@ -208,7 +208,7 @@ class Unit:
             tensor
             for tensor in (*outputs, *escapes.kept(self.layer or self.holder))
             if not isinstance(tensor, nn.Parameter)  # which follows its block by itself
-            and torch._C._has_storage(tensor)
+            and torch_private.has_storage(tensor)
             and tensor.untyped_storage().data_ptr() in memories
         ]
         self._views += views
@@ -264,7 +264,9 @@ class Unit:
         for gradients in by_dtype.values():
             values = [gradient.detach() for gradient in gradients.values()]
             packed = values[0].new_empty(size, sum(padded_numel(v.shape, size) for v in values))
-            collectives.reduce_scatter([*gradients], torch._chunk_cat(values, 0, size, out=packed))
+            collectives.reduce_scatter(
+                [*gradients], torch_private.chunk_cat(values, 0, size, out=packed)
+            )
 
 
 class _Holder(nn.Module):
@@ -282,13 +284,14 @@ class _Holder(nn.Module):
         for index, weight in enumerate(weights):
             # FSDP2 reduces only one dtype in a module.
             is_reduced = weight.requires_grad and weight.dtype == sizes.most_common(1)[0][0]
-            self._parameters[f"weight{index}"] = nn.Parameter(weight.data.contiguous(), is_reduced)
+            held = nn.Parameter(weight.data.contiguous(), is_reduced)
+            vars(self)[torch_private.PARAMETERS][f"weight{index}"] = held
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_parameters", ()):
+        if name not in (parameters := vars(self).get(torch_private.PARAMETERS, {})):
             super().__setattr__(name, value)
             return
-        self._parameters[name] = value
+        parameters[name] = value
         if name == self._last and self.on_swap:
             self.on_swap(type(value) is nn.Parameter)
 

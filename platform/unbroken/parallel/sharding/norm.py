@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from unbroken import torch_private
 from unbroken.parallel.group import WorkerGroup
 
 # Elements that are squared at a time: many for few launches on a GPU, or few for a CPU's cache.
@@ -47,7 +48,7 @@ def _peak(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cpu:
         ends = [end for tensor in tensors for end in tensor.aminmax()]
     else:  # in one launch
-        ends = list(torch._foreach_norm(tensors, math.inf))
+        ends = list(torch_private.foreach_norm(tensors, math.inf))
     return torch.stack(ends).abs().max().double()
 
 

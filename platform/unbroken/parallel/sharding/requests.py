@@ -4,6 +4,8 @@ Plain FSDP2 needs every worker to run the same blocks in the same order, and oth
 mixes up blocks of equal size. Here each worker first says what it needs, and all take part in that.
 So a microbatch may skip or repeat a block, a worker may have no microbatch, and rank 0 may draw a
 preview while the others only send it their rows.
+
+That message costs host time, which grows with the workers and is hidden while the GPU has work.
 """
 
 import contextlib

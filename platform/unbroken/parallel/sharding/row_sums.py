@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from unbroken import torch_private
 from unbroken.errors import InputError
 from unbroken.parallel.gathered_sum import GatheredSum
 from unbroken.parallel.group import WorkerGroup
@@ -62,10 +63,14 @@ class RowSums:
     def one_pass(self, microbatch: int, watch: Watch | None) -> Iterator[Callable[..., Any]]:
         self._microbatch, self._watch = microbatch, watch
         self._sent: collections.Counter[int] = collections.Counter()
-        versions = {w: w._version for unit in self._fsdp.units for w in unit.block.weights}
+        versions = {
+            w: torch_private.version_of(w) for unit in self._fsdp.units for w in unit.block.weights
+        }
         with self._fsdp.one_pass(self) as forward:
             yield forward
-        if changed := {weight for weight, was in versions.items() if weight._version != was}:
+        if changed := {
+            weight for weight, was in versions.items() if torch_private.version_of(weight) != was
+        }:
             name = next(name for name, w in self._model.named_parameters() if w in changed)
             raise InputError(
                 f"The forward pass changes the parameter {name}, and with sharding=model that "
