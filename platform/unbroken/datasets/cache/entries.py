@@ -66,7 +66,7 @@ class MappedEntry:
         self._content = np.asarray(np.memmap(file, mode="r"))
         self.rows, checksum = _TRAILER.unpack(self._content[-_TRAILER.size :].tobytes())
         table = self._content[: -_TRAILER.size][-self.rows * _LINE.size :]
-        self._require(len(table) == self.rows * _LINE.size and _hash(table) == checksum)
+        self._require(len(table) == self.rows * _LINE.size and _hash(table.data) == checksum)
         self._table = table.view("<u8").reshape(self.rows, 4)[::-1]
         self._checksums = self._table[:, 3]
 

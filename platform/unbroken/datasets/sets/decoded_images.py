@@ -39,7 +39,7 @@ class _Decoded:
     def __init__(self, entry: MappedEntry, rules: Rules) -> None:
         self._entry = entry
         self.contents = contents = Contents(**json.loads(entry.record(entry.rows - 1)))
-        self._count = contents.count
+        self._count = contents.size
         if not contents.is_captioned:
             self.labels = np.frombuffer(entry.record(self._count), "<i8")
         self.splits = _rows_of_splits(contents, rules)
@@ -61,18 +61,19 @@ class _Decoded:
     def _fingerprint(self, rows: Indices) -> str:
         """Stored runs depend on these bytes."""
         contents, hashes = self.contents, self._entry.hashes
-        state = xxhash.xxh3_128(np.array([*contents.shape, len(contents.classes)], "<i8"))
-        state.update(hashes(rows))
-        state.update(hashes(self._count + rows) if contents.is_captioned else self.labels[rows])
+        state = xxhash.xxh3_128(np.array([*contents.shape, len(contents.classes)], "<i8").data)
+        targets = hashes(self._count + rows) if contents.is_captioned else self.labels[rows]
+        state.update(hashes(rows).data)
+        state.update(targets.data)
         return state.hexdigest()
 
 
 def _rows_of_splits(contents: Contents, rules: Rules) -> list[Indices]:
-    rows = np.arange(contents.count)
+    rows = np.arange(contents.size)
     if contents.own_validation:
         return np.split(rows, [-contents.own_validation])
     shards = contents.shards and ShardLayout(contents.shards[0], np.array(contents.shards[1]))
-    held = held_out_rows(contents.count, shards, rules)
+    held = held_out_rows(contents.size, shards, rules)
     return [np.delete(rows, held), held] if len(held) else [rows]
 
 

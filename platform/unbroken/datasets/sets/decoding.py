@@ -16,8 +16,8 @@ from unbroken.datasets.cache.entries import Record
 from unbroken.datasets.sources.captions import CaptionEncoder, with_caption_read
 from unbroken.datasets.sources.examples import (
     Example,
-    ExampleStream,
     ImageOptions,
+    ImageSource,
     validation_without_targets,
 )
 from unbroken.datasets.sources.files import DataFiles
@@ -50,7 +50,7 @@ class Contents(NamedTuple):
     """What an entry says of itself, in its last record."""
 
     root: str  # where the data is, for messages
-    count: int
+    size: int  # the images of both splits
     own_validation: int  # how many of the last examples are the data's own validation split
     shards: tuple[int, list[int]] | None  # the training split's `ShardLayout`, if it has one
     shape: Shape
@@ -68,7 +68,7 @@ def decode(files: DataFiles, options: ImageOptions) -> Generator[Record, None, N
     if options.targets and validation and not _has_labels(validation[0]) and _has_labels(train):
         files.notes.append(validation_without_targets(files.root, options))
         validation = []
-    whole = ExampleStream.chain([train, *validation])
+    whole = ImageSource.chain([train, *validation])
     encoder = CaptionEncoder() if options.captions else LabelEncoder(train.class_names)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Pillow's warnings name no file
@@ -85,7 +85,7 @@ def decode(files: DataFiles, options: ImageOptions) -> Generator[Record, None, N
         yield Record(numbers.astype("<i8").tobytes())
     contents = Contents(
         root=files.root,
-        count=whole.size,
+        size=whole.size,
         own_validation=whole.size - train.size,
         shards=train.shards and (train.shards.stored_bytes, train.shards.counts.tolist()),
         shape=target.shape,
@@ -98,14 +98,14 @@ def decode(files: DataFiles, options: ImageOptions) -> Generator[Record, None, N
 
 
 def _converted(
-    files: DataFiles, stream: ExampleStream, target: TargetFormat
+    files: DataFiles, source: ImageSource, target: TargetFormat
 ) -> Iterator[tuple[Example, bytes]]:
     length = math.prod(target.shape)
-    if (needed := stream.size * length) > shutil.disk_usage(files.scratch).free:
+    if (needed := source.size * length) > shutil.disk_usage(files.scratch).free:
         raise OSError(f"it has no room for {needed / 1e9:,.1f} GB of pixels")
     is_dark = True
     for example, pixels in _map_examples(
-        stream,
+        source,
         lambda example: (with_caption_read(example), convert_image(example, target)),
         "Decoding images",
         min(math.ceil(_CHUNK_BYTES / length), _CHUNK),
@@ -119,20 +119,20 @@ def _converted(
         )
 
 
-def _has_labels(stream: ExampleStream) -> bool:
+def _has_labels(source: ImageSource) -> bool:
     """Hugging Face writes -1 for the secret labels of a test split."""
-    return any(example.label not in (None, -1) for example in stream.examples())
+    return any(example.label not in (None, -1) for example in source.examples())
 
 
-def _choose_target(files: DataFiles, stream: ExampleStream, options: ImageOptions) -> TargetFormat:
+def _choose_target(files: DataFiles, source: ImageSource, options: ImageOptions) -> TargetFormat:
     """Inspect the images for what the caller left open: size, channels and range of values."""
     size, channels = options.size, options.channels
-    first = next(stream.examples()).image
+    first = next(source.examples()).image
     if size and channels and not (isinstance(first, np.ndarray) and first.dtype != np.uint8):
         return TargetFormat((channels, *size), None)
     sizes: collections.Counter[Size] = collections.Counter()
     has_colour, least, greatest = False, math.inf, -math.inf
-    for info in _map_examples(stream, inspect_image, "Checking images"):
+    for info in _map_examples(source, inspect_image, "Checking images"):
         sizes[info.size] += 1
         has_colour |= info.has_colour
         if info.value_range:
@@ -171,7 +171,7 @@ def _value_range(files: DataFiles, least: float, greatest: float) -> ValueRange:
 
 
 def _map_examples(
-    stream: ExampleStream, work: Callable[[Example], T], title: str, chunk_size: int = _CHUNK
+    source: ImageSource, work: Callable[[Example], T], title: str, chunk_size: int = _CHUNK
 ) -> Iterator[T]:
     """Yield `work(example)` in order. Continue past bad images, so that one error names several."""
 
@@ -188,10 +188,10 @@ def _map_examples(
 
     errors: list[str] = []
     with (
-        progress_bar(title, stream.size, always=True) as advance,
+        progress_bar(title, source.size, always=True) as advance,
         ThreadPoolExecutor(_THREADS) as pool,
     ):
-        for results, failures in _map_chunks(pool, try_chunk, stream.examples(), chunk_size):
+        for results, failures in _map_chunks(pool, try_chunk, source.examples(), chunk_size):
             advance(len(results) + len(failures))
             errors += failures
             if len(errors) >= _MAX_ERRORS:

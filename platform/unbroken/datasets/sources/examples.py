@@ -33,16 +33,18 @@ class Example(NamedTuple):
     label: object  # a class or a caption, as the file has it; None if there is none
 
 
-class ExampleStream(NamedTuple):
+class ImageSource(NamedTuple):
+    """The examples of one split, which can be read from first to last."""
+
     size: int
     examples: Callable[[], Iterator[Example]]  # each call starts from the first example
     class_names: Sequence[str] = ()  # if the format names its class numbers
     shards: ShardLayout | None = None  # if the same files could also be streamed
 
     @classmethod
-    def chain(cls, streams: Sequence[Self]) -> Self:
-        size, class_names = sum(stream.size for stream in streams), streams[0].class_names
-        return cls(size, lambda: (e for stream in streams for e in stream.examples()), class_names)
+    def chain(cls, sources: Sequence[Self]) -> Self:
+        size, class_names = sum(source.size for source in sources), sources[0].class_names
+        return cls(size, lambda: (e for source in sources for e in source.examples()), class_names)
 
 
 def validation_without_targets(root: str, options: ImageOptions) -> str:

@@ -73,8 +73,8 @@ class Index:
                 with contextlib.suppress(OSError):
                     place.write(self._name, _encoded(known))
 
-    def kept(self, name: str, make: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
-        """Another result of a pass over all shards, such as a column. It is kept like the index."""
+    def made_once(self, name: str, make: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
+        """Any other result of a pass over all shards, such as a column, stored like the index."""
 
         def stored(place: Folder) -> tuple[bytes, T] | None:
             with contextlib.suppress(OSError, ValueError):
@@ -87,7 +87,7 @@ class Index:
             if not (found := stored(self._node) or stored(self._shared)):
                 found = (content := make()), parse(content)
                 self._share(name, content)
-            self._keep(name, found[0])
+            self._write_on_node(name, found[0])
         return found[1]
 
     def read_each(self, title: str, names: list[str], read: Callable[[str], T]) -> list[T]:
@@ -150,13 +150,13 @@ class Index:
             if not piece and shard not in known:
                 piece = {shard: self._scan(shard, stamps[shard])}
                 if not self._share(name, content := _encoded(piece)):
-                    self._keep(name, content)
+                    self._write_on_node(name, content)
             known.update(piece)
 
         if missing := [shard for shard in stamps if shard not in known]:
             random.Random().shuffle(missing)  # so that each node starts elsewhere
             self.read_each("Indexing shards", missing, index)
-        self._keep(self._name, content := _encoded(known))
+        self._write_on_node(self._name, content := _encoded(known))
         if missing:
             places = (
                 [self._node, self._shared] if self._share(self._name, content) else [self._node]
@@ -182,7 +182,7 @@ class Index:
             return _decoded(place.read(name))
         return {}
 
-    def _keep(self, name: str, content: bytes) -> None:
+    def _write_on_node(self, name: str, content: bytes) -> None:
         with using_cache():
             self._node.write(name, content)
 

@@ -126,7 +126,7 @@ class ShardStore:
             file = pyarrow.parquet.ParquetFile(io.BytesIO(content), page_checksum_verification=True)
             return file.read(use_threads=False)["value"]
 
-        return index.kept(f"{digest(self.fingerprint, field)}.column", make, parse)
+        return index.made_once(f"{digest(self.fingerprint, field)}.column", make, parse)
 
     def key(self, number: int) -> str:
         return f"{self._blocks['checksum'][number].tobytes().hex()}-{_FORMAT}"

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.fields import npy_header
 from unbroken.datasets.sources.files import DataFiles, is_gzip, reading
 from unbroken.datasets.sources.labels import LABEL_WORDS
@@ -68,7 +68,7 @@ def _read_rows(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) ->
 
 def _pair_with_labels(
     files: DataFiles, arrays: Mapping[str, StoredArray], labelled: bool
-) -> list[ExampleStream]:
+) -> list[ImageSource]:
     stacks = [name for name, array in arrays.items() if len(array.shape) >= 3]
     if not stacks:
         raise InputError(
@@ -76,16 +76,16 @@ def _pair_with_labels(
             f"{listed([f'{name} {shortened(array.shape)}' for name, array in arrays.items()])}. "
             "Store them as N×H×W, N×H×W×C or N×C×H×W."
         )
-    streams, unused = [], set(arrays)
+    sources, unused = [], set(arrays)
     for group in files.by_split(stacks):
         if len(group) > 1:
             raise InputError(f"{files.root} has several image arrays: {listed(group)}. Keep one.")
         labels = _labels_of(files, group[0], arrays) if labelled else None
-        streams.append(_stream(files, group[0], labels, arrays))
+        sources.append(_source(files, group[0], labels, arrays))
         unused -= {group[0], labels}
     if labelled and unused:
         files.notes.append(f"These arrays in {files.root} are left out: {listed(sorted(unused))}.")
-    return streams
+    return sources
 
 
 def _labels_of(files: DataFiles, images: str, arrays: Mapping[str, StoredArray]) -> str | None:
@@ -110,9 +110,9 @@ def _labels_of(files: DataFiles, images: str, arrays: Mapping[str, StoredArray])
     return found[0] if found else None
 
 
-def _stream(
+def _source(
     files: DataFiles, images: str, labels: str | None, arrays: Mapping[str, StoredArray]
-) -> ExampleStream:
+) -> ImageSource:
     count, *shape = arrays[images].shape
     where = files.show(images)
     if math.prod(sorted(shape)[-2:]) > MAX_PIXELS:
@@ -133,10 +133,10 @@ def _stream(
         for row, (image, label) in enumerate(zip(arrays[images].rows(), values, strict=True)):
             yield Example(f"{where} row {row}", image, label)
 
-    return ExampleStream(count, examples)
+    return ImageSource(count, examples)
 
 
-def read_npy(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+def read_npy(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     arrays = {name: _npy_array(files, name) for name in names}
     return _pair_with_labels(files, arrays, bool(options.labels))
 
@@ -162,7 +162,7 @@ def _npy_array(files: DataFiles, name: str) -> StoredArray:
     return StoredArray(shape, dtype, files.size(name) - start, rows)
 
 
-def read_idx(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+def read_idx(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     duplicates = {f"{name}.gz" for name in names}  # downloaders keep the .gz beside its content
     arrays = {name: _idx_array(files, name) for name in names if name not in duplicates}
     return _pair_with_labels(files, arrays, bool(options.labels))

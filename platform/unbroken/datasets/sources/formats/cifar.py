@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.files import DataFiles, reading
 from unbroken.errors import InputError
 from unbroken.wording import listed
@@ -45,14 +45,14 @@ class _SafeUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which CIFAR-10 does not")
 
 
-def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     if len({(name.rpartition("/")[0], name.endswith(".bin")) for name in names}) > 1:
         raise InputError(f"{files.root} holds CIFAR-10 twice. Give the folder of one copy.")
     groups = files.by_split(names, lambda name: "test" if "test_batch" in name else "train")
     if len(groups[0]) < _TRAINING_BATCHES:
         files.notes.append(f"{files.root} is only a part of CIFAR-10: {listed(groups[0])}.")
     classes = _class_names(files)
-    return [ExampleStream.chain([_stream(files, n, classes) for n in group]) for group in groups]
+    return [ImageSource.chain([_source(files, n, classes) for n in group]) for group in groups]
 
 
 def _unpickle(files: DataFiles, name: str) -> dict[str, Any]:
@@ -103,9 +103,9 @@ def _batch(files: DataFiles, name: str) -> tuple[NDArray[np.uint8], list[Any]]:
         return rows.reshape(-1, *_SHAPE), batch["labels"]
 
 
-def _stream(files: DataFiles, name: str, class_names: list[str]) -> ExampleStream:
+def _source(files: DataFiles, name: str, class_names: list[str]) -> ImageSource:
     def examples() -> Iterator[Example]:
         for row, (image, label) in enumerate(zip(*_batch(files, name), strict=True)):
             yield Example(f"{files.show(name)} row {row}", image, label)
 
-    return ExampleStream(len(_batch(files, name)[1]), examples, class_names)
+    return ImageSource(len(_batch(files, name)[1]), examples, class_names)

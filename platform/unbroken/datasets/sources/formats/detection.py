@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from unbroken.datasets.sources.examples import ExampleStream, ImageOptions
+from unbroken.datasets.sources.examples import ImageOptions, ImageSource
 from unbroken.datasets.sources.files import ARCHIVES, DataFiles
 from unbroken.datasets.sources.formats import (
     arrays,
@@ -30,7 +30,7 @@ class _Format(NamedTuple):
     """A format whose images can be read from first to last, to be decoded into the cache."""
 
     matches: Callable[[str], object]
-    read: Callable[[DataFiles, list[str], ImageOptions], list[ExampleStream]]  # a stream a split
+    read: Callable[[DataFiles, list[str], ImageOptions], list[ImageSource]]  # one for each split
     companions: tuple[str, ...] = ()  # files that come with the data, and so get no warning
 
 
@@ -58,7 +58,7 @@ def streams_images(listing: Listing) -> bool:
     return parquet_only_describes_tars(names) and not any(others)
 
 
-def read_images(files: DataFiles, options: ImageOptions) -> list[ExampleStream]:
+def read_images(files: DataFiles, options: ImageOptions) -> list[ImageSource]:
     """The training examples and, if the files have any, the validation examples."""
     labels, captions = options.labels, options.captions
     reader, names = _detect(files)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from unbroken.datasets.sources.captions import MISSING_ADVICE
-from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.files import DataFiles, normalized_name, reading
 from unbroken.datasets.sources.formats import caption_files
 from unbroken.datasets.sources.listing import common_folders
@@ -30,15 +30,15 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     if options.captions:
         return _captioned(files, names, options.captions)
     splits = _splits(files, names)
     found = _labels(files, splits) if options.labels else {}
-    return [_stream(files, group, found) for _, group in splits]
+    return [_source(files, group, found) for _, group in splits]
 
 
-def _captioned(files: DataFiles, names: list[str], captions: bool | str) -> list[ExampleStream]:
+def _captioned(files: DataFiles, names: list[str], captions: bool | str) -> list[ImageSource]:
     train, *validation = (group for _, group in _splits(files, names))
     found, unmatched = caption_files.find(files, names, captions)
     # A validation split with no captions at all is left out later, as one with no labels is.
@@ -47,15 +47,15 @@ def _captioned(files: DataFiles, names: list[str], captions: bool | str) -> list
             problem = f"{files.root} has no caption for {listed(missing)}."
             raise InputError(" ".join([problem, *unmatched, MISSING_ADVICE]))
     files.notes += unmatched
-    return [_stream(files, group, found) for group in (train, *validation)]
+    return [_source(files, group, found) for group in (train, *validation)]
 
 
-def _stream(files: DataFiles, names: list[str], labels: Mapping[str, object]) -> ExampleStream:
+def _source(files: DataFiles, names: list[str], labels: Mapping[str, object]) -> ImageSource:
     def examples() -> Iterator[Example]:
         for name in names:
             yield Example(files.show(name), functools.partial(files.open, name), labels.get(name))
 
-    return ExampleStream(len(names), examples)
+    return ImageSource(len(names), examples)
 
 
 def _splits(files: DataFiles, names: list[str]) -> list[tuple[str, list[str]]]:

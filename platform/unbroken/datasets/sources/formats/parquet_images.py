@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyarrow.parquet import FileMetaData, ParquetFile
 
 from unbroken.datasets.sources.captions import caption_column
-from unbroken.datasets.sources.examples import Example, ExampleStream, ImageOptions
+from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.fields import IMAGE, TEXT, Decoder, file_content
 from unbroken.datasets.sources.files import DataFiles, FileOpener, reading
 from unbroken.datasets.sources.formats import parquet
@@ -86,7 +86,7 @@ def has_images(files: DataFiles, name: str) -> bool:
         return any(_may_hold_images(field.type) for field in table.schema_arrow)
 
 
-def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ExampleStream]:
+def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     groups = files.by_split(names)
     for folders in map(folders_of, groups):
         if len(folders) > 1 and not files.splits:
@@ -103,15 +103,15 @@ def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[Exam
     target = choose_target(schema, kinds, image, options, where, files.notes)
     decoder = Decoder(kinds if options.captions else {})  # a caption may be a .txt file's bytes
 
-    def stream(group: list[str]) -> ExampleStream:
+    def source(group: list[str]) -> ImageSource:
         stored_bytes = sum(map(files.size, group))
         block_bytes = block_bytes_for(stored_bytes)
         found = [_read_file(files, name, image, target, decoder, block_bytes) for name in group]
         counts = np.array([count for _, own in found for count in own], np.int64)
-        whole = ExampleStream.chain([examples for examples, _ in found])
+        whole = ImageSource.chain([examples for examples, _ in found])
         return whole._replace(shards=ShardLayout(stored_bytes, counts))
 
-    return list(map(stream, groups))
+    return list(map(source, groups))
 
 
 def _may_hold_images(kind: pyarrow.DataType) -> bool:
@@ -136,7 +136,7 @@ def _image_column(schema: pyarrow.Schema, kinds: Mapping[str, str], where: str) 
 
 def _read_file(
     files: DataFiles, name: str, image: str, target: Target, decoder: Decoder, block_bytes: int
-) -> tuple[ExampleStream, list[int]]:
+) -> tuple[ImageSource, list[int]]:
     """Its examples, and how many of them each of its blocks has."""
     where, label = files.show(name), target.column
     columns = [image, label] if label else [image]
@@ -166,7 +166,7 @@ def _read_file(
             if (count := next(rows)) != size:
                 raise ValueError(f"it declares {size:,} rows, and holds {count:,}")
 
-    return ExampleStream(size, examples, target.class_names), [span.examples for span in blocks]
+    return ImageSource(size, examples, target.class_names), [span.examples for span in blocks]
 
 
 def _values_per_row(metadata: FileMetaData, column: str) -> int:
