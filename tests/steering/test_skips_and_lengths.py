@@ -214,6 +214,20 @@ def test_no_built_in_reads_max_steps(name):
     assert depends_on(recipe, "options")
 
 
+class Ramp:
+    def __call__(self, recipe):
+        return recipe.step / recipe.settings.max_steps
+
+
+@pytest.mark.parametrize("table", [{0: share_done}, [functools.partial(share_done)], (Ramp(),)])
+def test_a_read_is_found_in_a_table_of_functions(table):
+    class Tabled(Line):
+        def loss(self, model, batch):
+            return super().loss(model, batch) * table[0](self)
+
+    assert depends_on(Tabled, "max_steps")
+
+
 def test_a_dataclass_with_a_field_of_that_name_is_no_read():
     from benchmarks.recipe import Autoencoder
 

@@ -2,8 +2,11 @@
 
 A recipe that reads `max_steps` may train differently from its first step on when the run is made
 longer. The search covers the recipe's methods, and the user's functions and classes that they
-name. It goes by names alone, so it may see a read that is none. It misses code that is imported
-inside a function, or that walks through all settings.
+name, also in a list or a dict. It goes by names alone, so it may see a read that is none. It misses
+code that is imported inside a function, or that walks through all settings.
+
+Noting reads as they happen would not do. A sweep plans which trials share steps before any has
+trained, a read may happen only late or in a loader's process, and stored runs have no such notes.
 """
 
 import contextlib
@@ -44,7 +47,12 @@ def _functions_of(recipe_type: type) -> list[_Function]:
             queue += [*item.__bases__, *vars(item).values()]
         elif isinstance(item, property | functools.cached_property):
             queue.append(item.fget if isinstance(item, property) else item.func)
+        elif type(item) in (dict, list, tuple):  # no subclass, which may import its values lazily
+            queue += filter(callable, item.values() if isinstance(item, dict) else item)
+        elif isinstance(item, functools.partial):
+            queue.append(item.func)
         elif callable(item) or isinstance(item, classmethod):
+            queue.append(type(item))  # for an object with `__call__`
             queue.append(
                 getattr(item, "__func__", None) or getattr(item, "__dict__", {}).get("__wrapped__")
             )
