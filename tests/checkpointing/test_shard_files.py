@@ -28,7 +28,7 @@ from unbroken.storage.disk import DiskFolder
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     for module in (shards, index):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 32)
+        monkeypatch.setattr(module, "CHUNK_BYTES", 32)
 
 
 def whole_state(seed=0):

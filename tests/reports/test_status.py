@@ -55,7 +55,7 @@ def test_every_key_is_in_the_manual(run, sweep):
     Path("runs/bad/run.json").touch()
     folder = status("runs")
     objects = [folder, *folder["entries"], *status(sweep)["trials"]]
-    manual = (ROOT / "docs" / "reports.md").read_text()
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
     assert [key for each in objects for key in each if f"`{key}`" not in manual] == []
 
 

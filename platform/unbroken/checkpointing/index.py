@@ -1,6 +1,6 @@
 """A sharded part's index: its state dict without the tensors, and where the shards have those.
 
-Rank 0 makes it from the workers' receipts. A reader finds in it the blocks that hold the rows it
+Rank 0 makes it from the workers' receipts. A reader finds in it the chunks that hold the rows it
 needs, and their checksums.
 """
 
@@ -16,19 +16,19 @@ from torch import Tensor
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import check_size, read_committed
 from unbroken.checkpointing.shards import (
-    BLOCK_BYTES,
     CHECKSUM_DIGITS,
+    CHUNK_BYTES,
     Piece,
     Receipt,
-    block_checksum,
     bytes_of,
+    chunk_checksum,
 )
 from unbroken.determinism.digests import KeyPath, name_of
 from unbroken.errors import DamageError, UnbrokenError
 from unbroken.storage.folder import Folder
 
-_READ_BYTES = 16 * 2**20  # neighbouring blocks are read together, up to this much
-_NOWHERE = memoryview(bytearray())  # the target of a block that is only verified
+_READ_BYTES = 16 * 2**20  # neighbouring chunks are read together, up to this much
+_NOWHERE = memoryview(bytearray())  # the target of a chunk that is only verified
 
 
 class StoredTensor(NamedTuple):
@@ -54,7 +54,7 @@ def make_index(part: str, receipts: Sequence[Receipt]) -> dict[str, Any] | None:
     return {
         "state": merged_state(part, receipts),
         "tensors": {path: _joined(name_of(part, path), each) for path, each in shares.items()},
-        "block_bytes": BLOCK_BYTES,
+        "block_bytes": CHUNK_BYTES,
         "headers": {rank: each.header for rank, each in enumerate(receipts) if each.file},
     }
 
@@ -77,7 +77,7 @@ def _merged(states: list[Any]) -> Any:
 
 
 def _joined(name: str, shares: list[tuple[Any, ...]]) -> tuple[Any, ...]:
-    """One tensor from the workers' shares. Of the same rows from several, the first counts."""
+    """One tensor from the workers' shares. If several have the same rows, the first is used."""
     holding = [share for share in shares if share[3][1] > share[3][0]]
     dtype, shape, order, _ = (holding or shares)[0]
     pieces = sorted({share[3][:2]: share[3] for share in reversed(holding)}.values())
@@ -89,7 +89,7 @@ def _joined(name: str, shares: list[tuple[Any, ...]]) -> tuple[Any, ...]:
     return dtype, shape, order, tuple(pieces)
 
 
-class _Block(NamedTuple):
+class _Chunk(NamedTuple):
     """A checksummed range of a shard, of which `target` takes the bytes from `skip` on."""
 
     offset: int
@@ -105,39 +105,39 @@ class ShardReader:
     def __init__(
         self, folder: Folder, path: str, manifest: Manifest, index: Mapping[str, Any]
     ) -> None:
-        """All of a checkpoint's indexes agree on the block size and the headers, so any will do."""
+        """All of a checkpoint's indexes agree on the chunk size and the headers, so any will do."""
         self._folder, self._path, self._manifest = folder, path, manifest
         self._files = manifest.shards
-        self._block_bytes, self._headers = index["block_bytes"], index["headers"]
+        self._chunk_bytes, self._headers = index["block_bytes"], index["headers"]
         self._opened: set[int] = set()
 
     def read(self, wanted: Iterable[tuple[StoredTensor, range]]) -> dict[Any, Tensor]:
         """Those rows of those tensors, under the same keys."""
-        tensors, blocks = {}, defaultdict(list)
+        tensors, chunks = {}, defaultdict(list)
         for stored, rows in dict.fromkeys(wanted):
             shape = len(rows), *stored.shape[1:]
             tensor = tensors[stored, rows] = torch.empty(shape, dtype=stored.dtype, device="cpu")
-            for rank, block in _blocks(stored, rows, bytes_of(tensor), self._block_bytes):
-                blocks[rank].append(block)
-        self._read_blocks(blocks)
+            for rank, chunk in _chunks(stored, rows, bytes_of(tensor), self._chunk_bytes):
+                chunks[rank].append(chunk)
+        self._read_chunks(chunks)
         for key, tensor in tensors.items():
             tensors[key] = _laid_out(tensor, key[0].order)
         return tensors
 
     def verify(self, tensors: Iterable[StoredTensor]) -> None:
-        blocks = defaultdict(list)
+        chunks = defaultdict(list)
         for stored in set(tensors):
-            for rank, block in _blocks(stored, range(stored.shape[0]), _NOWHERE, self._block_bytes):
-                blocks[rank].append(block)
-        self._read_blocks(blocks)
+            for rank, chunk in _chunks(stored, range(stored.shape[0]), _NOWHERE, self._chunk_bytes):
+                chunks[rank].append(chunk)
+        self._read_chunks(chunks)
 
-    def _read_blocks(self, blocks: dict[int, list[_Block]]) -> None:
+    def _read_chunks(self, chunks: dict[int, list[_Chunk]]) -> None:
         """Goes on past a bad shard, so that one DamageError names them all."""
         problems: list[str] = []
-        for rank in sorted(blocks):
+        for rank in sorted(chunks):
             try:
                 self._open(rank, *self._headers[rank])
-                self._fill(rank, blocks.pop(rank))
+                self._fill(rank, chunks.pop(rank))
             except DamageError as error:
                 problems += error.args
         if problems:
@@ -146,22 +146,22 @@ class ShardReader:
     def _open(self, rank: int, header_size: int, checksum: str) -> None:
         """No tensor depends on the size or the header, but damage to them should be named too."""
         if rank not in self._opened:
-            self._fill(rank, [_Block(0, header_size, checksum, 0, _NOWHERE)])
+            self._fill(rank, [_Chunk(0, header_size, checksum, 0, _NOWHERE)])
             file = self._files[rank]
             check_size(self._folder, f"{self._path}/{file}", self._manifest.files[file])
             self._opened.add(rank)
 
-    def _fill(self, rank: int, blocks: list[_Block]) -> None:
+    def _fill(self, rank: int, chunks: list[_Chunk]) -> None:
         path = f"{self._path}/{self._files[rank]}"
-        for run in _runs(blocks):
-            start, stop = run[0].offset, run[-1].offset + run[-1].size
+        for group in _contiguous(chunks):
+            start, stop = group[0].offset, group[-1].offset + group[-1].size
             data = memoryview(read_committed(self._folder, path, start, stop))
-            for offset, size, checksum, skip, target in run:
-                block = data[offset - start : offset - start + size]
-                if block_checksum(block) != checksum:
+            for offset, size, checksum, skip, target in group:
+                chunk = data[offset - start : offset - start + size]
+                if chunk_checksum(chunk) != checksum:
                     check_size(self._folder, path, self._manifest.files[self._files[rank]])
                     raise DamageError(f"{self._folder.show(path)} does not match its checksum")
-                target[:] = block[skip : skip + len(target)]
+                target[:] = chunk[skip : skip + len(target)]
 
 
 def stored_tensors(index: Mapping[str, Any]) -> dict[KeyPath, StoredTensor]:
@@ -171,37 +171,37 @@ def stored_tensors(index: Mapping[str, Any]) -> dict[KeyPath, StoredTensor]:
     }
 
 
-def _blocks(
-    stored: StoredTensor, rows: range, target: memoryview, block_bytes: int
-) -> Iterator[tuple[int, _Block]]:
-    """The blocks that hold `rows`, each with its shard's rank and its place in `target`."""
+def _chunks(
+    stored: StoredTensor, rows: range, target: memoryview, chunk_bytes: int
+) -> Iterator[tuple[int, _Chunk]]:
+    """The chunks that hold `rows`, each with its shard's rank and its place in `target`."""
     row_bytes = math.prod(stored.shape[1:]) * stored.dtype.itemsize
     for piece in stored.pieces:
         # All of these count bytes from the start of the piece.
         size = (piece.stop - piece.start) * row_bytes
         origin = (rows.start - piece.start) * row_bytes
         first, last = max(origin, 0), min(origin + len(rows) * row_bytes, size)
-        for start in range(first - first % block_bytes, last, block_bytes) if first < last else ():
-            stop, at = min(start + block_bytes, size), start // block_bytes * CHECKSUM_DIGITS
+        for start in range(first - first % chunk_bytes, last, chunk_bytes) if first < last else ():
+            stop, at = min(start + chunk_bytes, size), start // chunk_bytes * CHECKSUM_DIGITS
             low, high = max(start, first), min(stop, last)
             checksum = piece.checksums[at : at + CHECKSUM_DIGITS]
             place = target[low - origin : high - origin]
             yield (
                 piece.rank,
-                _Block(piece.offset + start, stop - start, checksum, low - start, place),
+                _Chunk(piece.offset + start, stop - start, checksum, low - start, place),
             )
 
 
-def _runs(blocks: list[_Block]) -> list[list[_Block]]:
-    """Groups of blocks with no gap between them. In a bucket, each read is a request."""
-    runs: list[list[_Block]] = []
-    for block in sorted(blocks, key=lambda block: block.offset):
-        touches = runs and block.offset <= runs[-1][-1].offset + runs[-1][-1].size
-        if touches and block.offset + block.size - runs[-1][0].offset <= _READ_BYTES:
-            runs[-1].append(block)
+def _contiguous(chunks: list[_Chunk]) -> list[list[_Chunk]]:
+    """Groups of chunks with no gap between them. In a bucket, each read is a request."""
+    groups: list[list[_Chunk]] = []
+    for chunk in sorted(chunks, key=lambda chunk: chunk.offset):
+        touches = groups and chunk.offset <= groups[-1][-1].offset + groups[-1][-1].size
+        if touches and chunk.offset + chunk.size - groups[-1][0].offset <= _READ_BYTES:
+            groups[-1].append(chunk)
         else:
-            runs.append([block])
-    return runs
+            groups.append([chunk])
+    return groups
 
 
 def _laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:

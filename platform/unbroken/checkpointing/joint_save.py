@@ -69,7 +69,7 @@ class JointSave:
         return shards, files
 
     def note_all_written(self) -> None:
-        """Every worker has said so, and a receipt that stays away is now an error."""
+        """Every worker has written its receipt, so one that does not appear is an error."""
         self._all_have_written, self._deadline = True, time.monotonic() + _VISIBLE_SECONDS
 
     def give_up_after(self, seconds: float) -> None:

@@ -93,7 +93,7 @@ def require_ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> No
 
 
 def doubt_of_ranking_metric(settings: Settings, names: Collection[str]) -> str | None:
-    """`names` come from a trial validation. It scores no samples, and later ones may have more."""
+    """`names` come from a quick first validation, so later ones may have more metrics."""
     name = settings.keep_best_metric
     if not name or name in names or _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity):
         return None

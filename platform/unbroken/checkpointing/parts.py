@@ -99,7 +99,7 @@ def check_size(folder: Folder, path: str, record: FileRecord) -> None:
         raise DamageError(f"{folder.show(path)} has {stamp[0]} bytes, not {record.size}")
 
 
-def verify_in_blocks(folder: Folder, path: str, record: FileRecord) -> None:
+def verify_streaming(folder: Folder, path: str, record: FileRecord) -> None:
     """For a file that may be too large to hold in memory."""
     check_size(folder, path, record)
     hashing = HashingSink(None)

@@ -18,7 +18,7 @@ from unbroken.checkpointing.manifest import (
     Manifest,
     best_first,
 )
-from unbroken.checkpointing.parts import read_committed, read_part, read_verified, verify_in_blocks
+from unbroken.checkpointing.parts import read_committed, read_part, read_verified, verify_streaming
 from unbroken.checkpointing.rows import Selection
 from unbroken.checkpointing.weight_sets import weights_in
 from unbroken.errors import DamageError, InputError
@@ -127,7 +127,7 @@ class CheckpointReader:
     ) -> Checkpoint:
         """Verify and load all parts, or `only` those named, and of each tensor the selected rows.
 
-        Of a sharded part, only the blocks that hold those rows are read.
+        Of a sharded part, only the chunks that hold those rows are read.
         """
         from unbroken.checkpointing.unread import read_tensors  # it imports torch
 
@@ -173,7 +173,7 @@ class CheckpointReader:
         def verify_file(file: str) -> None:
             stored = self._stored(manifest, file)
             if SHARD.fullmatch(file):
-                verify_in_blocks(*stored)
+                verify_streaming(*stored)
             elif only is not None and file.endswith(INDEX):  # other parts' damage does not count
                 from unbroken.checkpointing.index import ShardReader, stored_tensors
 

@@ -19,7 +19,7 @@ from unbroken.checkpointing.rows import Rows, map_leaves
 from unbroken.determinism.digests import KeyPath, is_plain
 from unbroken.storage.folder import Folder, Sink
 
-BLOCK_BYTES = 2**20  # how much of a tensor one checksum covers
+CHUNK_BYTES = 2**20  # how much of a tensor one checksum covers
 CHECKSUM_DIGITS = 16
 
 _DTYPE_NAMES = {
@@ -45,7 +45,7 @@ class Piece(NamedTuple):
     stop: int
     rank: int
     offset: int  # in the file
-    checksums: str  # of each block, counted from the piece's first byte
+    checksums: str  # of each chunk, counted from the piece's first byte
 
 
 class Receipt(NamedTuple):
@@ -58,8 +58,8 @@ class Receipt(NamedTuple):
     tensors: dict[str, dict[KeyPath, tuple[Any, ...]]]
 
 
-def block_checksum(block: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(block)
+def chunk_checksum(chunk: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(chunk)
 
 
 def write_shard(folder: Folder, path: str, rank: int, parts: Mapping[str, Any]) -> Receipt:
@@ -90,7 +90,7 @@ def write_shard(folder: Folder, path: str, rank: int, parts: Mapping[str, Any]) 
 
     return Receipt(
         (record.size, record.xxh3_128) if record else None,
-        (len(header), block_checksum(header)),
+        (len(header), chunk_checksum(header)),
         states,
         {part: {keys: described(rows) for keys, rows in shares[part].items()} for part in parts},
     )
@@ -146,9 +146,9 @@ def _write(
         hashing.write(header)
         for name, tensor in tensors.items():
             data, sums = bytes_of(tensor.contiguous()), []
-            for start in range(0, len(data), BLOCK_BYTES):
-                hashing.write(block := data[start : start + BLOCK_BYTES])
-                sums.append(block_checksum(block))
+            for start in range(0, len(data), CHUNK_BYTES):
+                hashing.write(chunk := data[start : start + CHUNK_BYTES])
+                sums.append(chunk_checksum(chunk))
             checksums[name] = "".join(sums)
         records.append(hashing.record())
 

@@ -35,7 +35,7 @@ _FILLER = {"model", "net", "module", "state", "states", "dict", "ema", "scaler",
 
 
 class AmbiguousKeyError(InputError):
-    """Its message goes on from the checkpoint's name."""
+    """The caller puts the checkpoint's name before its message."""
 
 
 @dataclass
@@ -97,7 +97,7 @@ def read_contents(
     chosen = _choose(parts.weights, models, key, [*favourites, *MODEL_KEYS])
     if not parts.weights:
         raise TypeError(f"expected tensors by name, and found the keys {listed(content) or 'none'}")
-    own = _Ownership(chosen or "", models)
+    own = _KeysOfModel(chosen or "", models)
 
     raw = None if chosen is None else _weights(parts.weights[chosen])
     emas: dict[str, Weights] = {}
@@ -127,7 +127,7 @@ def read_contents(
         keys={role: each for role, each in keys.items() if each},
         inner_ema=inner,
         undecided_optimizers=optimizers,
-        unread=tuple(each for each in present if each not in used),
+        ignored=tuple(each for each in present if each not in used),
     )
     return source.with_fitting_optimizer()
 
@@ -153,8 +153,8 @@ def _choose(
     )
 
 
-class _Ownership:
-    """Beside `netG` and `netD`, `opt_g` is the first one's, and `ema_disc` is not."""
+class _KeysOfModel:
+    """Which keys belong to the chosen model. Beside `netD`, `netG` has `opt_g`, not `ema_disc`."""
 
     def __init__(self, chosen: str, models: Collection[str]) -> None:
         others = set().union(*(words_in(model) for model in models if model != chosen))
@@ -170,14 +170,14 @@ class _Ownership:
         return [key for key in own if self._rank(key) == self._rank(own[0])]
 
     def _rank(self, key: str) -> tuple[int, int]:
-        """Lowest for a key that names this model, and then for one with no strange word."""
+        """Lowest for a key that names this model, and then for one with no other word."""
         words = words_in(key) - _FILLER
         strange = sum(not _likeness({word}, self._own) for word in words)
         return _likeness(words, self._others) - _likeness(words, self._own), strange
 
 
 def _likeness(some: set[str], others: set[str]) -> int:
-    """2 if they share a word, and 1 if one only begins as another does."""
+    """2 if they share a word, 1 if a word is a prefix of another, and else 0."""
     is_short_for = any(a.startswith(b) or b.startswith(a) for a in some for b in others)
     return 2 if some & others else int(is_short_for)
 

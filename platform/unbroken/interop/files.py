@@ -64,7 +64,7 @@ class CheckpointFiles:
         self.folder, self.report = folder, report
         self._shapes_only, self._weights_only = shapes_only, weights_only
         self.fingerprints: dict[str, str] = {}
-        self.unloaded: list[str] = []  # the classes and functions that stand-ins have replaced
+        self.unloaded: list[str] = []  # the classes and functions that stubs have replaced
         self.are_in_order = True  # safetensors sorts its names
 
     def load_extra(self, name: str, is_needed: bool = True) -> Any:
@@ -184,7 +184,7 @@ def _load_local(
     except _UnsafeError as refusal:  # trainers save their settings, paths and the like too
         try:
             names = sorted(set(_globals_in(path)))
-            content = _parse(path, kind, mappable, shown, [(_StandIn, name) for name in names])
+            content = _parse(path, kind, mappable, shown, [(_Stub, name) for name in names])
         except (InputError, ValueError, RuntimeError, pickle.UnpicklingError):
             raise refusal from None
         if not content:
@@ -199,7 +199,7 @@ def _load_local(
     return content
 
 
-class _StandIn:
+class _Stub:
     """Takes the place of any class or function. It gives a dict, which can take its items."""
 
     def __new__(cls, *_: Any) -> Any:

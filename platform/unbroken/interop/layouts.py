@@ -37,9 +37,9 @@ def read_layout(files: CheckpointFiles, name: str, key: str | None) -> Source:
             source = _one_file(files, name, key)
     has_own_folder = not name or name == DEEPSPEED or MODEL_FILE.fullmatch(name)
     objects = [f"objects of {listed(files.unloaded)}"] if files.unloaded else []
-    unread = (*source.unread, *(files_left(files) if has_own_folder else ()), *objects)
+    ignored = (*source.ignored, *(files_left(files) if has_own_folder else ()), *objects)
     step = source.updates if source.step is None else source.step
-    return replace(source, step=step, unread=unread, is_in_order=files.are_in_order)
+    return replace(source, step=step, ignored=ignored, is_in_order=files.are_in_order)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ class Source:
     keys: Mapping[str, str] = field(default_factory=dict)  # where `raw`, `ema`, ... were found
     inner_ema: InnerAverages | None = None  # if `raw` holds `ema` too
     undecided_optimizers: Mapping[str, Any] = field(default_factory=dict)  # by key
-    unread: tuple[str, ...] = ()  # the files, keys and names that are there and are left out
+    ignored: tuple[str, ...] = ()  # the files, keys and names that are there and are left out
     is_in_order: bool = True  # whether the weights are in their model's order
 
     location: str = ""  # opens exactly this checkpoint again
@@ -66,10 +66,10 @@ class Source:
 
     @property
     def not_read(self) -> list[str]:
-        return [*self.unread, *self.undecided_optimizers]
+        return [*self.ignored, *self.undecided_optimizers]
 
     def account(self) -> list[str]:
-        """What was made of another trainer's checkpoint, in sentences."""
+        """For the user: which keys of another trainer's checkpoint were taken for what."""
         places = [f"{role} is {key}" for role, key in self.keys.items()]
         places += [f"ema is {self._inner_places}"] if self.inner_ema else []
         found = [f"In the source, {listed(places)}."] if places else []
@@ -93,13 +93,13 @@ class Source:
             optimizer=optimizer,
             keys={**self.keys, "the optimizer": fitting[0]},
             undecided_optimizers={},
-            unread=(*self.unread, *others),
+            ignored=(*self.ignored, *others),
         )
 
     def without_optimizer(self) -> Self:
         keys = dict(self.keys)
-        unread = (*self.not_read, *filter(None, [keys.pop("the optimizer", None)]))
-        return replace(self, optimizer=None, undecided_optimizers={}, keys=keys, unread=unread)
+        ignored = (*self.not_read, *filter(None, [keys.pop("the optimizer", None)]))
+        return replace(self, optimizer=None, undecided_optimizers={}, keys=keys, ignored=ignored)
 
     def without_inner_ema(self, is_a_layer: bool) -> Self:
         """Settle whether `inner_ema` is the source's EMA, or a layer of its model."""
@@ -142,7 +142,7 @@ class Source:
         source = replace(
             source.with_names(lambda name: rename.of(name) or "", weights_too=False),
             weights={k: own for k, each in source.weights.items() if (own := rename.apply(each))},
-            unread=(*source.unread, *dict.fromkeys(parts)),
+            ignored=(*source.ignored, *dict.fromkeys(parts)),
         )
         return source.with_fitting_optimizer()
 
@@ -173,15 +173,15 @@ class Source:
         )
 
     def choose_weights(self, wanted: str | None, default: str, report: EventSink) -> str:
-        """The name of the weights to use. The raw ones stand in for a missing EMA."""
+        """The name of the weights to use. If the EMA is missing, that is the raw ones."""
         name = wanted or default
         if name in self.weight_names:
             return name
         if name == "ema":
-            report(Warned("The source has no EMA, so its raw weights stand in."))
+            report(Warned("The source has no EMA, so its raw weights are used."))
             return "raw"
         if wanted is None:
-            report(Warned("The source has no raw weights, so its EMA stands in."))
+            report(Warned("The source has no raw weights, so its EMA is used."))
             return "ema"
         raise InputError(f"{self} has no {name!r} weights. It has {', '.join(self.weight_names)}.")
 

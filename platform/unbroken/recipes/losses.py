@@ -59,7 +59,7 @@ def join_phases(
 ) -> dict[str, float]:
     """Each phase's values under its name, and as "loss" the sum of their losses.
 
-    Given `every`, each counts as much as in the mean of training steps, of which it misses some.
+    A phase that runs in one step out of `every` counts that much less in the sum, as in training.
     """
     if "" in means:
         return dict(means[""])

@@ -42,7 +42,7 @@ def initialized(
 def _inner_first(
     layer: nn.Module, path: str, seen: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """As constructors finish, so that an outer layer has the last word on its children."""
+    """In the order that constructors finish, so that an outer layer can override its children."""
     seen.add(layer)
     for name, child in layer.named_children():
         if child not in seen:

@@ -46,7 +46,7 @@ class Audits(BaseModel):
     faults: tuple[MachineFault, ...] = ()
 
     def faulty_nodes(self) -> set[str]:
-        """Those that have beyond doubt made two faults."""
+        """Those that were the only suspect in at least two faults."""
         blamed = (set(fault.workers.values()) for fault in self.faults)
         counts = Counter(nodes.pop() for nodes in blamed if len(nodes) == 1)
         return {node for node, count in counts.items() if count > 1}
@@ -57,7 +57,7 @@ class Attempt(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    token: str = ""  # unique, or empty in the first release
+    token: str = ""  # unique. Release 0.1 wrote none.
     started: str = ""
     checkpoint: int | None = None  # the newest that the run is known to have had
     from_step: int | None = None
@@ -73,7 +73,7 @@ class Attempt(BaseModel):
     is_roll_back: bool = False
     lost_s: float = 0.0  # what it cost to start again, with the steps that are done again
     timing: Timing | None = None  # from its first step on
-    elapsed_s: float = 0.0  # as in the log, at the moment `noted_at`
+    elapsed_s: float = 0.0  # the log's elapsed_s, at the moment `noted_at`
     noted_at: float = 0.0  # Unix time
     # The rest is unset while the attempt runs, and stays so if it is killed.
     ended: str | None = None

@@ -3,7 +3,7 @@
 from unbroken.errors import InputError
 from unbroken.run.layout import CONFIG, LOG, RECORD, TRAIN_LOG
 from unbroken.run.log_reader import LogReader
-from unbroken.run.log_survey import LOG_MEND, due_rows, survey_log
+from unbroken.run.log_survey import LOG_MEND, expected_rows, survey_log
 from unbroken.run.record import RunRecord, read_config
 from unbroken.run.run import RunReader
 from unbroken.run.train_log import check_table
@@ -44,7 +44,7 @@ def examine_logs(run: RunReader) -> tuple[list[str], list[str]]:
     newest, settings, last_step = run.checkpoints.newest_manifest(), {}, -1
     if newest and (details := newest.details):
         settings, last_step = details.settings, newest.step - (not details.observed)
-    due = due_rows(run, settings, last_step)
+    due = expected_rows(run, settings, last_step)
     log, table = run.read_log(), LogReader.read(run.folder, TRAIN_LOG)
     problems = survey_log(log, due).problems(run.folder)
     of_log = [f"{'. '.join(problems)}. {LOG_MEND}"] if problems else []

@@ -74,7 +74,7 @@ def next_numbered(name: str) -> Folder:
 def discard(folder: Folder) -> None:
     """Undo a run that failed before its first step. Only what a run writes is touched."""
     folders = (CHECKPOINTS, SNAPSHOTS, FROZEN, ATTEMPTS, CODE, SAMPLES, TENSORBOARD)
-    for name in sorted(folder.list()):  # attempts/ first: alone, it makes a resume refuse
+    for name in sorted(folder.list()):  # attempts/ goes first: without run.json, it is damage
         if name in folders:
             folder.delete_folder(name)
         elif name.startswith((CONFIG, TRAIN_LOG, LOG)) and not _IGNORED.fullmatch(name):
@@ -84,7 +84,7 @@ def discard(folder: Folder) -> None:
 
 
 def set_aside(folder: Folder, name: str, blocks: Iterable[bytes]) -> str:
-    """Keep what cannot be read of the file `name`, before that is replaced. Returns where."""
+    """Copy the unreadable content of the file `name` to damaged/. Returns the copy's path."""
     file, taken = PurePosixPath(name.replace("/", "-")), folder.list(DAMAGED)
     names = (f"{file.stem}-{number}{file.suffix}" for number in itertools.count(1))
     path = f"{DAMAGED}/{next(name for name in names if name not in taken)}"

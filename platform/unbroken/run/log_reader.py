@@ -118,7 +118,7 @@ def _beside_writer(folder: Folder, name: str, read: Callable[[Log], T]) -> T:
 
 
 def _parse_together(lines: bytes) -> Iterator["pyarrow.Table"]:
-    """Lines that do not parse together are halved, until a torn or damaged one is left alone."""
+    """If the lines do not parse, each half is tried, so that only a damaged line is left out."""
     import pyarrow.json  # it is slow to import, and `status` does not need it
 
     schema = pyarrow.schema({"event": pyarrow.string(), "step": pyarrow.int64()})

@@ -24,7 +24,7 @@ _ROW_START = b'{"event": "'
 _TORN_ROW = re.compile(rb'\{"event": "(?:(?!\{"event")[ -~])*')
 
 
-class Due(NamedTuple):
+class ExpectedRows(NamedTuple):
     """The log must have a row of this event at each of these steps."""
 
     event: str
@@ -71,7 +71,7 @@ class LogSurvey:
 
 
 def survey_log(
-    log: LogReader, due: Iterable[Due], until: int | None = None, reads_on: bool = False
+    log: LogReader, due: Iterable[ExpectedRows], until: int | None = None, reads_on: bool = False
 ) -> LogSurvey:
     """A line is damaged if it is no row, or if its step is lower than that of the row before.
 
@@ -109,9 +109,9 @@ def _unticked(steps: range, ticks: bytearray) -> Iterable[int]:
     return (step for step, tick in zip(steps, ticks, strict=True) if not tick)
 
 
-def due_rows(
+def expected_rows(
     run: RunReader, settings: Mapping[str, Any], last_step: int, before_attempt: int | None = None
-) -> list[Due]:
+) -> list[ExpectedRows]:
     """The rows up to `last_step` that `settings` call for, since the last time that each changed.
 
     It errs towards too few, so that a sparse log is never taken for a short one.
@@ -119,7 +119,7 @@ def due_rows(
     numbers = range(1, before_attempt or max(attempt_numbers(run.folder), default=0) + 1)
     attempts = [read_attempt(run.folder, number) for number in numbers]
     saved = [m.details.settings for m in run.checkpoints.manifests().values() if m.details]
-    # Nothing is known of the steps before a fork, or of those that a lost attempt took.
+    # No rows are expected before a fork's start, or of an attempt whose record is lost.
     starts = [attempt.from_step for attempt in attempts] or [None]
     unknown = [_inherited_until(run), starts[0] or -1]
     for start, following in itertools.pairwise([*starts, last_step - 1]):
@@ -129,18 +129,20 @@ def due_rows(
     def since(key: str, steps: range) -> range:
         changes = [attempt.from_step or 0 for attempt in attempts if key in attempt.changed_keys]
         if not changes and any(other.get(key) != settings[key] for other in saved):
-            changes = [start or 0 for start in starts]  # one of them changed it without a record
+            changes = [start or 0 for start in starts]  # it changed at one of these, unrecorded
         first = max(*unknown, *changes) + 1
         return steps[len(range(steps.start, first, steps.step)) :]
 
     due = []
     for event, key in (("train", "log_every_updates"), ("validation", "val_every_updates")):
         if period := settings.get(key):
-            due.append(Due(event, since(key, range(period, last_step + 1, period))))
+            due.append(ExpectedRows(event, since(key, range(period, last_step + 1, period))))
     for key in ("val_extra_steps", "max_steps"):
         steps = settings.get(key) or []
         for step in steps if isinstance(steps, list) else [steps]:
-            due.append(Due("validation", since(key, range(step, min(step, last_step) + 1))))
+            due.append(
+                ExpectedRows("validation", since(key, range(step, min(step, last_step) + 1)))
+            )
     return due
 
 

@@ -27,7 +27,7 @@ from unbroken.storage.folder import Folder, Log
 
 _DISK_FLUSH_SECONDS = 1.0
 _OBJECT_FLUSH_SECONDS = 60.0  # each flush makes an object
-# The checksums of the logs as an attempt left them whole. They save the next one from parsing them.
+# The logs' checksums at the last clean stop. If they still match, a resume need not parse the logs.
 _RECEIPT = f"{OWNER}/logs"
 
 
@@ -109,7 +109,7 @@ class LogWriter:
         return " ".join([str(attempt), *checksums]).encode()
 
     def _are_as_left(self, last_step: int) -> bool:
-        """Whether the attempt before left the logs whole, at `last_step`, and they are still so."""
+        """Whether the logs are unchanged since a clean stop at `last_step`."""
         receipt = self._folder.read_if_present(_RECEIPT) or b""
         if not receipt.startswith(b"%d " % (self._attempt - 1)):
             return False
@@ -180,7 +180,7 @@ class LogWriter:
     def _encode_queue(self) -> None:
         queued = self._queue.copy()
         previews = [self._encode_preview(row, samples) for row, samples in queued if samples]
-        for _ in queued:  # only now, so that a preview that cannot be encoded loses no row
+        for _ in queued:  # not before, or a preview that fails to encode would lose rows
             self._queue.popleft()
         self._json.unwritten += b"".join(log_format.json_line(row) for row, _ in queued)
         self._csv.unwritten += b"".join(log_format.csv_line(row) for row, _ in queued)

@@ -6,7 +6,7 @@ from unbroken.checkpointing.commit import Guard
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.run.layout import LOG, TRAIN_LOG, set_aside
 from unbroken.run.log_reader import LogReader
-from unbroken.run.log_survey import LOG_MEND, due_rows, survey_log
+from unbroken.run.log_survey import LOG_MEND, expected_rows, survey_log
 from unbroken.run.run import RunReader
 from unbroken.run.train_log import check_table, derive_table
 
@@ -27,7 +27,7 @@ def _rewind_log(
     newest = run.checkpoints.newest_manifest()
     settings = newest.details.settings if newest and newest.details else {}
     reader = run.read_log()
-    due = due_rows(run, settings, last_step, before_attempt=attempt)
+    due = expected_rows(run, settings, last_step, before_attempt=attempt)
     survey = survey_log(reader, due, last_step, reads_on=True)
     problems = survey.problems(folder, past_the_end=False)
     if problems:

@@ -84,7 +84,7 @@ class RunReader:
         return max(self.logged_step(), last_attempt.from_step or 0, *saved_steps)
 
     def find_recipe(self) -> tuple[RecipeReference, bool]:
-        """The recipe, and whether its file is gone so that the run's own copy stands in."""
+        """The recipe, and whether it is the run's own copy, because its file is gone."""
         from unbroken.recipes.reference import RecipeReference, read_source
 
         if self._recipe:

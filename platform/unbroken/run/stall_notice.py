@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from unbroken.run.claims import OWNER
 from unbroken.storage.folder import Folder
 
-_ENDING = ".stall"  # after the launch's ticket, so that the next launch deletes it
+_ENDING = ".stall"  # its name begins with the launch's ticket, so the next launch deletes it
 _LAST_WRITE_SECONDS = 5.0
 
 

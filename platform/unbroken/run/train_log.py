@@ -25,7 +25,7 @@ _CELLS = re.compile(rb"[-+.,\deinfa]*")
 
 class TableCheck(NamedTuple):
     size: int | None  # where the rows up to the last step end; None if they are not as derived
-    has_foreign_text: bool  # whether rewinding or rewriting the file would lose anything
+    has_foreign_text: bool  # text that log.jsonl cannot give back, such as an edit
 
 
 def check_table(table: LogReader, log: LogReader, last_step: int) -> TableCheck:

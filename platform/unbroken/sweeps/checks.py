@@ -86,7 +86,7 @@ def _metric_names(plan: SweepPlan, config: Config) -> list[str]:
 
 
 def seed_warning(plan: SweepPlan) -> str | None:
-    """Stored sweeps depend on their draws, so a seed axis cannot be crossed with those."""
+    """Beside random draws, a list of seeds is an ordinary axis, and makes no replicates."""
     has_list = any(axis.key == SEED and axis.values for axis in plan.axes)
     is_drawn = plan.space.search != "grid" or any(axis.sampler for axis in plan.axes)
     if not (has_list and is_drawn) or plan.space.replicates or plan.space.search == "pbt":

@@ -1,4 +1,4 @@
-"""Drawing a space's trainings and EMAs from its axes. The same `search_seed` gives the same."""
+"""Drawing a space's trainings and EMAs from its axes, as a function of `search_seed`."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ _SPARE_DRAWS = 200
 
 
 def paired_axes(space: Space, axes: list[Axis], pinned: Collection[str]) -> list[list[Axis]]:
-    """Each axis alone, or with those whose lists it goes through in step."""
+    """The axes in groups. Paired axes form one group, whose lists are zipped."""
     by_key = {axis.key: axis for axis in axes}
     groups = {axis.key: [axis] for axis in axes}
     for keys in ([key for key in pair if key not in pinned] for pair in space.paired):

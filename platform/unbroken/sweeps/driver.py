@@ -29,7 +29,7 @@ from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.trainable import TrialActor, TrialContext
 from unbroken.sweeps.trial_manager import TrialManager
 
-_MAX_FALSE_STARTS = 2  # of an actor in a row
+_MAX_FALSE_STARTS = 2  # how often in a row an actor may die before its first result
 _DEFAULT_CONCURRENCY = 64  # for a cluster that does not say how far it can grow
 # The actor of a multi-worker trial only drives its workers, so it leaves all CPUs to them.
 _DRIVER_ONLY = {private.HEAD_NODE: 0.001}
@@ -138,9 +138,9 @@ def _tuner(
 
 
 class _Slots:
-    """Tune's trials, each of which trains legs of ours for as long as there are enough.
+    """A slot is what Tune calls a trial: one actor. It trains leg after leg of our trials.
 
-    If each leg were a trial of Tune's, it would end the idle actors whenever a round has to wait.
+    If each leg were a Tune trial, Tune would end the idle actors whenever a round has to wait.
     """
 
     def __init__(self, manager: TrialManager, relay: Any) -> None:

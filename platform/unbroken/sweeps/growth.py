@@ -195,7 +195,7 @@ def _with_stored_numbers(folder: Folder, plan: SweepPlan, newly_swept: Values) -
 
 
 def _wanted(plan: SweepPlan, stored: Iterable[Values]) -> list[Values]:
-    """A longer list changes the random draws. The stored ones then count among the samples."""
+    """The trainings of the grown sweep. Stored ones count among a grid point's `samples`."""
     searched = itertools.chain(*plan.groups) if plan.space.search == "grid" else ()
     grid = [axis.key for axis in searched if not axis.sampler]
     seeds = [{SEED: seed} for seed in plan.seeds] if plan.space.replicates else [{}]

@@ -84,7 +84,7 @@ def _branch(
 
 
 def _begins_alike(plan: Plan, source: RunReader, step: int) -> bool:
-    """By what the checkpoint itself says, since its run may have been edited or steered since."""
+    """Judged by the checkpoint's own settings, since those of its run may have changed since."""
     recipe_type, ours = plan.recipe.load(), plan.config.values()
     stored = source.checkpoints.verify(step).run_details.settings
     harmless = {key: ours[key] for key in ("val_extra_steps", plan.config.key("trackers"))}

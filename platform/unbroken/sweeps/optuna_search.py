@@ -1,8 +1,9 @@
 """Optuna's next setting, computed afresh from the stored trials so that a kill loses nothing.
 
-Setting n learns from the settings up to n minus a lag, and waits until those have ended. The later
-ones, which may or may not have ended, are ignored. They are what keeps the cluster busy meanwhile.
-Under ASHA it waits only for their first rung, and for each later one at twice the lag before.
+Setting n learns from the settings up to n minus a lag, and waits until those have ended. It
+ignores later ones, so that its values do not depend on timing. They keep the cluster busy.
+Under ASHA it learns a setting's score at the first rung after one lag, at the second after two, at
+the third after four, and so on.
 """
 
 import bisect
@@ -30,8 +31,8 @@ _LEAST_TO_LEARN_FROM = 3  # until then, the draws are random
 _LEAST_DEFAULT_LAG = 6
 
 
-class _Sighting(NamedTuple):
-    """What a setting has shown: its mean score, and the rung if that score is not its last."""
+class _Evidence(NamedTuple):
+    """A setting's mean score, and the rung that it is from, unless it is the final one."""
 
     values: Values
     score: float | None
@@ -87,7 +88,7 @@ class TpeSearch(Search):
         numbers = (number for number in itertools.count(1) if number not in trials)
         return [Trial(number=next(numbers), values=values) for values in wanted]
 
-    def _visible(self, settings: Sequence[list[Trial]]) -> list[_Sighting] | None:
+    def _visible(self, settings: Sequence[list[Trial]]) -> list[_Evidence] | None:
         """What the next setting learns from, or None if it has to wait for some of that."""
         index, given = len(settings) + 1, self.plan.space.search_lag
         horizons = [*self.plan.rungs(), None]
@@ -104,20 +105,20 @@ class TpeSearch(Search):
             if any(t.status == "unfinished" and rung not in t.rungs for t in replicates):
                 return None
             if seen := [
-                self._sight(t, rung) for t in replicates if t.is_settled or rung in t.rungs
+                self._evidence_of(t, rung) for t in replicates if t.is_settled or rung in t.rungs
             ]:
                 scores = [each.score for each in seen if each.score is not None]
                 mean = statistics.mean(scores) if len(scores) == len(seen) else None
                 known.append(seen[0]._replace(score=mean))
         return known
 
-    def _sight(self, trial: Trial, rung: int | None) -> _Sighting:
+    def _evidence_of(self, trial: Trial, rung: int | None) -> _Evidence:
         if rung is not None and rung in trial.rungs:
-            return _Sighting(trial.values, trial.rungs[rung], rung)
+            return _Evidence(trial.values, trial.rungs[rung], rung)
         pruned_at = trial.step if trial.status == "pruned" else None
-        return _Sighting(trial.values, self.plan.score(trial.metrics), pruned_at)
+        return _Evidence(trial.values, self.plan.score(trial.metrics), pruned_at)
 
-    def _suggest(self, known: Sequence[_Sighting], tried: set[str], index: int) -> Values | None:
+    def _suggest(self, known: Sequence[_Evidence], tried: set[str], index: int) -> Values | None:
         """Returns None once every training in a finite space has been tried."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         plan = self.plan
@@ -142,8 +143,8 @@ class TpeSearch(Search):
         whole = self.plan.canonical(self.plan.trainings[0] | some)
         return {key: whole[key] for key in some}
 
-    def _as_optuna_trial(self, seen: _Sighting) -> optuna.trial.FrozenTrial | None:
-        """None for paired values that a grown space no longer has together."""
+    def _as_optuna_trial(self, seen: _Evidence) -> optuna.trial.FrozenTrial | None:
+        """None if the space has been edited, and no longer pairs these values."""
         params = {key: seen.values[key] for key in self._space}
         for key, choices in self._choices.items():
             places = [

@@ -22,7 +22,7 @@ from unbroken.sweeps.records import Trial, Values, identify
 from unbroken.sweeps.search import Search, Trials
 from unbroken.sweeps.space import Pbt
 
-# Stored sweeps depend on these.
+# Changing these would change the trials of a stored sweep that goes on.
 _FACTORS = (0.8, 1.25)
 _RESAMPLED_SHARE = 0.25
 _TRIES = 20  # to find values that are valid, and new in their round
@@ -34,9 +34,9 @@ class _History:
 
     population: list[int]
     rounds: int = 0
-    born: dict[int, int] = field(default_factory=dict)  # the step, by trial
+    start_steps: dict[int, int] = field(default_factory=dict)  # by trial
     children: dict[int, Trial] = field(default_factory=dict)
-    heirs: dict[int, int] = field(default_factory=dict)  # by the trial that they replace
+    replacements: dict[int, int] = field(default_factory=dict)  # by the trial that they replace
 
 
 class PopulationSearch(Search):
@@ -57,18 +57,19 @@ class PopulationSearch(Search):
         return len(self.propose(trials)) + len([*ended]) * (history.rounds < len(self._rungs))
 
     def may_retry(self, trials: Trials, number: int) -> bool:
-        heir = self._catch_up(trials).heirs.get(number)
-        self._history = self._start()  # the answer may open a round again
-        return heir not in trials
+        replacement = self._catch_up(trials).replacements.get(number)
+        self._history = self._start()  # a retried trial has no score yet, so play the rounds anew
+        return replacement not in trials
 
-    def born_at(self, number: int) -> int:
-        return self._history.born.get(number, 0)
+    def start_step(self, number: int) -> int:
+        return self._history.start_steps.get(number, 0)
 
     def verdicts(self, trials: Trials, lengths: Mapping[int, int]) -> dict[int, bool]:
         history = self._catch_up(trials)
         played = self._rungs[: history.rounds]
+        replaced_at = {old: history.start_steps[new] for old, new in history.replacements.items()}
         found = {
-            trial.number: history.born.get(history.heirs.get(trial.number, 0)) != trial.waits_at
+            trial.number: replaced_at.get(trial.number) != trial.waits_at
             for trial in trials.values()
             if trial.waits_at in played
         }
@@ -106,12 +107,12 @@ class PopulationSearch(Search):
         for loser in sorted({*history.population} - {each.number for each in survivors}):
             number = size + len(history.children) + 1
             words = np.frombuffer(key_bytes((space.search_seed, "pbt", number), 16), "<u4")
-            generator = np.random.RandomState(words)  # NumPy keeps its draws the same for good
+            generator = np.random.RandomState(words)  # its draws are the same in every NumPy
             parent = survivors[generator.randint(min(size - self._survivors, len(survivors)))]
             values = self._explore(parent.values, rung, generator, taken)
             taken.add(identify(values))
             history.children[number] = Trial(number=number, values=values)
-            history.born[number], history.heirs[loser] = rung, number
+            history.start_steps[number], history.replacements[loser] = rung, number
             history.population = [*(n for n in history.population if n != loser), number]
         history.rounds += 1
 
@@ -141,7 +142,7 @@ def _moved(group: list[Axis], now: Values, generator: np.random.RandomState) -> 
         if is_resampled or not places:
             return choices[generator.randint(len(choices))]
         return choices[min(max(places[0] + generator.choice([-1, 1]), 0), len(choices) - 1)]
-    if axis.bounds is None:  # a function of the other values, which only the first draw calls
+    if axis.bounds is None:  # a `sample_from` function, which is called only at the start
         return {}
     value: Any = now[axis.key]
     if is_resampled or not value:

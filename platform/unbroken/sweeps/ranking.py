@@ -115,7 +115,7 @@ class Ranking:
 def rank(
     trials: Iterable[Trial], variants: EmaVariants, metric: str, mode: str, search: str = "grid"
 ) -> Ranking:
-    """A setting that lacks a replicate comes after the complete ones, as survivors flatter."""
+    """A setting that lacks a replicate comes last: without its failures, its mean is too good."""
     sign, results = 1 if mode == "min" else -1, []
     for trial in sorted(trials, key=lambda trial: trial.number):
         for weights, ema in variants.items():

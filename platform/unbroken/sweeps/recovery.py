@@ -98,8 +98,8 @@ def values_of_runs(folder: Folder, plan: SweepPlan, but: Container[int]) -> dict
 
 
 def _values_of(record: RunRecord, plan: SweepPlan, number: int) -> Values:
-    is_heir = plan.space.search == "pbt" and number > len(plan.trainings)
-    keys = [*(axis.key for axis in plan.axes), *[plan.changes_key] * is_heir]
+    is_replacement = plan.space.search == "pbt" and number > len(plan.trainings)
+    keys = [*(axis.key for axis in plan.axes), *[plan.changes_key] * is_replacement]
     return {key: record.settings[key] for key in keys if key in record.settings}
 
 

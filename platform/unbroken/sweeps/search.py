@@ -1,8 +1,8 @@
 """Which trials a sweep starts, and which of them it lets go on at a rung.
 
-Each decision is a function of the scores of certain other trials, which the space alone picks out.
-It waits until those are known. So no decision depends on the concurrency, on which trial was
-quicker, or on kills.
+Each decision uses the scores of a fixed set of other trials, such as those with lower numbers, and
+waits until they are known. So no decision depends on the concurrency, on which trial was quicker,
+or on kills.
 """
 
 from collections import defaultdict
@@ -33,8 +33,8 @@ class Search:
         """Whether a trial that failed in an earlier command is still wanted."""
         return True
 
-    def born_at(self, number: int) -> int:
-        """Rungs up to this step do not concern the trial."""
+    def start_step(self, number: int) -> int:
+        """The step at which PBT made the trial, or 0. It is judged only at later rungs."""
         return 0
 
     def verdicts(self, trials: Trials, lengths: Mapping[int, int]) -> dict[int, bool]:

@@ -28,7 +28,7 @@ def settings_read_by(recipe_type: type[Recipe]) -> list[str]:
 
 
 def trial_course(config: Config, read: Collection[str]) -> list[Turn]:
-    """Its last step is a turn too, since that one is validated and logged as no other is."""
+    """The last step is never shared, since it is always validated and logged."""
     first, *turns = course(config, read=read)
     last = config.settings.max_steps - 1
     return [first, *(turn for turn in turns if turn.step < last), Turn(last, "end")]
@@ -67,7 +67,7 @@ class Tree:
         return {other: steps for other, steps in shared.items() if steps > self._plan.first_step}
 
     def branches(self) -> list[Branch]:
-        """Each trunk, then its branches. Once sorted, courses lie beside their nearest kin."""
+        """Each trunk, then its branches. Sorting puts courses with long common starts together."""
         found: list[Branch] = []
         for family in self._families.values():
             latest: Branch | None = None

@@ -42,7 +42,7 @@ def search_for(plan: SweepPlan) -> Search:
 
 
 class TrialManager:
-    """No trial waits while it holds hardware, nor for shared steps that nobody is training."""
+    """Hands out legs. A trial that waits, for a verdict or a shared checkpoint, holds no actor."""
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class TrialManager:
         self._saved: dict[int, set[int]] = {}  # each trial's checkpoints, once they were needed
         self._newest_at_start: dict[int, int] = {}  # of each trial's latest leg
         self._crashes: Counter[int] = Counter()
-        self._is_stuck = False  # whether nothing has happened since no leg was found
+        self._is_stuck = False  # no leg was ready at the last look, and nothing has changed since
         self._lock = threading.RLock()
 
     @property
     def trials_left(self) -> int:
-        """Or under PBT, how many can still train at a time."""
+        """Under PBT, whose later trials are not known yet, how many can train at a time."""
         with self._lock:
             unfinished = sum(trial.status == "unfinished" for trial in self._trials.values())
             return unfinished + self._search.still_to_propose(self._trials)
@@ -134,7 +134,7 @@ class TrialManager:
                 self._save(self._trials[number], status="failed", error=text, metrics={})
 
     def _judge(self) -> None:
-        """A verdict ends a trial or lets it go on, and either may be what another one waits for."""
+        """Prune or promote the trials at a rung. It repeats, as one verdict can settle the next."""
         lengths = {number: self._tree.length(number) for number in self._trials}
         while self._rungs and (verdicts := self._search.verdicts(self._trials, lengths)):
             for number, passes in verdicts.items():
@@ -149,7 +149,7 @@ class TrialManager:
             if (shared := self._tree.shared(number, other)) <= self.plan.first_step:
                 continue
             wanted = min(shared, self._next_rung(trial) or shared, leg.rung or shared)
-            begun_at = leg.source[1] if leg.source else self._search.born_at(other)
+            begun_at = leg.source[1] if leg.source else self._search.start_step(other)
             reached = max([begun_at, *self._checkpoints(number), *self._checkpoints(other)])
             if reached < wanted and wanted in (*leg.kept_steps, leg.rung):
                 return False  # the other is on its way to a checkpoint that this one can use
@@ -168,8 +168,8 @@ class TrialManager:
 
         furthest = max(relatives.values(), default=0)
         kept = {*relatives.values(), *(step for step in self._rungs if step <= furthest)}
-        if self.plan.space.search == "pbt":  # it is at most two rounds ahead of an heir's start
-            kept = {*sorted([*trial.rungs, self._search.born_at(number)])[-2:]}
+        if self.plan.space.search == "pbt":  # a new trial branches off at one of the last two rungs
+            kept = {*sorted([*trial.rungs, self._search.start_step(number)])[-2:]}
         elif any(axis.key == "max_steps" for axis in self.plan.axes):
             kept.add(self._tree.growth_step(number))  # for a longer trial that is added later
         given, resolved = (
@@ -184,7 +184,7 @@ class TrialManager:
         return self._running[number]
 
     def _next_rung(self, trial: Trial) -> int | None:
-        passed = max([*trial.rungs, self._search.born_at(trial.number)])
+        passed = max([*trial.rungs, self._search.start_step(trial.number)])
         first = max([passed + 1, *self._checkpoints(trial.number)])
         length = self._tree.length(trial.number)
         return next((rung for rung in self._rungs if first <= rung < length), None)

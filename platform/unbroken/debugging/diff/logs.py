@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from unbroken.run.log_format import Row
 from unbroken.run.log_reader import LogLine
-from unbroken.run.log_survey import LogSurvey, due_rows, survey_log
+from unbroken.run.log_survey import LogSurvey, expected_rows, survey_log
 from unbroken.run.run import RunReader
 from unbroken.storage.folder import Folder
 
@@ -69,7 +69,7 @@ class RunLog:
     def survey(self, until: int | None) -> LogSurvey:
         """What is damaged or missing, up to the step `until`."""
         last = self.covered.stop - 1 if until is None else min(self.covered.stop - 1, until)
-        return survey_log(self._lines, due_rows(self._run, self._settings, last), until)
+        return survey_log(self._lines, expected_rows(self._run, self._settings, last), until)
 
 
 def compare_logs(

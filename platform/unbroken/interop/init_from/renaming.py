@@ -43,7 +43,7 @@ def fit_names(
 
 
 def _guess_prefix(source: Source, model: nn.Module, wanted: Weights) -> Rename | None:
-    """Only if nothing fits as it is."""
+    """A prefix is guessed only if no name fits as it is."""
     given = source.first_weights
     if _by_wrappers(given, wanted) or _translated(given, model, wanted).keys() & wanted.keys():
         return None

@@ -53,9 +53,9 @@ class StateTransfer:
 
     def __init__(self, source: Source, init: InitOptions, state: State, report: EventSink) -> None:
         self._initial = plain_state_dict(state.model)
-        self._own_rows: dict[int, Rows] = {}  # by the id of what stands for them in `_initial`
+        self._own_rows: dict[int, Rows] = {}  # by the id of their placeholder in `_initial`
         if state.layout.splits_weights:
-            self._stand_in_for_split_weights(state)
+            self._use_whole_shapes(state)
         renamings: list[str] = []
         if not source.native:
             source, renamings = fit_names(source, state.model, self._initial, not init.init_prefix)
@@ -72,15 +72,15 @@ class StateTransfer:
         self._takes_raw = False
         self._takes_moments = True  # of every optimizer that has any
 
-    def _stand_in_for_split_weights(self, state: State) -> None:
-        """Matching goes by whole shapes and by ties, which need no memory."""
-        stand_ins = {
+    def _use_whole_shapes(self, state: State) -> None:
+        """Give each split weight a placeholder of its whole shape, which takes no memory."""
+        placeholders = {
             weight: torch.zeros((), dtype=weight.dtype).expand(shape)
             for weight, shape in state.layout.shapes.items()
         }
         for name, weight in plain_state_dict(state.model, keep_vars=True).items():
-            if isinstance(weight, torch.Tensor) and weight in stand_ins:
-                self._initial[name] = whole = stand_ins[weight]
+            if isinstance(weight, torch.Tensor) and weight in placeholders:
+                self._initial[name] = whole = placeholders[weight]
                 self._own_rows[id(whole)] = state.layout.as_rows(weight, weight.detach())
 
     def own_share(self) -> dict[str, Any]:
