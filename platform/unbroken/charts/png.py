@@ -57,7 +57,7 @@ def _look(mark: Mark) -> dict[str, Any]:
 def _paint_heat_map(axes: Axes, heat: HeatMap) -> None:
     cells = heat.cells
     image = axes.imshow(cells, cmap=heat.colours, norm=heat.limits, origin="lower", aspect="auto")
-    extend = "min" if np.nanmin(cells) < heat.limits.vmin else "max"
+    extend = "min" if heat.limits(np.nanmin(cells)) < 0 else "max"
     axes.figure.colorbar(image, label=heat.label, extend=extend)
     if cells.size <= _MAX_LABELLED_CELLS and len(heat.columns) <= MAX_TICKS:
         for y, x in np.argwhere(~np.isnan(cells)):

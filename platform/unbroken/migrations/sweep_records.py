@@ -7,7 +7,8 @@ from typing import Any
 from unbroken.settings.text import parse_mapping
 
 # 0.1 had none of these keys of a space, and 0.2 left out those that were not set.
-_UNSET = {"paired": [], "search_lag": None, "pbt": None, "population": None, "init_from": None}
+_UNSET: dict[str, Any] = {"paired": []}
+_UNSET |= dict.fromkeys(("search_lag", "pbt", "population", "init_from"))
 # The defaults of 0.1 and 0.2 that have changed since, or that they had without a setting.
 _FORMER_DEFAULTS = {"precision": "fp32", "data_rules": 1}
 _TRIAL_KEYS = {"number", "values", "status", "step", "metrics", "rungs", "error"}
