@@ -1,5 +1,6 @@
 """Damage to a sweep's own files. Its trials run in this process, so that Ray need not start."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from tests.support.looking import edit
 from unbroken.debugging.verify import verify
 from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
-from unbroken.sweeps.records import read_trials, trial_path
+from unbroken.sweeps.records import SweepRecord, read_trials, trial_path
 
 SWEEP = Path("runs/001-sweep-space")
 
@@ -63,6 +64,20 @@ def test_a_stored_sweep_keeps_a_default_that_a_release_has_changed():
     assert (len(trials()), runs) == (5, {"fp32"})
     with pytest.raises(unbroken.InputError, match="precision: fp32 -> bf16"):
         sweep(precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("lengths", "first_rung"),
+    [(None, 34), ("[90, 450]", 50), ("choice [90, 450]", 50), ("uniform integer [90, 450]", None)],
+)
+def test_the_default_rungs_of_a_sweep_that_stored_none(lengths, first_rung):
+    identity = json.loads((SWEEP / "sweep.json").read_text())["identity"]
+    identity["asha"] = {"grace_steps": None, "reduction_factor": 3}
+    if lengths:
+        del identity["settings.max_steps"]
+        identity |= {"axes": [*identity["axes"], "max_steps"], "space.max_steps": lengths}
+    edit(SWEEP / "sweep.json", identity=identity)
+    assert SweepRecord.read(open_folder(SWEEP)).first_rung == first_rung
 
 
 def test_lost_records_of_trials_come_back_with_their_rungs():
