@@ -214,6 +214,7 @@ def audits(run="run"):
         (ShrinkingLater, {"microbatches": 1}),
         (ActNorm, {"microbatches": 1}),
         (Tempered, {"microbatches": 1}),
+        (Tempered, {"microbatches": 1, "changes": {3: {"lr": 0.1}}}),
         (Annealed, {"microbatches": 1}),
         (OnAGraph, {}),
         (Stamped, {}),

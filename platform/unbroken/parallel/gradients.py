@@ -1,5 +1,6 @@
 """Summing the gradients of a step's microbatches, in flat buffers that every step reuses."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -250,13 +251,14 @@ def joint_norm(gradients: Sequence[Tensor]) -> Callable[[], float]:
 
     It is taken tensor by tensor, so that a flat buffer does not change its bits.
     """
-    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    by_dtype: dict[torch.dtype, list[Tensor]] = collections.defaultdict(list)
     for gradient in gradients:
-        by_dtype.setdefault(gradient.dtype, []).append(gradient)
+        by_dtype[gradient.dtype].append(gradient)
     norms: list[Tensor] = []
     for dtype, alike in by_dtype.items():
-        found = torch_private.foreach_norm(
-            alike, 2, dtype=torch.float32 if dtype.itemsize < 4 else None
-        )
-        norms.append(torch.stack(found))
-    return lambda: math.hypot(*[norm for alike in norms for norm in alike.tolist()])
+        wider = torch.float32 if dtype.itemsize < 4 else None
+        norms += torch_private.foreach_norm(alike, 2, dtype=wider)
+    if not norms or norms[0].is_cpu:
+        return lambda: math.hypot(*map(Tensor.item, norms))
+    stacked = torch.stack(norms)  # so that one copy brings them all
+    return lambda: math.hypot(*stacked.tolist())

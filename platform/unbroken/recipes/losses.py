@@ -14,6 +14,8 @@ BatchMeans = tuple[float, dict[str, float]]  # a count of targets, and the means
 
 
 def named_losses(returned: Any) -> Mapping[str, Any]:
+    if isinstance(returned, Tensor) and returned.numel() == 1:
+        return {"loss": returned}
     losses = returned if isinstance(returned, Mapping) else {"loss": returned}
     if not isinstance(losses.get("loss"), Tensor):
         raise InputError('loss() must return a tensor, or a dict that has one under "loss".')

@@ -123,7 +123,10 @@ class Setup:
     def restore_recipe(self, step: int, state: dict[str, Any]) -> None:
         self.recipe.step = step
         self.enter_stage(step - 1)  # a change at `step` must not touch that step's validation
-        seed_generators(self.settings.seed, "restore", step)
+        self.load_recipe_state(state)
+
+    def load_recipe_state(self, state: dict[str, Any]) -> None:
+        seed_generators(self.settings.seed, "restore", self.recipe.step)
         self.recipe.load_state_dict(state)
 
 

@@ -28,13 +28,13 @@ class Ema:
         self._averages = [self._of_weight[weight] for weight in self._weights]
         self._widened = any(weight.dtype.itemsize < 4 for weight in self._weights)
 
-    @torch.no_grad()
     def update(self, beta: float) -> None:
         weights: list[torch.Tensor] = list(self._weights)
-        if self._widened:
-            weights = [w.to(a.dtype) for w, a in zip(weights, self._averages, strict=True)]
-        if weights:
-            torch_private.foreach_lerp_(self._averages, weights, 1 - beta)
+        with torch.set_grad_enabled(False):  # which is quicker than no_grad
+            if self._widened:
+                weights = [w.to(a.dtype) for w, a in zip(weights, self._averages, strict=True)]
+            if weights:
+                torch_private.foreach_lerp_(self._averages, weights, 1 - beta)
 
     def state_dict(self) -> dict[str, Any]:
         """A whole state dict of the model, with the averages in place of its weights."""

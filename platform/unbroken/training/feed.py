@@ -19,6 +19,7 @@ from unbroken.recipes.setup import Setup
 
 _IGNORED_LABEL = -100  # the default ignore_index of torch's losses, and Hugging Face's padding
 _SEARCHED_FOR_IGNORED_LABELS = 32  # microbatches
+_STEPS_AT_ONCE = 16
 
 
 class Microbatch(NamedTuple):
@@ -48,13 +49,18 @@ class MicrobatchFeed:
         """Only up to the next change, since a loader worker keeps its first options."""
         setup = self._setup
         stop = min([self._last_step, *(step for step, _ in setup.config.stages if step > first)])
-        steps = (step for step in range(first, stop) if step not in self.skipped)
         self._batches: Generator[Loaded, None, None] = setup.data.train.stream(
-            (request for step in steps for request in self.requests(step)),
+            self._all_requests(range(first, stop)),
             setup.settings.loader_workers,
             pin=setup.device.type == "cuda",
             report=self._report_own,
         )
+
+    def _all_requests(self, steps: range) -> Iterator[BatchRequest]:
+        """Several steps' at a time, as each step pushes this code out of the processor's cache."""
+        for start in steps[::_STEPS_AT_ONCE]:
+            some = range(start, min(start + _STEPS_AT_ONCE, steps.stop))
+            yield from [each for s in some if s not in self.skipped for each in self.requests(s)]
 
     def reopen(self, step: int) -> None:
         """Read on from `step`, after a change of the settings or of the workers."""
@@ -83,8 +89,8 @@ class MicrobatchFeed:
         positions, shares = self.cut(step)
         self._step, self.shares = step, shares
         numbers = shares[self._group.rank]
-        counts: list[float] = [len(own) for own in positions]
-        fetches: list[Callable[[], Any]] = [lambda: self._on_device(self._next())] * len(numbers)
+        counts: list[float] = [*map(len, positions)]
+        fetches: list[Callable[[], Any]] = [self._next_on_device] * len(numbers)
         if self._must_count or passes != 1:
             held = [self._next() for _ in numbers]
             # A loss may change its batch in place, which the next phase must not see.
@@ -101,7 +107,7 @@ class MicrobatchFeed:
             counts = [count for count, _ in everyone]
             self.damaged = [name for _, names in everyone for name in names]
         self.targets, self._total = counts, math.fsum(counts) or 1
-        return [self._microbatch(*pair) for pair in zip(numbers, fetches, strict=True)]
+        return [*map(self._microbatch, numbers, fetches)]
 
     def take_again(self, number: int) -> Microbatch:
         """Any worker's microbatch of the step that was taken last, fetched anew in this process."""
@@ -134,6 +140,9 @@ class MicrobatchFeed:
                     )
                 )
         return loaded
+
+    def _next_on_device(self) -> Any:
+        return to_device(self._next().batch, self._setup.device)
 
     def _on_device(self, loaded: Loaded, as_copy: bool = False) -> Any:
         batch = copy.deepcopy(loaded.batch) if as_copy else loaded.batch

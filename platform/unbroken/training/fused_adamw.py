@@ -21,8 +21,8 @@ class FusedAdamWStep:
     def __call__(self) -> None:
         group, optimizer = self._group, self._optimizer
         weights = group["params"]
-        gradients = [weight.grad for weight in weights]
-        has_all = self._can_call_kernel and not any(gradient is None for gradient in gradients)
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        has_all = self._can_call_kernel and len(gradients) == len(weights)
         if not (has_all and self._state):
             optimizer.step()
             if has_all:  # then every weight has optimizer state now
@@ -30,7 +30,7 @@ class FusedAdamWStep:
             return
         exp_avgs, exp_avg_sqs, steps = self._state
         beta1, beta2 = group["betas"]
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             self._steps.add_(self._ones)
             torch_private.fused_adamw_(
                 weights,

@@ -46,9 +46,8 @@ class Schedule:
     def apply(self, stepping: Iterable[Optimizer]) -> float:
         """Set all rates for the coming update. Returns the first of those in `stepping`, or NaN."""
         first, now = self._setup.config.settings, self._setup.settings
-        factor = lr_factor(
-            now, self._progress.step, self._progress.examples, self._total_examples()
-        )
+        total = self._total_examples() if now.lr_rampup_kimg else 0
+        factor = lr_factor(now, self._progress.step, self._progress.examples, total)
         factor *= self._setup.recipe.lr_factor()
         for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
             group["lr"] = _in_proportion(peak, first.lr, now.lr) * factor
@@ -58,7 +57,8 @@ class Schedule:
                     group["weight_decay"] = _in_proportion(
                         decay, first.weight_decay, now.weight_decay
                     )
-        return next((group["lr"] for group in _groups_with("lr", stepping)), math.nan)
+        groups = _groups_with("lr", stepping)
+        return groups[0]["lr"] if groups else math.nan
 
     def _groups(self, key: str = "lr") -> list[dict[str, Any]]:
         """Looked up each time, since loading an optimizer replaces its groups."""
@@ -85,8 +85,7 @@ class Schedule:
 
 
 def _groups_with(key: str, optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return [group for group in groups if group.get(key) is not None]
+    return [g for optimizer in optimizers for g in optimizer.param_groups if g.get(key) is not None]
 
 
 def _in_proportion(own: float, first: float, now: float) -> float:

@@ -47,6 +47,7 @@ class Stepper:
         graphs = CudaGraphs(setup, report) if setup.settings.cuda_graph and group.has_gpus else None
         self._passes = Passes(state, group, self.feed, self._buffers, self._model_check, graphs)
         self._has_before_step = overrides(setup.recipe, "before_step")
+        self._ema_profiles = ema_profiles(setup.settings)
         self._results: dict[str, StepResult] = {}  # of the phases that this step has finished
 
     def close(self) -> None:
@@ -62,6 +63,7 @@ class Stepper:
         state, self._results = self._state, {}
         if state.setup.enter_stage(state.step):
             self.feed.reopen(state.step)
+            self._ema_profiles = ema_profiles(state.setup.settings)
         if self._has_before_step:
             self._clear_gradients()  # or before_step would see stale ones that a resumed run lacks
             state.is_midway = True
@@ -81,9 +83,9 @@ class Stepper:
                 results[phase.name] = self._run_phase(phase, microbatches, observer)
 
         state.is_midway = True
-        if not all(result.skipped for result in results.values()):
-            self._update_emas()
         result = StepResult.of_phases(results) if results else self._idle(is_listed)
+        if state.emas and not all(each.skipped for each in results.values()):
+            self._update_emas()
         state.advance(result, results)
         state.progress.damaged += len(self.feed.damaged)
         self._group.clock.step = state.step
@@ -149,11 +151,9 @@ class Stepper:
 
     def _update_emas(self) -> None:
         state, progress = self._state, self._state.progress
-        if not state.emas:
-            return
         settings = state.setup.settings
         with state.iterate.eval_weights_in_place():
-            for ema, profile in zip(state.emas.values(), ema_profiles(settings), strict=True):
+            for ema, profile in zip(state.emas.values(), self._ema_profiles, strict=True):
                 ema.update(profile.beta(settings, progress.step, progress.examples))
 
     def _clear_gradients(self) -> None:

@@ -1,17 +1,28 @@
 """After which steps a run logs, validates and saves. Every worker computes the same answers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from unbroken.datasets.order import DataOrder
 from unbroken.recipes.setup import Setup
 from unbroken.settings.course import extension_step
 from unbroken.settings.schema import Settings
 
+_STEPS_AT_ONCE = 32
+
 
 def _is_multiple(step: int, period: int | None) -> bool:
     return period is not None and step > 0 and step % period == 0
+
+
+class Due(NamedTuple):
+    logs: bool
+    validates: bool
+    ends_epoch: bool
+    logs_epoch: bool
+    previews: bool
+    saves: bool
 
 
 @dataclass(frozen=True)
@@ -19,11 +30,20 @@ class Cadence:
     settings: Settings
     order: DataOrder
     kept_steps: frozenset[int]  # saved and never pruned, since other training branches off there
+    _coming: dict[int, Due] = field(default_factory=dict)
 
     @classmethod
     def of(cls, setup: Setup, kept_steps: Iterable[int] = ()) -> Self:
         steps = frozenset(filter(None, [*kept_steps, extension_step(setup.config)]))
         return cls(setup.config.settings, setup.data.order, steps)
+
+    def due(self, step: int) -> Due:
+        """What follows that step. Asking for many steps in a row is quicker than between them."""
+        if step not in self._coming:
+            self._coming.clear()
+            for each in range(step, step + _STEPS_AT_ONCE):
+                self._coming[each] = Due(*(getattr(self, name)(each) for name in Due._fields))
+        return self._coming[step]
 
     def validates(self, step: int) -> bool:
         return step == self.settings.max_steps or self.validates_at_any_length(step)

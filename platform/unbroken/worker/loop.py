@@ -93,13 +93,13 @@ class Loop:
         return Outcome("finished", progress.step, metrics=self.metrics)
 
     def _step(self) -> Votes:
-        progress = self.state.progress
+        progress, was_due = self.state.progress, self.cadence.due(self.state.step)
         # Statistics are reset here, and not when they are logged, so that logging changes no state.
-        if self.cadence.logs(progress.step):
+        if was_due.logs:
             progress.since_log = Window()
-        if self.cadence.validates(progress.step):
+        if was_due.validates:
             progress.since_validation = Window()
-        if self.cadence.ends_epoch(progress.step):
+        if was_due.ends_epoch:
             progress.this_epoch = Window()
 
         result = self.rescue.step(self.auditor.before_step() or self.observer)
@@ -108,7 +108,8 @@ class Loop:
         if self.meter.after_step():
             self._note_timing()
         self.report(Stepped(progress.step, result.loss, self.meter.timing))
-        self._name_damaged(self.stepper.feed.damaged)
+        if damaged := self.stepper.feed.damaged:
+            self._name_damaged(damaged)
         self.auditor.after_step()
         self.saver.check()
         return votes
@@ -134,7 +135,7 @@ class Loop:
         has_seen_enough = (
             progress.examples >= 1000 or progress.step == self.state.setup.settings.max_steps
         )
-        if examples and has_seen_enough and 2 * progress.damaged > progress.examples:
+        if has_seen_enough and 2 * progress.damaged > progress.examples:
             raise InputError(
                 f"{progress.damaged:,} of {progress.examples:,} examples were damaged, the last "
                 f"{examples[-1]}. That is too many to skip. If the recipe does not need that "
@@ -144,19 +145,20 @@ class Loop:
     def _after_step(self, save_requested: bool = False) -> Stop | None:
         """Log, validate, preview and save, as due after this step. None of it changes the state."""
         step, settings, plateau = self.state.step, self.state.setup.settings, self.state.plateau
+        due = self.cadence.due(step)
         try:
-            self._log_training()
+            self._log_training(due.logs)
             if step == self.first_step:
                 self._rehearse()
-            if self.cadence.validates(step):
+            if due.validates:
                 self._validate()
                 if self.cadence.validates_at_any_length(step):  # a longer run must count alike
                     plateau = plateau_after(plateau, settings, self.metrics)
-            elif self.cadence.logs_epoch(step):
+            elif due.logs_epoch:
                 losses = self._evaluate(full=False)
                 self._log("epoch", self.state.progress.this_epoch.means() | losses)
             is_last = settings.sample_every_updates and is_out_of_patience(plateau, settings)
-            if (is_last or self.cadence.previews(step)) and self._can_sample:
+            if (is_last or due.previews) and self._can_sample:
                 self.saver.record_preview(self._from_rank_0(Activity.PREVIEW, self._preview))
         except EvaluationInterrupted as interruption:
             return interruption.stop
@@ -167,7 +169,7 @@ class Loop:
         self.state.release_recipe_state()
         self.state.plateau = plateau
         self.saver.note_logged(self.metrics)
-        if (save_requested or self.cadence.saves(step)) and not self.divergence():
+        if (save_requested or due.saves) and not self.divergence():
             self._save()
         return None
 
@@ -203,7 +205,7 @@ class Loop:
             if doubt := doubt_of_ranking_metric(settings, [*trained, *names]):
                 self.report(Warned(doubt))
 
-    def _log_training(self) -> None:
+    def _log_training(self, is_due: bool) -> None:
         progress = self.state.progress
         if progress.last and progress.last.skipped:
             failing = progress.failing_phases.items()
@@ -222,7 +224,7 @@ class Loop:
             if cause == SPIKE and (progress.left_out <= 10 or progress.left_out.bit_count() == 1):
                 spike = f"its gradient norm of {progress.last.grad_norm:.4g} is a spike"
                 self.report(Info(f"Step {progress.step} is skipped: {spike}."))
-        if progress.last and self.cadence.logs(progress.step):
+        if progress.last and is_due:
             summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
             if self.state.scaler.is_enabled():
                 summary["loss_scale"] = self.state.scaler.get_scale()
@@ -302,6 +304,8 @@ class Loop:
             return None
         # A short run may end before diverge_after_skips is reached, and must not count as finished.
         has_ended = progress.step == settings.max_steps
+        if not (has_ended or progress.skipped_in_a_row or progress.failing_phases):
+            return None
         never_updated = has_ended and progress.skipped == progress.step
         # A phase that runs only in some steps fails in a row of its own.
         rows = {f" of {name}": row[:2] for name, row in progress.failing_phases.items()}

@@ -1,7 +1,6 @@
 """The state that a forward pass should only read, so that an audit can see and undo a change."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,9 +16,8 @@ class Inputs:
 
     def __init__(self, setup: Setup) -> None:
         self._weights = dict(setup.model.named_parameters())
-        restore = functools.partial(setup.restore_recipe, setup.recipe.step)
         self._states: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
-            "the recipe's state": (setup.recipe.state_dict, restore)
+            "the recipe's state": (setup.recipe.state_dict, setup.load_recipe_state)
         }
         for path, layer in setup.model.named_modules(prefix="model"):
             if type(layer).get_extra_state is not nn.Module.get_extra_state:
