@@ -53,7 +53,7 @@ class Setup:
 
     @property
     def data(self) -> "Data":
-        assert self._data, "a summary stands in for the data: pass needs_data to ModelLoader"
+        assert self._data, "only a summary of the data was read: pass needs_data to ModelLoader"
         return self._data
 
     def data_summary(self) -> dict[str, Any] | None:

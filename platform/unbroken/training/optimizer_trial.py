@@ -1,4 +1,4 @@
-"""Trying an optimizer on tiny stand-ins for the weights, to see if sharding would change its bits.
+"""Trying an optimizer on tiny dummies of the weights, to see if sharding would change its bits.
 
 `sharding=optimizer` needs one that treats each tensor by itself, and `sharding=model` one that
 treats each element by itself. No list of names could say that of a user's own.
@@ -23,10 +23,10 @@ from unbroken.training.master_weights import MasterWeights
 from unbroken.training.optimizers import step_function, weights_of
 
 _STEPS = 8  # RAdam, for one, changes its rule in the sixth
-_SIZES = (37, 5, 3)  # of a stand-in's axes. They are odd, so that vector kernels leave a tail.
+_SIZES = (37, 5, 3)  # of a dummy's axes. They are odd, so that vector kernels leave a tail.
 _ALL = slice(None)
 
-# Takes a stand-in's number. Gives the rows that a worker updates, or None if it gets no gradient.
+# Takes a dummy's number. Gives the rows that a worker updates, or None if it gets no gradient.
 _Share = Callable[[int], slice | None]
 
 _SHARES: Mapping[str, list[_Share]] = {
@@ -70,7 +70,7 @@ def require_shardable(optimizer: Optimizer, setup: Setup, layout: Layout) -> Non
 
 
 class _Trial:
-    """A copy of the optimizer, after some steps on one worker's share of the stand-ins."""
+    """A copy of the optimizer, after some steps on one worker's share of the dummies."""
 
     def __init__(self, original: Optimizer, setup: Setup, layout: Layout, share: _Share) -> None:
         held = list(dict.fromkeys(weights_of([original])))
@@ -114,16 +114,16 @@ class _Trial:
 
 
 def _copied(
-    optimizer: Optimizer, held: list[Any], stand_ins: list[Any], setup: Setup, layout: Layout
+    optimizer: Optimizer, held: list[Any], dummies: list[Any], setup: Setup, layout: Layout
 ) -> Optimizer:
     """Unlike deepcopy, this keeps a subclass's attributes, and leaves out the hooks."""
     memo: dict[int, Any] = {id(weight): weight for weight in setup.model.parameters()}
     memo[id(setup.recipe)] = setup.recipe
-    for weight, stand_in in zip(held, stand_ins, strict=True):
-        memo[id(weight)] = stand_in
+    for weight, dummy in zip(held, dummies, strict=True):
+        memo[id(weight)] = dummy
         for tensor in tensors_in(optimizer.state.get(weight)):
             if tensor.ndim and tensor.shape == layout.shapes.get(weight, weight.shape):
-                memo[id(tensor)] = tensor.new_full(stand_in.shape, 0.5)
+                memo[id(tensor)] = tensor.new_full(dummy.shape, 0.5)
     memo[id(optimizer)] = twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         vars(twin)[name] = {} if name.endswith("_hooks") else copy.deepcopy(value, memo)
