@@ -41,8 +41,12 @@ def pytest_unconfigure():
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_directory(tmp_path, monkeypatch):
+    from unbroken.datasets.rules import own_loop
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # loading a recipe adds its folder
+    for fact in list(vars(own_loop)):  # what the process remembers of a user's own loop
+        monkeypatch.setattr(own_loop, fact, False)
 
 
 @pytest.fixture(scope="session")

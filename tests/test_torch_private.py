@@ -32,7 +32,7 @@ def test_no_other_module_uses_a_private_name():
 
 def test_no_torch_newer_than_the_tested_one_is_allowed():
     major, minor = re.search(
-        r"torch==(\d+)\.(\d+)", (ROOT / "constraints.txt").read_text()
+        r"(?m)^torch==(\d+)\.(\d+)", (ROOT / "constraints.txt").read_text()
     ).groups()
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (allowed,) = (each.specifier for each in map(Requirement, dependencies) if each.name == "torch")

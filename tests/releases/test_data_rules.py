@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import unbroken
 from tests.releases import stored
 from tests.support.runs import log, train, values
-from unbroken.datasets.rules import Rules
+from unbroken.datasets.rules import Rules, _OwnLoop, own_loop
 from unbroken.debugging.replay.command import replay
 from unbroken.monitoring.events import ignore
 from unbroken.run.run import RunReader
@@ -27,7 +28,9 @@ STAGES = {
 }
 
 BEGIN = """
-import json, runpy, sys, unbroken
+import json, runpy, sys, torch, unbroken
+with unbroken.Checkpointer("own-loop", {"model": torch.nn.Linear(1, 1)}) as checkpoints:
+    checkpoints.save(1)
 begin, recipe, data, stages, space = json.loads(sys.argv[1])
 for name, location in data.items():
     for run, stop_at in ((f"{name}/whole", None), (f"{name}/begun", 2)):
@@ -136,3 +139,25 @@ def test_seq_holds_out_what_its_stored_vae_did(tmp_path):
     unbroken.resume(old := shutil.copytree("seq", tmp_path / "old"), local=True)
     train(tmp_path / "new", "seq", **STAGES["seq"])
     assert fingerprints(old) == fingerprints(tmp_path / "new") == fingerprints("seq")
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["data first", "checkpoint first"])
+def test_an_own_loop_is_refused_another_hold_out(order, tmp_path, monkeypatch):
+    def resume(folder, **keywords):
+        for name, value in vars(_OwnLoop()).items():  # as in a new process
+            monkeypatch.setattr(own_loop, name, value)
+
+        def restore():
+            with unbroken.Checkpointer(folder, {"model": torch.nn.Linear(1, 1)}) as checkpoints:
+                checkpoints.save(checkpoints.step + 1)
+
+        for action in [lambda: unbroken.load_images(STREAMED["tars"], **keywords), restore][
+            ::order
+        ]:
+            action()
+
+    with pytest.raises(unbroken.InputError, match=r"load_images\(..., data_rules=1\)"):
+        resume(shutil.copytree("own-loop", tmp_path / "refused"))
+    resume(shutil.copytree("own-loop", tmp_path / "old"), data_rules=1)
+    for _ in range(2):
+        resume(tmp_path / "new")

@@ -14,6 +14,7 @@ from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.checkpointing.state_dicts import load_into, state_of
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
+from unbroken.datasets.rules import own_loop
 from unbroken.determinism.randomness import generator_states, restore_generators
 from unbroken.errors import InputError, UnbrokenError, os_errors_as_input
 from unbroken.monitoring.events import Event, Warned
@@ -119,6 +120,8 @@ class Checkpointer:
         return writer.recover(_warn)
 
     def _load(self, checkpoint: Checkpoint) -> None:
+        # Before 0.3, a Checkpointer wrote only format 1.
+        own_loop.note(has_old_checkpoint=checkpoint.manifest.format_version == 1)
         parts = dict(checkpoint.parts)
         generators = parts.pop(_GENERATORS)
         if parts.keys() != self._objects.keys():

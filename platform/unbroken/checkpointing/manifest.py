@@ -6,7 +6,14 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+)
 
 from unbroken.checkpointing.metrics import Plateau
 from unbroken.errors import DamageError, InputError, newer_format
@@ -69,6 +76,7 @@ class Manifest(BaseModel):
     score: float | None = None  # lower is better
     details: Details | None = None  # None, stored as {}, in a snapshot or a Checkpointer's save
     frozen: FileRecord | None = None  # the run's file that completes each set of weights
+    format_version: int = Field(FORMAT_VERSION, exclude=True)  # the one that it was read from
 
     @field_validator("details", mode="before")
     @classmethod

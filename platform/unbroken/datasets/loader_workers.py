@@ -9,7 +9,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
@@ -127,7 +127,7 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _describe_death(workers: list[Any]) -> str | None:
+def _describe_death(workers: Sequence[Any]) -> str | None:
     ended = wait([worker.sentinel for worker in workers], _DYING_SECONDS)
     for worker in (worker for worker in workers if worker.sentinel in ended):
         worker.join()

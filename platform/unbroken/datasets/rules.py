@@ -7,6 +7,7 @@ All that differs between the versions is in this module.
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from unbroken.errors import InputError
@@ -17,6 +18,33 @@ class Rules(NamedTuple):
     # 64 blocks of the largest size take as much, so no validation has to fetch more.
     large_shards_bytes: float = 2**29
     normalizes_labels: bool = True  # whether é is one class, however it is stored
+    former: "Rules | None" = None  # those of version 1, if nothing says which version is meant
+
+    def are_large(self, stored_bytes: int) -> bool:
+        is_large = stored_bytes > self.large_shards_bytes
+        if self.former and self.former.are_large(stored_bytes) != is_large:
+            own_loop.note(has_new_hold_out=True)
+        return is_large
+
+
+@dataclass
+class _OwnLoop:
+    """A user's own loop stores no version. It may load its data before its checkpoint, or after."""
+
+    has_new_hold_out: bool = False
+    has_old_checkpoint: bool = False
+
+    def note(self, **facts: bool) -> None:
+        vars(self).update(facts)
+        if self.has_new_hold_out and self.has_old_checkpoint:
+            self.has_new_hold_out = self.has_old_checkpoint = False  # a notebook may try again
+            raise InputError(
+                "The checkpoint is from before unbroken 0.3, which held other examples of this "
+                "data out for validation. To go on with those, call load_images(..., data_rules=1)."
+            )
+
+
+own_loop = _OwnLoop()
 
 
 FIRST_VERSION, NEWEST_VERSION = 1, 2
@@ -26,7 +54,7 @@ NEWEST = Rules()
 _STREAMED_1 = Rules(large_shards_bytes=0, normalizes_labels=False)
 _DECODED_1 = Rules(large_shards_bytes=math.inf)
 
-_in_force = [NEWEST_VERSION]  # a stack, since one run's `datasets` may load the model of another
+_in_force: list[int] = []  # a stack, since one run's `datasets` may load the model of another
 
 
 @contextlib.contextmanager
@@ -41,6 +69,8 @@ def rules_in_force(version: int) -> Iterator[None]:
 
 def rules_for(version: int | None, is_streamed: bool) -> Rules:
     """None stands for the version of the run that is being set up, or else for the newest."""
+    if version is None and not _in_force:
+        return NEWEST._replace(former=rules_for(FIRST_VERSION, is_streamed))
     match _in_force[-1] if version is None else version:
         case 1:
             return _STREAMED_1 if is_streamed else _DECODED_1

@@ -149,9 +149,9 @@ class FrozenInputs:
             items = value if is_container else getattr(value, "__dict__", ())
             if len(items) <= _MOST_ITEMS:
                 self._containers.append((name, items))
-                for key in items if isinstance(items, Mapping) else range(len(items)):
-                    path = f"{name}[{key!r}]" if is_container else f"{name}.{key}"
-                    self._note(path, items, key, depth + 1)
+                for item in items if isinstance(items, Mapping) else range(len(items)):
+                    path = f"{name}[{item!r}]" if is_container else f"{name}.{item}"
+                    self._note(path, items, item, depth + 1)
 
 
 def _first_difference(first: list[Any], second: list[Any]) -> int:

@@ -24,7 +24,7 @@ def held_out_rows(count: int, shards: ShardLayout | None, rules: Rules) -> Indic
     validation fetches every block that holds one of its examples, so large shards give few blocks.
     """
     wanted = min(max(count // _ONE_IN, 1), _MOST, count - 1)
-    if shards and shards.stored_bytes > rules.large_shards_bytes:
+    if shards and rules.are_large(shards.stored_bytes):
         return _from_few_blocks(wanted, shards.counts)
     return np.sort(permute(np.arange(wanted), count, seed=0, epoch=_FIRST_KEY))
 
