@@ -1,9 +1,10 @@
 """`make test-gpu`: checks that run on a GPU if there is one, and else rehearse on the CPU.
 
-They need neither Ray nor a network, and run in the order of their files. Only the processes that
-they start may use CUDA.
+Each file is a part that can be run alone, and the most telling come first. None needs a network,
+and only the first needs Ray. Only the processes that they start may use CUDA.
 """
 
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -17,10 +18,10 @@ from tests.gpu.machine import GPUS, visible_gpus
 from tests.gpu.record import Record
 
 # With a GPU, which may be rented by the minute. Starting and ending take the rest of 8 minutes.
-SECONDS_IN_ALL, SECONDS_FOR_EACH = 450, 150
+SECONDS_FOR_A_PART, SECONDS_FOR_A_CHECK = 450, 240
 
 _record = Record()
-_deadline = time.monotonic() + SECONDS_IN_ALL
+_deadlines = collections.defaultdict(lambda: time.monotonic() + SECONDS_FOR_A_PART)  # by file
 
 
 def pytest_itemcollected(item):
@@ -30,8 +31,8 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     if GPUS and item.get_closest_marker("gpu"):
-        left = max(_deadline - time.monotonic(), 1)
-        item.add_marker(pytest.mark.timeout(min(left, SECONDS_FOR_EACH)))
+        left = max(_deadlines[item.path] - time.monotonic(), 1)
+        item.add_marker(pytest.mark.timeout(min(left, SECONDS_FOR_A_CHECK)))
     return (yield)
 
 
@@ -61,8 +62,8 @@ def record(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def _processes_with_gpus():
-    if GPUS and time.monotonic() > _deadline:
+def _processes_with_gpus(request):
+    if GPUS and time.monotonic() > _deadlines[request.path]:
         pytest.fail("not reached in the time allowed", pytrace=False)
     with visible_gpus():
         yield

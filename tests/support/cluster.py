@@ -58,13 +58,22 @@ def _runs(process):
     return False
 
 
+def _dependencies():
+    """The folders that hold them. A machine with no network may have Ray only on PYTHONPATH."""
+    entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = [(ROOT / entry).resolve() for entry in entries]
+    extras = [str(f) for f in folders if f not in (ROOT.resolve(), ROOT.resolve() / "platform")]
+    return [*extras, sysconfig.get_path("purelib")]
+
+
 class Cluster:
     """One at a time: `ray start` has some ports that are fixed. Its tests share an xdist group."""
 
-    def __init__(self, cpus, *flags, jobs=False, autoscaler=None, **variables):
+    def __init__(self, cpus, *flags, jobs=False, gpus=0, autoscaler=None, **variables):
+        """`gpus` are real ones, for the head. Those of `add_node` are fake."""
         flags = (*flags, f"--include-dashboard={jobs}")
         self._head = (cpus, flags, autoscaler, variables)
-        self._nodes = []
+        self._gpus, self._nodes = gpus, []
 
     def __enter__(self):
         cpus, flags, autoscaler, variables = self._head
@@ -74,13 +83,14 @@ class Cluster:
         # Our dependencies, without the .pth file through which they see this checkout.
         venv.create(self.home / "env", symlinks=True)
         (packages,) = (self.home / "env").glob("lib/*/site-packages")
-        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        (packages / "dependencies.pth").write_text("\n".join(_dependencies()))
         self.python = str(self.home / "env" / "bin" / "python")
         self.client = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self.variables = stay_on_this_machine(self.home, dict(os.environ)) | self.client | variables
         self.variables["PATH"] = f"{self.home}/env/bin:{os.environ['PATH']}"
         self.variables.pop("PYTHONPATH", None)
-        self.variables["CUDA_VISIBLE_DEVICES"] = "100,101"  # Ray's fake GPUs, which no machine has
+        if not self._gpus:
+            self.variables["CUDA_VISIBLE_DEVICES"] = "100,101"  # fake GPUs, which no machine has
         if autoscaler:
             config = self.home / "ray_bootstrap_config.yaml"
             config.write_text(json.dumps(autoscaler(self)))
@@ -88,7 +98,8 @@ class Cluster:
         ports = [f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"]
         ports += [f"--dashboard-agent-listen-port={free_port()}"]
         ports += ["--min-worker-port=0", "--max-worker-port=0"]
-        sizes = [f"--num-cpus={cpus}", "--num-gpus=0", f"--object-store-memory={_STORE_BYTES}"]
+        sizes = [f"--num-cpus={cpus}", f"--num-gpus={self._gpus}"]
+        sizes += [f"--object-store-memory={_STORE_BYTES}"]
         self._start(
             self.ray("start", "--head", f"--temp-dir={self.home}/r", *sizes, *ports, *flags)
         )

@@ -10,21 +10,27 @@ from torch.utils.data import TensorDataset, default_collate
 import unbroken
 from tests.gpu import recipes
 from tests.gpu.machine import GPUS
-from tests.gpu.running import finish, start
-from tests.support.processes import command, run_on_gloo
-from tests.support.runs import bits, file_digests, log
+from tests.gpu.running import break_each, finish, start
+from tests.gpu.waits import assert_one_wait_a_phase
+from tests.support.processes import Process, command, run_on_gloo
+from tests.support.runs import file_digests, log
 from tests.train_fns.building import SHORT, SMALL, save_images
 
+WAITING = {
+    "edm": ("edm", {"microbatches": 3, "max_grad_norm": 1.0}),
+    "fp16": ("edm", {"precision": "fp16"}),
+    "reflected": ("reflected", {}),
+    "gan": ("gan", {}),
+    "sharded": ("edm", {"sharding": "model"}),
+    "cuda_graph": ("edm", {"cuda_graph": True, "microbatches": 3}),
+}
 
-def break_each(runs):
-    """`runs` are recipes and their settings, by name. Each is stopped once and resumed."""
-    wholes = [start(recipe, f"{name}/whole", settings) for name, (recipe, settings) in runs.items()]
-    for flags in (["--stop-at", 2], []):
-        for process in [start(r, f"{name}/broken", s, *flags) for name, (r, s) in runs.items()]:
-            finish(process)
-    for name, whole in zip(runs, wholes, strict=True):
-        finish(whole)
-        assert bits(f"{name}/broken") == bits(f"{name}/whole"), name
+
+@pytest.mark.parametrize("case", WAITING)
+def test_the_waits(case):
+    """The host waits for the GPU once in a phase."""
+    name, settings = WAITING[case]
+    Process(assert_one_wait_a_phase, name, settings | {"width": 8, "batch_size": 6}).succeeds()
 
 
 def test_awkward_recipes():
@@ -37,7 +43,9 @@ def test_awkward_recipes():
 def test_the_built_in_recipes():
     """`reflected`, `imle`, `vae`, `seq`, `flow` and `gan` resume exactly, in bf16."""
     save_images("set.npz")
-    settings = {name: SHORT | small | {"precision": "bf16"} for name, small in SMALL.items()}
+    short = SHORT | {"precision": "bf16", "val_batch_size": 8}
+    short |= {} if GPUS else {"batch_size": 3, "max_steps": 3}
+    settings = {name: short | small for name, small in SMALL.items()}
     break_each({name: (name, settings[name]) for name in ("reflected", "imle", "vae")})
     settings["seq"]["vae"] = "vae/whole"
     break_each({name: (name, settings[name]) for name in ("seq", "flow", "gan")})
@@ -82,7 +90,7 @@ def test_an_own_loop(backend):
 def test_the_commands():
     """`replay`, `sample`, `eval`, `ema`, `export` and `--init-from` work on a run."""
     settings = {"max_steps": 60, "ema_sigma_rel": [0.05, 0.1], "eval_features": "pixels"}
-    settings |= {"eval_samples": 100, "sampler_steps": 4}
+    settings |= {"eval_samples": 100, "sampler_steps": 4, "width": 16, "blocks": 1}
     finish(start("edm", "run", settings))
     for process in [
         command("replay", "run", "--step", 8),

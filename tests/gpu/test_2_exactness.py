@@ -1,7 +1,6 @@
 """The promise itself. Runs that do not depend on each other go side by side, to save time."""
 
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -11,48 +10,19 @@ from torch.utils.data import TensorDataset
 
 from tests.gpu import recipes
 from tests.gpu.machine import DEVICE, GPUS
-from tests.gpu.running import finish, start
+from tests.gpu.running import assert_exact, break_each, finish, start
+from tests.gpu.unet import LONG, SHORT, break_a_unet
 from tests.sharding.recipes import DEEP
 from tests.support import adversarial
 from tests.support.processes import Process, train_on_gloo
 from tests.support.runs import AWKWARD, bits, log, part, results
-from train_fns.digits import load_digits
 from unbroken.checkpointing.staging import Staging
 from unbroken.datasets.batches import Batches, BatchRequest
-from unbroken.run.attempts import Audits
-from unbroken.run.run import RunReader
-
-# The bundled handwritten digits. A GPU gets them enlarged, and the CPU a run that it can finish.
-UNET = {"data": "digits.npz", "network": "unet", "microbatches": 2, "warmup_steps": 5}
-UNET |= {"val_every_updates": None, "ema_halflife_kimg": 1, "log_every_updates": 1}
-if GPUS:
-    UNET |= {"image_size": 32, "unet_width": 64, "unet_attention": [16], "batch_size": 128}
-    LONG, SHORT = {"max_steps": 400}, {"max_steps": 24, "sampler_steps": 2}
-else:
-    UNET |= {"unet_width": 16, "unet_multipliers": [1, 2], "batch_size": 32, "lr": 5e-3}
-    LONG = {"max_steps": 300, "sampler_steps": 8, "preview_count": 40}
-    SHORT = {"max_steps": 8, "batch_size": 4, "unet_width": 8, "unet_attention": [4]}
-    SHORT |= {"sample_every_updates": None, "lr": 1e-3}
-
-
-def break_a_unet(settings):
-    """Train it twice: unbroken, and killed and resumed."""
-    images, labels = load_digits()[0].tensors
-    np.savez("digits.npz", images=images[:, 0].numpy(), labels=labels.numpy())
-    recipe, quarter = f"{recipes.__file__}:Mortal", settings["max_steps"] // 4
-    # A save waits for the one before, so one is committed by the time of the kill.
-    mortal = settings | {"checkpoint_every_updates": quarter, "kill_in_step": 2 * quarter + 1}
-    whole, killed = start(recipe, "whole", settings), start(recipe, "broken", mortal)
-    assert killed.wait() == -signal.SIGKILL, killed.output
-    assert "Resuming at step" in finish(start(recipe, "broken", mortal))
-    finish(whole)
-    assert bits("broken") == bits("whole")
-    assert RunReader("broken").last_attempt().audits == Audits(exact=True)
 
 
 def test_a_unet(record, record_property):
     """A U-Net learns real images, is killed and resumed, and ends with the same bits."""
-    break_a_unet(UNET | LONG | {"precision": "bf16" if GPUS else "fp32"})
+    break_a_unet(LONG)
     losses = [row["train_loss"] for row in log("whole", "train")]
     first, last = np.mean(losses[:5]), np.mean(losses[-5:])
     shutil.copy(f"broken/samples/step-{len(losses):08d}.png", record / "samples.png")
@@ -65,13 +35,30 @@ def test_a_unet(record, record_property):
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
 def test_each_precision(precision):
     """A U-Net is killed and resumed exactly, in each precision."""
-    break_a_unet(UNET | SHORT | {"precision": precision})
+    break_a_unet(SHORT | {"precision": precision})
     assert len(log("whole", "skip")) < SHORT["max_steps"] / 2
     assert part("whole", "model-ema")["network.enter.weight"].dtype == torch.float32
     assert bool(part("whole", "scaler")) == (precision == "fp16")
     if GPUS and precision == "tf32":
-        finish(start("edm", "exact", UNET | SHORT | {"precision": "fp32"}))
+        finish(start("edm", "exact", SHORT | {"precision": "fp32"}))
         assert bits("exact")["checkpoint"] != bits("whole")["checkpoint"], "TF32 was not turned on"
+
+
+def test_a_gradient_penalty():
+    """A gradient penalty that shares its forward pass with another term resumes exactly."""
+    recipe = f"{recipes.__file__}:Penalised"
+    break_each({name: (recipe, {"precision": name}) for name in ("fp32", "bf16")})
+
+
+def test_an_op_with_no_deterministic_kernel():
+    """An op with no deterministic kernel gets our advice, which then works."""
+    recipe = f"{recipes.__file__}:LacksADeterministicKernel"
+    refused = start(recipe, "refused", {})
+    advised = start(recipe, "advised", {"deterministic": False})
+    assert refused.wait() != 0, refused.output
+    assert "deterministic=false" in refused.output
+    assert "warn_only" not in refused.output
+    finish(advised)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -118,7 +105,7 @@ def test_sharding(sharding, backend):
 
 def test_a_sharded_unet():
     """A U-Net under sharding=model is killed and resumed exactly."""
-    break_a_unet(UNET | SHORT | {"sharding": "model", "precision": "bf16" if GPUS else "fp32"})
+    break_a_unet(SHORT | {"sharding": "model"})
 
 
 def test_compile(monkeypatch, tmp_path):
@@ -136,8 +123,7 @@ def test_compile(monkeypatch, tmp_path):
     finish(start_with_cache("second", "broken", "--stop-at", 4))
     finish(whole)
     finish(start_with_cache("first", "broken"))
-    assert bits("broken") == bits("whole")
-    assert RunReader("broken").last_attempt().audits == Audits(exact=True)
+    assert_exact("broken", "whole")
 
 
 def fetch_from_the_device():
