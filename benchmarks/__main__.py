@@ -1,6 +1,6 @@
 """Unbroken beside its peers. docs/speed.md has the method and the figures.
 
-python -m benchmarks [NAME ...] [--rounds N]
+python -m benchmarks [NAME ...] [--rounds N] [--profile FILE]
 """
 
 import argparse
@@ -35,7 +35,12 @@ BENCHMARKS = {
     "stream-bytes": "shards.training:fetching",
     "stream-kills": "shards.training:surviving",
     "mixing": "shards.mixing:mixing",
+    "gpu-launches": "gpu_steps:launch_bound",
+    "gpu-unet": "gpu_steps:cifar_unet",
+    "gpu-dit": "gpu_steps:dit",
+    "gpu-sweep": "gpu_sweep:sweeping",
 }
+PROFILED = ("gpu-launches", "gpu-unet", "gpu-dit", "gpu-sweep", "stall")
 # Read when a process starts.
 ALIKE = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # which deterministic kernels need
@@ -49,7 +54,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--rounds", type=int, help="in place of each benchmark's own number")
+    parser.add_argument(
+        "--profile", type=Path, metavar="FILE", help=f"add profiles to it: {', '.join(PROFILED)}"
+    )
     arguments = parser.parse_args()
+    if arguments.profile and not set(arguments.names or BENCHMARKS) <= set(PROFILED):
+        parser.error(f"--profile is for {', '.join(PROFILED)}")
     for name in set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
     # Contenders import this package. The user's own entries may be how `unbroken` is found.
@@ -73,7 +83,8 @@ def main() -> None:
         for name in arguments.names or BENCHMARKS:
             module, function = BENCHMARKS[name].split(":")
             run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-            run(*filter(None, [arguments.rounds]))
+            profile = {"profile": arguments.profile} if arguments.profile else {}
+            run(*filter(None, [arguments.rounds]), **profile)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
+from benchmarks.clock import costliest_ops
 from benchmarks.loops import adamw
 from benchmarks.recipe import Autoencoder, settings_for
-from benchmarks.timing import interleave, scratch, show
+from benchmarks.timing import add_profile, interleave, scratch, show, show_target
 from benchmarks.work import DEVICE, Work, loss_of
 from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.reader import CheckpointReader
@@ -80,7 +81,7 @@ def with_lightning(in_background: bool) -> Save:
 
     plugin = AsyncCheckpointIO() if in_background else None
     with scratch() as logs:
-        trainer = peers.fitted(peers.Module(WORK, None), logs, plugins=plugin)
+        trainer = peers.fitted(peers.Module(WORK, None), logs, [plugin] if plugin else [])
 
     def save(folder: Path) -> Callable[[], object] | None:
         trainer.save_checkpoint(folder / "step.ckpt", weights_only=False)
@@ -160,17 +161,23 @@ def saving(rounds: int = 7) -> None:
     compare(state, peers, rounds)
 
 
-def stalling(rounds: int = 7) -> None:
+def stalling(rounds: int = 7, profile: Path | None = None) -> None:
     """The same without the peers, which need not be installed."""
-    compare(trained_state(), {}, rounds)
+    compare(trained_state(), {}, rounds, profile)
 
 
-def compare(state: State, peers: dict[str, Save], rounds: int) -> None:
+def compare(state: State, peers: dict[str, Save], rounds: int, profile: Path | None = None) -> None:
     with scratch() as run:
         field = {COPY: copying(state), **peers, "Unbroken": with_unbroken(state, run)}
         timed = {name: functools.partial(measure, name, save) for name, save in field.items()}
         ((first, _),) = interleave(timed, 1)["Unbroken"]
         results = interleave(timed, rounds)
-    for index, title in enumerate(["Training blocked by a 400 MB save", "All CPU for that save"]):
-        show(title, {name: [r[index] for r in each] for name, each in results.items()}, COPY)
+        if profile:
+            with torch.profiler.profile() as profiler:
+                interleave({"Unbroken": timed["Unbroken"]}, 1)
+            add_profile(profile, "One save of Unbroken's", costliest_ops(profiler))
+    blocked, cpu = ({name: [r[i] for r in each] for name, each in results.items()} for i in (0, 1))
+    show("Training blocked by a 400 MB save", blocked, COPY)
+    show("All CPU for that save", cpu, COPY)
     print(f"\nUnbroken's first save, which allocates, blocked for {1000 * first:.0f} ms.")
+    show_target(blocked, "Unbroken", COPY, at_most=1.2)

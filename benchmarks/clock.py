@@ -8,25 +8,45 @@ from pathlib import Path
 import torch
 
 TURNS = 40
-SOCKET = "referee"
+SOCKET, PROFILE = "referee", "profile.txt"
 
 
 class Clock:
-    """Tick in each forward pass, so that start-up and the last save are left out."""
+    """Tick once in each step, so that start-up and the last save are left out.
 
-    def __init__(self, steps: int, folder: Path | None) -> None:
+    The `steps` that make up the turns come after `untimed` ones.
+    """
+
+    def __init__(self, steps: int, folder: Path | None, untimed: int = 0) -> None:
         self._folder = folder
         self._steps_in_a_turn = max(steps // TURNS, 1)
-        self._count = 0
+        self._untimed, self.ticks = untimed, 0
         self._referee: Connection | None = None
+        self._profiler: torch.profiler.profile | None = None
 
     def tick(self) -> None:
-        if self._folder and self._count % self._steps_in_a_turn == 0:
+        timed = self.ticks - self._untimed
+        if self._folder and timed >= 0 and timed % self._steps_in_a_turn == 0:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             now = time.perf_counter()
+            if self._profiler:
+                self._profiler.stop()
+                (self._folder / PROFILE).write_text(costliest_ops(self._profiler))
+                self._profiler = None
             self._referee = self._referee or Client(str(self._folder / SOCKET))
             self._referee.send(now)
-            if cores := self._referee.recv():
+            cores, is_profiled = self._referee.recv()
+            if cores:
                 os.sched_setaffinity(0, cores)
-        self._count += 1
+            if is_profiled:
+                self._profiler = torch.profiler.profile()
+                self._profiler.start()
+        self.ticks += 1
+
+
+def costliest_ops(profiler: torch.profiler.profile) -> str:
+    """A table of them by the GPU's time, if there is a GPU, and one by the host's."""
+    keys = ["self_device_time_total"] * torch.cuda.is_initialized() + ["self_cpu_time_total"]
+    ops = profiler.key_averages()
+    return "\n".join(ops.table(sort_by=key, row_limit=25) for key in keys)

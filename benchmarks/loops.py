@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.deterministic
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from benchmarks.clock import Clock
 from benchmarks.work import DEVICE, EXAMPLES, LOG_EVERY, Work, flat, loss_of
@@ -27,7 +27,14 @@ def batch_indices(work: Work) -> list[Tensor]:
 
 def loader(work: Work) -> DataLoader:
     batches = [indices.tolist() for indices in batch_indices(work)]
-    return DataLoader(TensorDataset(work.examples()), batch_sampler=batches)
+    # As the peers' guides advise. Forking is what a script of its own gets on Linux.
+    on_a_gpu = {"num_workers": 4, "pin_memory": True, "multiprocessing_context": "fork"}
+    options = on_a_gpu if DEVICE.type == "cuda" else {}
+    return DataLoader(work.training_set(), batch_sampler=batches, **options)
+
+
+def clock_for(work: Work, folder: Path | None) -> Clock:
+    return Clock(work.max_steps - work.untimed_steps, folder, work.untimed_steps)
 
 
 def adamw(work: Work, weights: Iterable[Tensor], fused: bool | None = None) -> torch.optim.AdamW:
@@ -66,8 +73,8 @@ def plain(work: Work, folder: Path) -> Tensor:
     return flat(ema.state_dict())
 
 
-def tuned(work: Work, folder: Path) -> Tensor:
-    return flat(tuned_ema(work, folder, timed=True).state_dict())
+def tuned(work: Work, folder: Path, compiles: bool = False) -> Tensor:
+    return flat(tuned_ema(work, folder, timed=True, compiles=compiles).state_dict())
 
 
 def tuned_with_our_kernels(work: Work, folder: Path) -> Tensor:
@@ -78,16 +85,24 @@ def tuned_with_our_kernels(work: Work, folder: Path) -> Tensor:
     return tuned(work, folder)
 
 
-def tuned_ema(work: Work, folder: Path, timed: bool = False) -> nn.Module:
-    """Fused AdamW, a foreach EMA and the data in one tensor. In a process group, under DDP."""
+def tuned_ema(work: Work, folder: Path, timed: bool = False, compiles: bool = False) -> nn.Module:
+    """Fused AdamW, a foreach EMA and the data on the device. In a process group, under DDP.
+
+    If it `compiles`, that takes in the whole loss, and uses CUDA graphs.
+    """
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    model, data = work.model().to(DEVICE), work.examples().to(DEVICE)
+    model, data = work.model().to(DEVICE), [t.to(DEVICE) for t in work.training_set().tensors]
+    compute = work.loss_function()
+    if compiles:
+        compute = torch.compile(compute, mode="reduce-overhead", dynamic=False)
+    if work.autocasts:
+        compute = torch.autocast(DEVICE.type, torch.bfloat16)(compute)
     ema, optimizer = copy.deepcopy(model), adamw(work, model.parameters(), fused=True)
     averages, weights = list(ema.parameters()), list(model.parameters())
     if size > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-    clock = Clock(work.max_steps, folder if timed and rank == 0 else None)
+    clock = clock_for(work, folder if timed and rank == 0 else None)
     total = torch.zeros((), device=DEVICE)
     batches = [indices.chunk(size)[rank].to(DEVICE) for indices in batch_indices(work)]
     with (folder / f"log-{rank}.jsonl").open("w") as log:
@@ -95,7 +110,7 @@ def tuned_ema(work: Work, folder: Path, timed: bool = False) -> nn.Module:
             clock.tick()
             optimizer.param_groups[0]["lr"] = lr_at(work, step - 1)
             optimizer.zero_grad()
-            loss = loss_of(model, data.index_select(0, indices))
+            loss = compute(model, [part.index_select(0, indices) for part in data])
             loss.backward()
             optimizer.step()
             with torch.no_grad():

@@ -12,8 +12,8 @@ from unbroken.launch.on_ray.connection import connect
 CPUS = 2
 
 
-def private_ray() -> contextlib.AbstractContextManager[None]:
-    return connect(None, None, CPUS, lambda event: None)
+def private_ray(cpus: int = CPUS) -> contextlib.AbstractContextManager[None]:
+    return connect(None, None, cpus, lambda event: None)
 
 
 def fit(function: Callable[[], object], workers: int, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +11,32 @@ import lightning
 import torch
 from accelerate import Accelerator
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 
-from benchmarks.clock import Clock
-from benchmarks.loops import adamw, loader, update_ema
-from benchmarks.work import LOG_EVERY, Work, flat, loss_of
+from benchmarks.loops import adamw, clock_for, loader, update_ema
+from benchmarks.work import LOG_EVERY, Work, flat
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 
 
-def with_accelerate(work: Work, folder: Path) -> Tensor:
-    accelerator = Accelerator(log_with="tensorboard", project_dir=folder)
+def with_accelerate(work: Work, folder: Path, compiles: bool = False) -> Tensor:
+    accelerator = Accelerator(
+        mixed_precision="bf16" if work.autocasts else "no",
+        dynamo_backend="inductor" if compiles else "no",
+        log_with="tensorboard",
+        project_dir=folder,
+    )
     accelerator.init_trackers("run")
-    model, clock, total = work.model(), Clock(work.max_steps, folder), 0.0
+    model, clock, total = work.model(), clock_for(work, folder), 0.0
+    compute = work.loss_function()
     ema, optimizer = copy.deepcopy(model).to(accelerator.device), adamw(work, model.parameters())
     model, optimizer, batches = accelerator.prepare(model, optimizer, loader(work))
-    for step, (batch,) in enumerate(batches, 1):
+    for step, batch in enumerate(batches, 1):
         clock.tick()
         optimizer.zero_grad()
-        loss = loss_of(model, batch)
+        loss = compute(model, batch)
         accelerator.backward(loss)
         optimizer.step()
         update_ema(ema, model, work.ema_rate)
@@ -44,7 +51,8 @@ def with_accelerate(work: Work, folder: Path) -> Tensor:
 class Module(lightning.LightningModule):
     def __init__(self, work: Work, folder: Path | None) -> None:
         super().__init__()
-        self.work, self.clock, self.model = work, Clock(work.max_steps, folder), work.model()
+        self.work, self.clock, self.model = work, clock_for(work, folder), work.model()
+        self.compute = work.loss_function()
         self.ema = copy.deepcopy(self.model).requires_grad_(False)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -52,7 +60,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         self.clock.tick()
-        loss = loss_of(self.model, batch[0])
+        loss = self.compute(self.model, batch)
         self.log("loss", loss)
         return loss
 
@@ -60,21 +68,25 @@ class Module(lightning.LightningModule):
         update_ema(self.ema, self.model, self.work.ema_rate)
 
 
-def fitted(module: Module, folder: Path, **options: Any) -> lightning.Trainer:
+def fitted(module: Module, folder: Path, plugins: Sequence[Any] = ()) -> lightning.Trainer:
     trainer = lightning.Trainer(
         devices=1,
+        precision="bf16-mixed" if module.work.autocasts else "32-true",
         max_steps=module.work.max_steps,
         logger=CSVLogger(folder),
         log_every_n_steps=LOG_EVERY,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **options,
+        plugins=[LightningEnvironment(), *plugins],  # or it would start MPI, if mpi4py is there
     )
     trainer.fit(module, loader(module.work))
     return trainer
 
 
-def with_lightning(work: Work, folder: Path) -> Tensor:
-    fitted(module := Module(work, folder), folder)
+def with_lightning(work: Work, folder: Path, compiles: bool = False) -> Tensor:
+    module = Module(work, folder)
+    if compiles:
+        module.model.compile()
+    fitted(module, folder)
     return flat(module.ema.state_dict())

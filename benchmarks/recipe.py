@@ -27,9 +27,7 @@ class Autoencoder(unbroken.Recipe):
         self._clock = Clock(self.options.timed_steps, self.options.clock if is_first else None)
 
     def datasets(self) -> tuple[TensorDataset, TensorDataset]:
-        held_out = 4 if self.options.unet else 256  # a CPU takes minutes to validate in bf16
-        train, validation = self._work.examples(), self._work.examples(held_out, seed=1)
-        return TensorDataset(train.to(self.device)), TensorDataset(validation)
+        return TensorDataset(self._work.examples().to(self.device)), self._work.validation_set()
 
     def build_model(self) -> nn.Module:
         return self._work.model()
@@ -52,4 +50,8 @@ def train(work: Work, folder: Path, workers: int | None = None, **changes: Any) 
     unbroken.train(
         Autoencoder, settings, run_dir=folder / "run", workers=workers, local=not workers
     )
-    return flat(torch.load(folder / f"run/checkpoints/step-{work.max_steps:08d}/model-ema.th"))
+    return final_ema(folder / "run", work.max_steps)
+
+
+def final_ema(run: Path, step: int) -> Tensor:
+    return flat(torch.load(run / f"checkpoints/step-{step:08d}/model-ema.th"))

@@ -19,7 +19,7 @@ from benchmarks.recipe import Autoencoder, settings_for
 from benchmarks.steps import LONG
 from benchmarks.timing import interleave, scratch, show, spread
 from benchmarks.turns import take_turns
-from benchmarks.work import DEVICE, Work, loss_of
+from benchmarks.work import Work, validation_loss
 
 AXES = {"lr": [1e-4, 3e-4, 1e-3], "warmup_steps": [0, 50, 200], "ema_halflife_kimg": [1, 4, 16, 64]}
 TRIAL_SECONDS = 20
@@ -32,14 +32,17 @@ def trial(work: Work, folder: Path) -> None:
     """The tuned loop, then what our trials also do: validate and save."""
     start = time.perf_counter()
     ema = tuned_ema(work, folder)
-    with torch.no_grad():
-        loss = loss_of(ema, work.examples(256, seed=1).to(DEVICE)).item()
+    loss = validation_loss(work, ema)
     torch.save(ema.state_dict(), folder / "ema.th")
     (folder / "loss").write_text(repr(loss))
     (folder / "seconds").write_text(repr(time.perf_counter() - start))
 
 
-def on_tune(work: Work, axes: Axes, with_trainer: bool, folder: Path) -> Losses:
+def on_tune(
+    work: Work, axes: Axes, with_trainer: bool, folder: Path, sharing: int | None = None
+) -> Losses:
+    """`sharing` is how many trials run at a time, all on one GPU if there is one."""
+
     def run(config: dict[str, Any]) -> dict[str, float]:
         (own := folder / "-".join(map(str, config.values()))).mkdir()
         train = functools.partial(trial, dataclasses.replace(work, **config), own)
@@ -49,29 +52,44 @@ def on_tune(work: Work, axes: Axes, with_trainer: bool, folder: Path) -> Losses:
             train()
         return {"loss": float((own / "loss").read_text())}
 
-    with private_ray():
+    with private_ray(sharing or CPUS):
         from ray import tune
 
-        gpus = torch.cuda.device_count()
+        at_once = sharing or min(torch.cuda.device_count() or CPUS, CPUS)
+        hardware = {"CPU": 1, "GPU": _gpus_for_each(sharing or 1)}
         # A trial that drives a TorchTrainer must leave the CPUs to its worker.
-        needs = {"node:__internal_head__": 0.001} if with_trainer else {"CPU": 1, "GPU": gpus and 1}
+        needs = {"node:__internal_head__": 0.001} if with_trainer else hardware
         results = tune.Tuner(
             tune.with_resources(run, tune.PlacementGroupFactory([needs])),
             param_space={key: tune.grid_search(values) for key, values in axes.items()},
             tune_config=tune.TuneConfig(
-                max_concurrent_trials=min(gpus or CPUS, CPUS), reuse_actors=not with_trainer
+                max_concurrent_trials=at_once, reuse_actors=not with_trainer
             ),
             run_config=tune.RunConfig(storage_path=str(folder / "tune"), verbose=0),
         ).fit()
         return {tuple(each.config[key] for key in axes): each.metrics["loss"] for each in results}
 
 
-def ours(work: Work, axes: Axes, folder: Path) -> Losses:
-    fixed = {key: value for key, value in settings_for(work).items() if key not in axes}
-    with private_ray():
-        unbroken.sweep({"recipe": Autoencoder, "space": axes}, fixed, run_dir=folder / "sweep")
+def ours(
+    recipe: type[unbroken.Recipe],
+    settings: Mapping[str, Any],
+    axes: Axes,
+    folder: Path,
+    sharing: int | None = None,
+) -> Losses:
+    fixed = {key: value for key, value in settings.items() if key not in axes}
+    space = {"recipe": recipe, "space": axes}
+    if sharing:
+        space |= {"concurrency": sharing, "gpus_per_worker": _gpus_for_each(sharing)}
+    with private_ray(sharing or CPUS):
+        unbroken.sweep(space, fixed, run_dir=folder / "sweep")
     rows = pyarrow.parquet.read_table(folder / "sweep/results.parquet").to_pylist()
     return {tuple(row[key] for key in axes): row["val_loss_ema"] for row in rows}
+
+
+def _gpus_for_each(trials: int) -> float:
+    """Rounded down, so that all the shares fit into one GPU."""
+    return 1000 // trials / 1000 if torch.cuda.device_count() else 0
 
 
 def sweeping(rounds: int = 1) -> None:
@@ -100,9 +118,16 @@ def _steps_in(seconds: float) -> int:
 
 def _compare(title: str, work: Work, axes: Axes, peers: Mapping[str, bool], rounds: int) -> None:
     """`peers` says for each whether its trials start a TorchTrainer."""
-    field: dict[str, Callable[[Path], Losses]] = {"Unbroken": functools.partial(ours, work, axes)}
+    field = {"Unbroken": functools.partial(ours, Autoencoder, settings_for(work), axes)}
     for name, with_trainer in peers.items():
         field[name] = functools.partial(on_tune, work, axes, with_trainer)
+    require_same_losses(race(title, field, rounds)[1], axes)
+
+
+def race(
+    title: str, field: Mapping[str, Callable[[Path], Losses]], rounds: int
+) -> tuple[dict[str, list[float]], dict[str, Losses]]:
+    """Shows and returns each contender's seconds. Also returns its losses."""
     losses, trial_seconds = {}, []
 
     def timed(name: str, folder: Path) -> float:
@@ -114,8 +139,12 @@ def _compare(title: str, work: Work, axes: Axes, peers: Mapping[str, bool], roun
     seconds = interleave({name: functools.partial(timed, name) for name in field}, rounds)
     show(title, seconds, "Unbroken")
     print(f"\nA peer's trial took {spread(trial_seconds)} s.")
+    return seconds, losses
+
+
+def require_same_losses(losses: Mapping[str, Losses], axes: Axes, share: float = 0.05) -> None:
     for name, own in losses.items():
         gaps = [abs(own[point] / loss - 1) for point, loss in losses["Unbroken"].items()]
         print(f"{name}: {len(own)} losses, at most {max(gaps):.2%} from ours.")
-        if len(own) != math.prod(map(len, axes.values())) or not all(gap < 0.05 for gap in gaps):
+        if len(own) != math.prod(map(len, axes.values())) or not all(gap < share for gap in gaps):
             raise SystemExit(f"{name} did other work.")

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import math
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,6 +55,24 @@ def show(title: str, seconds: Mapping[str, Sequence[float]], *baselines: str) ->
         ratios = ([a / b for a, b in zip(values, seconds[base], strict=True)] for base in baselines)
         cells = ("1" if b == name else spread(r) for b, r in zip(baselines, ratios, strict=True))
         print_row(name, spread(values, scale), *cells)
+
+
+def show_target(
+    seconds: Mapping[str, Sequence[float]],
+    name: str,
+    baseline: str,
+    at_least: float = 0,
+    at_most: float = math.inf,
+) -> None:
+    ratios = [a / b for a, b in zip(seconds[name], seconds[baseline], strict=True)]
+    target = f"at least {at_least}" if at_least else f"at most {at_most}"
+    verdict = "met" if at_least <= statistics.median(ratios) <= at_most else "MISSED"
+    print(f"[{name}] ÷ [{baseline}] = {spread(ratios)}. Target: {target}, {verdict}.", flush=True)
+
+
+def add_profile(file: Path, title: str, profile: str) -> None:
+    with file.open("a") as profiles:
+        print(f"{title}\n\n{profile}", file=profiles)
 
 
 def print_row(*cells: str) -> None:

@@ -1,13 +1,18 @@
 """The work that every contender does: an autoencoder, AdamW, an EMA, and a log."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 FEATURES, EXAMPLES, LOG_EVERY = 64, 8192, 50
-IMAGE = (3, 32, 32)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+IMAGE = (3, 32, 32) if DEVICE.type == "cuda" else (3, 8, 8)  # a CPU only shows that `unet` runs
+
+Loss = Callable[[nn.Module, Sequence[Tensor]], Tensor]
 
 
 class UNetAutoencoder(nn.Module):
@@ -37,6 +42,9 @@ class Work:
     ema_halflife_kimg: float = 10.0
     unet: bool = False  # else an MLP
 
+    autocasts: ClassVar[bool] = False  # whether a loop must turn on bf16
+    untimed_steps: ClassVar[int] = 0
+
     @property
     def ema_rate(self) -> float:
         return 0.5 ** (self.batch_size / 1000 / self.ema_halflife_kimg)
@@ -55,9 +63,25 @@ class Work:
         shape = IMAGE if self.unet else (FEATURES,)
         return torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed))
 
+    def training_set(self) -> TensorDataset:
+        return TensorDataset(self.examples())
+
+    def validation_set(self) -> TensorDataset:
+        count = 4 if self.unet else 256  # a CPU takes minutes to validate in bf16
+        return TensorDataset(self.examples(count, seed=1))
+
+    def loss_function(self) -> Loss:
+        return lambda model, batch: loss_of(model, batch[0])
+
 
 def loss_of(model: nn.Module, batch: Tensor) -> Tensor:
     return nn.functional.mse_loss(model(batch), batch)
+
+
+@torch.no_grad()
+def validation_loss(work: Work, model: nn.Module) -> float:
+    batch = [part.to(DEVICE) for part in work.validation_set().tensors]
+    return work.loss_function()(model.eval(), batch).item()
 
 
 def flat(state: dict[str, Tensor]) -> Tensor:
