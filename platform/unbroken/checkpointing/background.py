@@ -48,12 +48,12 @@ class BackgroundWriter:
         then: Callable[[], None] = lambda: None,
     ) -> None:
         """Copy `parts` and return. `write` gets the copy, and `then` follows however that ends."""
-        self.make_room()
+        self.end_previous_save()
         attempt = functools.partial(write, self._staging.copy(parts))
         self._thread = threading.Thread(target=self._run, args=(step, attempt, then), name=_THREAD)
         self._thread.start()
 
-    def make_room(self) -> None:
+    def end_previous_save(self) -> None:
         """Wait for the previous save. One that is failing is given up, as another is to follow."""
         self._join(replace=True)
 

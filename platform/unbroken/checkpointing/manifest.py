@@ -76,7 +76,7 @@ class Manifest(BaseModel):
     score: float | None = None  # lower is better
     details: Details | None = None  # None, stored as {}, in a snapshot or a Checkpointer's save
     frozen: FileRecord | None = None  # the run's file that completes each set of weights
-    format_version: int = Field(FORMAT_VERSION, exclude=True)  # the one that it was read from
+    format_version: int = Field(default=FORMAT_VERSION, exclude=True)  # as it was read
 
     @field_validator("details", mode="before")
     @classmethod

@@ -181,7 +181,7 @@ class CheckpointReader:
                 shards = ShardReader(self.folder, self.path(step), manifest, index)
                 shards.verify(stored_tensors(index).values())
             else:
-                _verify(*stored)
+                read_verified(*stored)
 
         self._read_each(manifest, only, files, verify_file, self._verify_frozen)
         return manifest
@@ -197,7 +197,7 @@ class CheckpointReader:
 
     def _verify_frozen(self, folder: Folder, path: str, record: FileRecord) -> None:
         if (version := (path, folder.stamp(path))) not in self._frozen_verified:
-            _verify(folder, path, record)
+            read_verified(folder, path, record)
             self._frozen_verified.add(version)
 
     @staticmethod
@@ -313,10 +313,6 @@ class SingleCheckpointReader(CheckpointReader):
         own, run = self.folder.child(self.name), open_parent(self.folder.location)[0]
         path = frozen_path(record)
         return (run if not own.stamp(path) and run.stamp(path) else own), path
-
-
-def _verify(folder: Folder, path: str, record: FileRecord) -> None:
-    read_verified(folder, path, record)
 
 
 def _read_manifest(folder: Folder, path: str) -> Manifest:

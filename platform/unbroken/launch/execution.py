@@ -91,15 +91,15 @@ def execute_plan(
         report(Info(f"Run directory: {folder.show_relative()}"))
     trackers = () if is_trial else plan.config.settings.trackers or ()
 
-    def run(job: Job, report: EventSink) -> Outcome:
-        follow(folder, True)  # only now, so that a command that is refused sends nothing
+    def start_workers(job: Job, report: EventSink) -> Outcome:
+        send_to_trackers(folder, True)  # as a live run, and only once the command is not refused
         return launcher.train(run_job, job, plan.config, report, stop_flag)
 
     try:
-        with following(trackers, folder, report, stop_flag) as follow:
+        with following(trackers, folder, report, stop_flag) as send_to_trackers:
             if outcome:
-                follow(folder, False)
-            return folder, outcome or _own_and_run(plan, folder, stop_at, report, run)
+                send_to_trackers(folder, False)  # as a run that has ended
+            return folder, outcome or _own_and_run(plan, folder, stop_at, report, start_workers)
     finally:
         _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
@@ -114,7 +114,7 @@ def _already_done(plan: Plan, folder: Folder, stop_at: int | None) -> Outcome | 
         return None
     is_past = stop_at is not None and stop_at < newest.step
     if is_last(newest, plan.config):
-        is_done = not (plan.changes or plan.mends) and run.last_attempt().status == "finished"
+        is_done = not (plan.differences or plan.mends) and run.last_attempt().status == "finished"
         if is_done and run.checkpoints.is_whole(newest.step):
             metrics = newest.run_details.metrics.items()
             finite_or_nan = {name: math.nan if value is None else value for name, value in metrics}
@@ -131,7 +131,7 @@ def owning(plan: Plan, folder: Folder) -> Iterator[str]:
         with using_storage(folder):
             ticket, run = stack.enter_context(own(folder)), RunReader(folder)
             affects_weights = not all(
-                is_free(change.key, plan.config.options) for change in plan.changes
+                is_free(change.key, plan.config.options) for change in plan.differences
             )
             has_moved = affects_weights and run.checkpoints.newest_step() != plan.saved_step
             if has_moved or run.read_record(plan.recipe) != plan.record:
@@ -156,7 +156,7 @@ def _own_and_run(
     folder: Folder,
     stop_at: int | None,
     report: EventSink,
-    run: Callable[[Job, EventSink], Outcome],
+    start_workers: Callable[[Job, EventSink], Outcome],
 ) -> Outcome:
     has_stepped = False
 
@@ -171,9 +171,9 @@ def _own_and_run(
             values = plan.config.values()
             for warning in plan.warnings:
                 report(Warned(warning))
-            for change in plan.changes:
+            for change in plan.differences:
                 report(Info(f"Changed {change}"))
-            changes = tuple(map(str, plan.changes))
+            changes = tuple(map(str, plan.differences))
             job = Job(
                 folder.location,
                 ticket,
@@ -184,7 +184,7 @@ def _own_and_run(
                 plan.lineage,
                 plan.kept_steps,
             )
-            return run(job, report_and_note_steps)
+            return start_workers(job, report_and_note_steps)
         except Exception:  # discard a new run that failed before its first step
             with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
                 first = plan.lineage.first_step if plan.lineage else 0

@@ -52,13 +52,13 @@ class Plan:
     recipe: RecipeReference
     config: Config
     record: RunRecord | None = None  # None for a new run
-    changes: tuple[Change, ...] = ()
+    differences: tuple[Change, ...] = ()  # from the stored settings
     warnings: tuple[str, ...] = ()
     lineage: Lineage | None = None
     mends: bool = False  # whether it writes a lost or damaged file again, even in a finished run
     saved_step: int = 0  # the newest checkpoint's, when the plan was made
     roll_back_to: int | None = None
-    planned_changes: Entries | None = None
+    planned_changes: Entries | None = None  # the entries of `changes` that --change did not add
     last_change: str | None = None
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
     is_given_data_rules: bool = False  # or else a fork with --keep-progress takes its source's

@@ -35,7 +35,7 @@ class ResumePoint:
     config: Config
     start: Manifest | None  # the checkpoint that the run goes on from
     rolls_back: bool
-    planned_changes: Entries | None  # for the record
+    planned_changes: Entries | None  # stored in run.json
 
     @property
     def position(self) -> Position:
@@ -71,7 +71,10 @@ def find_resume_point(
     entry: Mapping[str, Any],
     from_step: int | None,
 ) -> ResumePoint:
-    """`config` has all but the new `entry` of `changes`. The caller checks that the past stays."""
+    """Choose the checkpoint to go on from, and add `entry` to `changes` at its step.
+
+    The caller refuses a result that would alter the finished steps.
+    """
     key, newest = config.key("changes"), run.checkpoints.newest_manifest()
     stored: Entries = record.settings.get(key) or {}
     planned = stored if record.planned_changes is None else record.planned_changes

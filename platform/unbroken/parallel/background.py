@@ -1,9 +1,11 @@
 """Running collectives one after another, while the training thread goes on computing."""
 
+import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -68,6 +70,17 @@ class BackgroundStream:
 
     def abandon(self) -> None:
         self._streams.current_stream().wait_stream(self._stream)
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any, device: torch.device) -> Iterator[None]:
+    """Queue kernels on another stream, in order with those of the current one."""
+    streams = torch.get_device_module(device)
+    outer = streams.current_stream()
+    stream.wait_stream(outer)
+    with streams.stream(stream):
+        yield
+    outer.wait_stream(stream)
 
 
 def _failure_of(job: Job) -> Exception | None:

@@ -27,7 +27,7 @@ _CLOCK_ERROR_SECONDS = 15 * 60  # S3 refuses a client whose clock is further off
 
 
 @dataclass(frozen=True)
-class Launcher:
+class OwnerProcess:
     """The process behind a launch, as its bid describes it."""
 
     host: str
@@ -98,8 +98,8 @@ def beating(folder: Folder, launch: str) -> Iterator[None]:
 
 def is_alive(folder: Folder, launch: str) -> bool:
     """Waits for two beats of a live launch, or SILENCE_SECONDS for one killed elsewhere."""
-    launcher = Launcher.read(folder, launch)
-    if launcher and launcher.has_died_here():
+    process = OwnerProcess.read(folder, launch)
+    if process and process.has_died_here():
         return False
     last, changes = folder.read_if_present(_path(launch)), 0
     changed_at = time.monotonic()
@@ -109,14 +109,16 @@ def is_alive(folder: Folder, launch: str) -> bool:
         if (latest := folder.read_if_present(_path(launch))) != last:
             last, changes, changed_at = latest, changes + 1, time.monotonic()
         elif silence > SILENCE_SECONDS:
-            return launcher is not None and launcher.lives_here(folder)
+            return process is not None and process.lives_here(folder)
     return last is not None
 
 
 def looks_alive(folder: Folder, launch: str) -> bool:
     """A quicker guess for `status`, which trusts the last beat's time if that is clear-cut."""
     stamp = folder.stamp(_path(launch))
-    if stamp is None or ((launcher := Launcher.read(folder, launch)) and launcher.has_died_here()):
+    if stamp is None or (
+        (process := OwnerProcess.read(folder, launch)) and process.has_died_here()
+    ):
         return False
     age = abs(time.time() - stamp[1] / 1e9)
     return age < SILENCE_SECONDS or (age < _CLOCK_ERROR_SECONDS and is_alive(folder, launch))

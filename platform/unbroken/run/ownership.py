@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from unbroken.errors import InputError, SupersededError
 from unbroken.run import heartbeat
 from unbroken.run.claims import OWNER, Claims
-from unbroken.run.heartbeat import Launcher
+from unbroken.run.heartbeat import OwnerProcess
 from unbroken.storage.folder import Folder
 
 _LAUNCH = "launch"
@@ -49,7 +49,7 @@ def _try_to_own(folder: Folder, is_locked: bool, stack: contextlib.ExitStack) ->
                     raise _in_use(folder, contender)
             bidding.enter_context(heartbeat.beating(folder, launch))
         with folder.lock(_WRITE_LOCK, _WRITE_TIMEOUT):
-            if not claims.try_to_win(_LAUNCH, launch, Launcher.this_process(folder).encode()):
+            if not claims.try_to_win(_LAUNCH, launch, OwnerProcess.this_process(folder).encode()):
                 return None
         stack.enter_context(bidding.pop_all())
     return launch
@@ -147,8 +147,8 @@ def _is_locked(folder: Folder) -> bool:
 
 
 def _in_use(folder: Folder, launch: str | None) -> InputError:
-    launcher = Launcher.read(folder, launch) if launch else None
-    who = f"process {launcher.pid} on {launcher.host}" if launcher else "another process"
+    process = OwnerProcess.read(folder, launch) if launch else None
+    who = f"process {process.pid} on {process.host}" if process else "another process"
     return InputError(f"{folder} is in use by {who}. Stop that first, or choose another --run-dir.")
 
 

@@ -14,15 +14,15 @@ from unbroken.recipes.setup import Setup
 
 
 def run_before_step(
-    setup: Setup, group: WorkerGroup, run: Callable[[Callable[[], Any]], Any] = operator.call
+    setup: Setup, group: WorkerGroup, run_shared: Callable[[Callable[[], Any]], Any] = operator.call
 ) -> None:
-    """`run` calls each piece of shared work, and may call it again after a worker is lost."""
+    """`run_shared` calls each piece of shared work, and may repeat it after a worker is lost."""
     recipe = setup.recipe
     key, calls = (setup.settings.seed, "before_step", recipe.step), itertools.count()
 
     def share_work(task: Callable[[int], Any], count: int) -> list[Any]:
         recipe._share = None  # a task runs on one worker, so it has nobody to share with
-        results = run(functools.partial(run_tasks, task, count, next(calls)))
+        results = run_shared(functools.partial(run_tasks, task, count, next(calls)))
         recipe._share = share_work
         return results
 

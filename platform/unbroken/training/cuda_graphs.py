@@ -19,6 +19,7 @@ from unbroken import torch_private
 from unbroken.determinism.digests import is_plain, leaves, tensors_in
 from unbroken.errors import InputError, explain
 from unbroken.monitoring.events import EventSink, Warned
+from unbroken.parallel.background import on_stream
 from unbroken.recipes.setup import Setup
 from unbroken.training.frozen_inputs import FrozenInputs, attributes_read
 
@@ -48,8 +49,8 @@ class CudaGraphs:
                 "sharding=model, whose workers talk in every pass", "Shard the optimizer"
             )
         self._setup, self._report, self._settings = setup, report, setup.settings
-        self._streams: Any = torch.get_device_module(setup.device)
-        self._stream = self._streams.Stream()
+        # CUDA cannot capture the default stream.
+        self._stream = torch.get_device_module(setup.device).Stream()
         self._weight = torch.ones((), dtype=torch.float64, device=setup.device)
         self._gradients: dict[Tensor, Tensor] = {}  # where every graph writes each weight's
         self._graphs: dict[Hashable, _Graph] = {}
@@ -84,7 +85,10 @@ class CudaGraphs:
                     )
                 )
             return passes(batch, weight)
-        with self._on_own_stream(), attributes_read(self._setup.recipe) as names:
+        with (
+            on_stream(self._stream, self._setup.device),
+            attributes_read(self._setup.recipe) as names,
+        ):
             losses = passes(batch, weight)
         _require_no_step(names)
         self._reads[kind] = names
@@ -104,7 +108,7 @@ class CudaGraphs:
         pool = next((graph.captured.pool() for graph in self._graphs.values()), None)
         with (
             _failure_explained(),
-            self._on_own_stream(),
+            on_stream(self._stream, self._setup.device),
             attributes_read(recipe) as names,
             # DataLoader's thread pins memory meanwhile, which the default mode would forbid.
             torch.cuda.graph(captured, pool, self._stream, capture_error_mode="thread_local"),
@@ -141,15 +145,6 @@ class CudaGraphs:
         self._wasted[kind] = self._wasted[kind] + 1 if graph.last_step == graph.first_step else 0
         if self._wasted[kind] > 1:
             raise _refusal(f"a loss that uses {changed}, which changes in each step", _IN_PLACE)
-
-    @contextlib.contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        """CUDA cannot capture the default stream."""
-        outer = self._streams.current_stream()
-        self._stream.wait_stream(outer)
-        with self._streams.stream(self._stream):
-            yield
-        outer.wait_stream(self._stream)
 
 
 def _kind_of(batch: Any) -> Hashable:

@@ -28,7 +28,7 @@ def checkpoint_details(
     )
 
 
-def checkpoint_news(
+def changing_details(
     state: State, is_logged: bool, elapsed_s: float, metrics: Mapping[str, float]
 ) -> dict[str, Any]:
     """The details that change from one checkpoint to the next."""

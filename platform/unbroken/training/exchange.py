@@ -23,7 +23,7 @@ _Listing = dict[int, dict[str, float | None]]  # None stands for a value that is
 class _Message(NamedTuple):
     losses: _Listing
     unused: set[int]  # the indices of the parameters that got no gradient
-    stale: set[int]  # the buckets that left too soon
+    stale: set[int]  # the buckets that were sent before their gradients were final
     communicated: bool  # whether the recipe called a collective
     piggyback: Any
 

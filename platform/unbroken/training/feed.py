@@ -34,7 +34,8 @@ class MicrobatchFeed:
         self._setup = setup
         self._group = group
         self._last_step, self._report_own = steps.stop, report
-        self.skipped = frozenset(step - 1 for step in setup.config.settings.skip_steps or ())
+        # These count from 0, and the setting counts from 1.
+        self.steps_to_skip = frozenset(step - 1 for step in setup.config.settings.skip_steps or ())
         self._open(steps.start)
         self.targets: list[float] = []  # of every microbatch in the step that was taken last
         self.shares: list[range] = []  # each worker's microbatches in that step
@@ -46,7 +47,7 @@ class MicrobatchFeed:
         self._left_to_search = 0 if setup.counts_targets else _SEARCHED_FOR_IGNORED_LABELS
 
     def _open(self, first: int) -> None:
-        """Only up to the next change, since a loader worker keeps its first options."""
+        """Read only up to the next stage, since loader workers keep their first options."""
         setup = self._setup
         stop = min([self._last_step, *(step for step, _ in setup.config.stages if step > first)])
         self._batches: Generator[Loaded, None, None] = setup.data.train.stream(
@@ -57,10 +58,12 @@ class MicrobatchFeed:
         )
 
     def _all_requests(self, steps: range) -> Iterator[BatchRequest]:
-        """Several steps' at a time, as each step pushes this code out of the processor's cache."""
+        """Worked out for many steps at once, which is quicker than once between every two."""
         for start in steps[::_STEPS_AT_ONCE]:
             some = range(start, min(start + _STEPS_AT_ONCE, steps.stop))
-            yield from [each for s in some if s not in self.skipped for each in self.requests(s)]
+            yield from [
+                each for s in some if s not in self.steps_to_skip for each in self.requests(s)
+            ]
 
     def reopen(self, step: int) -> None:
         """Read on from `step`, after a change of the settings or of the workers."""
@@ -151,7 +154,11 @@ class MicrobatchFeed:
     def read_ahead(self, step: int) -> None:
         """Fetch the first microbatch of the coming `step`, while the GPU is still busy."""
         # An earlier phase may have done so, and a short batch may leave this worker none.
-        if self._read_ahead or step in self.skipped or not self.cut(step)[1][self._group.rank]:
+        if (
+            self._read_ahead
+            or step in self.steps_to_skip
+            or not self.cut(step)[1][self._group.rank]
+        ):
             return
         self._group.clock.enter(Activity.FETCH)
         self._setup.recipe.step = step  # what `collate` would see after a resume

@@ -12,7 +12,7 @@ from unbroken.training.progress import StepResult
 class Observer:
     """Each phase calls these methods in the order below. None may change the step's result."""
 
-    repeats = False  # whether it calls `repeat`. The gradients then leave only after that.
+    repeats = False  # whether it calls `repeat`. If so, no gradient is sent until it has.
 
     def before_passes(self, shares: Sequence[Sequence[int]], is_first_step: bool) -> None:
         """`shares` are the microbatches that each worker will compute."""

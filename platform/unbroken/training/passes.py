@@ -104,8 +104,8 @@ class Passes:
             phase.gradients.collect(microbatch.number)
             self._buffers.after_microbatch(microbatch.number, microbatch.weight)
 
-        state.changes_in_forward |= self._model_check.after_microbatches()
-        if may_communicate or state.changes_in_forward:
+        state.is_mutated_by_forward |= self._model_check.after_microbatches()
+        if may_communicate or state.is_mutated_by_forward:
             self._catch_up(phase)
         communicated = group.recipes_collectives() != collectives
         if observer:

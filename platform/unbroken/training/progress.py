@@ -53,7 +53,7 @@ class Window:
     finite_loss_sum: float = 0.0
     finite_losses: int = 0
     grad_norm_max: float = math.nan  # of the finite ones
-    skipped: int = 0
+    skipped: int = 0  # for any cause, unlike Progress.skipped
 
     def add(self, result: StepResult) -> None:
         for name, value in result.values.items():

@@ -49,8 +49,8 @@ class State(Mapping[str, Any]):
         self.scaler = LossScaler(self.model, setup.device, setup.settings.precision == "fp16")
         self.progress = Progress()
         self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
-        self.is_midway = False  # whether this is the state of no whole step, and cannot be saved
-        self.changes_in_forward = False  # whether a forward pass has been seen to change it
+        self.is_midway = False  # from a step's first write until its end, it cannot be saved
+        self.is_mutated_by_forward = False  # as far as any pass has shown
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers.values(), self.progress)
         self._running_values = RunningValues(self.optimizers, self.schedule.keys)

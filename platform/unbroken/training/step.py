@@ -54,12 +54,18 @@ class Stepper:
         self.feed.close()
 
     def step(self, observer: Observer | None = None) -> StepResult:
-        """Advance the state by one step. Every worker gets the same result."""
+        """Advance the state by one step. Every worker gets the same result.
+
+        Training calls the two halves itself, in worker/rescue.py, so that it can repeat the second.
+        """
         self.begin()
         return self.finish(observer)
 
-    def begin(self, share: Callable[[Callable[[], Any]], Any] = operator.call) -> None:
-        """Apply the changes that are due, and call `before_step`. `share` runs its shared work."""
+    def begin(self, run_shared: Callable[[Callable[[], Any]], Any] = operator.call) -> None:
+        """Apply the changes that are due, and call `before_step`.
+
+        `run_shared` calls each piece of work that it shares among the workers.
+        """
         state, self._results = self._state, {}
         if state.setup.enter_stage(state.step):
             self.feed.reopen(state.step)
@@ -68,13 +74,13 @@ class Stepper:
             self._clear_gradients()  # or before_step would see stale ones that a resumed run lacks
             state.is_midway = True
             with state.layout.editable():
-                run_before_step(state.setup, self._group, share)
+                run_before_step(state.setup, self._group, run_shared)
         self._model_check.before_phases()
 
     def finish(self, observer: Observer | None = None) -> StepResult:
         """Run the phases and update the EMAs. After an error, a second call goes on from there."""
         state, results = self._state, self._results
-        if is_listed := state.step in self.feed.skipped:
+        if is_in_skip_steps := state.step in self.feed.steps_to_skip:
             self.feed.damaged = []
         else:
             due = [p for p in self._phases if p.is_due(state.step) and p.name not in results]
@@ -83,7 +89,7 @@ class Stepper:
                 results[phase.name] = self._run_phase(phase, microbatches, observer)
 
         state.is_midway = True
-        result = StepResult.of_phases(results) if results else self._idle(is_listed)
+        result = StepResult.of_phases(results) if results else self._idle(is_in_skip_steps)
         if state.emas and not all(each.skipped for each in results.values()):
             self._update_emas()
         state.advance(result, results)
@@ -160,10 +166,10 @@ class Stepper:
         for phase in self._phases:
             phase.gradients.begin()
 
-    def _idle(self, is_listed: bool) -> StepResult:
+    def _idle(self, is_in_skip_steps: bool) -> StepResult:
         """The result of a step in skip_steps, or with no phase that is due, or with no target."""
         lr = self._state.schedule.apply(self._phases[0].optimizers)
-        return StepResult({}, math.nan, lr, is_listed, LISTED if is_listed else "")
+        return StepResult({}, math.nan, lr, is_in_skip_steps, LISTED if is_in_skip_steps else "")
 
 
 def _clip(gradients: list[Tensor], norm: float, limit: float | None) -> None:

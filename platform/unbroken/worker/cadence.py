@@ -17,6 +17,8 @@ def _is_multiple(step: int, period: int | None) -> bool:
 
 
 class Due(NamedTuple):
+    """What follows a step."""
+
     logs: bool
     validates: bool
     ends_epoch: bool
@@ -38,7 +40,7 @@ class Cadence:
         return cls(setup.config.settings, setup.data.order, steps)
 
     def due(self, step: int) -> Due:
-        """What follows that step. Asking for many steps in a row is quicker than between them."""
+        """Worked out for many steps at once, which is quicker than once between every two."""
         if step not in self._coming:
             self._coming.clear()
             for each in range(step, step + _STEPS_AT_ONCE):

@@ -24,11 +24,11 @@ class Job:
     """What to train, and where to store it. Every worker gets the same job."""
 
     location: Location
-    launch: str  # the ticket with which the launcher owns the run directory
+    ticket: str  # with which the command owns the run directory
     recipe: RecipeReference
     values: dict[str, Any]  # every setting and option, resolved
     stop_at: int | None = None
-    changes: tuple[str, ...] = ()  # what this launch changed, for the record
+    change_notes: tuple[str, ...] = ()  # each setting that this command changed, in words
     lineage: Lineage | None = None  # where the first checkpoint comes from
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
     launched_at: float = field(default_factory=time.time)

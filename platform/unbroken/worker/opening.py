@@ -57,14 +57,16 @@ class _Opener:
     def lead(self, provenances: list[Provenance]) -> tuple[Saver, Audits]:
         run, state, group = self.run, self.state, self.group
         check_workers(provenances, self.report)
-        guard = Fence(run.folder, self.job.launch).guard
-        writer, earlier = CheckpointWriter(run.checkpoints, guard), run.last_attempt()
+        guard = Fence(run.folder, self.job.ticket).guard
+        checkpoints, earlier = CheckpointWriter(run.checkpoints, guard), run.last_attempt()
         if not earlier and (advice := saving_advice(state)):
             self.report(Info(advice))
         frozen = frozen_weights(state, run.folder, guard)
         frozen.remove_unfinished()
-        resumed = self._restore(writer, frozen, earlier)
-        attempt = _attempt(resumed, group.size, provenances[0], earlier, changes=self.job.changes)
+        resumed = self._restore(checkpoints, frozen, earlier)
+        attempt = _attempt(
+            resumed, group.size, provenances[0], earlier, changes=self.job.change_notes
+        )
         if resumed and (found := corrections_since(resumed, state)):
             note = f"from step {resumed.step + 1} on, {' and '.join(found)}"
             self.report(Info(f"The run's arithmetic changes: {note}."))
@@ -72,7 +74,7 @@ class _Opener:
         if earlier:
             lost = earlier.cost_of_restart(self.job.launched_at, attempt.elapsed_s)
             attempt = attempt.model_copy(update={"lost_s": round(lost, 3)})
-        run_writer = self._run_writer(guard, writer, frozen, resumed, attempt)
+        run_writer = self._run_writer(guard, checkpoints, frozen, resumed, attempt)
         group.gather((run_writer.attempt.number, attempt.audits))
         device = attempt.environment["device"]
         self.report(Started(state.step, state.setup.settings.max_steps, group.size, device))
@@ -81,7 +83,7 @@ class _Opener:
 
     def follow(self) -> tuple[Saver, Audits]:
         state, group = self.state, self.group
-        require_launch(self.run.folder, self.job.launch)  # so that no write recreates a moved run
+        require_launch(self.run.folder, self.job.ticket)  # so that no write recreates a moved run
         # It only ever writes a file that is named by its content, so it needs no guard.
         frozen = frozen_weights(state, self.run.folder, contextlib.nullcontext)
         checkpoint = self._read_as_told()
@@ -93,9 +95,9 @@ class _Opener:
         attempt, audits = from_rank_0
         resumed = _load(checkpoint, state) if checkpoint else None
         if state.is_sharded:
-            writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
-            self.cleanup.enter_context(writer)
-            return ShardedSaver(state, group, resumed, shard_writer=writer), audits
+            shard_writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
+            self.cleanup.enter_context(shard_writer)
+            return ShardedSaver(state, group, resumed, shard_writer=shard_writer), audits
         if group.rank < group.size - 1:
             return ReplicatedSaver(state, group, resumed), audits
         frozen.begin(checkpoint)
@@ -103,7 +105,7 @@ class _Opener:
         standby = Standby(self.run, state, frozen, resumed, attempt, take_over)
         return ReplicatedSaver(state, group, resumed, standby=standby), audits
 
-    def _recover(self, writer: CheckpointWriter) -> Checkpoint | None:
+    def _recover(self, checkpoints: CheckpointWriter) -> Checkpoint | None:
         """On rank 0: find the newest checkpoint of which every worker can read what it needs."""
 
         def propose(step: int) -> Checkpoint:
@@ -111,8 +113,8 @@ class _Opener:
             self.group.gather(step)
             return self._read_together(step)
 
-        checkpoint = writer.recover(self.report, propose)
-        self.group.gather(None)
+        checkpoint = checkpoints.recover(self.report, propose)
+        self.group.gather(None)  # which ends the others' loop in `_read_as_told`
         return checkpoint
 
     def _read_as_told(self) -> Checkpoint | None:
@@ -139,17 +141,17 @@ class _Opener:
     def _take_over(
         self, frozen: FrozenWeights, newest: Manifest | None, earlier: Attempt
     ) -> RunWriter:
-        guard = Fence(self.run.folder, self.job.launch).guard
-        writer = CheckpointWriter(self.run.checkpoints, guard)
-        writer.remove_unfinished()
+        guard = Fence(self.run.folder, self.job.ticket).guard
+        checkpoints = CheckpointWriter(self.run.checkpoints, guard)
+        checkpoints.remove_unfinished()
         attempt = _attempt(newest, 1, provenance_of(self.state.setup), earlier, is_takeover=True)
         attempt = attempt.model_copy(update=earlier.model_dump(include={"elapsed_s", "noted_at"}))
-        return self._run_writer(guard, writer, frozen, newest, attempt)
+        return self._run_writer(guard, checkpoints, frozen, newest, attempt)
 
     def _run_writer(
         self,
         guard: Guard,
-        writer: CheckpointWriter,
+        checkpoints: CheckpointWriter,
         frozen: FrozenWeights,
         resumed: Manifest | None,
         attempt: Attempt,
@@ -163,16 +165,24 @@ class _Opener:
             settings.keep_last, settings.keep_best, settings.keep_every_updates, kept
         )
         run_writer = RunWriter(
-            self.run, guard, writer, retention, frozen, self.state, resumed, attempt, self.report
+            self.run,
+            guard,
+            checkpoints,
+            retention,
+            frozen,
+            self.state,
+            resumed,
+            attempt,
+            self.report,
         )
         return self.cleanup.enter_context(run_writer)
 
     def _restore(
-        self, writer: CheckpointWriter, frozen: FrozenWeights, earlier: Attempt
+        self, checkpoints: CheckpointWriter, frozen: FrozenWeights, earlier: Attempt
     ) -> Manifest | None:
         """Load the newest whole checkpoint into the state. After --init-from, make the first."""
         state, report = self.state, self.report
-        checkpoint = self._recover(writer)
+        checkpoint = self._recover(checkpoints)
         if not checkpoint and earlier:
             if earlier.checkpoint is not None:
                 raise UnbrokenError(
@@ -182,8 +192,10 @@ class _Opener:
                 )
             report(Info("The run has no checkpoint yet, so it starts again from step 0."))
         if not checkpoint and self.job.lineage:
-            commit_first_checkpoint(self.job.lineage, state, self.group, writer, frozen, report)
-            checkpoint = self._recover(writer)  # read it back, as a resume will
+            commit_first_checkpoint(
+                self.job.lineage, state, self.group, checkpoints, frozen, report
+            )
+            checkpoint = self._recover(checkpoints)  # read it back, as a resume will
         if checkpoint:
             check_checkpoint(checkpoint.manifest, state.setup, report)
             _load(checkpoint, state)

@@ -45,7 +45,7 @@ class Rescue:
         state, clock = self._state, self._group.clock
         clock.is_interrupted = False
         clock.enter(Activity.SAVE)
-        is_whole = not (state.is_midway or state.changes_in_forward or self._may_hold_rubbish())
+        is_whole = not (state.is_midway or state.is_mutated_by_forward or self._may_hold_rubbish())
         may_save = is_whole and state.step > 0 and not has_diverged
         status, reason = ("stopped", stop.reason) if stop else ("failed", cause)
         try:
@@ -69,7 +69,7 @@ class Rescue:
     def _may_finish_alone(self) -> bool:
         reading, microbatches = self._group.clock.read(), self._state.setup.settings.microbatches
         seconds = reading.microbatch_seconds / max(reading.microbatches, 1) * microbatches
-        is_possible = not (self._recipe_needs_others() or self._state.changes_in_forward)
+        is_possible = not (self._recipe_needs_others() or self._state.is_mutated_by_forward)
         return is_possible and seconds < _ALONE_SECONDS and self._saver.can_save_alone()
 
     def _recipe_needs_others(self) -> bool:

@@ -20,7 +20,7 @@ from unbroken.run.attempts import Attempt, AttemptWriter
 from unbroken.run.log_writer import LogWriter
 from unbroken.run.run import RunReader
 from unbroken.settings.schema import Settings
-from unbroken.training.details import checkpoint_details, checkpoint_news
+from unbroken.training.details import changing_details, checkpoint_details
 from unbroken.training.state import State
 from unbroken.worker.cadence import Cadence
 
@@ -32,6 +32,11 @@ _LOST_WORKER_SECONDS, _FAILURE_SECONDS = 0.5, 60.0
 def snapshot_of(parts: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     names = [*map(weights_part, snapshot_emas(settings)), "recipe"]
     return {name: parts[name] for name in names if name in parts}
+
+
+def latest_save(resumed: Manifest | None) -> tuple[int, bool]:
+    """Its step, and whether that step had been logged by then. Later saves compare as greater."""
+    return (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
 
 
 class Stopwatch:
@@ -65,11 +70,10 @@ class RunWriter:
         report: EventSink,
     ) -> None:
         self._state, self._settings = state, state.setup.settings
-        self._writer, self._frozen, self._report = writer, frozen, report
+        self._checkpoints, self._frozen, self._report = writer, frozen, report
         self._cadence = Cadence.of(state.setup)
         self.attempt = AttemptWriter(run.folder, guard, attempt)
-        # The latest save's step, and whether that was logged by then.
-        self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
+        self._saved = latest_save(resumed)
         self.logged_until = self._saved[0] if self._saved[1] else self._saved[0] - 1
         number, write_timing = self.attempt.number, self.attempt.write_timing_if_due
         self.log = LogWriter(run.folder, guard, report, number, self.logged_until, write_timing)
@@ -87,7 +91,9 @@ class RunWriter:
         self._joint: JointSave | None = None  # the latest save, if the run is sharded
         self._resumed_step, self._has_lost_a_worker = self._saved[0], False
         self.unchanged_frozen = frozen.unchanged
-        self._details = checkpoint_details(state, False, 0.0, {})  # most of it never changes
+        self._details_template = checkpoint_details(
+            state, is_logged=False, elapsed_s=0.0, metrics={}
+        )
 
     def check(self) -> None:
         """Raise what went wrong in the background."""
@@ -102,15 +108,15 @@ class RunWriter:
             and not self._background.busy
         )
 
-    def make_room(self) -> Stored:
+    def end_previous_save(self) -> Stored:
         """Wait for the save that is under way. Another must follow."""
-        self._background.make_room()
+        self._background.end_previous_save()
         return Stored(self._background.committed, self._frozen.record)
 
     def save(self, metrics: Mapping[str, float], is_logged: bool) -> None:
         state = self._state
-        news = checkpoint_news(state, is_logged, self.elapsed(), metrics)
-        self.store(state.step, self._frozen.left_out_of(state.state_dict()), news)
+        changing = changing_details(state, is_logged, self.elapsed(), metrics)
+        self.start_save(state.step, self._frozen.left_out_of(state.state_dict()), changing)
 
     def note_shards(self, all_are_written: bool) -> None:
         """Every worker has ended its part in the latest joint save."""
@@ -124,22 +130,24 @@ class RunWriter:
         if self._joint:
             self._joint.give_up_after(_LOST_WORKER_SECONDS)
 
-    def store(
+    def start_save(
         self,
         step: int,
         parts: Mapping[str, Any],
-        news: Mapping[str, Any],
+        changing: Mapping[str, Any],
         joint: JointSave | None = None,
     ) -> None:
         """Copy `parts` and return. A `joint` save is committed with the other workers' shards."""
-        if (step, news["observed"]) <= self._saved:
+        if (step, changing["observed"]) <= self._saved:
             return
-        self._background.make_room()
+        self._background.end_previous_save()
         self._joint = joint
-        self._has_validated = self._has_validated or bool(news["metrics"])
-        commit = functools.partial(self._commit, step, self._details.model_copy(update=news))
+        self._has_validated = self._has_validated or bool(changing["metrics"])
+        commit = functools.partial(
+            self._commit, step, self._details_template.model_copy(update=changing)
+        )
         self._background.start(step, parts, commit, functools.partial(self._tidy, step))
-        self._saved, self._saved_at = (step, news["observed"]), time.monotonic()
+        self._saved, self._saved_at = (step, changing["observed"]), time.monotonic()
 
     def _commit(self, step: int, details: Details, parts: Mapping[str, Any]) -> None:
         """On the background thread. A resume skips this step, so its logs and snapshot go first."""
@@ -150,12 +158,12 @@ class RunWriter:
         if self._cadence.snapshots(step):
             snapshot = snapshot_of(parts, self._settings)
             self._snapshots.commit(step, snapshot, frozen=frozen, joint=self._joint)
-        self._writer.commit(step, parts, *self._scored(details), frozen, self._joint)
+        self._checkpoints.commit(step, parts, *self._scored(details), frozen, self._joint)
 
     def _tidy(self, step: int) -> None:
         """On the background thread, whether or not the commit has succeeded."""
         if self._joint:
-            for writer in [self._writer] + [self._snapshots] * self._cadence.snapshots(step):
+            for writer in [self._checkpoints] + [self._snapshots] * self._cadence.snapshots(step):
                 with contextlib.suppress(OSError):  # the next start removes what is left
                     writer.tidy(step, self._joint)
         self._background.prune_if_committed(step)
@@ -185,7 +193,7 @@ class RunWriter:
             self._joint.give_up_after(_FAILURE_SECONDS)
 
         def record_failure() -> None:
-            steps = self._writer.manifests()
+            steps = self._checkpoints.manifests()
             newest = {"checkpoint": max(steps)} if steps else {}
             reason = type(error).__name__
             self.attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
@@ -204,7 +212,7 @@ class RunWriter:
         This waits for a validation to show that the new metric exists. A former best with no
         comparable score is never pruned.
         """
-        manifests = self._writer.manifests()
+        manifests = self._checkpoints.manifests()
         best = best_first(manifests.values())[: self._settings.keep_best or 0]
         for step, manifest in manifests.items():
             score, details = self._scored(manifest.run_details)
@@ -216,7 +224,7 @@ class RunWriter:
                     Info(f"Step {step} was best by another measure, and is kept for good.")
                 )
             if score != manifest.score:
-                self._writer.commit(step, {}, score, details)
+                self._checkpoints.commit(step, {}, score, details)
         self._scores_are_current = True
 
     def _is_comparable(self, details: Details) -> bool:
@@ -224,6 +232,6 @@ class RunWriter:
         if details.score_metric in (None, *DEFAULT_RANKING):
             return True
         # Other metrics depend on the eval settings, and on the options that steer the sampler.
-        values, options = self._details.settings, type(self._state.setup.config.options)
+        values, options = self._details_template.settings, type(self._state.setup.config.options)
         keys = (key for key in values if key.startswith("eval_") or key in options.model_fields)
         return all(details.settings.get(key, values[key]) == values[key] for key in keys)

@@ -19,9 +19,9 @@ from unbroken.monitoring.events import EventSink, Info, Outcome
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.log_format import Row
 from unbroken.samples import Samples
-from unbroken.training.details import checkpoint_news
+from unbroken.training.details import changing_details
 from unbroken.training.state import State
-from unbroken.worker.run_writer import RunWriter
+from unbroken.worker.run_writer import RunWriter, latest_save
 from unbroken.worker.shard_writer import ShardWriter
 from unbroken.worker.standby import Standby
 
@@ -31,9 +31,8 @@ class Saver(ABC):
         self, state: State, group: WorkerGroup, resumed: Manifest | None, writer: RunWriter | None
     ) -> None:
         self._state, self._group, self.writer = state, group, writer
-        self._log: RunWriter | Standby | None = writer
-        # The latest save's step, and whether that step had been logged by then.
-        self._saved = (resumed.step, resumed.run_details.observed) if resumed else (-1, True)
+        self._writer_or_standby: RunWriter | Standby | None = writer
+        self._saved = latest_save(resumed)
         self._logged_step = self._saved[0] if self._saved[1] else -1
         self._metrics: Mapping[str, float] = {}  # of that step, if it was validated
 
@@ -43,18 +42,19 @@ class Saver(ABC):
         return self._logged_step == self._state.step
 
     def is_saved(self, is_logged: bool) -> bool:
+        """A step that was saved before it was logged is saved again, which rewrites a manifest."""
         return (self._state.step, is_logged) <= self._saved
 
     def note_logged(self, metrics: Mapping[str, float]) -> None:
         self._logged_step, self._metrics = self._state.step, metrics
 
     def record(self, row: Row) -> None:
-        if self._log:
-            self._log.record(row | {"elapsed_s": self._log.elapsed()})
+        if self._writer_or_standby:
+            self._writer_or_standby.record(row | {"elapsed_s": self._writer_or_standby.elapsed()})
 
     def record_preview(self, samples: Samples) -> None:
-        if self._log:
-            self._log.record_preview(self._state.step, samples)
+        if self._writer_or_standby:
+            self._writer_or_standby.record_preview(self._state.step, samples)
 
     def check(self) -> None:
         """Raise what went wrong in the background."""
@@ -75,7 +75,9 @@ class Saver(ABC):
         if self.writer:
             self.writer.close(outcome.status, outcome.step, outcome.reason)
         # The standby stays until then, in case rank 0 is lost in its last save.
-        with contextlib.suppress(*([] if isinstance(self._log, Standby) else [WorkerLostError])):
+        with contextlib.suppress(
+            *([] if isinstance(self._writer_or_standby, Standby) else [WorkerLostError])
+        ):
             self._group.gather(None)
 
     @abstractmethod
@@ -103,14 +105,15 @@ class ReplicatedSaver(Saver):
         standby: Standby | None = None,
     ) -> None:
         super().__init__(state, group, resumed, writer)
-        self._standby, self._log = standby, writer or standby
+        self._standby, self._writer_or_standby = standby, writer or standby
 
     def _save(self, metrics: Mapping[str, float], is_logged: bool) -> None:
-        stored = self._group.gather(self.writer and self.writer.make_room())[0]
+        # Rank 0 ends its previous save, and tells the standby what is durable.
+        stored = self._group.gather(self.writer and self.writer.end_previous_save())[0]
         if self._standby and stored:
             self._standby.forget(stored)
-        if self._log:
-            self._log.save(metrics, is_logged)
+        if self._writer_or_standby:
+            self._writer_or_standby.save(metrics, is_logged)
 
     def save_after_error(self) -> None:
         if self.writer:
@@ -165,8 +168,8 @@ class ShardedSaver(Saver):
         joint = JointSave(token, group.rank, group.size)
         parts = without_weights(state.own_parts(), frozen)
         if writer:
-            news = checkpoint_news(state, is_logged, writer.elapsed(), metrics)
-            writer.store(state.step, parts, news, joint)
+            changing = changing_details(state, is_logged, writer.elapsed(), metrics)
+            writer.start_save(state.step, parts, changing, joint)
         elif self._shard_writer:
             self._shard_writer.save(state.step, parts, joint)
 

@@ -45,7 +45,7 @@ class ShardWriter:
 
     def finish(self, is_last: bool) -> bool:
         """Wait for the latest save, and say whether it is written. Only the last one has to be."""
-        (self._background.wait if is_last else self._background.make_room)()
+        (self._background.wait if is_last else self._background.end_previous_save)()
         return self._background.committed == self._latest
 
     def __enter__(self) -> Self:

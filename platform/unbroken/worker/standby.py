@@ -15,7 +15,7 @@ from unbroken.run.attempts import Attempt, attempt_numbers
 from unbroken.run.log_format import Row
 from unbroken.run.run import RunReader
 from unbroken.samples import Samples
-from unbroken.training.details import checkpoint_news
+from unbroken.training.details import changing_details
 from unbroken.training.state import State
 from unbroken.worker.run_writer import RunWriter, Stopwatch, Stored
 
@@ -58,8 +58,8 @@ class Standby:
 
     def save(self, metrics: Mapping[str, float], is_logged: bool) -> None:
         parts = self._staging.copy(self._frozen.left_out_of(self._state.state_dict()))
-        news = checkpoint_news(self._state, is_logged, self.elapsed(), metrics)
-        self._last_save = self._state.step, parts, news
+        changing = changing_details(self._state, is_logged, self.elapsed(), metrics)
+        self._last_save = self._state.step, parts, changing
 
     def take_over(self) -> RunWriter | None:
         """A RunWriter that has stored the backlog, or None if there is no need for one."""
@@ -80,6 +80,6 @@ class Standby:
             else:
                 writer.record_preview(step, entry)
         if self._last_save:
-            writer.store(*self._last_save)
+            writer.start_save(*self._last_save)
         writer.elapsed = self.elapsed
         return writer

@@ -45,7 +45,7 @@ def run_job(job: Job, worker: Worker) -> Outcome:
         except Mismatch:
             worker.clock.restart()
         except SupersededError:
-            if not is_launch_current(RunReader(job.location).folder, job.launch):
+            if not is_launch_current(RunReader(job.location).folder, job.ticket):
                 raise
             raise WorkerLostError("Another worker has taken over the run's writing.") from None
         release_memory()
@@ -54,7 +54,7 @@ def run_job(job: Job, worker: Worker) -> Outcome:
 def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
     run, report = RunReader(job.location), worker.report
     report_once = ignore if worker.rank else report  # for what every worker would say
-    require_launch(run.folder, job.launch)
+    require_launch(run.folder, job.ticket)
     recipe_type = job.recipe.load()
     config = resolve(recipe_type.Options, {}, job.values)
     settings = config.settings
@@ -70,6 +70,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         observer = worker.observe(state) if worker.observe else None
 
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
+        # Only after the restore: it keeps the optimizers' groups, which loading replaces.
         stepper = cleanup.enter_context(contextlib.closing(Stepper(state, group, last, report)))
         first = job.lineage.first_step if job.lineage else 0
         check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]

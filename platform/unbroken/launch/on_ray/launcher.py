@@ -61,7 +61,7 @@ class RayLauncher:
                     "The workers of one run cannot share a GPU: NCCL does not allow it."
                 )
             run, trainer = RunReader(job.location), self._trainer
-            with stall_notice(run.folder, job.launch) as publish:
+            with stall_notice(run.folder, job.ticket) as publish:
                 supervisor = Supervisor(settings.hang_timeout, report, publish)
                 while True:  # a run starts again without a node that is preempted or faulty
                     placement = place_workers(run, workers, resources, report)

@@ -122,7 +122,7 @@ class BackgroundTrainer:
             ),
             run_config=config.RunConfig(
                 # Ray Train's own folder is new for each launch. A resume needs nothing from it.
-                name=f"unbroken-{job.recipe.name}-{job.launch}",
+                name=f"unbroken-{job.recipe.name}-{job.ticket}",
                 storage_path=ray_storage,
                 failure_config=config.FailureConfig(max_failures=max_failures),
                 checkpoint_config=config.CheckpointConfig(num_to_keep=_POINTERS_KEPT),

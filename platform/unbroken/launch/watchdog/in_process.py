@@ -35,7 +35,7 @@ def run_watched(
 ) -> Outcome:
     """After a hang, start again in this process, as Ray would restart a group."""
     run = RunReader(job.location)
-    with _bounded_stop(stop_flag) as on_poll, stall_notice(run.folder, job.launch) as publish:
+    with _bounded_stop(stop_flag) as on_poll, stall_notice(run.folder, job.ticket) as publish:
         monitor = StallMonitor(hang_timeout, worker.report, publish)
         for failures in itertools.count(1):
             watchdog = _Watchdog(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from unbroken import torch_private
 from unbroken.errors import InputError
+from unbroken.parallel.background import on_stream
 from unbroken.parallel.gathered_sum import GatheredSum
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.block_weights import padded_numel
@@ -43,8 +44,8 @@ class RowSums:
         self._unsplit_sum = GatheredSum(self._unsplit, group)
         self._requests = Requests(group, self._serve, fsdp.trimmer)
         self.serving = self._requests.serving
-        self._streams: Any = torch.get_device_module(group.device)
-        self._stream = self._streams.Stream()
+        # A worker may serve a request from any of FSDP2's streams, but the sums need just one.
+        self._stream = torch.get_device_module(group.device).Stream()
         self._counts = True
         self.stale: set[int] = set()  # a gradient that comes late is sent by itself
         self.begin()
@@ -100,7 +101,7 @@ class RowSums:
 
     def finish(self, unused: Collection[int], stale: Collection[int] = ()) -> list[Tensor]:
         totals: dict[int, Tensor] = {}
-        with self._on_own_stream():
+        with on_stream(self._stream, self._group.device):
             for bucket, time in sorted(self._trees):
                 total = self._trees.pop((bucket, time)).total()
                 totals[bucket] = totals[bucket].add_(total) if bucket in totals else total
@@ -151,7 +152,7 @@ class RowSums:
             block = self._fsdp.units[request.block].block
             self._group.all_gather_rows(block.packed(rank, size) if own is None else own)
         elif senders:
-            with self._on_own_stream():
+            with on_stream(self._stream, self._group.device):
                 rows = self._scatter(self._buckets[request.block], senders, own)
                 first_of_round = min(senders.values()) // size * size
                 self._trees[request.block, request.time].push(rows, first_of_round)
@@ -169,12 +170,3 @@ class RowSums:
         dtype, length = next(iter(widths)).dtype, size * sum(widths.values())
         like = mine[0] if mine else torch.empty(length, dtype=dtype, device=self._group.device)
         return self._group.scatter_sums(owned, mine, like)
-
-    @contextlib.contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        """A worker may serve a request from any of FSDP2's streams, but the sums need just one."""
-        outer = self._streams.current_stream()
-        self._stream.wait_stream(outer)
-        with self._streams.stream(self._stream):
-            yield
-        outer.wait_stream(self._stream)

@@ -53,7 +53,7 @@ class MicrobatchAudit(Observer):
         self._after_each: list[Checksums] = []
         # A forward pass may change its inputs, and the repeat must neither see nor redo that.
         # A copy of the weights takes much memory, so it is made only where they may change.
-        may_change_weights = is_first_step or self._state.changes_in_forward
+        may_change_weights = is_first_step or self._state.is_mutated_by_forward
         self._restorable = self._inputs.names(with_weights=may_change_weights)
         self._originals = self._inputs.copy(self._restorable) if self._repeats else {}
 
@@ -83,7 +83,7 @@ class MicrobatchAudit(Observer):
         changed = self._changes().keys()
         everyone = self._group.gather((communicated, bool(changed), changed <= self._restorable))
         have_communicated, have_changed, can_restore = zip(*everyone, strict=True)
-        self._state.changes_in_forward |= any(have_changed)
+        self._state.is_mutated_by_forward |= any(have_changed)
         if any(have_communicated):
             return  # nobody would answer the repeat's collective
         if self._repeats and all(can_restore):
