@@ -18,12 +18,16 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 before=$(unbroken status "$run_dir" --json 2>/dev/null)
 
 # One torchrun on each node. It would kill its workers 30 s after a signal, which may be too soon
-# for a save. So it ignores SLURM's signals, and the shell passes them to the workers.
+# for a save. So it ignores SLURM's signals, and the shell passes them to the workers. It keeps
+# doing so, since a worker that is still starting does not listen yet.
 on_each_node='
     (trap "" USR1 TERM; exec torchrun --signals-to-handle=SIGHUP --node-rank="$SLURM_NODEID" "$@") &
     agent=$!
-    for signal in USR1 TERM; do trap "kill -$signal \$(pgrep -P $agent)" $signal; done
-    while kill -0 $agent 2>/dev/null; do wait $agent; done  # a signal ends a wait early
+    for signal in USR1 TERM; do trap "received=$signal" $signal; done
+    while kill -0 $agent 2>/dev/null; do
+        [[ $received ]] && kill -$received $(pgrep -P $agent) 2>/dev/null
+        sleep 2
+    done
     wait $agent
 '
 

@@ -93,6 +93,7 @@ def plain_call(layer: nn.Module) -> Callable[..., Any]:
 # Modules and their state dicts.
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # dicts in a layer's vars()
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # too
 
 
 def non_persistent_buffers(layer: nn.Module) -> set[str]:

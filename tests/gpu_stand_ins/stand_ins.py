@@ -11,6 +11,7 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.worker import training_function
 
 aten = torch.ops.aten
+READS = (aten._local_scalar_dense, aten.nonzero, aten.equal)
 
 
 class GpuGroup(WorkerGroup):
@@ -37,7 +38,7 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if operator.overloadpacket in (aten._local_scalar_dense, aten.nonzero, aten.equal):
+        if operator.overloadpacket in READS:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         for tensor in _tensors((args, kwargs)):  # BatchNorm writes without declaring it
             if tensor.untyped_storage().data_ptr() not in self._made:
@@ -74,10 +75,22 @@ class Graph(TorchDispatchMode):
         return None
 
 
+class ReadsRefused(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket in READS:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        return operator(*args, **kwargs or {})
+
+    def switch(self, mode):
+        self.__enter__() if mode == "error" else self.__exit__(None, None, None)
+
+
 def use_graphs(patch=setattr):
     patch(training_function, "WorkerGroup", GpuGroup)
     patch(torch.cuda, "CUDAGraph", Graph)
     patch(torch.cuda, "graph", Graph.capturing)
+    patch(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    patch(torch.cuda, "set_sync_debug_mode", ReadsRefused().switch)
     patch(Graph, "replays", 0)
 
 
@@ -95,7 +108,7 @@ class Waits(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result, given = operator(*args, **kwargs or {}), _tensors((args, kwargs))
-        if operator.overloadpacket in (aten._local_scalar_dense, aten.nonzero, aten.equal):
+        if operator.overloadpacket in READS:
             self.read(given[0])
         elif any(map(self._is_on_gpu, given)) and not operator.is_view:
             is_writing = operator._schema.is_mutable or operator.namespace == "c10d"

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.data import Subset, TensorDataset
 
 import unbroken
@@ -96,6 +97,60 @@ class ReplacesAWeight(Noisy):
             model[0].weight.data = model[0].weight.data / 2
 
 
+class Epochs(Noisy):
+    def before_step(self, model):
+        self.weight = 1 + self.step // 5
+
+    def factor(self):
+        return self.weight
+
+
+class Helper:
+    weight = 1
+
+    def loss(self, model, batch):
+        return model(batch[0]).square().mean() * self.weight
+
+
+class Hidden(Noisy):
+    """In step 6, a number changes in one of the places that are no attribute of its own."""
+
+    class Options(Noisy.Options):
+        place: str
+
+    table = {"weight": 1}
+
+    def build_phases(self, model):
+        weight, self.array, self.helper = 1, np.ones(1), Helper()
+        self.table["weight"] = 1
+        hooks = []
+
+        def loss(model, batch):
+            return self.loss(model, batch)["loss"] * weight * self.table["weight"] * self.array[0]
+
+        def change():
+            nonlocal weight
+            match self.options.place:
+                case "class":
+                    self.table["weight"] = 2
+                case "array":
+                    self.array[0] = 2
+                case "hook" if not hooks:
+                    hooks.append(model[0].register_forward_pre_hook(lambda _, x: x[0].tanh()))
+                case "helper":
+                    self.helper.weight = 2
+                case "cell":
+                    weight = 2
+
+        self.change = change
+        own = self.helper.loss if self.options.place == "helper" else loss
+        return {"only": unbroken.Phase(own, self.build_optimizer(model))}
+
+    def before_step(self, model):
+        if self.step >= 5:
+            self.change()
+
+
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
@@ -108,7 +163,12 @@ class ReplacesAWeight(Noisy):
         (AnnealedInPlace, {}),
         (InStages, {}),
         (ReplacesAWeight, {}),
-        *((name, SHORT | SMALL[name] | {"max_steps": 9}) for name in ("edm", "flow", "gan")),
+        (Epochs, {"microbatches": 1, "max_steps": 32, "batch_size": 10}),
+        *(
+            (Hidden, {"place": p, "drop_last": True})
+            for p in ["class", "array", "hook", "helper", "cell"]
+        ),
+        *((name, SHORT | SMALL[name] | {"max_steps": 12}) for name in ("edm", "flow", "gan")),
     ],
 )
 def test_replays_have_the_bits_of_eager_code(recipe, settings):
@@ -164,10 +224,10 @@ REFUSED = {
     "draws from np.random": with_factor(lambda _: np.random.rand()),
     "draws from self.own": with_factor(lambda s: s.own.random(), own=np.random.default_rng(0)),
     "reads self.step": with_factor(lambda self: 1 + (self.step > 1000)),
-    "uses self.weight, which changes in each step": with_factor(
+    "uses self.weight, which keeps changing": with_factor(
         lambda self: self.weight, lambda self, _: setattr(self, "weight", torch.rand(())), weight=1
     ),
-    "uses self.table['beta'], which changes in each step": with_factor(
+    "uses self.table['beta'], which keeps changing": with_factor(
         lambda self: self.table["beta"],
         lambda self, _: self.table.update(beta=self.step / 10),
         table={"beta": 0},
@@ -192,6 +252,16 @@ def test_an_audit_finds_what_only_a_global_variable_holds(monkeypatch):
     with pytest.raises(unbroken.InputError, match="The steps after 1 may be wrong"):
         train("run", recipe, cuda_graph=True, drop_last=True)
     assert RunReader("run").last_attempt().audits.exact is False
+
+
+def test_a_failed_capture_is_refused():
+    def factor(_):
+        if isinstance(_get_current_dispatch_mode(), Graph):
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        return 1
+
+    with pytest.raises(unbroken.InputError, match=r"(?s)not permitted.*whose capture has failed"):
+        train("run", with_factor(factor), cuda_graph=True)
 
 
 def test_a_split_model_is_refused():

@@ -1,6 +1,9 @@
 """A phase makes the host wait for its GPU once, also on several workers and when sharded."""
 
 import contextlib
+import os
+import threading
+import time
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 
 import unbroken
 from tests.gpu_stand_ins.stand_ins import GpuGroup, Waits
-from tests.support.processes import run_on_gloo
+from tests.support.processes import gloo_group, run_on_gloo
 from unbroken.determinism.numerics import numerics
 from unbroken.recipes.setup import Setup
 from unbroken.settings.config import resolve
@@ -84,3 +87,19 @@ def connect():
 
 def test_the_gradients_group_has_communicated_before_any_data_is_loaded():
     run_on_gloo(2, connect)
+
+
+def wait_for_a_vanished_node():
+    group = GpuGroup(dist.get_rank(), 2, CPU)
+    group.connect("node")
+    if group.rank:
+        time.sleep(600)  # with its sockets open
+    threading.Timer(0.6, setattr, (group.clock, "is_cut_off", True)).start()
+    with pytest.raises(unbroken.UnbrokenError, match="Lost contact"):
+        group.gather(None)
+    os._exit(0)
+
+
+def test_the_abort_of_nccl_also_ends_a_wait_for_the_other_hosts():
+    with gloo_group(2, wait_for_a_vanished_node) as (survivor, _):
+        assert survivor.wait(60) == 0, survivor.output

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 import torch
+import yaml
 from pydantic.fields import FieldInfo
 
 import unbroken
@@ -92,6 +93,21 @@ def test_a_run_whose_arithmetic_has_changed_opens_whole_and_goes_on(name, releas
     if name in NEW_KERNELS:  # only the rounding may differ, and not what the weights mean
         ours, theirs = (log(run, "validation")[-1]["val_loss"] for run in (one, f"{name}/whole"))
         assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@among_its_runs
+@each_of(RUNS, lambda name: name in ("image-folder", "parquet-pattern"))
+def test_its_command_its_config_and_its_fork_keep_the_former_defaults(name, release, tmp_path):
+    recipe, settings = release.runs[name]
+    repeated = shutil.copytree(f"{name}/begun", tmp_path / "repeated")
+    train(repeated, recipe, **settings)
+    stored = yaml.safe_load(Path(name, "whole/config.yaml").read_text())
+    train(tmp_path / "again", recipe, **stored)
+    flags = {"init_from": f"{name}/begun", "keep_progress": True, "local": True}
+    unbroken.train(recipe, settings, run_dir=tmp_path / "fork", **flags)
+    for run in (repeated, tmp_path / "again", tmp_path / "fork"):
+        assert values(run) == values(f"{name}/whole")
+        assert RunReader(run).record.settings["precision"] == "fp32"
 
 
 @among_its_runs

@@ -45,6 +45,7 @@ from unbroken.storage.location import Location, LocationLike
 from unbroken.wording import counted, listed
 
 # Begins the file names of a single data set. It names no split, so `out` may be called train.
+_FORMER_HOLD_OUT = " If unbroken 0.2 made them from images, try load_images(..., data_rules=1)."
 _ONE_SET = "part"
 _MOST_SHARD_BYTES = 2**27
 _LEAST_SHARDS = 64  # where there are as many batches, so that many workers can help
@@ -78,7 +79,7 @@ def precompute(
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     options = LaunchOptions(parse_workers(workers), local, address=address, hardware=hardware)
     given = {"batch_size": batch_size, "seed": seed, "loader_workers": loader_workers}
-    settings = resolve(Options, {}, given).settings
+    settings = resolve(Options, {"precision": "fp32"}, given).settings
     if not callable(function):
         raise InputError(f"precompute takes a function of a batch, not {function!r:.60}.")
     is_pair = isinstance(dataset, tuple) and len(dataset) == 2
@@ -204,7 +205,10 @@ def _agreed(
         ),
     ):
         if read(stored) != read(planned):
-            raise InputError(f"The shards in {folder} were made with {what}. Give a new folder.")
+            hint = _FORMER_HOLD_OUT if what == "other data" else ""
+            raise InputError(
+                f"The shards in {folder} were made with {what}. Give a new folder.{hint}"
+            )
     return stored
 
 

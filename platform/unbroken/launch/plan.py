@@ -10,7 +10,7 @@ from typing import Any
 
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.metrics import is_out_of_patience
-from unbroken.datasets.rules import FIRST_VERSION, NEWEST_VERSION
+from unbroken.datasets.rules import NEWEST_VERSION
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
@@ -27,6 +27,7 @@ from unbroken.launch.resuming import (
     refuse_change_from_zero,
     split_given,
 )
+from unbroken.migrations.defaults import are_stored_settings, former_defaults_in
 from unbroken.monitoring.events import EventSink, ignore
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.prompts import check_preview_prompts
@@ -61,7 +62,7 @@ class Plan:
     planned_changes: Entries | None = None  # the entries of `changes` that --change did not add
     last_change: str | None = None
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
-    is_given_data_rules: bool = False  # or else a fork with --keep-progress takes its source's
+    chosen: frozenset[str] = frozenset()  # the keys that the user or the recipe gave a value
 
     def __post_init__(self) -> None:
         check_counts(self.config.settings, self.record.settings if self.record else {})
@@ -91,11 +92,13 @@ def plan_train(
         for_new_run = min(workers or 1, config.settings.batch_size)
         count = record.settings["microbatches"] if record else for_new_run
         config = resolve(recipe_type.Options, config.values(), {"microbatches": count})
-    rules = config.key("data_rules")
-    if not (is_given_rules := rules in given | dict(recipe_type.defaults)):
-        config = _with_data_rules(config, record.settings if record else {rules: NEWEST_VERSION})
+    chosen = frozenset({*given, *recipe_type.defaults})
+    config = _with_defaults(config, {config.key("data_rules"): NEWEST_VERSION}, chosen)
+    if record or are_stored_settings(given):
+        former = former_defaults_in(record.settings if record else given, config.key)
+        config = _with_defaults(config, former, chosen)
     if not (folder and record):
-        return Plan(folder, recipe, config, is_given_data_rules=is_given_rules)
+        return Plan(folder, recipe, config, chosen=chosen)
 
     stored = RecipeReference(**record.recipe)
     if stored.class_name != recipe.class_name:
@@ -115,9 +118,9 @@ def plan_train(
     return _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
 
 
-def _with_data_rules(config: Config, stored: Mapping[str, Any]) -> Config:
-    key = config.key("data_rules")
-    return resolve(type(config.options), config.values(), {key: stored.get(key, FIRST_VERSION)})
+def _with_defaults(config: Config, defaults: Mapping[str, Any], chosen: frozenset[str]) -> Config:
+    left = {key: value for key, value in defaults.items() if key not in chosen}
+    return resolve(type(config.options), config.values(), left) if left else config
 
 
 def _added_by_resumes(
@@ -298,8 +301,11 @@ def with_lineage(
         source = init.open(report)
         lineage = Lineage.of(init, source)
         details = source.native.manifest.details if source.native else None
-        if details and init.keep_progress and not plan.is_given_data_rules:
-            plan = dataclasses.replace(plan, config=_with_data_rules(plan.config, details.settings))
+        if details and init.keep_progress:
+            former = former_defaults_in(details.settings, plan.config.key)
+            plan = dataclasses.replace(
+                plan, config=_with_defaults(plan.config, former, plan.chosen)
+            )
     else:
         return plan
 

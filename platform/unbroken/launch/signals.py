@@ -22,7 +22,7 @@ class StopFlag:
     def __init__(self, seconds: float | None = None) -> None:
         self._deadline = None if seconds is None else time.monotonic() + seconds
         self._stop: Stop | None = None
-        self._interrupts = 0
+        self._announced: set[int] = set()
         self.is_listening = False
 
     def __call__(self) -> Stop | None:
@@ -56,10 +56,12 @@ class StopFlag:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _announce_signal(self, number: int, _: FrameType | None) -> None:
-        self._interrupts += number == signal.SIGINT
-        if self._interrupts > 1:
+        if number == signal.SIGINT and number in self._announced:
             os._exit(128 + signal.SIGINT)
         self.on_signal(number)
+        if number in self._announced:  # a job script may send it over and over
+            return
+        self._announced.add(number)
         again = " Ctrl-C again exits at once, unsaved." if number == signal.SIGINT else ""
         # Bypass sys.stderr: the signal may have interrupted code that holds its lock.
         with contextlib.suppress(OSError):

@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from unbroken.migrations.defaults import former_defaults_in
 from unbroken.settings.text import parse_mapping
 
 # 0.1 had none of these keys of a space, and 0.2 left out those that were not set.
 _UNSET: dict[str, Any] = {"paired": []}
 _UNSET |= dict.fromkeys(("search_lag", "pbt", "population", "init_from"))
-# The defaults of 0.1 and 0.2 that have changed since, or that they had without a setting.
-_FORMER_DEFAULTS = {"precision": "fp32", "data_rules": 1}
 _TRIAL_KEYS = {"number", "values", "status", "step", "metrics", "rungs", "error"}
 
 
@@ -20,10 +19,6 @@ def upgrade_sweep_record(stored: dict[str, Any]) -> dict[str, Any]:
         stored = {"release": "0.1.0", "first_rung": _first_rung(identity), "lineage": None} | stored
     settings = {key.removeprefix("settings."): value for key, value in identity.items()}
     return {"kept_defaults": former_defaults_in(settings)} | stored | {"identity": identity}
-
-
-def former_defaults_in(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: old for key, old in _FORMER_DEFAULTS.items() if settings.get(key, old) == old}
 
 
 def _first_rung(identity: Mapping[str, Any]) -> int | None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from unbroken.parallel.tree_exchange import Owned, TreeExchange, all_gather_sing
 T = TypeVar("T")
 
 _LENGTH_BYTES = 8  # a packed message starts with its length
+_POLL = timedelta(seconds=0.25)
 _GRADIENTS = "unbroken_gradients"  # describes the process group that only gradients use
 _HINTS = {
     "nccl": "NCCL_DEBUG=INFO shows more.",
@@ -147,11 +149,20 @@ class WorkerGroup:
             if self._exchange.shares_memory:
                 self._exchange.all_gather(rows)
             elif self._host_channel:  # gloo's all-gather would take a hop for each worker
-                dist.all_to_all_single(rows, rows.clone(), group=self._host_channel)
+                channel = self._host_channel
+                self._wait(dist.all_to_all_single(rows, rows.clone(), group=channel, async_op=True))
             else:
                 rows = rows.to(self.device)
                 all_gather_single(rows.view(-1), mine.to(self.device), self._process_group)
             return rows.cpu()
+
+    def _wait(self, work: Any) -> None:
+        """Aborting NCCL frees a survivor from a node that has vanished. gloo has no such abort."""
+        while not (self.clock.is_cut_off or work.is_completed()):
+            with contextlib.suppress(RuntimeError):  # which is how it says that the time is up
+                work.wait(_POLL)
+        if not self.clock.is_cut_off:
+            work.wait()
 
     def gather_on_device(self, mine: Tensor) -> Tensor:
         """Every worker's tensor, stacked by rank. The host does not wait for the result."""

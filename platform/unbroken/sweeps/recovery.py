@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
-from unbroken.migrations.sweep_records import former_defaults_in
+from unbroken.migrations.defaults import former_defaults_in
 from unbroken.monitoring.events import EventSink, Warned, ignore
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader

@@ -14,6 +14,7 @@ from unbroken.launch.on_ray.connection import will_embed
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.plan import Plan, using_storage, with_lineage
 from unbroken.launch.signals import StopFlag
+from unbroken.migrations.defaults import former_defaults_in
 from unbroken.monitoring.events import EventSink, Info, Warned, ignore
 from unbroken.recipes.reference import recipe_names, source_digest
 from unbroken.run import ownership
@@ -135,7 +136,7 @@ def _with_lineage(plan: SweepPlan, address: str | None, report: EventSink) -> Sw
     shortest = min(plan.trainings, key=lambda values: values.get("max_steps", 0))
     first = Plan(None, plan.recipe, plan.config(shortest))
     fork = with_lineage(first, plan.init, LaunchOptions(address=address), report)
-    plan = plan.keeping(plan.kept_defaults | {"data_rules": fork.config.settings.data_rules})
+    plan = plan.keeping(former_defaults_in(fork.config.values(), fork.config.key))
     return dataclasses.replace(plan, lineage=fork.lineage)
 
 

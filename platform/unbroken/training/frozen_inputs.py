@@ -5,6 +5,7 @@ the kernels' arguments. So both have to stay as they were, which this module wat
 """
 
 import contextlib
+import functools
 import operator
 import random
 import types
@@ -24,7 +25,7 @@ _SCALARS = (int, float, str, bytes, type(None))
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _MODULES_OWN = frozenset(vars(nn.Module())) - {"training"}
 # An attribute may hold a whole data set, so the search has limits. Audits guard what lies beyond.
-_MOST_ITEMS, _MOST_DEPTH = 256, 3
+_MOST_ITEMS, _MOST_ELEMENTS, _MOST_DEPTH = 256, 4096, 3
 
 
 @contextlib.contextmanager
@@ -48,10 +49,17 @@ def attributes_read(recipe: Recipe) -> Iterator[set[str]]:
             del owner.__getattribute__
 
 
-class FrozenInputs:
-    """The values in the model's attributes and in some of the recipe's, as they are now."""
+class _Variables(dict[str, Any]):
+    """A closure's cells, read as their values."""
 
-    def __init__(self, recipe: Recipe, attributes: set[str], model: nn.Module) -> None:
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(name).cell_contents
+
+
+class FrozenInputs:
+    """The present values in the model, in some of the recipe's attributes, and in the loss."""
+
+    def __init__(self, recipe: Recipe, attributes: set[str], model: nn.Module, loss: Any) -> None:
         self._device, self._seen = recipe.device, {id(recipe)}
         # Each value is `holder[key]`. These lists are parallel, so that `change` runs no Python
         # loop until it has found something: it is called before every replay.
@@ -61,13 +69,18 @@ class FrozenInputs:
         self._values: list[Any] = []
         self._containers: list[tuple[str, Any]] = []  # which must not grow or shrink
         self._tensors: dict[str, Tensor] = {}
+        self._arrays: dict[str, np.ndarray] = {}
         self._generators: dict[str, Any] = {}
         self._enter("model", model, 0)
         self._recipes_own = vars(recipe)
         self._inherited = attributes - self._recipes_own.keys()  # an assignment would hide these
-        for name in sorted(attributes & self._recipes_own.keys()):
-            self._note(f"self.{name}", self._recipes_own, name, 0)
+        holders = [self._recipes_own, *map(vars, type(recipe).__mro__)]
+        for name in sorted(name for name in attributes if not name.startswith("__")):
+            for holder in [holder for holder in holders if name in holder][:1]:
+                self._note(f"self.{name}", holder, name, 0)
+        self._enter_loss(loss)
         self._lengths, self._memories = self._lengths_now(), self._memories_now()
+        self._digests = {name: digest(array) for name, array in self._arrays.items()}
         self._streams = self._streams_now()
 
     def change(self) -> str | None:
@@ -86,7 +99,8 @@ class FrozenInputs:
                     return name
         if (memories := self._memories_now()) != self._memories:
             return [*self._tensors][_first_difference(memories, self._memories)]
-        return None
+        arrays = self._arrays.items()
+        return next((name for name, array in arrays if digest(array) != self._digests[name]), None)
 
     def generator_used(self) -> str | None:
         """The name of a generator on the host that has drawn since."""
@@ -117,6 +131,21 @@ class FrozenInputs:
             **{name: digest(generator) for name, generator in self._generators.items()},
         }
 
+    def _enter_loss(self, loss: Any) -> None:
+        """A phase's loss may carry values besides the recipe's."""
+        if isinstance(loss, functools.partial):
+            self._enter("the loss's arguments", (*loss.args, loss.keywords), 0)
+            self._enter_loss(loss.func)
+        elif isinstance(loss, types.FunctionType):
+            variables = _Variables(
+                zip(loss.__code__.co_freevars, loss.__closure__ or (), strict=True)
+            )
+            for name in variables:
+                self._note(name, variables, name, 0)
+        else:
+            owner = getattr(loss, "__self__", loss)
+            self._enter(type(owner).__name__, owner, 0)
+
     def _note(self, name: str, holder: Any, key: Any, depth: int) -> None:
         self._names.append(name)
         self._holders.append(holder)
@@ -131,10 +160,14 @@ class FrozenInputs:
         if isinstance(value, Tensor):
             if is_plain(value) and not value.is_inference():
                 self._tensors[name] = value
+        elif isinstance(value, np.ndarray):
+            if value.size <= _MOST_ELEMENTS:
+                self._arrays[name] = value
         elif isinstance(value, GENERATORS):
             self._generators[name] = value
         elif isinstance(value, nn.Module):
             self._containers.append((f"an attribute of {name}", own := vars(value)))
+            self._containers += [(f"a hook of {name}", own[key]) for key in torch_private.HOOKS]
             for key in own.keys() - _MODULES_OWN:
                 self._note(f"{name}.{key}", own, key, 0)
             for members in (

@@ -130,7 +130,7 @@ class Passes:
         seed_generators(self._setup.settings.seed, "loss", self._state.step, number, *phase.key)
         if graphs and loss is phase.loss:
             passes = functools.partial(self.forward_backward, loss)
-            losses = graphs.run(phase.name, passes, batch, weight)
+            losses = graphs.run(phase, passes, batch, weight)
         else:
             with phase.one_pass(number, observer.note_gradient if observer else None) as call:
                 losses = self.forward_backward(loss, batch, weight, call)

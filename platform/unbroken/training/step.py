@@ -44,8 +44,11 @@ class Stepper:
         in_rounds = state.layout.splits_weights
         self._buffers = Buffers(state.model, group, setup.settings.buffer_rule, in_rounds)
         self._model_check = ModelCheck(state.model, report, report_once)
-        graphs = CudaGraphs(setup, report) if setup.settings.cuda_graph and group.has_gpus else None
-        self._passes = Passes(state, group, self.feed, self._buffers, self._model_check, graphs)
+        uses_graphs = setup.settings.cuda_graph and group.has_gpus
+        self.graphs = CudaGraphs(setup, report) if uses_graphs else None
+        self._passes = Passes(
+            state, group, self.feed, self._buffers, self._model_check, self.graphs
+        )
         self._has_before_step = overrides(setup.recipe, "before_step")
         self._ema_profiles = ema_profiles(setup.settings)
         self._results: dict[str, StepResult] = {}  # of the phases that this step has finished

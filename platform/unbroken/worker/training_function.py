@@ -76,7 +76,16 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
         attempt = saver.writer.attempt if saver.writer else None
         auditor = Auditor(
-            state, group, nodes, audits, suspicions, first, shlex.join(check), attempt, report_once
+            state,
+            group,
+            nodes,
+            audits,
+            suspicions,
+            first,
+            shlex.join(check),
+            attempt,
+            report_once,
+            stepper.graphs,
         )
         evaluator = Evaluator(
             setup, group, worker.should_stop, layout=state.layout, report=report_once

@@ -15,6 +15,7 @@ from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Info, MachineFailed, Warned
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import AttemptWriter, Audits, MachineFault
+from unbroken.training.cuda_graphs import CudaGraphs
 from unbroken.training.state import State
 from unbroken.wording import printable
 from unbroken.worker.audit.comparison import Checksums, Difference
@@ -72,12 +73,15 @@ class Auditor:
     check_command: str
     attempt: AttemptWriter | None  # on rank 0
     report: EventSink
+    graphs: CudaGraphs | None
 
     def __post_init__(self) -> None:
         self._every = self.state.setup.settings.audit_every_updates
         self._resumed_at = self.state.step
-        self._sound_until = self.state.step  # the latest audit of a microbatch that passed
-        self._has_graphs = self.state.setup.settings.cuda_graph and self.group.has_gpus
+        # For each phase, the latest step whose audit it has passed.
+        self._sound_until = dict.fromkeys(self.state.setup.phases, self.state.step)
+        # The first step by which a graph is captured, and the last, so that no run ends unchecked.
+        self._steps_with_graphs = (self._resumed_at + 3, self.state.setup.settings.max_steps - 1)
         self._memory_errors = swallowed_memory_errors(self.group.device)
 
     def before_step(self) -> MicrobatchAudit | None:
@@ -85,7 +89,8 @@ class Auditor:
         step = self.state.step
         if self._every is None or not (
             step % self._every == 0
-            or step - self._resumed_at in (_EARLY_STEPS if self._has_graphs else (0,))
+            or step == self._resumed_at
+            or (self.graphs and step in self._steps_with_graphs)
             or step - self.first_step in _EARLY_STEPS
             or any(suspicion.step == step for suspicion in self.suspicions)
         ):
@@ -133,23 +138,27 @@ class Auditor:
             return
         if difference:
             finding = f"in step {self.state.step + 1}, two tries differ in {difference.name}"
-            if self._has_graphs and self.state.setup.settings.deterministic:
+            if self.state.setup.settings.deterministic and self._has_replayed():
                 self._refuse_graphs(difference.name, finding, cause)
             self._suspect(Comparison(phase), difference, finding, cause)
         else:
             self._acquit(Comparison(phase), truth)
-            self._sound_until = self.state.step
+            self._sound_until[phase] = self.state.step
             if self.audits.exact is None:
                 self._update(exact=True)
+
+    def _has_replayed(self) -> bool:
+        return self.graphs is not None and any(self.group.gather(self.graphs.has_replayed))
 
     def _refuse_graphs(self, tensor: str, finding: str, cause: str) -> NoReturn:
         """A second try would capture new graphs, and so take a stale one for a machine's fault."""
         self._update(exact=False, tensor=tensor, finding=finding)
         raise InputError(
             f"With cuda_graph=true, {printable(finding)}. The loss may use a value that the graph "
-            f"has frozen, such as a global variable. Or: {cause}\n"
-            f"The steps after {self._sound_until} may be wrong. Resume with cuda_graph=false, and "
-            "with --from-step at a checkpoint that is no later."
+            "has frozen, such as a global variable, or a library may take another path while it "
+            f"is captured, as transformers does. Or: {cause}\n"
+            f"The steps after {min(self._sound_until.values())} may be wrong. Resume with "
+            "cuda_graph=false, and with --from-step at a checkpoint that is no later."
         )
 
     def _suspect(
