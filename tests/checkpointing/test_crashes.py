@@ -1,15 +1,11 @@
-"""Kill the process at each storage operation of a resume, a save and a pruning, in turn."""
+"""A kill at any storage operation of a start, a resume, a save or a pruning changes nothing."""
 
-import itertools
-import os
 import shutil
 import signal
-import sys
-import threading
-from pathlib import Path
 
 import pytest
 
+from tests.support import crashes
 from tests.support.processes import Process, wait_for
 from tests.support.runs import all_files, bits, file_digests, flip_a_bit, train
 from unbroken.storage import open_folder
@@ -24,33 +20,18 @@ SETTINGS = {
 }
 
 
-def die_at(fatal, counted_from=None):
-    """Die before the `fatal`-th call that changes the disk; a write is cut in the middle."""
-    operations = itertools.repeat(0) if counted_from else itertools.count(1)
-    changes = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"}
-
-    def on_event(event, arguments):
-        nonlocal operations
-        if event == "os.mkdir" and Path(arguments[0]).name == counted_from:
-            operations = itertools.count(1)
-        opens_to_write = event == "open" and arguments[2] & os.O_WRONLY
-        if (event in changes or opens_to_write) and next(operations) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def sync(descriptor):
-        if next(operations) == fatal:
-            path = Path(f"/proc/self/fd/{descriptor}").resolve()
-            if path.name.startswith(UNFINISHED) and path.is_file():
-                os.truncate(path, path.stat().st_size // 2)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(on_event)
-    os.fsync = sync
+def finish(run):
+    train(run, **SETTINGS)
 
 
-def resume_and_die_at(run, fatal, settings=SETTINGS, counted_from=None):
-    die_at(fatal, counted_from)
-    train(run, **settings)
+def finish_with_snapshots(settings):
+    crashes.take_snapshots("run")
+    train("run", **settings)
+
+
+def finish_or_die_at(fatal):
+    crashes.die_at(fatal)
+    finish("run")
 
 
 def prepare(run, scenario):
@@ -75,67 +56,63 @@ def expected():
     return bits("whole")
 
 
-@pytest.fixture(params=[1, *(pytest.param(n, marks=pytest.mark.thorough) for n in (2, 3, 4, 5))])
-def kill_points(request):
-    """Every fifth operation. The thorough tests take the other four fifths."""
-    return itertools.count(request.param, 5)
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["fresh", "damaged"])
+def test_every_snapshot_on_disk(scenario, expected):
+    prepare("run", scenario)
+    Process(finish_with_snapshots, SETTINGS).succeeds()
+    snapshots = crashes.snapshots_on_disk("run")
+    assert len(snapshots) > 70
+    for _ in crashes.restored_on_disk(snapshots, "run"):
+        check_ending("run", expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["fresh", "damaged"])
-def test_on_disk(scenario, expected, kill_points):
-    prepare("start", scenario)
-    for fatal in kill_points:
+def test_real_kills_on_disk(scenario, expected):
+    for fatal in range(3, 100, 19):
         shutil.rmtree("run", ignore_errors=True)
-        if scenario != "fresh":
-            shutil.copytree("start", "run")
-        victim = Process(resume_and_die_at, "run", fatal)
-        assert victim.wait() in (0, -signal.SIGKILL), victim.output
+        prepare("run", scenario)
+        victim = Process(finish_or_die_at, fatal)
+        assert victim.wait() == -signal.SIGKILL, victim.output
         check_ending("run", expected)
-        if victim.wait() == 0:
-            break
-    assert fatal > 100
 
 
 @pytest.mark.slow
-def test_while_frozen_weights_are_stored(kill_points):
+def test_while_frozen_weights_are_stored():
     settings = SETTINGS | {"save_frozen": "once"}
     train("whole", **settings)
-    for fatal in itertools.takewhile(lambda point: point <= 10, kill_points):  # of which 6 are its
-        victim = Process(resume_and_die_at, run := f"run{fatal}", fatal, settings, "frozen")
-        assert victim.wait() == -signal.SIGKILL, victim.output
-        check_ending(run, bits("whole"), settings)
-        assert file_digests(run, "frozen") == file_digests("whole", "frozen")
+    Process(finish_with_snapshots, settings).succeeds()
+    snapshots = [each for each in crashes.snapshots_on_disk("run") if "frozen/" in each][:10]
+    assert any(name.startswith("frozen/") and name.endswith(".th") for name in snapshots[-1])
+    for _ in crashes.restored_on_disk(snapshots, "run"):
+        check_ending("run", bits("whole"), settings)
+        assert file_digests("run", "frozen") == file_digests("whole", "frozen")
 
 
-def finish(run):
-    train(run, **SETTINGS)
+def upload_a_stopped_run(uri):
+    train("stopped", stop_at=2, **SETTINGS)
+    source, target = open_folder("stopped"), open_folder(uri)
+    for name in all_files("stopped"):
+        if not name.endswith("/"):
+            target.write(name, source.read(name))
 
 
 @pytest.mark.thorough
-def test_on_an_object_store(bucket, expected, kill_points):
-    train("start", stop_at=2, **SETTINGS)
-    names = [name for name in all_files("start") if name[-1] != "/"]
-    start = {name: open_folder("start").read(name) for name in names}
-    for fatal in kill_points:
-        direct = bucket.uri(f"run{fatal}")
-        folder = open_folder(direct)
-        for name, data in start.items():
-            folder.write(name, data)
-        changes, struck = itertools.count(1), threading.Event()
+def test_every_snapshot_in_a_bucket(bucket, expected):
+    upload_a_stopped_run(bucket.uri("run"))
+    proxied = bucket.uri("run", proxied=True)
+    snapshots = crashes.snapshots_in_bucket(bucket, lambda: Process(finish, proxied).succeeds())
+    assert len(snapshots) > 30
+    for restored in crashes.restored_in_buckets(snapshots, bucket):
+        check_ending(restored.uri("run"), expected)
 
-        def judge(method, path, changes=changes, struck=struck, fatal=fatal):
-            # On GCS, a POST only opens an upload.
-            is_change = method in ("PUT", "DELETE") or (method, bucket.scheme) == ("POST", "s3")
-            if is_change and next(changes) == fatal:
-                struck.set()
-                return "cut" if path.endswith(".th") else "drop"
-            return "drop" if struck.is_set() else None
 
-        bucket.judge = judge
-        with Process(finish, bucket.uri(f"run{fatal}", proxied=True)) as victim:
-            wait_for(lambda: struck.is_set() or not victim.alive)  # noqa: B023
-        check_ending(direct, expected)
-        if not struck.is_set():
-            break
-    assert fatal > 30
+@pytest.mark.thorough
+@pytest.mark.parametrize("fatal", [6, 17, 28])
+def test_real_kills_in_a_bucket(bucket, fatal, expected):
+    upload_a_stopped_run(bucket.uri("run"))
+    struck = crashes.cut_off_at(bucket, fatal)
+    with Process(finish, bucket.uri("run", proxied=True)) as victim:
+        wait_for(struck.is_set, unless_dead=victim)
+    check_ending(bucket.uri("run"), expected)

@@ -1,17 +1,16 @@
-"""Kill or fail one writer of a sharded run, at each of its storage operations in turn."""
+"""A sharded run survives the kill or failure of its writers, at any storage operation."""
 
 import errno
 import itertools
 import shutil
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
-from tests.checkpointing.test_crashes import die_at
+from tests.support import crashes
 from tests.support.processes import (
     gloo_group,
     gloo_workers,
@@ -24,6 +23,7 @@ from tests.support.runs import AWKWARD, all_files, results, steps, train, values
 from unbroken.checkpointing import background
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
+from unbroken.run.heartbeat import Launcher
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import UNFINISHED
@@ -39,19 +39,12 @@ SETTINGS = {
     "keep_best": 0,
 }
 SHARDED = SETTINGS | {"sharding": "optimizer"}
-EVERY_REQUEST = [pytest.param(range(n, 999, 8), marks=pytest.mark.thorough) for n in range(1, 9)]
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     train(run := tmp_path_factory.mktemp("whole") / "run", **SETTINGS, keep_last=None)
     return run
-
-
-def points(every):
-    """One in `every` operations. The thorough tests take the others."""
-    rest = (pytest.param(first, every, marks=pytest.mark.thorough) for first in range(1, every))
-    return pytest.mark.parametrize(("first", "every"), [(every, every), *rest])
 
 
 def run_workers(run, function, *arguments, size=2):
@@ -81,59 +74,79 @@ def check_ending(run, whole):
     assert {name for name in all_files(run) if UNFINISHED in name or "shard-" in name} == named
 
 
-def work_and_die(job, victim, fatal):
-    if dist.get_rank() == victim:
-        die_at(fatal)
+def work_with_snapshots(job):
+    crashes.take_snapshots("run")
     work(job)
 
 
-def kill_on_disk(victim, fatals, whole):
+@pytest.mark.thorough
+def test_every_snapshot_on_disk(whole):
+    endings = run_workers("run", work_with_snapshots)
+    assert [status for status, _ in endings] == [0, 0], endings
+    snapshots = crashes.snapshots_on_disk("run")
+    assert len(snapshots) > 130
+    for _ in crashes.restored_on_disk(snapshots, "run"):
+        check_ending("run", whole)
+
+
+def work_or_die_at(job, victim, fatal):
+    if dist.get_rank() == victim:
+        crashes.die_at(fatal)
+    work(job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victim", "fatals"),
+    [
+        (0, [53, 106]),
+        (1, [17, 34]),
+        pytest.param(0, range(7, 150, 13), marks=pytest.mark.thorough),
+        pytest.param(1, range(1, 41, 3), marks=pytest.mark.thorough),
+    ],
+)
+def test_real_kills_of_one_writer_on_disk(victim, fatals, whole):
+    """The other writer lives on, which no snapshot shows. It must end, and commit nothing torn."""
     for fatal in fatals:
         shutil.rmtree("run", ignore_errors=True)
-        status, output = run_workers("run", work_and_die, victim, fatal)[victim]
-        assert status in (0, -signal.SIGKILL), output
+        status, output = run_workers("run", work_or_die_at, victim, fatal)[victim]
+        assert status == -signal.SIGKILL, output
         check_ending("run", whole)
-        if status == 0:
-            return fatal
-    return None
+
+
+def is_of_a_save(path):
+    return "/checkpoints" in path or "/snapshots" in path or "delete" in path
+
+
+@pytest.mark.thorough
+def test_every_snapshot_on_s3(s3, whole, monkeypatch):
+    def saved(snapshot):
+        return {name: data for name, data in snapshot.items() if is_of_a_save(name)}
+
+    proxied = s3.uri("run", proxied=True)
+    snapshots = crashes.snapshots_in_bucket(
+        s3, lambda: train_on_gloo(2, proxied, AWKWARD, **SHARDED)
+    )
+    # What comes between saves is the same without sharding, where test_crashes.py covers it.
+    in_saves = [now for now, then in itertools.pairwise(snapshots) if saved(now) != saved(then)]
+    assert len(in_saves) > 80
+    # This process launched the workers, so each resume would wait out its heartbeat.
+    monkeypatch.setattr(Launcher, "has_died_here", lambda _: True)
+    for restored in crashes.restored_in_buckets([*in_saves, snapshots[-1]], s3):
+        check_ending(restored.uri("run"), whole)
 
 
 @pytest.mark.slow
-@points(53)
-def test_killing_rank_0_on_disk(first, every, whole):
-    assert kill_on_disk(0, itertools.count(first, every), whole) > 150
-
-
-@pytest.mark.slow
-@points(17)
-def test_killing_another_writer_on_disk(first, every, whole):
-    assert kill_on_disk(1, itertools.count(first, every), whole) > 40
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fatals", [[4], [13], *EVERY_REQUEST])
-def test_killing_the_writers_on_s3(s3, fatals, whole):
+@pytest.mark.parametrize("fatal", [4, 13])
+def test_real_kills_of_the_writers_on_s3(s3, fatal, whole):
     """Whichever worker sends the fatal request, nothing that it or the others send later lands."""
-    for fatal in fatals:
-        changes, struck = itertools.count(1), threading.Event()
-
-        def judge(method, path, changes=changes, struck=struck, fatal=fatal):
-            is_save = "/checkpoints" in path or "/snapshots" in path or "delete" in path
-            if method in ("PUT", "DELETE", "POST") and is_save and next(changes) == fatal:
-                struck.set()
-                return "cut" if path.endswith((".safetensors", ".index", ".th")) else "drop"
-            return "drop" if struck.is_set() and method != "GET" else None
-
-        s3.judge = judge
-        with gloo_workers(2, s3.uri(f"run{fatal}", proxied=True), AWKWARD, **SHARDED) as group:
-            wait_for(lambda: struck.is_set() or not any(each.alive for each in group))  # noqa: B023
-            for process in group:
-                process.kill()
-            s3.heal()
-        check_ending(s3.uri(f"run{fatal}"), whole)
-        if not struck.is_set():
-            assert fatal > 40
-            break
+    struck = crashes.cut_off_at(s3, fatal, is_of_a_save)
+    with gloo_workers(2, s3.uri("run", proxied=True), AWKWARD, **SHARDED) as group:
+        wait_for(struck.is_set, unless_dead=group[0])
+        for process in group:
+            process.kill()
+        s3.heal()
+    check_ending(s3.uri("run"), whole)
 
 
 def work_on_a_failing_disk(job, failures):

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from typer.testing import CliRunner
 
 import unbroken
 from tests.interop.reference import EXPECTED, FOREIGN, RECORDS, Tiny, assert_same, load, sums
+from tests.support import crashes
 from tests.support.looking import status
 from tests.support.processes import Process, run_on_gloo, work
 from tests.support.runs import AWKWARD, bits, log, part, steps, train
@@ -316,31 +316,23 @@ def test_the_step_first_chosen_is_used_after_the_source_trains_on(monkeypatch):
     assert steps("run") == [3, 14]
 
 
-def start_and_die_at(fatal):
-    from tests.checkpointing import test_crashes
-
-    # Reuse the kill points of test_crashes, around --init-from instead of its own training.
-    test_crashes.train = lambda *_, **__: start(
-        FOREIGN / "restart-v1", keep_progress=True, stop_at=10
-    )
-    test_crashes.resume_and_die_at("run", fatal)
+def start_with_snapshots():
+    crashes.take_snapshots("run")
+    start(FOREIGN / "restart-v1", keep_progress=True, stop_at=10)
 
 
 @pytest.mark.slow
 def test_kills_throughout_the_first_start():
     start(FOREIGN / "restart-v1", run="whole", keep_progress=True)
-    for fatal in itertools.count(1, 5):
-        shutil.rmtree("run", ignore_errors=True)
-        victim = Process(start_and_die_at, fatal)
-        assert victim.wait() in (0, -signal.SIGKILL), victim.output
-        if fatal % 2 and Path("run/run.json").exists():
+    Process(start_with_snapshots).succeeds()
+    snapshots = crashes.snapshots_on_disk("run")
+    assert len(snapshots) > 35
+    for number in crashes.restored_on_disk(snapshots, "run"):
+        if number % 2 and Path("run/run.json").exists():
             unbroken.resume("run", local=True)
         else:
             start(FOREIGN / "restart-v1", keep_progress=True)
         assert bits("run") == bits("whole")
-        if victim.wait() == 0:
-            break
-    assert fatal > 50
 
 
 def test_one_worker_reads_the_source_and_all_get_its_bits(monkeypatch, parent):

@@ -11,6 +11,7 @@ import threading
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from xml.etree import ElementTree
 
 from tests.support.processes import wait_for
 
@@ -106,6 +107,7 @@ class Bucket:
         self.server_port = server_port
         self.name = f"bucket-{secrets.token_hex(4)}"
         self.delayed = []
+        self._downloads = {}
         self.heal()
         self._proxy = _Server(("127.0.0.1", 0), _Proxy)
         self._proxy.bucket = self
@@ -134,14 +136,47 @@ class Bucket:
             response = connection.getresponse()
             return response.status, response.getheaders(), response.read()
 
+    def objects(self):
+        """Every object's bytes by its key, with the empty objects that stand for folders."""
+        if self.scheme == "s3":
+            listing = ElementTree.fromstring(self._ask("GET", f"/{self.name}?list-type=2"))
+            items = listing.findall("{*}Contents")
+            versions = [(item.findtext("{*}Key"), item.findtext("{*}ETag")) for item in items]
+            path = f"/{self.name}/{{}}"
+        else:
+            items = json.loads(self._ask("GET", f"/storage/v1/b/{self.name}/o")).get("items", ())
+            versions = [(item["name"], item["md5Hash"]) for item in items]
+            path = f"/storage/v1/b/{self.name}/o/{{}}?alt=media"
+        for key, tag in versions - self._downloads.keys():
+            self._downloads[key, tag] = self._ask("GET", path.format(self._quoted(key)))
+        return {key: self._downloads[key, tag] for key, tag in versions}
+
+    def put(self, key, data):
+        """One object and nothing else, where Arrow would refuse a key that ends in a slash."""
+        key, headers = self._quoted(key), {"Content-Type": "application/octet-stream"}
+        if self.scheme == "s3":
+            self._ask("PUT", f"/{self.name}/{key}", data, headers)
+        else:
+            path = f"/upload/storage/v1/b/{self.name}/o?uploadType=media&name={key}"
+            self._ask("POST", path, data, headers)
+
+    def _quoted(self, key):
+        return urllib.parse.quote(key, safe="/" if self.scheme == "s3" else "")
+
+    def _ask(self, method, path, body=None, headers=()):
+        signed = {"Authorization": "test", **dict(headers)}  # moto only checks that there is one
+        status, _, answer = self.ask_server(method, path, body, signed)
+        assert status == 200, answer
+        return answer
+
     def __enter__(self):
         as_json = {"Content-Type": "application/json"}
         creation = {
             "s3": ("PUT", f"/{self.name}"),
             "gs": ("POST", "/storage/v1/b", json.dumps({"name": self.name}), as_json),
         }
-        assert self.ask_server(*creation[self.scheme])[0] == 200
-        threading.Thread(target=self._proxy.serve_forever, args=(0.02,), daemon=True).start()
+        self._ask(*creation[self.scheme])
+        threading.Thread(target=self._proxy.serve_forever, args=(0.005,), daemon=True).start()
         return self
 
     def __exit__(self, *_):

@@ -13,6 +13,7 @@ from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.storage import Storage
 
 _lenient_download = objects.download
+_read_data = server._read_data
 _one_at_a_time = threading.Lock()  # the emulator's storage has no locks
 
 
@@ -31,6 +32,12 @@ def _download(request, response, storage):
         _lenient_download(request, response, storage)
 
 
+def _read_even_no_data(request, query):
+    """The emulator fails on an empty upload that comes in a single request."""
+    data = _read_data(request, query)
+    return b"" if data is None and query.get("uploadType") == ["media"] else data
+
+
 class _Handler(server.RequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -47,7 +54,9 @@ class _Handler(server.RequestHandler):
 
 
 if __name__ == "__main__":
-    objects.download = _download
+    objects.download, server._read_data = _download, _read_even_no_data
+    # After each change it would write all its buckets out as JSON, which only a restart reads.
+    Storage._write_config_to_file = lambda _: None
     storage = Storage(use_memory_fs=True)
     address = ("127.0.0.1", int(sys.argv[1]))
     ThreadingHTTPServer(address, lambda *arguments: _Handler(storage, *arguments)).serve_forever()
