@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 RECORD ?= build/gpu
+# One process more than the two cores that we test on, since many tests wait for other processes.
+TEST_PROCESSES ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --durations 25
 
-.PHONY: install run test test-quick test-thorough test-gpu lint format soak quality bench
+.PHONY: install bytecode run test test-quick test-thorough test-all test-gpu lint format soak \
+	quality bench
 
 install: $(INSTALLED)
 
@@ -15,14 +19,21 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: install
 	$(BIN)/unbroken train edm --workers 2
 
-test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile our code again.
+bytecode: install
+	$(BIN)/python -m compileall -q -x tests/data/ platform train_fns tune_spaces tests
 
-test-quick: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not ray and not slow and not thorough and not gpu'
+test: bytecode
+	$(PYTEST)
 
-test-thorough: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m thorough
+test-quick: bytecode
+	$(PYTEST) -m 'not ray and not slow and not thorough and not gpu'
+
+test-thorough: bytecode
+	$(PYTEST) -m thorough
+
+test-all: bytecode
+	$(PYTEST) -m 'not gpu'
 
 # Installs nothing, since a machine with a GPU may have its own torch and no network.
 # PART=speed runs only tests/gpu/test_<n>_speed.py.
