@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import pickle
 import shutil
@@ -9,14 +10,18 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from tests.support.durability import skip_fsync
 from tests.support.offline import stay_on_this_machine
 
 _HOME = tempfile.mkdtemp(prefix="home-")
 stay_on_this_machine(_HOME)
+skip_fsync()
 os.environ["UNBROKEN_CACHE_DIR"] = f"{_HOME}/cache"
 # Tests compare runs here with CPU workers, and this process must stay fit to fork.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# At Ray's usual low priority, its workers would starve while other tests keep the cores busy.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,6 +38,18 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
         return collection_path.parent.name != "gpu" or None
     return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("shared_ray"))
+
+
+def pytest_collection_finish():
+    """Collecting has imported large libraries, which each later garbage collection would scan."""
+    gc.freeze()
 
 
 def pytest_unconfigure():
@@ -89,6 +106,25 @@ def location(request, tmp_path, new_bucket):
     else:
         with new_bucket(request.param) as bucket:
             yield bucket.uri("run")
+
+
+@pytest.fixture(scope="session")
+def _shared_cluster():
+    from tests.support.cluster import SharedRay
+
+    with SharedRay() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def shared_ray(_shared_cluster, monkeypatch):
+    """Commands join one Ray that is already up. Without this, each starts a Ray of its own.
+
+    Its workers do not inherit the test's environment variables.
+    """
+    variables = _shared_cluster.client | {"RAY_ADDRESS": _shared_cluster.address}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

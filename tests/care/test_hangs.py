@@ -181,6 +181,7 @@ def test_an_example_that_always_kills_its_loader_worker_is_named():
 
 @pytest.mark.ray
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_on_ray_a_frozen_rank_0_is_replaced_and_a_signal_ends_a_hang(unbroken_bits):
     with start(AWKWARD, "trouble=stop@7+wait@13", "--workers", 2) as driver:
         reached("wait@13", driver)
@@ -190,13 +191,15 @@ def test_on_ray_a_frozen_rank_0_is_replaced_and_a_signal_ends_a_hang(unbroken_bi
     assert "is frozen, and has not answered" in driver.output
     assert "Resuming at step 7 of 14 on 2 workers" in driver.output
     assert "in _make_trouble" in driver.output
-    assert "Stopped at step 13 (SIGTERM)" in driver.output
+    # A group that Ray restarts before the driver has left takes one more step.
+    assert re.search(r"Stopped at step 1[34] \(SIGTERM\)", driver.output)
     train("run")
     assert bits("run") == unbroken_bits
 
 
 @pytest.mark.ray
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_on_ray_a_slow_worker_is_named_and_a_hung_one_restarted():
     settings = {"drop_last": True, "microbatches": 6}
     arguments = [f"{key}={value}" for key, value in settings.items()]
@@ -212,6 +215,7 @@ def test_on_ray_a_slow_worker_is_named_and_a_hung_one_restarted():
 
 @pytest.mark.ray
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_sweep_replaces_a_frozen_trial(unbroken_bits):
     Path("space.yaml").write_text(f"recipe: {AWKWARD}\nspace: {{lr: [0.02]}}\n")
     sweep = ["sweep", "space.yaml", "trouble=stop@7", "--run-dir", "sweep"]

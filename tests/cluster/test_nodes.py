@@ -166,7 +166,7 @@ def test_a_directory_that_a_node_cannot_see_is_refused(monkeypatch, tmp_path):
         'mount -t tmpfs none "$0" && exec "$@"',
         str(tmp_path),
     ]
-    with Cluster(1) as cluster:
+    with Cluster(1, forks_workers=False) as cluster:  # a fork would not inherit the mount
         cluster.add_node(1, wrapper=hide)
         driver = start(cluster, monkeypatch, AWKWARD, "--workers", 2)
         assert driver.wait() == 2, driver.output

@@ -103,6 +103,7 @@ def test_each_fault_is_named(runs, recipe, experiment, expected):
 
 @pytest.mark.ray
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_on_ray_a_killed_worker_shows_state_outside_the_checkpoint(tmp_path):
     process = command("check", f"{recipes.__file__}:GlobalState", "--steps", 5, "--workers", 1)
     assert process.wait() == 1, process.output

@@ -44,6 +44,7 @@ def test_a_worker_is_killed_and_then_the_driver(unbroken_bits):
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_sharded_run_goes_back_to_its_checkpoint():
     trouble = "trouble=wait@7", "trouble_rank=1"
     with start("sharding=optimizer", *trouble, "--workers", 3) as driver:
@@ -83,6 +84,7 @@ def test_ray_stays_on_loopback_and_outlives_a_signal_to_every_process(monkeypatc
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_an_error_in_the_recipe_is_shown_and_not_retried():
     driver = start("trouble=raise@7", "trouble_rank=1", "microbatches=2", "--workers", 5)
     assert driver.wait() == 1
@@ -93,6 +95,7 @@ def test_an_error_in_the_recipe_is_shown_and_not_retried():
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_failed_gpu_restarts_the_group_unless_it_fails_at_that_step_again(unbroken_bits):
     driver = start("trouble=gpu@3+illegal@7", "--workers", 1, "--max-failures", -1)
     assert driver.wait() == 1
@@ -104,6 +107,7 @@ def test_a_failed_gpu_restarts_the_group_unless_it_fails_at_that_step_again(unbr
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_device_side_assert_is_the_recipes_fault_and_is_not_retried():
     driver = start("trouble=assert@7", "--workers", 1, "--max-failures", -1)
     assert driver.wait() == 1
@@ -127,6 +131,7 @@ class Unreachable(Awkward): ...
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_group_whose_first_collective_fails_is_not_started_again():
     shutil.copy(AWKWARD, "recipes.py")
     Path("no_route.py").write_text(NO_ROUTE)

@@ -33,6 +33,7 @@ def test_a_stored_sweep_reads_as_its_own_results_say(sweep, location):
 
 
 @pytest.mark.ray
+@pytest.mark.usefixtures("shared_ray")
 def test_a_sweep_of_format_1_resumes(sweep):
     assert trials(sweep) == [(1, "finished", 300), (2, "pruned", 20), (3, "stopped", 42)]
     shutil.copy(next(sweep.glob("trials/0001/code/*")), sweep / "denoiser.py")

@@ -1,13 +1,15 @@
 """Real processes that start in milliseconds, forked from a server that has imported torch."""
 
 import contextlib
-import multiprocessing
+import functools
+import multiprocessing.forkserver
 import os
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,13 +27,15 @@ from unbroken.worker.job import Job, Worker
 from unbroken.worker.training_function import run_job
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        *("torch._dynamo", "torch._inductor.config", "pyarrow.parquet", "PIL.PngImagePlugin"),
-        *("pytest", "unbroken.api.training", "unbroken.cli", "unbroken.api.sampling"),
-        "torch.distributed.fsdp",
-    ]
-)
+_FORKS.set_forkserver_preload(["tests.support.preloaded"])
+
+
+@functools.cache
+def _start_the_server():
+    """Before Python 3.12.8 it ignores our sys.path, and skips a preload that it cannot find."""
+    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
+        multiprocessing.forkserver.ensure_running()
 
 
 def _enter(output, environment, function, arguments):
@@ -47,6 +51,7 @@ def _enter(output, environment, function, arguments):
 
 class Process:
     def __init__(self, function, *arguments):
+        _start_the_server()
         self._file = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         entry = (self._file.name, dict(os.environ), function, arguments)
         self._process = _FORKS.Process(target=_enter, args=entry)

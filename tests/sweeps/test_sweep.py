@@ -63,6 +63,7 @@ def attempts(sweep, trial):
     return [json.loads(file.read_text()) for file in files]
 
 
+@pytest.mark.usefixtures("shared_ray")
 def test_each_result_equals_its_own_run_whatever_the_other_trials_do():
     Path("neighbour.py").write_text(Path(AWKWARD).read_text())
     Path("faulty.py").write_text(FAULTY)
@@ -98,6 +99,7 @@ def test_each_result_equals_its_own_run_whatever_the_other_trials_do():
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_device_side_assert_fails_its_trial_at_once_and_the_next_gets_a_new_process():
     Path("neighbour.py").write_text(Path(AWKWARD).read_text())
     Path("faulty.py").write_text(FAULTY)
@@ -112,7 +114,8 @@ def test_a_device_side_assert_fails_its_trial_at_once_and_the_next_gets_a_new_pr
 
 
 @pytest.mark.thorough
-def test_a_killed_sweep_resumes_and_asha_remembers(unbroken_bits):
+@pytest.mark.usefixtures("shared_ray")
+def test_a_killed_sweep_resumes_and_asha_remembers(monkeypatch, unbroken_bits):
     # Trial 1 sets ASHA's cutoff. Trial 2 beats it, and waits at step 12 to be killed.
     Path("recipe.py").write_text(
         Path(AWKWARD)
@@ -137,6 +140,7 @@ def test_a_killed_sweep_resumes_and_asha_remembers(unbroken_bits):
     assert bits(f"{sweep}/trials/0002") == unbroken_bits
     outcomes = [(row["lr"], row["status"], row["step"]) for row in results(sweep)]
     assert outcomes == [(0.02, "finished", 14), (0.01, "finished", 14), (0.001, "pruned", 5)]
+    monkeypatch.delenv("RAY_ADDRESS")
     assert "Starting Ray" not in command("sweep", "space.yaml", "--run-dir", sweep).succeeds()
 
 
@@ -172,6 +176,7 @@ class Noting(neighbour.Awkward):
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_trials_of_several_workers_keep_one_group_over_rungs_and_trials(unbroken_bits):
     Path("neighbour.py").write_text(Path(AWKWARD).read_text())
     Path("noting.py").write_text(NOTES_ITS_WORKERS)
@@ -185,6 +190,7 @@ def test_trials_of_several_workers_keep_one_group_over_rungs_and_trials(unbroken
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_pbt_is_the_same_at_another_concurrency_and_across_a_kill(without_ray):
     keys = {"search": "pbt", "samples": 4, "pbt": {"interval_steps": 3, "fraction": 0.5}}
     write_space(space={"lr": {"loguniform": [1e-3, 1e-1]}}, **keys)
@@ -225,6 +231,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_a_recipe_in_a_script_starts_each_trial_with_fresh_globals():
     Path("script.py").write_text(SCRIPT)
     with Process(subprocess.check_call, [sys.executable, "script.py"]) as script:

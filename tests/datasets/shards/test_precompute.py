@@ -101,6 +101,7 @@ def on_ray():
 
 @pytest.mark.ray
 @pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
 def test_workers_on_ray_write_the_same_files_though_one_dies():
     with Process(on_ray) as process:
         assert "A worker was lost" in process.succeeds()
