@@ -167,7 +167,10 @@ def test_a_fork_of_a_split_model_goes_on_bit_for_bit():
 def test_a_stored_sharded_run_opens_and_goes_on():
     """tests/data/format-2-sharded is for good. Never write it again."""
     shutil.copytree(Path(__file__).parents[1] / "data" / "format-2-sharded", "run")
-    assert joint_digest(values("run")) == "e2c366f296175e053717b4a4c20abc5e"
+    found = values("run")
+    for added_on_reading in ("damaged", "left_out", "last.cause"):
+        del found[f"progress.th {added_on_reading}"]
+    assert joint_digest(found) == "e2c366f296175e053717b4a4c20abc5e"
     model = RunReader("run").checkpoints.load(2).parts["model-ema"]
     assert model["0.weight"] is model["1.weight"]
     assert unbroken.resume("run", local=True).status == "finished"
