@@ -23,7 +23,7 @@ from tests.support.runs import AWKWARD, all_files, results, steps, train, values
 from unbroken.checkpointing import background
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
-from unbroken.run.heartbeat import Launcher
+from unbroken.run.heartbeat import OwnerProcess
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import UNFINISHED
@@ -131,7 +131,7 @@ def test_every_snapshot_on_s3(s3, whole, monkeypatch):
     in_saves = [now for now, then in itertools.pairwise(snapshots) if saved(now) != saved(then)]
     assert len(in_saves) > 80
     # This process launched the workers, so each resume would wait out its heartbeat.
-    monkeypatch.setattr(Launcher, "has_died_here", lambda _: True)
+    monkeypatch.setattr(OwnerProcess, "has_died_here", lambda _: True)
     for restored in crashes.restored_in_buckets([*in_saves, snapshots[-1]], s3):
         check_ending(restored.uri("run"), whole)
 
