@@ -241,10 +241,8 @@ def _as_first_contact(backend: str) -> Iterator[None]:
     try:
         yield
     except WorkerLostError as error:
-        raise NoContactError(
-            f"The first collective over {backend} failed. {_HINTS.get(backend, '')}\n"
-            f"{error.__cause__}"
-        ) from error
+        lines = f"The first collective over {backend} failed.", error.__cause__, _HINTS.get(backend)
+        raise NoContactError("\n".join(map(str, filter(None, lines)))) from error
 
 
 def _gradients_process_group(device: torch.device) -> Any:
