@@ -8,6 +8,7 @@ import pytest
 from tests.support import crashes
 from tests.support.processes import Process, wait_for
 from tests.support.runs import all_files, bits, file_digests, flip_a_bit, train
+from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
 from unbroken.storage.folder import UNFINISHED
 
@@ -105,6 +106,8 @@ def test_every_snapshot_in_a_bucket(bucket, expected):
     snapshots = crashes.snapshots_in_bucket(bucket, lambda: Process(finish, proxied).succeeds())
     assert len(snapshots) > 30
     for restored in crashes.restored_in_buckets(snapshots, bucket):
+        checkpoints = RunReader(restored.uri("run")).checkpoints
+        assert all(map(checkpoints.is_whole, checkpoints.steps()))  # a resume would step over it
         check_ending(restored.uri("run"), expected)
 
 
