@@ -64,7 +64,7 @@ def test_a_first_collective_that_fails_does_so_before_the_data_is_loaded():
     with start_job(plan) as job, gloo_group(2, work_on_rank_0_only, job) as (first, _):
         assert first.wait() == 1
     assert re.search(
-        r"NoContactError: The first collective over gloo failed.\n.*gloo", first.output
+        r"NoContactError: The first collective over gloo failed.*\n.*gloo", first.output
     )
 
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -137,7 +138,8 @@ def test_a_group_whose_first_collective_fails_is_not_started_again():
     Path("no_route.py").write_text(NO_ROUTE)
     driver = command("train", "no_route.py", "--workers", 2, "--max-failures", -1)
     assert driver.wait() == 1
-    assert driver.output.count("first collective over gloo failed.\nNCCL error: no route") == 1
+    reason = r"first collective over gloo failed.*\nNCCL error: no route"
+    assert len(re.findall(reason, driver.output)) == 1
 
 
 def test_ctrl_c_while_ray_starts():
