@@ -119,6 +119,7 @@ def is_of_a_save(path):
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(1200)  # moto alone computes for two minutes
 def test_every_snapshot_on_s3(s3, whole, monkeypatch):
     def saved(snapshot):
         return {name: data for name, data in snapshot.items() if is_of_a_save(name)}
