@@ -2,10 +2,13 @@
 
 import os
 
+is_skipping = False  # processes.py passes it on; soaks and benchmarks leave it off
+
 
 def skip_fsync():
     """It protects only against a loss of power, and a short run calls it 150 times.
 
     Ray's workers, and commands that are started as subprocesses, still make the real call.
     """
-    os.fsync = lambda descriptor: None
+    global is_skipping
+    os.fsync, is_skipping = lambda descriptor: None, True

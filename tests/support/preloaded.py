@@ -5,7 +5,6 @@ import importlib
 import pkgutil
 
 import unbroken
-from tests.support.durability import skip_fsync
 
 _LIBRARIES = (
     *("torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp"),
@@ -20,5 +19,4 @@ for package in _PACKAGES:
     folders = [f"{folder}/{package}" for folder in unbroken.__path__]
     for module in pkgutil.walk_packages(folders, f"unbroken.{package}."):
         importlib.import_module(module.name)
-skip_fsync()
 gc.freeze()  # or each fork's collector would copy the pages of all these objects

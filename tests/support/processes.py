@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from tests.support import durability
 from unbroken import cli
 from unbroken.determinism.numerics import local_device
 from unbroken.launch.display import Display
@@ -38,11 +39,13 @@ def _start_the_server():
         multiprocessing.forkserver.ensure_running()
 
 
-def _enter(output, environment, function, arguments):
+def _enter(output, environment, skips_fsync, function, arguments):
     os.setsid()  # a group of its own, as in a terminal
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
+    if skips_fsync:
+        durability.skip_fsync()
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -53,7 +56,7 @@ class Process:
     def __init__(self, function, *arguments):
         _start_the_server()
         self._file = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        entry = (self._file.name, dict(os.environ), function, arguments)
+        entry = (self._file.name, dict(os.environ), durability.is_skipping, function, arguments)
         self._process = _FORKS.Process(target=_enter, args=entry)
         self._process.start()
         self.pid = self._process.pid
