@@ -6,7 +6,7 @@ RECORD ?= build/gpu
 TEST_PROCESSES ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --durations 25
 
-.PHONY: install bytecode run test test-quick test-thorough test-all test-gpu lint format soak \
+.PHONY: install bytecode run test test-quick test-thorough test-gpu lint format soak \
 	quality bench
 
 install: $(INSTALLED)
@@ -31,9 +31,6 @@ test-quick: bytecode
 
 test-thorough: bytecode
 	$(PYTEST) -m thorough
-
-test-all: bytecode
-	$(PYTEST) -m 'not gpu'
 
 # Installs nothing, since a machine with a GPU may have its own torch and no network.
 # PART=speed runs only tests/gpu/test_<n>_speed.py.

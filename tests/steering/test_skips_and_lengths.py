@@ -2,6 +2,7 @@
 
 import functools
 import math
+import runpy
 from pathlib import Path
 
 import pytest
@@ -232,3 +233,14 @@ def test_a_dataclass_with_a_field_of_that_name_is_no_read():
     from benchmarks.recipe import Autoencoder
 
     assert not depends_on(Autoencoder, "max_steps")
+
+
+def test_a_library_on_the_path_is_not_searched(tmp_path, monkeypatch):
+    (site := tmp_path / "site").mkdir()
+    (site / "carried.py").write_text("def decay(trainer):\n    return trainer.max_steps\n")
+    monkeypatch.syspath_prepend(site)
+    decay = runpy.run_path(str(site / "carried.py"))["decay"]
+    recipe = type("Using", (unbroken.Recipe,), {"helper": lambda self: decay})
+    assert depends_on(recipe, "max_steps")
+    (site / "carried-1.0.dist-info").mkdir()
+    assert not depends_on(recipe, "max_steps")

@@ -13,12 +13,13 @@ import contextlib
 import dis
 import functools
 import inspect
+import os
+import sys
 import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
-
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class _Function(NamedTuple):
@@ -37,6 +38,7 @@ def depends_on(recipe_type: type, setting: str) -> set[str]:
 
 def _functions_of(recipe_type: type) -> list[_Function]:
     packages = {cls.__module__.partition(".")[0] for cls in recipe_type.__mro__}
+    libraries = _library_folders()
     found, seen = [], set()
     queue: list[Any] = [recipe_type]
     while queue:
@@ -56,17 +58,25 @@ def _functions_of(recipe_type: type) -> list[_Function]:
             queue.append(
                 getattr(item, "__func__", None) or getattr(item, "__dict__", {}).get("__wrapped__")
             )
-        if isinstance(item, FunctionType) and _is_users(item, packages):
+        if isinstance(item, FunctionType) and _is_users(item, packages, libraries):
             found.append(function := _describe(item))
             queue += _named_by(item, function.uses)
     return found
 
 
-def _is_users(function: FunctionType, packages: set[str]) -> bool:
+def _library_folders() -> tuple[str, ...]:
+    """Also those that PYTHONPATH or a .pth file adds, if pip has installed something there."""
+    own = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    added = (Path(entry).absolute() for entry in sys.path)
+    installed = (f for f in added if any(f.glob("*.dist-info")) and f != Path.cwd())
+    return *(f"{folder}{os.sep}" for folder in (*own, *installed)), "<frozen"
+
+
+def _is_users(function: FunctionType, packages: set[str], libraries: tuple[str, ...]) -> bool:
     if function.__code__.co_qualname.startswith("__create_fn__"):  # a dataclass's own methods
         return False
     package = str(function.__globals__.get("__name__")).partition(".")[0]
-    is_installed = function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    is_installed = function.__code__.co_filename.startswith(libraries)
     return package not in ("unbroken", "abc") and (package in packages or not is_installed)
 
 
