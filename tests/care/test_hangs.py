@@ -92,7 +92,7 @@ class BadExample(Awkward):
 
 def run_impatiently(arguments):
     stalls.WARNING_SECONDS = stalls.STOP_SECONDS = stalls.STOP_GRACE_SECONDS = 1.5
-    in_process.UNWIND_SECONDS = last_resort.SILENT_SECONDS = 2
+    in_process.UNWIND_SECONDS, last_resort.SILENT_SECONDS = 2, 5  # it is silent while it unwinds
     roster.FROZEN_SECONDS, stragglers.WINDOW_SECONDS = 6, 1
     torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data.__defaults__ = (0.1,)
     run_command(arguments)

@@ -53,6 +53,6 @@ def test_it_shows_each_step_once_after_a_kill_and_the_settings(tensorboard):
 
     everything = {"sliceSize": 10, "allowedStatuses": ["STATUS_UNKNOWN"]}
     (shown,) = tensorboard("hparams/session_groups", everything)["sessionGroups"]
-    expected = {"lr": 0.02, "max_steps": 14, "shuffle": True, "precision": "fp32"}
+    expected = {"lr": 0.02, "max_steps": 14, "shuffle": True, "precision": "tf32"}
     assert expected.items() <= shown["hparams"].items()
     assert "validation/val_loss_ema" in [each["name"]["tag"] for each in shown["metricValues"]]

@@ -21,7 +21,7 @@ from unbroken.run.attempts import Attempt
 def slow_recipe(monkeypatch):
     """A step waits 3 s for its data and computes for 1 s, and a validation takes 10 s."""
     now = [0.0]
-    for module in ("activity", "training.meter", "launching.display"):
+    for module in ("monitoring.activity", "worker.meter", "launch.display"):
         monkeypatch.setattr(f"unbroken.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
 
     class Slow(unbroken.Recipe):
