@@ -58,9 +58,10 @@ def test_autograd_counts_its_nodes_and_runs_hooks_in_order():
     weight.register_post_accumulate_grad_hook(lambda _: seen.append(torch_private.is_in_backward()))
     torch_private.run_last(first)
     number = torch_private.next_node_number()
-    weight.neg().backward()
+    torch_private.backward(weight.neg())
     assert torch_private.next_node_number() == number + 1
     assert seen == [True, "first"]
+    assert weight.grad.item() == -1
     assert not torch_private.is_in_backward()
 
 

@@ -53,6 +53,17 @@ without_torch_function = _C.DisableTorchFunction
 without_subclass_torch_function = _C.DisableTorchFunctionSubclass
 
 
+def backward(loss: Tensor) -> None:
+    """`loss.backward()` for a scalar, without checks of arguments that take 1% of a short step."""
+    if torch.overrides.has_torch_function_unary(loss) or not loss.is_floating_point():
+        loss.backward()
+        return
+    flags = {"allow_unreachable": True, "accumulate_grad": True}
+    torch.autograd._engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), **flags
+    )
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

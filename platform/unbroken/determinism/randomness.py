@@ -30,12 +30,12 @@ _SCALARS = (str, int, float, type(None))
 _WORDS = 624
 
 
-def _torch_state(seed: int) -> tuple[torch.Tensor, memoryview, memoryview]:
+def _torch_state(seed: int) -> tuple[torch.Tensor, memoryview, np.ndarray]:
     """A generator's state, and views of the seed that it reports and of its twister's words."""
     state = torch.Generator().manual_seed(seed).get_state()
     memory = state.numpy().data
     # In 64-bit units, it holds the seed, two counters, and then a unit for each word.
-    return state, memory[:8].cast("Q"), memory[24 : 24 + 8 * _WORDS].cast("I")[::2]
+    return state, memory[:8].cast("Q"), np.frombuffer(memory, np.uint64, _WORDS, 24)
 
 
 def _numpy_state(twister: np.random.MT19937) -> memoryview:

@@ -64,7 +64,7 @@ class Passes:
             total = total * weight.to(total.dtype)
         elif weight != 1:
             total = total * weight
-        self._state.scaler.scale(total).backward()
+        torch_private.backward(self._state.scaler.scale(total))
         return {name: v.detach() if isinstance(v, Tensor) else v for name, v in losses.items()}
 
     def run(
