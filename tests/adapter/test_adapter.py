@@ -124,7 +124,7 @@ def test_schedulers_and_scalers_and_retention_by_score():
 
 def test_misuse_is_refused():
     model = nn.Linear(1, 1)
-    for objects in ({"../up": model}, {"rng": model}, {"number": 3}):
+    for objects in ({"../up": model}, {"rng": model}, {"number": 3}, {"nested": {"model": model}}):
         with pytest.raises(unbroken.InputError):
             unbroken.Checkpointer("run", objects)
     with pytest.raises(unbroken.InputError, match="with"):

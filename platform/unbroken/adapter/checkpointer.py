@@ -10,6 +10,8 @@ from typing import Any, Self, TypeVar
 from torch import nn
 
 from unbroken.adapter.ddp import current_group, fix_reduction_order
+from unbroken.adapter.places import Places
+from unbroken.adapter.plain_values import saveable
 from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.checkpointing.state_dicts import load_into, state_of
@@ -26,10 +28,14 @@ from unbroken.storage.location import LocationLike
 T = TypeVar("T")
 
 _GENERATORS = "rng"
+_PLACES = "places"  # beside each rank's generators
 
 
 class Checkpointer:
-    """Saves and restores `objects`, and every rank's random generators.
+    """Saves and restores `objects`, every rank's random generators, and each loader's place.
+
+    An object has `state_dict` and `load_state_dict`, or is a tensor, or a dict or list of plain
+    values. All are restored in place.
 
     Entering the `with` block restores the newest good checkpoint, if there is one, and sets `step`.
     Leaving it waits for the last save. Under torch.distributed every rank makes the same calls, and
@@ -48,16 +54,15 @@ class Checkpointer:
         keep_best: int | None = 1,
         keep_every: int | None = None,
     ) -> None:
-        for name, obj in objects.items():
+        for name in objects:
             if not re.fullmatch(r"\w[\w.-]*", name) or name == _GENERATORS:
                 raise InputError(f"{name!r} cannot name a file of a checkpoint. Choose another.")
-            if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
-                raise InputError(f"{name} needs state_dict() and load_state_dict() to be saved.")
         if (keep_last is not None and keep_last < 1) or min(keep_best or 0, keep_every or 0) < 0:
             raise InputError("keep_last must be at least 1, and the other counts at least 0.")
         self._folder = open_folder(directory)
         self._reader = CheckpointReader(self._folder)
-        self._objects = dict(objects)
+        self._objects = {name: saveable(name, obj) for name, obj in objects.items()}
+        self._places = Places()
         self._retention = Retention(keep_last, keep_best, keep_every)
         self._saver: AsyncCheckpointWriter | None = None
         self._cleanup: contextlib.ExitStack | None = None
@@ -73,6 +78,7 @@ class Checkpointer:
             step = self._group.gather(checkpoint.manifest.step if checkpoint else None)[0]
             if step is not None:
                 self._load(checkpoint or self._reader.load(step))
+            cleanup.enter_context(self._places.opened())
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -85,7 +91,7 @@ class Checkpointer:
             raise InputError("Use the Checkpointer in a `with` block, which restores it first.")
         if step < self.step:
             raise InputError(f"The run is at step {self.step}, so step {step} cannot be saved.")
-        generators = self._group.gather(generator_states())
+        generators = self._group.gather(generator_states() | {_PLACES: self._places.state()})
 
         def stage() -> None:
             assert self._saver
@@ -137,6 +143,8 @@ class Checkpointer:
         if self._group.rank < len(generators):
             restore_generators(generators[self._group.rank])
         self.step = checkpoint.manifest.step
+        own = generators[self._group.rank % len(generators)]
+        self._places.restore(self.step, own.get(_PLACES, []))
 
     def _on_rank_0(self, action: Callable[[], T]) -> T | None:
         """Run `action` on rank 0. If it fails, every rank raises, and none is left waiting."""
