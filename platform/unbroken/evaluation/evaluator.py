@@ -19,7 +19,7 @@ from unbroken.datasets.order import Indices
 from unbroken.determinism.microbatches import share
 from unbroken.determinism.numerics import autocast
 from unbroken.determinism.randomness import generators_preserved, seed_generators
-from unbroken.evaluation.model_copy import model_with
+from unbroken.evaluation.model_copy import copies_freed, model_with
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.evaluation.sampling import draw_preview
 from unbroken.monitoring.activity import Activity
@@ -85,6 +85,7 @@ class Evaluator:
             for quantity, value in self.score(weights, full).items()
         }
 
+    @copies_freed()
     def score(self, weights: Mapping[str, Any], full: bool) -> dict[str, float]:
         scores: dict[str, float] = {}
         with self._model_with(weights) as model:
@@ -99,6 +100,7 @@ class Evaluator:
                 scores |= {f"val_{name}": value for name, value in self.scorer.score(model).items()}
         return scores
 
+    @copies_freed()
     def first_batch_loss(self) -> float:
         """What the log gives as the training loss at step 0, before any step has produced one."""
         with self._model_with(plain_state_dict(self._setup.model)) as model:
@@ -106,6 +108,7 @@ class Evaluator:
             means = self._mean_losses(model, "train_eval", self._data.train, examples)
         return means.get("loss", math.nan)
 
+    @copies_freed()
     def preview(self, weight_sets: Mapping[str, Any]) -> Samples | None:
         """Rank 0 draws from the first EMA, or from the raw weights of a run that has none."""
         if self._group.rank and not self._layout.rows:
@@ -114,6 +117,7 @@ class Evaluator:
             count = self._settings.preview_count
             return None if self._group.rank else draw_preview(self._setup, model, count)
 
+    @copies_freed()
     def rehearse(self, weights: Mapping[str, Any], validates: bool, samples: bool) -> list[str]:
         """Run the recipe's code for a validation and a preview on one batch, without sharing it.
 
@@ -192,18 +196,21 @@ class Evaluator:
             return (0, {}), damaged
         unused = [loaded.batch]  # a loss may change its batch in place, so each call gets its own
 
-        def measure(phase: str, loss: Loss, with_gradients: bool = False) -> dict[str, float]:
+        def compute(phase: str, loss: Loss, with_gradients: bool) -> dict[str, float]:
             own = to_device(unused.pop() if unused else batches[request].batch, setup.device)
             seed_generators(seed, purpose, "loss", number, *seed_key(phase))
+            with torch.set_grad_enabled(with_gradients), autocast(self._settings, setup.device):
+                return as_floats(named_losses(loss(model, own)))
+
+        def measure(phase: str, loss: Loss) -> dict[str, float]:
             try:
-                with torch.set_grad_enabled(with_gradients), autocast(self._settings, setup.device):
-                    return as_floats(named_losses(loss(model, own)))
+                return compute(phase, loss, with_gradients=False)
             except RuntimeError as error:
                 # A loss may take gradients itself, as R1 does. Any other error must not be tried
                 # again: with gradients on, torch may choose other kernels, and give other bits.
-                if with_gradients or "require grad" not in str(error):
+                if "require grad" not in str(error):
                     raise
-            return measure(phase, loss, with_gradients=True)
+            return compute(phase, loss, with_gradients=True)
 
         if not overrides(setup.recipe, "build_phases"):  # then no optimizer need be built
             return (count, measure("", setup.recipe.loss)), damaged

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import gc
 import re
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
@@ -20,6 +22,8 @@ from unbroken.recipes.setup import Setup
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In-place methods and operators, and the usual ways to get at a parameter's memory.
 _WAYS_TO_WRITE = re.compile(r"data|detach|[a-z]\w*_|__(i(add|sub|mul|truediv|pow)|setitem)__")
+
+_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class FrozenWeightChanged(InputError):
@@ -45,6 +49,7 @@ def model_with(setup: Setup, weights: Mapping[str, Any], layout: Layout) -> Iter
     shared = {id(weight): shard for weight, shard in shards.items()} | aliases
     # A hook of the model may be a method of the recipe.
     model = _copy(setup.model, {**shared, id(setup.recipe): setup.recipe})
+    _copies.add(model)
     load_plain_state_dict(model, weights)
     for alias in aliases.values():
         alias.__class__ = _copy_on_write(alias.__class__)
@@ -59,6 +64,19 @@ def model_with(setup: Setup, weights: Mapping[str, Any], layout: Layout) -> Iter
                     f"A validation or a preview changed the frozen weight {name}, which it shares "
                     "with training. Change it on copy.deepcopy(model)."
                 )
+
+
+@contextlib.contextmanager
+def copies_freed() -> Iterator[None]:
+    """Decorates a function that uses `model_with`.
+
+    A copy that refers to itself, as through a hook, would hold a model's memory until Python
+    happened to collect it.
+    """
+    yield
+    if _copies:
+        _copies.clear()
+        gc.collect()
 
 
 def _can_share(weight: Any, wanted: Any) -> bool:
