@@ -19,6 +19,7 @@ from unbroken.worker.saver import Saver
 
 WORKERS = 4
 WORK = dataclasses.replace(DEEP, batch_size=64, max_steps=8)
+OTHER_SHAPES = ((2048, 10), (1024, 14), (640, 96), (384, 160))  # width and depth
 MODES = ("none", "optimizer", "model")
 SETTINGS = {"ema_halflife_kimg": [1, 2, 4, 8], "val_every_updates": 2, "val_batch_size": 64}
 
@@ -44,6 +45,15 @@ def saving(rounds: int = 3) -> None:
         stalls = [each.stall_seconds for each in costs]
         ratios = [a / b.stall_seconds for a, b in zip(stalls, found["none"], strict=True)]
         print_row(mode, spread(peaks), spread(stalls, 1000), spread(ratios))
+    print("\nsharding=optimizer on other shapes\n")
+    print_row("Width × depth", "Peak memory ÷ the model")
+    print_row("---", "---")
+    for width, depth in OTHER_SHAPES:
+        work = dataclasses.replace(WORK, width=width, depth=depth)
+        count = sum(weight.numel() for weight in work.model().parameters())
+        (runs,) = interleave({"": functools.partial(_worst, work, "optimizer")}, rounds).values()
+        peaks = [(r.peak_bytes - floors["optimizer"][0].peak_bytes) / (4 * count) for r in runs]
+        print_row(f"{width} × {depth}", spread(peaks))
 
 
 def _worst(work: Work, sharding: str, folder: Path) -> Costs:

@@ -24,10 +24,9 @@ def blocks_of(recipe: Recipe, model: nn.Module) -> dict[str, nn.Module]:
     """By their path in the model. None holds another, or shares a weight with the rest."""
     finder, paths = _Finder(model), {layer: path for path, layer in model.named_modules()}
     if overrides(recipe, "sharding_blocks"):
-        blocks = list(recipe.sharding_blocks(model))
-        _check_named(blocks, paths, finder)
+        blocks = _checked(list(recipe.sharding_blocks(model)), paths, finder)
     else:
-        blocks = list(finder.within(model))
+        blocks = set(finder.within(model))
     for layer, path in paths.items():
         is_compiled = (
             torch_private.compiled_call(layer) or type(layer).__name__ == "OptimizedModule"
@@ -40,8 +39,9 @@ def blocks_of(recipe: Recipe, model: nn.Module) -> dict[str, nn.Module]:
     return {path: layer for layer, path in paths.items() if layer in blocks}
 
 
-def _check_named(blocks: list[Any], paths: dict[nn.Module, str], finder: "_Finder") -> None:
-    for block in blocks:
+def _checked(named: list[Any], paths: dict[nn.Module, str], finder: "_Finder") -> set[nn.Module]:
+    blocks = {block for block in named if isinstance(block, nn.Module)}
+    for block in named:
         if not (isinstance(block, nn.Module) and paths.get(block)):
             raise InputError(
                 f"sharding_blocks() must return layers of the model, not {block!r:.60}."
@@ -50,9 +50,10 @@ def _check_named(blocks: list[Any], paths: dict[nn.Module, str], finder: "_Finde
             raise InputError(f"sharding_blocks() names {paths[block]}, and a layer inside it too.")
         if fault := finder.fault(block):
             raise InputError(f"sharding_blocks() names {paths[block]}, which {fault}.")
+    return blocks
 
 
-def _holds_any(layer: nn.Module, blocks: list[Any]) -> bool:
+def _holds_any(layer: nn.Module, blocks: set[nn.Module]) -> bool:
     return any(inner is not layer and inner in blocks for inner in layer.modules())
 
 

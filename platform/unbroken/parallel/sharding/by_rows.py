@@ -39,11 +39,19 @@ class ByRows(Layout):
         _require_shardable(setup, model)
         self._paths = {layer: path for path, layer in blocks_of(setup.recipe, model).items()}
         ready = initialized(setup.recipe, model, self._paths)
+        # An outer layer may set the weights of the blocks inside it, which are split by then.
+        on_demand = OnDemand(group, self._fsdp.trimmer, keeps_changes=True)
         with mesh_of(group) as mesh:
-            for _ in range(len(self._paths) + 1):
-                with self.editable():  # an outer layer may set the weights of the blocks inside it
-                    layer = next(ready)
-                self._fsdp.add(self._take(layer), None if layer is model else layer, mesh)
+            with contextlib.ExitStack() as held:
+                while True:
+                    with on_demand.serving():
+                        layer = next(ready)
+                    if layer is model:
+                        break
+                    self._fsdp.add(self._take(layer), layer, mesh)
+                    if (block := self._fsdp.units[-1].block).weights:
+                        held.enter_context(on_demand.holding(block, layer))
+            self._fsdp.add(self._take(model), None, mesh)
         unsplit = (weight for weight in model.parameters() if weight not in self.rows)
         for tensor in (*unsplit, *model.buffers()):
             self._place(tensor)
@@ -112,14 +120,12 @@ class ByRows(Layout):
     def _on_demand(
         self, model: nn.Module, blocks: list[BlockWeights], keeps_changes: bool
     ) -> contextlib.AbstractContextManager[None]:
-        pairs = [pair for pair in zip(blocks, self._fsdp.units, strict=True) if pair[0].weights]
-        layers = {
-            number: model.get_submodule(self._paths[unit.layer])
-            for number, (_, unit) in enumerate(pairs)
-            if unit.layer is not None
-        }
-        blocks = [block for block, _ in pairs]
-        return OnDemand(blocks, self._group, self._fsdp.trimmer, keeps_changes).opened(layers)
+        layers = (
+            None if unit.layer is None else model.get_submodule(self._paths[unit.layer])
+            for unit in self._fsdp.units
+        )
+        pairs = [pair for pair in zip(blocks, layers, strict=True) if pair[0].weights]
+        return OnDemand(self._group, self._fsdp.trimmer, keeps_changes).opened(pairs)
 
 
 def _splits(weight: Tensor) -> bool:

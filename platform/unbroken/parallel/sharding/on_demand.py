@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,29 +22,43 @@ from unbroken.runtime.heap import Trimmer
 class OnDemand:
     """A block is whole while it runs. One whose weights are used in any other way stays whole."""
 
-    def __init__(
-        self,
-        blocks: Sequence[BlockWeights],
-        group: WorkerGroup,
-        trimmer: Trimmer,
-        keeps_changes: bool,
-    ) -> None:
-        self._blocks, self._group, self._keeps_changes = blocks, group, keeps_changes
+    def __init__(self, group: WorkerGroup, trimmer: Trimmer, keeps_changes: bool) -> None:
+        self._group, self._keeps_changes = group, keeps_changes
         self._requests = Requests(group, self._serve, trimmer)
+        self._blocks: list[BlockWeights] = []
+        self._fetched: set[int] = set()
 
     @contextlib.contextmanager
-    def opened(self, layers: Mapping[int, nn.Module]) -> Iterator[None]:
-        """`layers` are the blocks' own, by number. A block without one is gathered at once."""
+    def holding(self, block: BlockWeights, layer: nn.Module | None) -> Iterator[None]:
+        """Hide the block, so that a use of its weights or a call of its layer gathers it."""
+        self._blocks.append(block)
+        number = len(self._blocks) - 1
         with contextlib.ExitStack() as undo:
-            for number, block in enumerate(self._blocks):
-                undo.callback(block.rest)
-                undo.callback(self._keep_changes, block)
-                self._hide(number)
-            for number, layer in layers.items():
+            undo.callback(block.rest)
+            undo.callback(self._keep_changes, block)
+            self._hide(number)
+            if layer is not None:
                 undo.enter_context(calls_through(layer, functools.partial(self._call, number)))
+            yield
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """The blocks that are held can be used in here. Afterwards all are hidden again."""
+        with self._requests.serving():
+            yield
+        for number in sorted(self._fetched):
+            self._put_away(number)
+
+    @contextlib.contextmanager
+    def opened(self, blocks: Sequence[tuple[BlockWeights, nn.Module | None]]) -> Iterator[None]:
+        """Hold and serve them all. A block without a layer is gathered at once."""
+        with contextlib.ExitStack() as undo:
+            for block, layer in blocks:
+                undo.enter_context(self.holding(block, layer))
             undo.enter_context(self._requests.serving())
-            for number in sorted(set(range(len(self._blocks))) - layers.keys()):
-                self._fetch(number)
+            for number, (_, layer) in enumerate(blocks):
+                if layer is None:
+                    self._fetch(number)
             yield
 
     def _call(self, number: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -53,9 +67,13 @@ class OnDemand:
         self._fetch(number)
         result = call(*args, **kwargs)
         if not torch.is_grad_enabled():  # or a backward pass may follow
-            self._keep_changes(self._blocks[number])
-            self._hide(number)
+            self._put_away(number)
         return result
+
+    def _put_away(self, number: int) -> None:
+        self._keep_changes(self._blocks[number])
+        self._hide(number)
+        self._fetched.discard(number)
 
     def _hide(self, number: int) -> None:
         with unobserved():
@@ -70,6 +88,7 @@ class OnDemand:
         self._group.all_gather_rows(packed := block.packed(self._group.rank, self._group.size))
         if own:
             block.show(block.unpacked(packed))
+            self._fetched.add(request.block)
 
     def _keep_changes(self, block: BlockWeights) -> None:
         if not (self._keeps_changes and block.is_shown):
