@@ -20,7 +20,7 @@ from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.run import claims, heartbeat
 from unbroken.run.claims import Claims
-from unbroken.run.layout import discard
+from unbroken.run.discard import discard
 from unbroken.run.ownership import Fence, as_owner, is_owned, own
 from unbroken.storage import object_store, open_folder
 

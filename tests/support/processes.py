@@ -18,11 +18,12 @@ from tests.support import durability
 from unbroken import cli
 from unbroken.determinism.numerics import local_device
 from unbroken.launch.display import Display
+from unbroken.launch.execution import record_plan
 from unbroken.launch.plan import plan_train
 from unbroken.launch.signals import StopFlag
+from unbroken.monitoring.events import ignore
 from unbroken.recipes.reference import find_recipe
 from unbroken.run.ownership import own
-from unbroken.run.record import write_record
 from unbroken.storage import open_folder
 from unbroken.worker.job import Job, Worker
 from unbroken.worker.training_function import run_job
@@ -162,8 +163,7 @@ def start_job(plan, stop_at=None):
     with own(plan.folder) as launch:
         values = plan.config.values()
         lineage, recipe = plan.lineage, plan.recipe.portable()
-        stored = lineage and lineage.stored()
-        write_record(plan.folder, plan.recipe, values, plan.record is None, stored)
+        record_plan(plan, plan.folder, launch, ignore)
         yield Job(plan.folder.location, launch, recipe, values, stop_at, lineage=lineage)
 
 

@@ -1,14 +1,15 @@
 """Two ways to create and remove a checkpoint's folder so that a kill leaves it whole or absent."""
 
 import contextlib
+import itertools
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.checkpointing.manifest import MANIFEST, SHARD, FileRecord, Manifest
+from unbroken.checkpointing.manifest import INDEX, MANIFEST, SHARD, SUFFIX, FileRecord, Manifest
 from unbroken.checkpointing.parts import write_part
-from unbroken.errors import SupersededError
+from unbroken.errors import SupersededError, UnbrokenError
 from unbroken.storage.folder import UNFINISHED, Folder
 
 # Entered around each change that others can see. It raises if this is no longer the run's writer.
@@ -63,8 +64,10 @@ class CommitByRename:
     def discard(self, path: str, token: str) -> None:
         self.folder.delete_folder(self.draft_of(path, token))
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, new_home: str | None = None) -> None:
+        """What a user has put there moves to `new_home`, or to a folder beside the checkpoints."""
         with self.guard():
+            _move_out_users_files(self.folder, path, new_home)
             self.folder.move(path, temporary := _temporary_beside(path))
         self.folder.delete_folder(temporary)
 
@@ -116,15 +119,15 @@ class CommitByMarker:
         if MANIFEST not in self.folder.list(path):  # a request that seemed to fail may have landed
             self.remove(path)
 
-    def remove(self, path: str) -> None:
-        self._empty(path)
+    def remove(self, path: str, new_home: str | None = None) -> None:
+        self._empty(path, new_home=new_home)
         self.folder.delete_folder(path)
 
-    def _empty(self, path: str, sparing: str | None = None) -> None:
+    def _empty(self, path: str, sparing: str | None = None, new_home: str | None = None) -> None:
         """Leave only the marker, and the shards of the save whose token is `sparing`."""
         with self.guard():
+            names = _move_out_users_files(self.folder, path, new_home) - {UNFINISHED}
             self.folder.write(f"{path}/{UNFINISHED}", b"")
-            names = self.folder.list(path).keys() - {UNFINISHED}
             for name in sorted(names, key=lambda name: name != MANIFEST):
                 if not (sparing and sparing in name):
                     self.folder.delete(f"{path}/{name}")
@@ -144,6 +147,37 @@ def commit_strategy(folder: Folder) -> type[CommitByRename | CommitByMarker]:
 
 def receipts_beside(path: str, token: str) -> str:
     return f"{_temporary_beside(path, token)}-receipts"
+
+
+def _move_out_users_files(folder: Folder, path: str, new_home: str | None) -> set[str]:
+    """Returns the names that stay in the checkpoint's folder, which are all ours."""
+    listing = folder.list(path)
+    ours = {name for name in listing if name.endswith((SUFFIX, INDEX))}
+    if MANIFEST in listing:
+        with contextlib.suppress(UnbrokenError):  # it is damaged
+            ours &= Manifest.decode(folder.read(f"{path}/{MANIFEST}"), path).files.keys()
+    ours |= {n for n in listing if n == MANIFEST or SHARD.fullmatch(n) or n.startswith(UNFINISHED)}
+    if others := listing.keys() - ours:
+        parent, _, step = path.rpartition("/")
+        homes = (f"{parent}/kept-from-{step}" + f"-{n}" * (n > 1) for n in itertools.count(1))
+        new_home = new_home or next(home for home in homes if not others & folder.list(home).keys())
+        for name in sorted(others):
+            _move(folder, f"{path}/{name}", f"{new_home}/{name}", listing[name].is_folder)
+    return ours
+
+
+def _move(folder: Folder, source: str, target: str, is_folder: bool) -> None:
+    with contextlib.suppress(OSError):  # the target may be on another disk
+        if folder.moves_atomically:
+            folder.move(source, target)
+            return
+    if not is_folder:
+        folder.copy(target, folder, source)
+        folder.delete(source)
+        return
+    for name in folder.child(source).walk(lambda _: False):
+        folder.copy(f"{target}/{name}", folder, f"{source}/{name}")
+    folder.delete_folder(source)
 
 
 def _copy_files(source: Folder, target: Folder, manifest: Manifest | None) -> None:

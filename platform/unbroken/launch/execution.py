@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 import unbroken
 from unbroken.errors import DivergedError, InputError, UnbrokenError
@@ -15,12 +15,13 @@ from unbroken.launch.launcher import Launcher, run_as_driver
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.plan import Plan, is_last, using_storage
 from unbroken.launch.signals import StopFlag
-from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Stepped, Warned
-from unbroken.run.layout import discard, next_numbered
+from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Started, Stepped, Warned
+from unbroken.run.discard import discard
+from unbroken.run.layout import next_numbered
 from unbroken.run.ownership import as_owner, own
 from unbroken.run.previews import stored_previews
-from unbroken.run.record import write_record
-from unbroken.run.rollback import roll_back
+from unbroken.run.record import record_files
+from unbroken.run.revision import JOURNAL, Revision
 from unbroken.run.run import RunReader
 from unbroken.settings.changes import is_free
 from unbroken.storage import open_folder
@@ -92,14 +93,20 @@ def execute_plan(
     trackers = () if is_trial else plan.config.settings.trackers or ()
 
     def start_workers(job: Job, report: EventSink) -> Outcome:
-        send_to_trackers(folder, True)  # as a live run, and only once the command is not refused
-        return launcher.train(run_job, job, plan.config, report, stop_flag)
+        def report_and_follow(event: Event) -> None:
+            if isinstance(event, Started):  # the command is committed, and not refused
+                send_to_trackers(folder, True)
+            report(event)
+
+        return launcher.train(run_job, job, plan.config, report_and_follow, stop_flag)
 
     try:
         with following(trackers, folder, report, stop_flag) as send_to_trackers:
             if outcome:
                 send_to_trackers(folder, False)  # as a run that has ended
-            return folder, outcome or _own_and_run(plan, folder, stop_at, report, start_workers)
+                return folder, outcome
+            tries_out = not is_trial  # a sweep's legs are many, and it has checked them itself
+            return folder, _own_and_run(plan, folder, stop_at, report, start_workers, tries_out)
     finally:
         _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
@@ -134,21 +141,24 @@ def owning(plan: Plan, folder: Folder) -> Iterator[str]:
                 is_free(change.key, plan.config.options) for change in plan.differences
             )
             has_moved = affects_weights and run.checkpoints.newest_step() != plan.saved_step
-            if has_moved or run.read_record(plan.recipe) != plan.record:
+            if has_moved or folder.stamp(JOURNAL) or run.read_record(plan.recipe) != plan.record:
                 raise InputError(f"Another command has just changed {folder}. Try again.")
         yield ticket
 
 
+def revision_of(plan: Plan, folder: Folder) -> Revision:
+    lineage = plan.lineage.stored() if plan.lineage else None
+    history = {"planned_changes": plan.planned_changes, "last_change": plan.last_change}
+    files = record_files(plan.recipe, plan.config.values(), lineage, **history)
+    is_rebuilt = bool(plan.record and plan.record.is_rebuilt)
+    with using_storage(folder):
+        return Revision.of(folder, files, plan.roll_back_to, is_rebuilt)
+
+
 def record_plan(plan: Plan, folder: Folder, ticket: str, report: EventSink) -> None:
-    """Any roll-back comes first, since the new settings do not fit the later checkpoints."""
-    with using_storage(folder), as_owner(folder, ticket):
-        if (step := plan.roll_back_to) is not None and (
-            place := roll_back(RunReader(folder), step)
-        ):
-            report(Info(f"Rolled back to step {step}. What came later is in {place}"))
-        values, lineage = plan.config.values(), plan.lineage.stored() if plan.lineage else None
-        history = {"planned_changes": plan.planned_changes, "last_change": plan.last_change}
-        write_record(folder, plan.recipe, values, plan.record is None, lineage, **history)
+    """Commit it without a try-out."""
+    with using_storage(folder):
+        revision_of(plan, folder).commit(folder, ticket, report)
 
 
 def _own_and_run(
@@ -157,43 +167,68 @@ def _own_and_run(
     stop_at: int | None,
     report: EventSink,
     start_workers: Callable[[Job, EventSink], Outcome],
+    tries_out: bool,
 ) -> Outcome:
-    has_stepped = False
+    has_stepped, changes = False, tuple(map(str, plan.differences))
+    unsaid = [Info(f"Changed {change}") for change in changes]
 
     def report_and_note_steps(event: Event) -> None:
         nonlocal has_stepped
         has_stepped = has_stepped or isinstance(event, Stepped)
+        while unsaid and isinstance(event, Started):  # by then they are committed
+            report(unsaid.pop(0))
         report(event)
 
     with owning(plan, folder) as ticket:
         try:
-            record_plan(plan, folder, ticket, report)
-            values = plan.config.values()
             for warning in plan.warnings:
                 report(Warned(warning))
-            for change in plan.differences:
-                report(Info(f"Changed {change}"))
-            changes = tuple(map(str, plan.differences))
+            revision = revision_of(plan, folder)
+            # A new run is discarded if it is refused, so only one that has begun needs a try-out.
+            tries_out &= revision.alters_the_run and _has_begun(plan, folder)
+            if not tries_out:
+                with using_storage(folder):
+                    revision.commit(folder, ticket, report)
             job = Job(
                 folder.location,
                 ticket,
                 plan.recipe,
-                values,
+                plan.config.values(),
                 stop_at,
                 changes,
                 plan.lineage,
                 plan.kept_steps,
+                revision=revision if tries_out else None,
             )
-            return start_workers(job, report_and_note_steps)
-        except Exception:  # discard a new run that failed before its first step
-            with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
-                first = plan.lineage.first_step if plan.lineage else 0
-                is_untrained = not has_stepped and set(RunReader(folder).checkpoints.folders()) <= {
-                    first
-                }
-                if plan.record is None and is_untrained:
-                    discard(folder)
+            outcome = start_workers(job, report_and_note_steps)
+        except Exception as error:
+            if plan.is_first_start and (isinstance(error, InputError) or not has_stepped):
+                _discard_unless_trained(plan, folder, ticket)
             raise
+        if tries_out and revision.is_due(folder):
+            _end_undone(outcome, report)
+        return outcome
+
+
+def _has_begun(plan: Plan, folder: Folder) -> bool:
+    """After --init-from, a run begins with the checkpoint that its workers make."""
+    return bool(plan.record and (not plan.lineage or RunReader(folder).checkpoints.steps()))
+
+
+def _discard_unless_trained(plan: Plan, folder: Folder, ticket: str) -> None:
+    """So that nothing blocks the corrected command."""
+    first = plan.lineage.first_step if plan.lineage else 0
+    with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
+        if set(RunReader(folder).checkpoints.steps()) <= {first}:
+            discard(folder)
+
+
+def _end_undone(outcome: Outcome, report: EventSink) -> NoReturn:
+    text = f"Stopped ({outcome.reason}) before anything was changed. Repeat the command."
+    if not outcome.signal:
+        raise UnbrokenError(text)
+    report(Info(text))
+    raise SystemExit(128 + outcome.signal)
 
 
 def _report_outcome(

@@ -1,4 +1,7 @@
-"""Deciding what a command means for a run directory, before anything is written."""
+"""Deciding what a command means for a run directory, before anything is written.
+
+The one exception: a plan first finishes what a killed command had committed.
+"""
 
 import contextlib
 import dataclasses
@@ -36,6 +39,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.run.damage import CONFIG_MEND, examine_logs
 from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
 from unbroken.run.record import RunRecord, code_path, read_config
+from unbroken.run.revision import settle
 from unbroken.run.run import RunReader
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
@@ -63,6 +67,7 @@ class Plan:
     last_change: str | None = None
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
     chosen: frozenset[str] = frozenset()  # the keys that the user or the recipe gave a value
+    is_first_start: bool = True  # of a new run, or repeats one that was killed before it saved
 
     def __post_init__(self) -> None:
         check_counts(self.config.settings, self.record.settings if self.record else {})
@@ -84,6 +89,7 @@ def plan_train(
     with using_storage(folder):
         if folder:
             require_durable(folder)
+            settle(folder)
         record = folder and RunReader(folder).read_record(recipe)
         if folder and not record:
             require_vacant(folder)
@@ -115,7 +121,11 @@ def plan_train(
                 f"{folder.show(CONFIG)} was edited ({edit}), and `train` does not read it. "
                 "Use `resume`, or give that setting too. If nobody edited it, delete the file."
             )
-    return _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
+    plan = _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
+    with using_storage(folder):
+        run = RunReader(folder)
+        has_history = run.checkpoints.folders() or any(each.ended for each in run.attempts())
+    return dataclasses.replace(plan, is_first_start=not (has_history or plan.differences))
 
 
 def _with_defaults(config: Config, defaults: Mapping[str, Any], chosen: frozenset[str]) -> Config:
@@ -143,6 +153,8 @@ def plan_resume(
     recipe: RecipeReference | None = None,
 ) -> Plan:
     require_durable(folder)
+    with using_storage(folder):
+        settle(folder)
     run = RunReader(folder, recipe)
     record = run.record
     recipe, from_copy = run.find_recipe()
@@ -224,6 +236,7 @@ def _plan_existing_run(
         roll_back_to=point.position.step if point.rolls_back else None,
         planned_changes=point.planned_changes,
         last_change=record.last_change,
+        is_first_start=False,
     )
 
 

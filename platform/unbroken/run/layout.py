@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 
 from unbroken.checkpointing.reader import CHECKPOINTS, FROZEN
 from unbroken.errors import InputError, os_errors_as_input
-from unbroken.run.claims import forget_claims
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Content, Folder
 from unbroken.storage.location import LocationLike, in_job_upload
@@ -69,18 +68,6 @@ def next_numbered(name: str) -> Folder:
         with contextlib.suppress(FileExistsError):  # another command took the number first
             (path := parent / f"{number:03d}-{name}").mkdir()
             return open_folder(path)
-
-
-def discard(folder: Folder) -> None:
-    """Undo a run that failed before its first step. Only what a run writes is touched."""
-    folders = (CHECKPOINTS, SNAPSHOTS, FROZEN, ATTEMPTS, CODE, SAMPLES, TENSORBOARD)
-    for name in sorted(folder.list()):  # attempts/ goes first: without run.json, it is damage
-        if name in folders:
-            folder.delete_folder(name)
-        elif name.startswith((CONFIG, TRAIN_LOG, LOG)) and not _IGNORED.fullmatch(name):
-            folder.delete(name)
-    folder.delete(RECORD)
-    forget_claims(folder)
 
 
 def set_aside(folder: Folder, name: str, blocks: Iterable[bytes]) -> str:

@@ -14,9 +14,9 @@ from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.errors import InputError
 from unbroken.migrations import run_records
 from unbroken.run.attempts import attempt_numbers, read_attempt
-from unbroken.run.layout import CODE, CONFIG, RECORD, set_aside
+from unbroken.run.layout import CODE, CONFIG, RECORD
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
-from unbroken.settings.text import dump_mapping, read_mapping_in
+from unbroken.settings.text import dump_mapping, parse_mapping, read_mapping_in
 from unbroken.storage.folder import Folder
 
 if TYPE_CHECKING:  # it imports torch, which `status` should not wait for
@@ -138,42 +138,45 @@ def code_path(recipe: RecipeReference) -> str | None:
     return f"{CODE}/{source_digest(recipe.source)[:8]}-{Path(recipe.target).name}"
 
 
-def write_record(
-    folder: Folder,
+def record_files(
     recipe: RecipeReference,
     settings: dict[str, Any],
-    new: bool,
     lineage: dict[str, Any] | None = None,
     **steering: Any,
-) -> None:
+) -> dict[str, bytes]:
+    """By name, in the order of writing: what run.json refers to comes before it."""
     code = code_path(recipe)
     record: dict[str, Any] = {"recipe": recipe.stored(), "code": code, "settings": settings}
     record["options"] = list(recipe.load().Options.model_fields)
     record |= {key: value for key, value in steering.items() if value is not None}
-    files = {CONFIG: dump_mapping(settings)}
+    config = dump_mapping(settings)
     if lineage:
         record["lineage"] = lineage
-        files[CONFIG] += _LINEAGE_COMMENT + json.dumps(lineage).encode() + b"\n"
-    if code and recipe.source:
-        files[code] = recipe.source.encode()
-    files[RECORD] = seal({"format_version": FORMAT_VERSION, **record})
-    old = None if new else RunRecord.read(folder, recipe)
-    if old and old.is_rebuilt and (unreadable := folder.read_if_present(RECORD)):
-        set_aside(folder, RECORD, [unreadable])
-    # A kill between these writes must leave a run that resumes. So a new run.json is written first.
-    # An updated one is written last: until then, the new config.yaml counts as a user's edit.
-    for name in reversed(files) if new else files:
-        if folder.read_if_present(name) != files[name]:
-            folder.write(name, files[name])
+        config += _LINEAGE_COMMENT + json.dumps(lineage).encode() + b"\n"
+    files = {code: recipe.source.encode()} if code and recipe.source else {}
+    return files | {RECORD: seal({"format_version": FORMAT_VERSION, **record}), CONFIG: config}
 
 
 def read_config(folder: Folder) -> dict[str, Any]:
     """config.yaml as it is now. Someone may have edited it."""
     try:
-        values = read_mapping_in(folder, CONFIG)
+        return _as_in_json(read_mapping_in(folder, CONFIG))
     except FileNotFoundError:
         return {}
-    # With text as keys, like the record's JSON. `changes` has steps there.
+
+
+def config_values(config: bytes) -> dict[str, Any]:
+    return _as_in_json(parse_mapping(config, CONFIG))
+
+
+def with_values(config: bytes, values: dict[str, Any]) -> bytes:
+    """The text of a config.yaml that `record_files` gave, with some values replaced."""
+    comments = re.findall(rb"(?m)^%s.*\n" % _LINEAGE_COMMENT, config)
+    return dump_mapping(parse_mapping(config, CONFIG) | values) + b"".join(comments)
+
+
+def _as_in_json(values: dict[str, Any]) -> dict[str, Any]:
+    """With text as keys. `changes` has steps there."""
     mappings = ((key, value) for key, value in values.items() if isinstance(value, dict))
     return values | {key: {str(k): v for k, v in value.items()} for key, value in mappings}
 

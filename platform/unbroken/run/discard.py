@@ -1,0 +1,44 @@
+"""Undoing a new run that was refused. Only what a run writes is deleted."""
+
+import contextlib
+import itertools
+import re
+
+from unbroken.checkpointing.commit import commit_strategy
+from unbroken.checkpointing.reader import FROZEN
+from unbroken.run.claims import forget_claims
+from unbroken.run.layout import ATTEMPTS, CODE, CONFIG, LOG, RECORD, SAMPLES, TENSORBOARD, TRAIN_LOG
+from unbroken.run.previews import stored_previews
+from unbroken.run.revision import JOURNAL
+from unbroken.run.run import RunReader
+from unbroken.storage.folder import Folder
+
+# The files that a run writes, by their folder. In a bucket, a log may have parts.
+_OWN = {
+    FROZEN: r"[0-9a-f]{32}\.th",
+    TENSORBOARD: r"events\.out\.tfevents\.\d+\.unbroken(\.part-.*)?",
+    "": rf"({LOG}|{TRAIN_LOG})(\.part-.*)?",
+    ATTEMPTS: r"\d{4,}\.json",
+}
+
+
+def discard(folder: Folder) -> None:
+    """The caller owns the run. A kill on the way leaves one that the same command starts again."""
+    run = RunReader(folder)
+    for path in itertools.chain(*stored_previews(folder).values()):
+        folder.delete(path)
+    for parent, pattern in _OWN.items():
+        for name in folder.list(parent):
+            if re.fullmatch(pattern, name):
+                folder.delete(f"{parent}/{name}".lstrip("/"))
+    for reader in (run.snapshots, run.checkpoints):
+        for step in reader.folders():
+            commit_strategy(folder)(folder, contextlib.nullcontext).remove(reader.path(step))
+    for parent in (*_OWN, SAMPLES, run.snapshots.name, run.checkpoints.name):
+        folder.clear_unfinished(parent)
+        if parent and not folder.list(parent):
+            folder.delete_folder(parent)
+    folder.delete_folder(CODE)
+    for name in (JOURNAL, CONFIG, RECORD):
+        folder.delete(name)
+    forget_claims(folder)
