@@ -12,6 +12,7 @@ from unbroken.interop.init_from.lineage import Lineage
 from unbroken.monitoring.activity import ActivityClock
 from unbroken.monitoring.events import EventSink, Outcome, Stop
 from unbroken.recipes.reference import RecipeReference
+from unbroken.run.revision import Revision
 from unbroken.storage.location import Location
 
 if TYPE_CHECKING:  # a driver makes jobs, and need not import the step
@@ -31,6 +32,7 @@ class Job:
     change_notes: tuple[str, ...] = ()  # each setting that this command changed, in words
     lineage: Lineage | None = None  # where the first checkpoint comes from
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
+    revision: Revision | None = None  # which rank 0 commits once a first step has shown no fault
     launched_at: float = field(default_factory=time.time)
 
 

@@ -42,6 +42,8 @@ def open_for_training(
     """Restore the state. Returns this worker's saver, and the audits' verdicts so far."""
     opener = _Opener(job, RunReader(job.location), state, group, cleanup, report)
     provenances = group.gather(provenance_of(state.setup))
+    if job.revision:
+        return opener.try_out(provenances)
     return opener.follow() if group.rank else opener.lead(provenances)
 
 
@@ -105,7 +107,21 @@ class _Opener:
         standby = Standby(self.run, state, frozen, resumed, attempt, take_over)
         return ReplicatedSaver(state, group, resumed, standby=standby), audits
 
-    def _recover(self, checkpoints: CheckpointWriter) -> Checkpoint | None:
+    def try_out(self, provenances: list[Provenance]) -> tuple[Saver, Audits]:
+        """Load and check what `lead` and `follow` will after the revision, and write nothing."""
+        state, group, revision = self.state, self.group, self.job.revision
+        check_workers(provenances, self.report)
+        if revision and revision.roll_back:
+            step = revision.roll_back.step
+            checkpoint = self._read_together(step) if step in self.run.checkpoints.steps() else None
+        else:
+            checkpoint = self._read_as_told() if group.rank else self._recover(None)
+        if checkpoint:
+            check_checkpoint(checkpoint.manifest, state.setup, self.report)
+        resumed = _load(checkpoint, state) if checkpoint else None
+        return ReplicatedSaver(state, group, resumed), self.run.last_attempt().audits
+
+    def _recover(self, checkpoints: CheckpointWriter | None) -> Checkpoint | None:
         """On rank 0: find the newest checkpoint of which every worker can read what it needs."""
 
         def propose(step: int) -> Checkpoint:
@@ -113,7 +129,8 @@ class _Opener:
             self.group.gather(step)
             return self._read_together(step)
 
-        checkpoint = checkpoints.recover(self.report, propose)
+        find = checkpoints.recover if checkpoints else self.run.checkpoints.load_newest_intact
+        checkpoint = find(self.report, load=propose)
         self.group.gather(None)  # which ends the others' loop in `_read_as_told`
         return checkpoint
 

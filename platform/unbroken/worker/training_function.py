@@ -24,11 +24,19 @@ from unbroken.worker.loop import Loop
 from unbroken.worker.meter import Meter
 from unbroken.worker.opening import open_for_training
 from unbroken.worker.rescue import Rescue
+from unbroken.worker.try_out import try_out_and_commit
 from unbroken.worker.votes import Ballot
 
 
 def run_job(job: Job, worker: Worker) -> Outcome:
     """Take the run from its newest good checkpoint to its end, or to a stop."""
+    if job.revision:
+        try_out_and_commit(job, worker, _run_until_settled)
+    return _run_until_settled(dataclasses.replace(job, revision=None), worker)
+
+
+def _run_until_settled(job: Job, worker: Worker) -> Outcome:
+    """Start again after each mismatch that an audit finds."""
     suspicions: list[Suspicion] = []
     warnings: set[Event] = set()
 
@@ -70,6 +78,8 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         observer = worker.observe(state) if worker.observe else None
 
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
+        if job.revision:  # a try-out
+            last = min(settings.max_steps, state.step + 1)
         # Only after the restore: it keeps the optimizers' groups, which loading replaces.
         stepper = cleanup.enter_context(contextlib.closing(Stepper(state, group, last, report)))
         first = job.lineage.first_step if job.lineage else 0
