@@ -173,7 +173,10 @@ class Seq(GuidedRecipe):
                 "seq needs an autoencoder. Train one with `unbroken train vae`, then add vae=RUN."
             )
         try:
-            first = unbroken.load_model(run, step="best", device=self.device)
+            try:
+                first = unbroken.load_model(run, step="best", device=self.device)
+            except unbroken.InputError:  # it has no best, as before its first validation
+                first = unbroken.load_model(run, device=self.device)
         except unbroken.InputError as error:
             raise unbroken.InputError(f"Cannot use vae={run}. {error}") from None
         if not isinstance(first.recipe, VAE):

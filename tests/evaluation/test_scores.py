@@ -84,16 +84,14 @@ def test_keep_best_follows_its_metric(run):
     best = best_by(run, "val_frechet_pixels")
     assert best not in (12, best_by(run, "val_loss_ema"))
     assert steps(run) == [best, 12]
-    train("worst", "edm", **SMALL, keep_best_metric="val_loss", keep_best_mode="max")
-    assert unbroken.load_model("worst", step="best").step == best_by("worst", "val_loss", max)
+    train("highest", keep_best_metric="val_l1", keep_best_mode="max")
+    assert unbroken.load_model("highest", step="best").step == best_by("highest", "val_l1", max)
 
 
 @pytest.mark.parametrize(
     ("recipe", "settings", "message"),
     [
         ("edm", {"keep_best_metric": "val_frechet_dinov2_ema"}, "needs eval_features=dinov2"),
-        ("edm", SCORED | {"keep_best_metric": "val_recall_pixels"}, "needs keep_best_mode=max"),
-        ("edm", {"keep_best_mode": "max"}, "would keep the worst loss"),
         ("edm", {"eval_features": "nothing.pt"}, "No such file"),
         (EXAMPLE, {"eval_features": "pixels"}, r"no sample\(\) method"),
         (None, {"eval_features": "pixels"}, r"needs a method images\(batch\)"),
@@ -107,9 +105,10 @@ def test_what_cannot_be_scored_is_refused_before_the_first_step(recipe, settings
 
 def test_a_misspelt_metric_loses_no_step():
     with pytest.raises(unbroken.InputError, match="Did you mean 'val_l1'"):
-        train("run", keep_best_metric="val_ll", val_extra_steps=None)
+        train("run", keep_best_metric="val_ll", keep_best_mode="min", val_extra_steps=None)
     assert steps("run") == [5]
-    assert unbroken.resume("run", {"keep_best_metric": "val_l1"}, local=True).step == 14
+    mended = {"keep_best_metric": "val_l1", "keep_best_mode": "min"}
+    assert unbroken.resume("run", mended, local=True).step == 14
 
 
 def test_a_recipe_that_cannot_sample_gets_its_losses():
@@ -141,13 +140,13 @@ def test_reading_a_run_builds_no_optimizer():
 
 
 def test_a_resume_with_another_metric_ranks_the_stored_checkpoints_anew():
-    train("run", "edm", stop_at=10, **SMALL, keep_last=None)
-    best, worst = (best_by("run", "val_loss_ema", choose) for choose in (min, max))
+    train("run", stop_at=10, keep_last=None)
+    best = best_by("run", "val_loss_ema")
     with pytest.raises(unbroken.InputError, match="no such metric"):
-        unbroken.resume("run", {"keep_best_metric": "slip"}, local=True)
+        unbroken.resume("run", {"keep_best_metric": "slip", "keep_best_mode": "min"}, local=True)
     assert unbroken.load_model("run", step="best").step == best
-    changes = {"keep_best_metric": "val_loss_ema", "keep_best_mode": "max"}
-    unbroken.resume("run", changes, local=True)
+    unbroken.resume("run", {"keep_best_metric": "val_l1", "keep_best_mode": "max"}, local=True)
+    worst = best_by("run", "val_l1", max)
     assert unbroken.load_model("run", step="best").step == worst != best
 
 

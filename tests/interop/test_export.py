@@ -109,14 +109,14 @@ def test_a_five_file_source_keeps_its_scheduler_and_scaler(copy_of):
         assert load(Path("out", name)) == load(source / name)
 
 
-def test_the_best_of_one_checkpoint_gets_a_warning(parent):
+def test_the_best_of_one_checkpoint_is_refused(parent):
     def warnings(source):
         return exported(source, "out.pt", step="best", weights="raw", overwrite=True)
 
     ours, five = parent / "checkpoints/step-00000005", FOREIGN / "five-file"
     for source in (five, five / "latest", five / "latest-model.th", ours, ours / "model.th"):
-        (warning,) = warnings(source)
-        assert "best" in warning.removeprefix(str(source))
+        with pytest.raises(unbroken.InputError, match="is one checkpoint|marks no checkpoint"):
+            warnings(source)
     assert warnings(FOREIGN / "staged/vae/best_snapshot.pth") == []
 
 

@@ -223,7 +223,7 @@ def test_an_ema_that_will_forget_its_start_is_noted(capsys, settings, advice):
 
 
 def test_the_sources_best_score_is_the_logged_one_where_higher_is_better(capsys):
-    highest = {"keep_best_metric": "val_loss_ema", "keep_best_mode": "max"}
+    highest = {"keep_best_metric": "val_l1_ema", "keep_best_mode": "max"}
     train("source", **highest, keep_last=None, val_extra_steps=[1, 2], stop_at=2)
     best = status("source")
     assert best["best_score"] > 0

@@ -98,7 +98,7 @@ def test_a_spike_is_skipped_and_a_lasting_rise_is_not_for_long():
 
 class Overfits(Line):
     defaults = Line.defaults | {"max_steps": 40, "val_every_updates": 2, "microbatches": 2}
-    defaults |= {"keep_best_metric": "val_gap", "early_stop_patience": 3}
+    defaults |= {"keep_best_metric": "val_gap", "keep_best_mode": "min", "early_stop_patience": 3}
 
     def metrics(self, model):
         return {"gap": abs(self.step - 6)}

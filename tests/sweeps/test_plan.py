@@ -79,12 +79,6 @@ def test_half_lives_that_the_ramp_up_makes_alike():
     assert ema_warning(make_plan(space, {"ema_rampup_ratio": None})) is None
 
 
-def test_an_ema_axis_that_the_metric_cannot_see():
-    assert "Did you mean val_loss_ema?" in ema_warning(
-        make_plan({"ema_rate": [0.5]}, metric="val_loss")
-    )
-
-
 def test_a_flat_list_pins_an_axis_of_lists_and_random_draws_do_not_repeat():
     space = {"betas": [[0, 0], [0.5, 0]], "seed": [1, 2, 3, 4]}
     plan = make_plan(space, {"betas": [0.9, 0.95]}, search="random", samples=4)
@@ -97,7 +91,7 @@ def test_a_first_training_that_crashes_does_not_end_the_sweep():
             assert self.settings.seed != 1
             return super().build_model()
 
-    space = {"recipe": "edm", "space": {"seed": [1, 2]}, "metric": "val_l1"}
+    space = {"recipe": "edm", "space": {"seed": [1, 2]}, "metric": "val_l1", "mode": "min"}
     assert len(unbroken.sweep(space, recipe=Picky, dry_run=True).rows) == 2
 
 

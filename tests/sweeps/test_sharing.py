@@ -178,7 +178,7 @@ class Lucky(Line):
 @pytest.mark.parametrize("keys", [{"replicates": 3}, {}])
 def test_settings_rank_by_their_mean_in_tables_and_pictures(keys, capsys):
     axes = {"kind": ["lucky", "fragile", "twin", "steady"]} | ({} if keys else {"seed": [0, 1, 2]})
-    result = sweep(axes, recipe=Lucky, metric="val_score", **keys)
+    result = sweep(axes, recipe=Lucky, metric="val_score", mode="min", **keys)
     table = pyarrow.parquet.read_table("sweep/replicates.parquet").to_pylist()
     assert [(row["kind"], row["count"]) for row in table] == [
         *(("steady", 3), ("twin", 3), ("lucky", 3), ("fragile", 2))
@@ -196,7 +196,9 @@ def test_settings_rank_by_their_mean_in_tables_and_pictures(keys, capsys):
 
 
 def test_a_clear_winner_gets_no_word_of_doubt(capsys):
-    sweep({"kind": ["steady", "fragile"]}, recipe=Lucky, replicates=2, metric="val_score")
+    sweep(
+        {"kind": ["steady", "fragile"]}, recipe=Lucky, replicates=2, metric="val_score", mode="min"
+    )
     assert "told apart" not in capsys.readouterr().out
 
 

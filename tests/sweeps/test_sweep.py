@@ -224,7 +224,7 @@ class Cached(unbroken.Recipe):
         return model(batch[0]).sum() * 0 + batch[0].mean()
 
 if __name__ == "__main__":
-    space = {"recipe": Cached, "space": {"seed": [1, 3, 2]}, "mode": "max", "concurrency": 1}
+    space = {"recipe": Cached, "space": {"seed": [3, 1, 2]}, "concurrency": 1}
     result = unbroken.sweep(space, {"max_steps": 2})
     print(json.dumps([result.best["seed"], [row["val_loss_ema"] for row in result.rows]]))
 """
@@ -235,4 +235,4 @@ if __name__ == "__main__":
 def test_a_recipe_in_a_script_starts_each_trial_with_fresh_globals():
     Path("script.py").write_text(SCRIPT)
     with Process(subprocess.check_call, [sys.executable, "script.py"]) as script:
-        assert json.loads(script.succeeds().splitlines()[-1]) == [3, [3, 2, 1]]
+        assert json.loads(script.succeeds().splitlines()[-1]) == [1, [1, 2, 3]]

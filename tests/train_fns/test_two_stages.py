@@ -91,10 +91,8 @@ def test_stage_two_takes_the_best_checkpoint_and_leaves_it_frozen(location):
 def test_stage_two_is_exact_after_stage_one_has_moved_on(monkeypatch, capsys):
     first = QUICK | {"keep_last": 1}
     train("é vae", "vae", stop_at=1, **first)
-    with pytest.warns(UserWarning, match="no validated checkpoint"):
-        train("whole", "seq", vae="é vae", **QUICK)
-    with pytest.warns(UserWarning, match="no validated checkpoint"):
-        train("broken", "seq", vae="é vae", stop_at=0, **QUICK)
+    train("whole", "seq", vae="é vae", **QUICK)
+    train("broken", "seq", vae="é vae", stop_at=0, **QUICK)
     command("sample", "whole", "--count", 5, "--out", "before.npz").succeeds()
     train("é vae", "vae", **first)
     assert steps("é vae") == [4]

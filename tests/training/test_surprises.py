@@ -59,13 +59,6 @@ def test_samples_of_the_wrong_form_end_the_run_after_one_step():
     assert steps("fork") == [1, 2]
 
 
-def test_a_misspelt_ranking_metric_shows_after_one_step(capsys):
-    train("right", Plain, max_steps=1000, stop_at=1, keep_best_metric="train_eval_loss_ema")
-    assert not capsys.readouterr().err
-    train("wrong", Plain, max_steps=1000, stop_at=1, keep_best_metric="val_los")
-    assert "has no such metric" in capsys.readouterr().err
-
-
 def test_the_rehearsal_leaves_no_trace():
     class Counting(Tuned):
         validations = 0

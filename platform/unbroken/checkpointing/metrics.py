@@ -3,17 +3,21 @@
 import math
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
 from unbroken.checkpointing.weight_sets import RAW, is_ema_name
 from unbroken.errors import InputError
+from unbroken.settings.config import PREFIX
 from unbroken.settings.schema import Settings
 from unbroken.wording import did_you_mean
 
 DEFAULT_RANKING = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
 _SAMPLE_SCORE = re.compile(r"val_(frechet|precision|recall)_(pixels|dinov2|custom)")
+_LOSSES = ("train_loss", "val_loss", "train_eval_loss")
+
+Mode = Literal["min", "max"]
 
 
 class Metric(NamedTuple):
@@ -41,6 +45,52 @@ def finite_or_none(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def logged_names(quantities: Collection[str], emas: Collection[str]) -> list[str]:
+    """The names in a validation row, given the quantities that one set of weights is scored by."""
+    names = [str(Metric(each, weights)) for each in quantities for weights in (RAW, *emas)]
+    trained = (each for each in quantities if each.startswith("train_eval_"))
+    return [each.replace("_eval", "", 1) for each in trained] + names
+
+
+def is_sample_score(name: str) -> bool:
+    return bool(_SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity))
+
+
+def known_mode(name: str) -> Mode | None:
+    """The direction of one of our own metrics. None for a recipe's."""
+    quantity = Metric.parse(name).quantity
+    if match := _SAMPLE_SCORE.fullmatch(quantity):
+        return "min" if match[1] == "frechet" else "max"
+    return "min" if quantity in _LOSSES else None
+
+
+def plain_mode(name: str) -> Mode | None:
+    """The direction that goes without saying, as it also does for a recipe's `val_recon_loss`."""
+    return known_mode(name) or ("min" if Metric.parse(name).quantity.endswith("_loss") else None)
+
+
+def require_mode(name: str, given: Mode | None, setting: str = "keep_best_mode={}") -> Mode:
+    """Refuse a direction that is missing or wrong. `setting` shows how a user writes one."""
+    if (mode := given or plain_mode(name)) is None:
+        raise InputError(
+            f"Is a higher {name} better, or a lower one? "
+            f"Add {setting.format('max')} or {setting.format('min')}."
+        )
+    if (known := known_mode(name)) and known != mode:
+        raise InputError(
+            f"{setting.format(mode)} would choose the worst {name}. "
+            f"Give {setting.format(known)}, or another metric."
+        )
+    return mode
+
+
+def require_direction(settings: Settings, stored: Mapping[str, Any]) -> None:
+    """A run with `stored` settings may go on with the ranking that it has."""
+    metric, mode = settings.keep_best_metric, settings.keep_best_mode
+    if not mode or (metric, mode) != (stored.get("keep_best_metric"), stored.get("keep_best_mode")):
+        require_mode(metric or "val_loss", mode)
+
+
 def ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> str | None:
     wanted = (settings.keep_best_metric,) if settings.keep_best_metric else DEFAULT_RANKING
     return next((name for name in wanted if name in metrics), None)
@@ -51,7 +101,7 @@ def score_of(settings: Settings, metrics: Mapping[str, Any]) -> float | None:
     name = ranking_metric(settings, metrics)
     if name is None or metrics[name] is None:
         return None
-    return -metrics[name] if settings.keep_best_mode == "max" else metrics[name]
+    return -metrics[name] if ranking_of(settings)[1] == "max" else metrics[name]
 
 
 class Plateau(BaseModel):
@@ -66,7 +116,7 @@ def plateau_after(
     before: Plateau | None, settings: Settings, metrics: Mapping[str, Any]
 ) -> Plateau:
     """After one more validation. It counts afresh if a resume has changed the ranking."""
-    ranking, score = _ranking(settings), score_of(settings, finite_or_none(metrics))
+    ranking, score = ranking_of(settings), score_of(settings, finite_or_none(metrics))
     before = before if before and before.ranking == ranking else Plateau(ranking=ranking)
     if score is not None and (before.best is None or score < before.best):
         return Plateau(ranking=ranking, best=score, validations=0)
@@ -74,44 +124,39 @@ def plateau_after(
 
 
 def is_out_of_patience(plateau: Plateau | None, settings: Settings) -> bool:
-    if not (plateau and settings.early_stop_patience and plateau.ranking == _ranking(settings)):
+    if not (plateau and settings.early_stop_patience and plateau.ranking == ranking_of(settings)):
         return False
     return plateau.validations >= settings.early_stop_patience
 
 
-def _ranking(settings: Settings) -> tuple[str | None, str]:
-    return settings.keep_best_metric, settings.keep_best_mode
-
-
-def require_ranking_metric(settings: Settings, metrics: Mapping[str, Any]) -> None:
-    """Call this after a validation, since only that shows which metrics a recipe has."""
-    if (name := settings.keep_best_metric) and name not in metrics:
-        raise InputError(
-            f"keep_best_metric={name}: there is no such metric.{did_you_mean(name, metrics)} "
-            f"Give the setting again, as one of {', '.join(metrics)}."
-        )
-
-
-def doubt_of_ranking_metric(settings: Settings, names: Collection[str]) -> str | None:
-    """`names` come from a quick first validation, so later ones may have more metrics."""
-    name = settings.keep_best_metric
-    if not name or name in names or _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity):
-        return None
-    return (
-        f"keep_best_metric={name}: a trial validation has no such metric. If the first real one "
-        f"lacks it too, the run ends there.{did_you_mean(name, names)}"
+def is_end(step: int, plateau: Plateau | None, stored: Mapping[str, Any]) -> bool:
+    """Whether a run with these stored settings finishes at `step`."""
+    patience = plateau and stored.get(
+        f"{PREFIX}early_stop_patience", stored.get("early_stop_patience")
     )
+    return step == stored.get("max_steps") or bool(
+        plateau and patience and plateau.validations >= patience
+    )
+
+
+def ranking_of(settings: Settings) -> tuple[str | None, Mode]:
+    name = settings.keep_best_metric
+    return name, settings.keep_best_mode or require_mode(name or "val_loss", None)
+
+
+def require_metric(key: str, name: str | None, names: Collection[str]) -> None:
+    """Only a validation shows which `names` a recipe has. `key` is where the user gave `name`."""
+    if name and name not in names:
+        raise InputError(
+            f"{key}={name}: there is no such metric.{did_you_mean(name, names)} "
+            f"Give one of {', '.join(sorted(names))}. "
+            "A metric that has no value yet can be returned as NaN."
+        )
 
 
 def check_ranking(settings: Settings, features: str | None) -> None:
     """The checks that need no validation. `features` names the eval features in use."""
-    if settings.keep_best_mode == "max" and not settings.keep_best_metric:
-        raise InputError("keep_best_mode=max would keep the worst loss. Give keep_best_metric too.")
-    name = settings.keep_best_metric or ""
-    if not (match := _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity)):
-        return
-    if match[2] != features:
+    name = ranking_of(settings)[0] or ""
+    if (match := _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity)) and match[2] != features:
         needed = "FILE" if match[2] == "custom" else match[2]
         raise InputError(f"keep_best_metric={name} needs eval_features={needed}.")
-    if settings.keep_best_mode != (mode := "min" if match[1] == "frechet" else "max"):
-        raise InputError(f"keep_best_metric={name} needs keep_best_mode={mode}.")

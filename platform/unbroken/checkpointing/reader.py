@@ -286,13 +286,21 @@ class CheckpointReader:
                 choices = ", ".join(["last", "best", *map(str, steps)])
                 raise InputError(f"There is no checkpoint {which!r}. Choose from {choices}.")
             return load(int(which))
-        if which == "best" and (ranked := best_first(self.manifests().values())):
-            return load(ranked[0].step)
+        if which == "best" and (manifests := self.manifests()):
+            return load(self._best_step(manifests))
         if not (checkpoint := self.load_newest_intact(report, load=load)):
             raise InputError(f"{self.folder} has no checkpoint yet.")
-        if which == "best":
-            report(Warned(f"{self.folder} has no validated checkpoint, so its last is used."))
         return checkpoint
+
+    def _best_step(self, manifests: dict[int, Manifest]) -> int:
+        ranked, details = best_first(manifests.values()), manifests[max(manifests)].details
+        advice = f"Choose from {', '.join(['last', *map(str, manifests)])}."
+        if not ranked:
+            raise InputError(f"{self.folder} has no validated checkpoint, so no best. {advice}")
+        plateau = details and not details.settings["keep_best"] and details.plateau
+        if plateau and plateau.best is not None and plateau.best < (ranked[0].score or 0):
+            raise InputError(f"{self.folder} has pruned its best, as keep_best is off. {advice}")
+        return ranked[0].step
 
 
 class SingleCheckpointReader(CheckpointReader):

@@ -18,7 +18,7 @@ from unbroken.checkpointing.manifest import (
     Manifest,
     best_first,
 )
-from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
+from unbroken.checkpointing.reader import Checkpoint, CheckpointReader, frozen_path
 from unbroken.errors import UnbrokenError
 from unbroken.monitoring.events import EventSink, Warned
 
@@ -31,16 +31,35 @@ class Retention:
     keep_steps: Collection[int] = ()
 
     def expired(self, manifests: Mapping[int, Manifest]) -> list[int]:
-        """The steps to delete, given every checkpoint's manifest by step."""
+        """The steps to delete, given every checkpoint's manifest by step.
+
+        The newest comes first, so that a kill leaves no checkpoint without the best before it.
+        """
         if self.keep_last is None:
             return []
-        steps = sorted(manifests)
+        steps, count = sorted(manifests), self.keep_best or 0
         kept = {*steps[-self.keep_last :], *self.keep_steps}
-        kept.update(best.step for best in best_first(manifests.values())[: self.keep_best or 0])
+        kept.update(step for step in steps if self.keep_every and step % self.keep_every == 0)
         kept.update(m.step for m in manifests.values() if m.details and m.details.former_best)
-        if self.keep_every:
-            kept.update(step for step in steps if step % self.keep_every == 0)
-        return [step for step in steps if step not in kept]
+        kept.update(m.step for m in manifests.values() if m.has_finished_a_run)
+        # A roll-back, a fork or a branch may go on from any of these, and needs the best till then.
+        leaders = _best_until_each(manifests, count)
+        kept.update([best for step in kept for best in leaders.get(step, ())])
+        kept.update(best.step for best in best_first(manifests.values())[:count])
+        kept.update([best for step in kept for best in leaders.get(step, ())[:1]])
+        return [step for step in reversed(steps) if step not in kept]
+
+
+def _best_until_each(manifests: Mapping[int, Manifest], count: int) -> dict[int, list[int]]:
+    """For each step of a run, the `count` best steps up to it, as a longer run would rank them."""
+    found: dict[int, list[int]] = {}
+    leaders: list[Manifest] = []
+    for step, manifest in sorted(manifests.items()):
+        if manifest.details:
+            if not manifest.details.only_at_end:
+                leaders = best_first([*leaders, manifest])[:count]
+            found[step] = [best.step for best in leaders]
+    return found
 
 
 class CheckpointWriter:
@@ -126,6 +145,18 @@ class CheckpointWriter:
         """Store another folder's checkpoint as it is, or with a new `manifest`."""
         path = self._reader.path(step)
         self._strategy.copy(path, source.folder.child(source.path(step)), manifest)
+
+    def copy_whole(self, source: CheckpointReader, manifest: Manifest) -> None:
+        """As `copy_from`, with the file of frozen weights that the checkpoint needs."""
+        if manifest.frozen and not self._folder.stamp(path := frozen_path(manifest.frozen)):
+            self._folder.copy(path, source.folder, path)
+        self.copy_from(source, manifest.step, manifest)
+
+    def note_finished(self, step: int, patience: Mapping[str, Any]) -> None:
+        """A lowered `patience` can finish a run at a step that was saved under the former one."""
+        if (manifest := self._known.get(step)) and not manifest.has_finished_a_run:
+            settings = {"settings": manifest.run_details.settings | dict(patience)}
+            self.commit(step, {}, manifest.score, manifest.run_details.model_copy(update=settings))
 
     def tidy(self, step: int, joint: JointSave) -> None:
         """After a joint save, delete its receipts, and its shards unless they were committed."""

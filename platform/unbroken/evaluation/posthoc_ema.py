@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from unbroken.checkpointing.metrics import Metric, finite_or_none, require_ranking_metric, score_of
+from unbroken.checkpointing.metrics import Metric, finite_or_none, require_metric, score_of
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import plain_state_dict
@@ -122,7 +122,7 @@ def rebuild_emas(
         best: tuple[float, EmaProfile, dict[str, Any]] | None = None
         for profile, weights in _rebuild(run.snapshots, steps, good, setup):
             metrics = evaluator.score(weights, full=metric != "val_loss")
-            require_ranking_metric(ranking, metrics)
+            require_metric("keep_best_metric", metric, metrics)
             report(Info(f"{_row(profile, good[profile])}  {metric} {metrics[metric]:.6g}"))
             score = score_of(ranking, finite_or_none(metrics))
             if score is not None and (best is None or score < best[0]):

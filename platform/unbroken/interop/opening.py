@@ -27,7 +27,7 @@ from unbroken.interop.layouts import FIVE_FILE, SPLIT, read_layout
 from unbroken.interop.names import NameGroups
 from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import NATIVE, Source
-from unbroken.monitoring.events import EventSink, Warned, ignore
+from unbroken.monitoring.events import EventSink, ignore
 from unbroken.run.run import Kind, checkpoints_in, kind_of
 from unbroken.settings.config import PREFIX
 from unbroken.storage import open_folder, open_parent
@@ -85,27 +85,27 @@ class _SourceOpener:
 
     def open(self, place: Folder) -> Source:
         if place.stamp(""):
-            return self._warn_if_best_asked(place, self._open_file(*open_parent(place.location)))
+            return self._unless_best_asked(place, self._open_file(*open_parent(place.location)))
         if listing := place.list():
             if (kind := kind_of(place)) in NATIVE_KINDS:
                 source = self._read_native(place, kind)
                 is_single = kind is Kind.CHECKPOINT
-                return self._warn_if_best_asked(place, source) if is_single else source
+                return self._unless_best_asked(place, source) if is_single else source
             if is_one_checkpoint(listing):
                 if (saved := f"checkpoint-{self.step}") in listing:  # beside a Trainer's result
                     return self.open(place.child(saved))
-                return self._warn_if_best_asked(place, self._read_foreign(place, ""))
+                return self._unless_best_asked(place, self._read_foreign(place, ""))
             return self._read(place, self._choose(place, find_series(place, self.runs_below)))
         folder, prefix = open_parent(place.location)
         for name in (f"{prefix.removesuffix('-')}-{part}.th" for part in ("model", "model-ema")):
             if folder.stamp(name):
-                return self._warn_if_best_asked(place, self._read(folder, name))
+                return self._unless_best_asked(place, self._read(folder, name))
         raise NoCheckpointError(str(place), "it is empty or does not exist")
 
-    def _warn_if_best_asked(self, place: Folder, source: Source) -> Source:
+    def _unless_best_asked(self, place: Folder, source: Source) -> Source:
         """For a `place` that is a single checkpoint, and so has no best one to choose."""
         if self.step == "best" and not place.location.name.startswith("best"):
-            self.report(Warned(f"{place} is one checkpoint, so it is used, best or not."))
+            raise InputError(f"{place} is one checkpoint. Leave out `best`, or give its run.")
         return source
 
     def _open_file(self, folder: Folder, name: str) -> Source:
@@ -154,7 +154,7 @@ class _SourceOpener:
         if self.step in (None, "best") and (best := tagged("best")):
             return best
         if self.step == "best" and not series[0].is_native:
-            self.report(Warned(f"{folder} marks no checkpoint as its best, so its last is used."))
+            raise InputError(f"{folder} marks no checkpoint as its best. Choose last, or a step.")
         if len(series) == 1:
             return series[0].path
         if self.step and self.step.isdecimal():

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 
 from unbroken.checkpointing.manifest import Manifest
-from unbroken.checkpointing.reader import CheckpointReader, frozen_path
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.run import tensorboard
 from unbroken.run.attempts import attempt_numbers, record_move
@@ -41,27 +40,28 @@ def take_steps(run: RunReader, source: RunReader, step: int, config: Config, rea
     for shown, paths in stored_previews(source.folder).items():
         for path in paths if had < shown <= step else ():
             folder.copy(path, source.folder, path)
+    snapshots = CheckpointWriter(run.snapshots, contextlib.nullcontext)
     for taken, snapshot in source.snapshots.manifests().items():
         if had < taken <= step:
-            _copy(source.snapshots, run.snapshots, snapshot)
+            snapshots.copy_whole(source.snapshots, snapshot)
 
-    settings, pinned = config.values(), [_first(run), extension_step(config) or -1]
-    retention = Retention(1, settings["keep_best"], settings["keep_every_updates"], pinned)
-    for kept in sorted(manifests.keys() - retention.expired(manifests)):
-        details = manifests[kept].run_details.model_copy(update={"settings": settings})
-        manifest = manifests[kept].model_copy(update={"details": details})
+    checkpoints = CheckpointWriter(run.checkpoints, contextlib.nullcontext)
+    for manifest in _as_its_own(run, manifests, config):
         # The source may have pruned an earlier one by now.
-        with contextlib.suppress(*([] if kept == step else [FileNotFoundError])):
-            _copy(source.checkpoints, run.checkpoints, manifest)
+        with contextlib.suppress(*([] if manifest.step == step else [FileNotFoundError])):
+            checkpoints.copy_whole(source.checkpoints, manifest)
     record_move(folder, step, True, reason, like=source.last_attempt())
 
 
-def _first(run: RunReader) -> int:
-    """The step of the checkpoint that --init-from made, or one that no run has."""
-    return run.record.lineage["first_step"] if run.record.lineage else -1
-
-
-def _copy(source: CheckpointReader, target: CheckpointReader, manifest: Manifest) -> None:
-    if manifest.frozen and not target.folder.stamp(path := frozen_path(manifest.frozen)):
-        target.folder.copy(path, source.folder, path)
-    CheckpointWriter(target, contextlib.nullcontext).copy_from(source, manifest.step, manifest)
+def _as_its_own(run: RunReader, manifests: dict[int, Manifest], config: Config) -> list[Manifest]:
+    """Those that `run` would have kept if it had trained these steps itself, oldest first."""
+    first = run.record.lineage["first_step"] if run.record.lineage else -1
+    settings, own = config.settings, {}
+    for step, manifest in manifests.items():
+        details = manifest.run_details
+        if step >= first:  # an earlier one is the best of the run that the sweep forks
+            details = details.model_copy(update={"settings": config.values()})
+        own[step] = manifest.model_copy(update={"details": details})
+    pinned = [first, extension_step(config) or -1]
+    retention = Retention(1, settings.keep_best, settings.keep_every_updates, pinned)
+    return [own[step] for step in sorted(own.keys() - retention.expired(own))]

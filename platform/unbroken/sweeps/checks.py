@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import math
 
-from unbroken.checkpointing.metrics import Metric
+from unbroken.checkpointing.metrics import logged_names
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
@@ -15,7 +15,6 @@ from unbroken.recipes.setup import Setup
 from unbroken.settings.config import Config
 from unbroken.settings.schedules import alike_halflives, ema_profiles
 from unbroken.sweeps.plan import SweepPlan
-from unbroken.sweeps.ranking import SEED
 from unbroken.wording import did_you_mean
 
 _USUAL_METRICS = (
@@ -80,31 +79,12 @@ def _metric_names(plan: SweepPlan, config: Config) -> list[str]:
             return list(_USUAL_METRICS)
         data.validation_size = min(data.validation_size, 2)
         scored = list(Evaluator(setup).score(plain_state_dict(setup.model), full=True))
-    trained = [name.replace("_eval", "", 1) for name in scored if name.startswith("train_eval_")]
-    of_emas = [str(Metric(name, "ema")) for name in scored if ema_profiles(config.settings)]
-    return trained + scored + of_emas
-
-
-def seed_warning(plan: SweepPlan) -> str | None:
-    """Beside random draws, a list of seeds is an ordinary axis, and makes no replicates."""
-    has_list = any(axis.key == SEED and axis.values for axis in plan.axes)
-    is_drawn = plan.space.search != "grid" or any(axis.sampler for axis in plan.axes)
-    if not (has_list and is_drawn) or plan.space.replicates or plan.space.search == "pbt":
-        return None
-    return (
-        "Each drawn setting gets only one of the seeds, so a lucky seed can win. To train each "
-        "with several, write `replicates: N` in place of the seed axis."
-    )
+    return logged_names(scored, ["ema"] if ema_profiles(config.settings) else [])
 
 
 def ema_warning(plan: SweepPlan) -> str | None:
-    """A warning if different values of the EMA axis would give the same score."""
-    if plan.ema_axis is None:
-        return None
-    if not plan.ranks_emas:
-        metric = plan.space.metric
-        return f"{metric} is the same for every {plan.ema_axis.key}. Did you mean {metric}_ema?"
-    for values in plan.trainings:
+    """A warning if different values of the EMA axis would give the same weights."""
+    for values in plan.trainings if plan.ema_axis and plan.ranks_emas else ():
         settings = plan.config(values).settings
         if warning := alike_halflives(settings, settings.max_steps):
             return warning

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 
 from unbroken.monitoring.events import Event, Warned
+from unbroken.run.citation import LEDGER_MEND
 from unbroken.run.layout import RECORD
 from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.records import (
-    LEDGER_MEND,
     TRIALS,
     SweepRecord,
     Trial,

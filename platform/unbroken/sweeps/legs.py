@@ -7,6 +7,7 @@ import dataclasses
 import json
 from typing import Any
 
+from unbroken.checkpointing.metrics import known_mode
 from unbroken.errors import DamageError, InputError
 from unbroken.interop.init_from.lineage import Lineage
 from unbroken.launch.execution import execute_plan, owning, record_plan
@@ -42,7 +43,13 @@ def train_leg(
 
     def make_plan() -> Plan:
         plan = plan_train(recipe, json.loads(leg.settings), run.folder, None)
-        return dataclasses.replace(plan, lineage=plan.lineage or lineage, kept_steps=leg.kept_steps)
+        return dataclasses.replace(
+            plan,
+            lineage=plan.lineage or lineage,
+            kept_steps=leg.kept_steps,
+            # The driver cannot check the name if the recipe runs only on a trial's hardware.
+            sweep_metric=None if known_mode(leg.metric) else leg.metric,
+        )
 
     plan = make_plan()
     if leg.source and _branch(plan, run, sweep, *leg.source, report):

@@ -1,7 +1,7 @@
 """What a sweep says before it trains: its size, and in a dry run its trials as a tree."""
 
 from unbroken.monitoring.events import EventSink, Info, Warned
-from unbroken.sweeps.checks import ema_warning, seed_warning
+from unbroken.sweeps.checks import ema_warning
 from unbroken.sweeps.formatting import print_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.tree import Branch, Tree, settings_read_by
@@ -24,7 +24,7 @@ def print_plan(plan: SweepPlan, report: EventSink) -> None:
         report(Info(f"Common beginnings are trained once: {saving}."))
     if read := {*settings_read_by(plan.recipe.load())} & {axis.key for axis in plan.axes}:
         report(Info(f"The recipe reads {listed(sorted(read))}, so its values share no steps."))
-    for warning in filter(None, [ema_warning(plan), seed_warning(plan)]):
+    if warning := ema_warning(plan):
         report(Warned(warning))
 
 

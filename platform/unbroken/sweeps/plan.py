@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ray import cloudpickle
 
-from unbroken.checkpointing.metrics import Metric
+from unbroken.checkpointing.metrics import Metric, plain_mode
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, Lineage, parse_init
 from unbroken.launch.plan import plan_train
@@ -163,6 +163,10 @@ class SweepPlan:
     def ranks_emas(self) -> bool:
         return Metric.parse(self.space.metric).weights == "ema"
 
+    def ranks_by(self, metric: str | None) -> bool:
+        """Whether the sweep ranks by that quantity too, with whichever weights."""
+        return Metric.parse(metric or "").quantity == Metric.parse(self.space.metric).quantity
+
     @property
     def all_axes(self) -> list[Axis]:
         return [*self.axes, self.ema_axis] if self.ema_axis else self.axes
@@ -221,7 +225,18 @@ def plan_sweep(space: Space, overrides: Mapping[str, Any]) -> SweepPlan:
         _check_population(plan)
     if ema_axis:
         _require_steady_emas(plan)
-    return _with_common_val_batch_size(plan)
+    return _with_common_val_batch_size(_with_plain_mode(plan))
+
+
+def _with_plain_mode(plan: SweepPlan) -> SweepPlan:
+    """Fill in `mode`, if the metric's name or the trials' keep_best_mode tells it."""
+    space, settings = plan.space, plan.config(plan.trainings[0]).settings
+    mode = plain_mode(space.metric)
+    if not mode and plan.ranks_by(settings.keep_best_metric):
+        mode = settings.keep_best_mode
+    if "mode" in space.model_fields_set or not mode:
+        return plan
+    return dataclasses.replace(plan, space=space.model_copy(update={"mode": mode}))
 
 
 def _replicate_seeds(plan: SweepPlan) -> list[int]:

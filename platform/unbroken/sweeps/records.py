@@ -20,6 +20,7 @@ from unbroken.checkpointing.weight_sets import named_emas
 from unbroken.errors import InputError
 from unbroken.migrations.sweep_records import has_every_trial_key, upgrade_sweep_record
 from unbroken.monitoring.events import EventSink, Warned
+from unbroken.run.citation import LEDGER, LEDGER_MEND
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import SWEEP_RECORD, TRIALS, set_aside
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
@@ -28,8 +29,6 @@ from unbroken.settings.schema import Settings
 from unbroken.storage.folder import Folder
 
 RESULTS = "results.parquet"
-LEDGER_MEND = "The sweep's command writes it again, and that trial goes on from its checkpoint."
-_TRIAL_RECORDS = "ledger"
 _FORMAT_VERSION = 1
 _IDENTITY_KEYS = (
     "recipe",
@@ -113,19 +112,19 @@ def trial_path(number: int) -> str:
 
 
 def ledger_path(number: int) -> str:
-    return f"{_TRIAL_RECORDS}/{number:04d}.json"
+    return f"{LEDGER}/{number:04d}.json"
 
 
 def holds_a_sweep(folder: Folder) -> bool:
     """Whole or damaged. Other tools write a sweep.json too, so that name alone is not enough."""
     names = folder.list()
-    if SWEEP_RECORD in names and names.keys() & {OWNER, _TRIAL_RECORDS}:
+    if SWEEP_RECORD in names and names.keys() & {OWNER, LEDGER}:
         return True
-    return {TRIALS, _TRIAL_RECORDS} <= names.keys() and bool(_ledger_numbers(folder))
+    return {TRIALS, LEDGER} <= names.keys() and bool(_ledger_numbers(folder))
 
 
 def _ledger_numbers(folder: Folder) -> list[int]:
-    matches = (re.fullmatch(r"(\d{4,})\.json", name) for name in folder.list(_TRIAL_RECORDS))
+    matches = (re.fullmatch(r"(\d{4,})\.json", name) for name in folder.list(LEDGER))
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -151,7 +150,7 @@ class TrialStore:
         self._lock = threading.Lock()
         self._trials = read_trials(folder, report)
         with guard():
-            folder.clear_unfinished(_TRIAL_RECORDS)
+            folder.clear_unfinished(LEDGER)
             for path in map(ledger_path, {*_ledger_numbers(folder)} - self._trials.keys()):
                 set_aside(folder, path, [folder.read(path)])
                 folder.delete(path)

@@ -57,7 +57,7 @@ class Space(BaseModel):
     settings: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = {}
 
     metric: str = "val_loss_ema"
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] = "min"  # only a stored sweep may leave an unclear one to this
     search: Literal["grid", "random", "optuna", "pbt"] = "grid"
     paired: Annotated[list[list[str]], BeforeValidator(_as_groups)] = []
     replicates: PositiveInt | None = None

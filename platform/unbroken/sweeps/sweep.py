@@ -25,6 +25,7 @@ from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.checks import check_plan
 from unbroken.sweeps.damage import deleted_trials
+from unbroken.sweeps.direction import with_sound_ranking
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.driver import run_trials
 from unbroken.sweeps.growth import grow_trials, identity, match_stored
@@ -53,6 +54,7 @@ def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
     check_plan(plan, can_load_data=will_embed(None))
     with using_storage(folder):
         plan = match_stored(folder, plan) if folder and holds_a_sweep(folder) else plan
+        plan = with_sound_ranking(plan, folder)
     plan = _with_lineage(plan, None, display)
     print_plan(plan, display)
     print_trials(plan)
@@ -70,7 +72,7 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
     with contextlib.ExitStack() as stack:
         with using_storage(folder or "./runs"):
             folder = folder or find_unfinished(plan, name)
-            plan = match_stored(folder, plan) if folder else plan
+            plan = with_sound_ranking(match_stored(folder, plan) if folder else plan, folder)
             plan = _with_lineage(plan, address, SweepDisplay(plan))
             folder = folder or next_numbered(name)
             launch = stack.enter_context(ownership.own(folder))

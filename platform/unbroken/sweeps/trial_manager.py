@@ -31,6 +31,7 @@ class Leg:
     rung: int | None
     kept_steps: tuple[int, ...]  # where other trials may branch off
     source: tuple[int, int] | None  # a trial, and the step of its checkpoint that this takes over
+    metric: str
 
 
 def search_for(plan: SweepPlan) -> Search:
@@ -179,7 +180,7 @@ class TrialManager:
         settings = json.dumps({key: resolved[key] for key in (*given, "microbatches")})
         steps = tuple(sorted(step for step in kept if self.plan.first_step < step < length))
         self._newest_at_start[number] = max(self._checkpoints(number), default=0)
-        self._running[number] = Leg(number, settings, rung, steps, source)
+        self._running[number] = Leg(number, settings, rung, steps, source, self.plan.space.metric)
         self._save(trial, error=None)
         return self._running[number]
 

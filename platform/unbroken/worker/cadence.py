@@ -54,6 +54,11 @@ class Cadence:
         is_extra = step in (self.settings.val_extra_steps or ())
         return is_extra or _is_multiple(step, self.settings.val_every_updates)
 
+    def next_validation(self, step: int) -> int:
+        last, period = self.settings.max_steps, self.settings.val_every_updates
+        extra = (each for each in self.settings.val_extra_steps or () if each > step)
+        return min(last, (step // period + 1) * period if period else last, *extra)
+
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and self.order.ends_epoch(step - 1)
 

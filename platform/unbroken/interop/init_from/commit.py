@@ -9,6 +9,7 @@ from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
+from unbroken.interop.init_from.scores import continued_manifest, inherited_scores
 from unbroken.interop.init_from.transfer import StateTransfer
 from unbroken.interop.source import NATIVE
 from unbroken.monitoring.events import EventSink, Info, ignore
@@ -38,10 +39,20 @@ def commit_first_checkpoint(
         group.gather(None)  # the others have written their shards
         joint.note_all_written()
 
-    # The source has logged this step already, so only val_extra_steps asks to validate it again.
+    # Unless a stop came first, the source has logged this step. val_extra_steps asks to repeat it.
+    source = continued_manifest(lineage, state.setup)
     observed = state.step > 0 and state.step not in (state.setup.settings.val_extra_steps or ())
-    details = checkpoint_details(state, observed, 0.0, {})
-    writer.commit(state.step, staged, details=details, frozen=frozen.store(), joint=joint)
+    observed = observed and (source is None or source.run_details.observed)
+    score, scores = inherited_scores(source, state.setup, observed) if source else (None, {})
+    details = checkpoint_details(state, observed, 0.0, {}).model_copy(update=scores)
+    writer.commit(state.step, staged, score, details, frozen.store(), joint)
+    if source:
+        summary.append("keep_best and early stopping count the source's validations too.")
+    elif lineage.init.keep_progress and lineage.best_score is not None:
+        summary.append(
+            f"The source's best score, {lineage.best_score:.6g}, is kept in the lineage. "
+            "keep_best ranks this run's own validations."
+        )
     if joint:
         writer.tidy(state.step, joint)
     for line in summary:

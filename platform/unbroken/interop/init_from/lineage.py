@@ -132,8 +132,7 @@ class Lineage:
             problem = str(error)
         else:
             if _fingerprint(source) == self.fingerprint:
-                # Opened by itself, a checkpoint lacks the scores of the earlier ones.
-                return dataclasses.replace(source, best_score=self.best_score)
+                return source
             problem = f"{self.checkpoint} has changed since the run was started from it."
         raise InputError(
             f"{problem}\nThe run has no checkpoint of its own yet, so its workers need that "

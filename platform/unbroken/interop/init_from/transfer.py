@@ -123,11 +123,6 @@ class StateTransfer:
         if not self._init.keep_progress:
             hint = " --keep-progress would go on from the source's step." if source.step else ""
             lines.append(f"The step, the optimizer and the data start afresh.{hint}")
-        elif source.best_score is not None:
-            lines.append(
-                f"The source's best score, {source.best_score:.6g}, is kept in the lineage. "
-                "keep_best ranks this run's own validations."
-            )
         if not (details := source.native and source.native.manifest.details):
             lines.append(
                 "This continues the other trainer's work, but not bit for bit: "

@@ -1,0 +1,29 @@
+"""Which checkpoint of a run a sweep's results cite. This needs nothing else of the sweep."""
+
+import re
+
+from unbroken.run.layout import TRIALS
+from unbroken.run.sealed import DamagedRecordError, unseal
+from unbroken.storage import open_folder
+from unbroken.storage.disk import DiskFolder
+from unbroken.storage.folder import Folder
+
+LEDGER = "ledger"  # in the folder of a sweep, with a record for each trial
+LEDGER_MEND = "The sweep's command writes it again, and that trial goes on from its checkpoint."
+
+
+def cited_steps(run: Folder) -> tuple[int, ...]:
+    """The step that the trial's scores come from, or nothing if the run is not a trial."""
+    if isinstance(run, DiskFolder):  # a link such as `winner` may lead to the trial
+        run = DiskFolder(run.path.resolve())
+    trials, number = run.location.split()
+    if trials.name != TRIALS or not re.fullmatch(r"\d{4,}", number):
+        return ()
+    sweep, path = open_folder(trials.split()[0]), f"{LEDGER}/{number}.json"
+    if (data := sweep.read_if_present(path)) is None:
+        return ()
+    try:
+        step = int(unseal(data, sweep.show(path))["step"])
+    except (ValueError, TypeError, KeyError):
+        raise DamagedRecordError(f"{sweep.show(path)} is damaged. {LEDGER_MEND}") from None
+    return (step,) if step else ()
