@@ -115,7 +115,7 @@ def test_the_best_of_one_checkpoint_is_refused(parent):
 
     ours, five = parent / "checkpoints/step-00000005", FOREIGN / "five-file"
     for source in (five, five / "latest", five / "latest-model.th", ours, ours / "model.th"):
-        with pytest.raises(unbroken.InputError, match="is one checkpoint|marks no checkpoint"):
+        with pytest.raises(InputError, match=r"is one checkpoint|marks no checkpoint"):
             warnings(source)
     assert warnings(FOREIGN / "staged/vae/best_snapshot.pth") == []
 

@@ -98,7 +98,7 @@ def test_a_fork_with_the_same_settings_continues_bit_for_bit(parent, capsys):
     ours, theirs = bits("run"), bits(parent)
     assert (ours["checkpoint"], ours["previews"]) == (theirs["checkpoint"], theirs["previews"])
     assert ours["log"] == [row for row in theirs["log"] if row["step"] > 5]
-    assert steps("run") == [5, 14]
+    assert steps("run") == [5, 10, 14]  # 10 is the best of a longer run
     assert "continues the source bit for bit" in printed(capsys)
 
 

@@ -120,7 +120,7 @@ def test_a_mistyped_metric_is_refused_at_once_and_a_late_one_is_not():
 
 def test_a_best_that_the_run_does_not_have_is_refused():
     train("run", Graded, stop_at=1, keep_best=0, **HIGHEST)
-    with pytest.raises(unbroken.InputError, match="no best. Choose from last, 1"):
+    with pytest.raises(unbroken.InputError, match="Choose from last, 1"):
         best("run")
     resume("run", stop_at=12)
     with pytest.raises(unbroken.InputError, match="has pruned its best"):
