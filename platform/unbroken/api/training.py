@@ -20,6 +20,7 @@ from unbroken.launch.plan import Plan, plan_resume, plan_train, with_lineage
 from unbroken.launch.resuming import ResumeFlags
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import find_recipe, recipe_given, refuse_while_importing_a_recipe
+from unbroken.settings.config import overlaid
 from unbroken.settings.text import read_mapping
 from unbroken.storage import open_folder
 from unbroken.storage.location import LocationLike
@@ -69,7 +70,7 @@ def train(
     folder = None if run_dir is None else open_folder(run_dir)
 
     def make_plan(most_workers: int) -> Plan:
-        given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
+        given = overlaid(read_mapping(config) if config is not None else {}, settings or {})
         plan = plan_train(find_recipe(recipe), given, folder, most_workers)
         return with_lineage(plan, init, options, display)
 

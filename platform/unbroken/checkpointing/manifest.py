@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from unbroken.checkpointing.metrics import Plateau
+from unbroken.checkpointing.metrics import Plateau, is_end
 from unbroken.errors import DamageError, InputError, newer_format
 from unbroken.settings.course import Position
 
@@ -65,6 +65,7 @@ class Details(Provenance):
     metrics: dict[str, float | None]  # of this step's validation; None if not finite
     plateau: Plateau | None = None  # of the validations so far
     score_metric: str | None = None  # the metric that the manifest's score comes from
+    only_at_end: bool = False  # validated only because the run ended here
     former_best: bool = False  # best by a metric that the run used earlier, so never pruned
 
 
@@ -114,6 +115,13 @@ class Manifest(BaseModel):
     def position(self) -> Position:
         return Position(self.step, self.run_details.examples)
 
+    @property
+    def has_finished_a_run(self) -> bool:
+        """Whether the run ended here, by the settings that it had then."""
+        if not (self.details and self.details.observed):
+            return False
+        return is_end(self.step, self.details.plateau, self.details.settings)
+
     def logged_score(self) -> tuple[str, float | None]:
         """The ranking metric and its value. `score` is that value negated if higher is better."""
         if self.details and (name := self.details.score_metric or "") in self.details.metrics:
@@ -147,8 +155,14 @@ class Manifest(BaseModel):
 
 
 def best_first(manifests: Iterable[Manifest]) -> list[Manifest]:
-    """Those that have a score. The earlier step wins a tie."""
-    scored = (manifest for manifest in manifests if manifest.score is not None)
+    """Those that have a score. The earlier step wins a tie.
+
+    Once a run goes on, the validation at its former end counts no more, as a longer run lacks it.
+    """
+    every = list(manifests)
+    newest = max((manifest.step for manifest in every), default=0)
+    counting = (m for m in every if m.step == newest or not (m.details and m.details.only_at_end))
+    scored = (manifest for manifest in counting if manifest.score is not None)
     return sorted(scored, key=lambda manifest: (manifest.score, manifest.step))
 
 

@@ -124,7 +124,7 @@ class Evaluator:
         Returns the names of the quantities that were measured.
         """
         settings, found = self._settings, []
-        with _attributes_restored(self._setup.recipe), self._model_with(weights) as model:
+        with attributes_restored(self._setup.recipe), self._model_with(weights) as model:
             if validates:
                 for prefix, (batches, examples) in self._sets(full=True).items():
                     # Near this worker's own share, so that it fetches no other node's shards.
@@ -252,7 +252,7 @@ class Evaluator:
 
 
 @contextlib.contextmanager
-def _attributes_restored(recipe: Recipe) -> Iterator[None]:
+def attributes_restored(recipe: Recipe) -> Iterator[None]:
     """So that a recipe which counts its validations, or keeps their best, misses a rehearsal."""
     before = dict(vars(recipe))
     try:

@@ -45,7 +45,7 @@ def load_model(
 ) -> TrainedModel:
     """A run's model in eval mode, and its recipe. The global generators are left as they were.
 
-    `step` is "last", "best" (the last if none was validated) or a step. `weights` is "raw", "ema",
+    `step` is "last", "best" or a step. `weights` is "raw", "ema",
     "ema2", ...: by default the first EMA, if there is one. `device` defaults to a GPU, if any.
     `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
     """

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 import unbroken
+from unbroken.checkpointing.metrics import require_direction
 from unbroken.errors import DivergedError, InputError, UnbrokenError
 from unbroken.launch.launcher import Launcher, run_as_driver
 from unbroken.launch.options import LaunchOptions
@@ -59,6 +60,7 @@ def launch(
 
     def command(launcher: Launcher, workers: int) -> Result:
         plan = make_plan(workers)
+        require_direction(plan.config.settings, plan.record.settings if plan.record else {})
         require_installed(plan.config.settings.trackers or ())
         stop_flag = StopFlag(options.stop_after)
         with stop_flag.listening():
@@ -199,6 +201,7 @@ def _own_and_run(
                 plan.lineage,
                 plan.kept_steps,
                 revision=revision if tries_out else None,
+                sweep_metric=plan.sweep_metric,
             )
             outcome = start_workers(job, report_and_note_steps)
         except Exception as error:
@@ -219,7 +222,7 @@ def _discard_unless_trained(plan: Plan, folder: Folder, ticket: str) -> None:
     """So that nothing blocks the corrected command."""
     first = plan.lineage.first_step if plan.lineage else 0
     with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
-        if set(RunReader(folder).checkpoints.steps()) <= {first}:
+        if max(RunReader(folder).checkpoints.steps(), default=0) <= first:
             discard(folder)
 
 

@@ -36,6 +36,7 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
+from unbroken.run.citation import cited_steps
 from unbroken.run.damage import CONFIG_MEND, examine_logs
 from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
 from unbroken.run.record import RunRecord, code_path, read_config
@@ -65,7 +66,8 @@ class Plan:
     roll_back_to: int | None = None
     planned_changes: Entries | None = None  # the entries of `changes` that --change did not add
     last_change: str | None = None
-    kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
+    kept_steps: tuple[int, ...] = ()  # which a sweep cites, or where its other trials branch off
+    sweep_metric: str | None = None
     chosen: frozenset[str] = frozenset()  # the keys that the user or the recipe gave a value
     is_first_start: bool = True  # of a new run, or repeats one that was killed before it saved
 
@@ -143,6 +145,9 @@ def _added_by_resumes(
     is_as_planned = (config.values()[changes] or {}) == record.planned_changes
     if record.settings.get(changes) and (is_as_planned or changes not in given):
         added[changes] = record.settings[changes]
+    has_same_metric = config.settings.keep_best_metric == record.settings["keep_best_metric"]
+    if has_same_metric and not config.settings.keep_best_mode:
+        added["keep_best_mode"] = record.settings["keep_best_mode"]
     return added
 
 
@@ -201,6 +206,7 @@ def _plan_existing_run(
     with using_storage(folder):
         newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
         point = find_resume_point(run, record, config, entry, flags.from_step)
+        cited = cited_steps(folder)
     config, done = point.config, point.position
     if refused := refused_on_resume(record.settings, config, done, may_shorten=flags.change):
         lines = [f"These settings would change the run in {folder}:", *(f"  {c}" for c in refused)]
@@ -233,6 +239,7 @@ def _plan_existing_run(
     return dataclasses.replace(
         plan,
         saved_step=newest.step if newest else 0,
+        kept_steps=cited,
         roll_back_to=point.position.step if point.rolls_back else None,
         planned_changes=point.planned_changes,
         last_change=record.last_change,

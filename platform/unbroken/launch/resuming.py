@@ -126,7 +126,8 @@ def _decay_to_undo(
 
 def _checkpoint_at(run: RunReader, record: RunRecord, step: int) -> Manifest | None:
     """None for step 0 of a run without --init-from, which is built again from its seed."""
-    steps = run.checkpoints.steps()
+    first = record.lineage["first_step"] if record.lineage else 0  # a fork may hold an earlier best
+    steps = [each for each in run.checkpoints.steps() if each >= first]
     if step in steps:
         try:
             return run.checkpoints.verify(step)

@@ -91,7 +91,7 @@ def resolve(
         for layer in (defaults, given):
             if any(layer.get(key) is not None for key in exclusive):
                 values |= {key: layer.get(key) for key in exclusive}
-    values = {key: _normalise(key, value) for key, value in {**values, **given}.items()}
+    values = {key: _normalise(key, value) for key, value in overlaid(values, given).items()}
     check_extent(values)
     of_settings = setting_keys(options_type)
     of_options = {name: name for name in options_type.model_fields}
@@ -102,6 +102,15 @@ def resolve(
     settings = _validate(Settings, of_settings, values)
     config = Config(settings, _validate(options_type, of_options, values))
     return config if settings.changes is None else _with_stages(config, settings.changes)
+
+
+def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """`below | above`, but keep_best_mode does not pass from one metric to another."""
+    values = {**below, **above}
+    old, new = (str(each.get("keep_best_metric")).partition("_ema")[0] for each in (below, values))
+    if old != new and "keep_best_mode" not in above:
+        values.pop("keep_best_mode", None)
+    return values
 
 
 def is_changeable(key: str, options_type: type[Options]) -> bool:

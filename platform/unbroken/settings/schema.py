@@ -253,8 +253,9 @@ class Settings(Options):
     keep_best_metric: Free[str | None] = _setting(
         None, "Any value of a validation row. If null, the validation loss of the first EMA."
     )
-    keep_best_mode: Free[Literal["min", "max"]] = _setting(
-        "min", "Whether the best value is the lowest (`min`) or the highest (`max`)."
+    keep_best_mode: Free[Literal["min", "max"] | None] = _setting(
+        None,
+        "Whether the lowest (`min`) or highest (`max`) is best. A recipe's own metric needs it.",
     )
     keep_every_updates: Free[Count | None] = _setting(
         None, "Also save at multiples of this, and never prune those checkpoints."

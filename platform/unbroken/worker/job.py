@@ -33,6 +33,7 @@ class Job:
     lineage: Lineage | None = None  # where the first checkpoint comes from
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
     revision: Revision | None = None  # which rank 0 commits once a first step has shown no fault
+    sweep_metric: str | None = None  # a recipe's own, by which a sweep will rank the run
     launched_at: float = field(default_factory=time.time)
 
 

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from unbroken.checkpointing.metrics import (
-    Metric,
     check_ranking,
-    doubt_of_ranking_metric,
     is_out_of_patience,
     plateau_after,
-    require_ranking_metric,
+    require_metric,
 )
 from unbroken.checkpointing.weight_sets import RAW
 from unbroken.determinism.digests import joint_digest
@@ -40,6 +38,7 @@ from unbroken.wording import counted, listed
 from unbroken.worker.audit.auditor import Auditor, Mismatch
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.meter import Meter
+from unbroken.worker.metric_check import require_coming_metrics
 from unbroken.worker.rescue import Rescue
 from unbroken.worker.saver import Saver
 from unbroken.worker.votes import Ballot, Votes
@@ -64,6 +63,7 @@ class Loop:
     meter: Meter
     report: EventSink  # only rank 0's shows anything
     first_step: int  # the run's own first, which is not 1 after --keep-progress
+    sweep_metric: str | None = None  # by which a sweep will rank the run
     observer: Observer | None = None  # of the steps that are not audited
     metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
     _has_advised: bool = False
@@ -72,6 +72,8 @@ class Loop:
         progress, settings = self.state.progress, self.state.setup.settings
         self.group.clock.step, scorer = progress.step, self.evaluator.scorer
         check_ranking(settings, scorer.features.name if scorer else None)
+        if self._has_new_metric and self.first_step <= progress.step < last_step:
+            self._rehearse()
         stop = None if self.saver.is_logged else self._after_step()
         while not (stop or self.divergence() or self._stops_early) and progress.step < last_step:
             votes = self._step()
@@ -178,8 +180,8 @@ class Loop:
 
         The recipe's own errors only warn, since its code may need a model that has learned more.
         """
-        soon, settings = range(self.first_step, self.first_step + _SOON), self.state.setup.settings
-        validates = not any(map(self.cadence.validates, soon))
+        soon, settings = range(self.state.step, self.state.step + _SOON), self.state.setup.settings
+        validates = bool(self.sweep_metric) or not any(map(self.cadence.validates, soon))
         will_sample = self._can_sample and (settings.sample_every_updates or settings.eval_features)
         samples = bool(will_sample) and not any(map(self.cadence.previews, soon))
         if not (validates or samples):
@@ -198,12 +200,16 @@ class Loop:
                     f"the first real one will end the run. Mend it now:\n{explain(error)}"
                 )
             )
-            return
-        if self._leads and validates:
-            names = [str(Metric(q, name)) for name in (RAW, *self.state.emas) for q in quantities]
-            trained = self.state.progress.since_validation.means()
-            if doubt := doubt_of_ranking_metric(settings, [*trained, *names]):
-                self.report(Warned(doubt))
+            quantities = None
+        if validates:
+            wanted = {
+                "keep_best_metric": (
+                    settings.keep_best_metric,
+                    self.cadence.next_validation(soon[0]),
+                ),
+                "The sweep's metric": (self.sweep_metric, settings.max_steps),
+            }
+            require_coming_metrics(wanted, quantities, self.state, self.group, self.evaluator)
 
     def _log_training(self, is_due: bool) -> None:
         progress = self.state.progress
@@ -239,7 +245,8 @@ class Loop:
             trained = {"train_loss": self.evaluator.first_batch_loss()}
         self.metrics = trained | self._evaluate(full=True)
         if self._leads:
-            require_ranking_metric(self.state.setup.settings, self.metrics)
+            name = self.state.setup.settings.keep_best_metric
+            require_metric("keep_best_metric", name, self.metrics)
         self._log("validation", self.metrics)
         self.report(Validated(progress.step, self.metrics))
 
@@ -284,6 +291,11 @@ class Loop:
         if self.meter.timing:
             self.meter.read()
             self._note_timing()
+
+    @property
+    def _has_new_metric(self) -> bool:
+        resumed, name = self.saver.resumed, self.state.setup.settings.keep_best_metric
+        return bool(resumed and name and resumed.run_details.settings["keep_best_metric"] != name)
 
     @property
     def _stops_early(self) -> bool:

@@ -15,6 +15,7 @@ from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import DamageError, UnbrokenError
 from unbroken.interop.init_from.commit import commit_first_checkpoint, contribute_first_shard
+from unbroken.interop.init_from.scores import copy_best_checkpoints
 from unbroken.monitoring.events import EventSink, Info, Started
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import Attempt, Audits
@@ -213,6 +214,8 @@ class _Opener:
                 self.job.lineage, state, self.group, checkpoints, frozen, report
             )
             checkpoint = self._recover(checkpoints)  # read it back, as a resume will
+        if self.job.lineage and not earlier:
+            copy_best_checkpoints(self.job.lineage, state.setup, checkpoints, report)
         if checkpoint:
             check_checkpoint(checkpoint.manifest, state.setup, report)
             _load(checkpoint, state)

@@ -158,6 +158,8 @@ class RunWriter:
         if self._cadence.snapshots(step):
             snapshot = snapshot_of(parts, self._settings)
             self._snapshots.commit(step, snapshot, frozen=frozen, joint=self._joint)
+        if details.metrics and not self._cadence.validates_at_any_length(step):
+            details = details.model_copy(update={"only_at_end": True})
         self._checkpoints.commit(step, parts, *self._scored(details), frozen, self._joint)
 
     def _tidy(self, step: int) -> None:
@@ -176,6 +178,9 @@ class RunWriter:
         if newest < self._saved[0] and not self._has_lost_a_worker:
             raise UnbrokenError(f"Step {self._saved[0]} could not be saved. Resume to try again.")
         checkpoint = newest if newest >= 0 else None
+        if status == "finished":
+            key = self._state.setup.config.key("early_stop_patience")
+            self._checkpoints.note_finished(step, {key: self._settings.early_stop_patience})
         self.attempt.end(status=status, step=step, reason=reason, checkpoint=checkpoint)
         self._is_closed = True
         return checkpoint

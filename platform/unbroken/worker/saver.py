@@ -32,7 +32,7 @@ class Saver(ABC):
     ) -> None:
         self._state, self._group, self.writer = state, group, writer
         self._writer_or_standby: RunWriter | Standby | None = writer
-        self._saved = latest_save(resumed)
+        self.resumed, self._saved = resumed, latest_save(resumed)
         self._logged_step = self._saved[0] if self._saved[1] else -1
         self._metrics: Mapping[str, float] = {}  # of that step, if it was validated
 

@@ -113,6 +113,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             meter=Meter(group.clock, state.progress, worker.device),
             report=report_once,
             first_step=first + 1,
+            sweep_metric=job.sweep_metric,
             observer=observer,
         )
         try:
