@@ -6,7 +6,6 @@ in [-1, 1], or a frozen autoencoder's latents. The condition is a class or a cap
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
@@ -218,13 +217,9 @@ class Flow(GuidedRecipe):
         images = ((model.vae.decode(drawn) if model.vae else drawn) + 1) / 2
         return unbroken.Captioned(images, prompts) if prompts else images
 
-    def can_guide(self) -> bool:
-        if not self.options.text_encoder:
-            return super().can_guide()
-        if not self.options.label_dropout:
-            message = "With label_dropout=0 no caption was ever dropped, so guidance is left out."
-            warnings.warn(message, stacklevel=1)
-        return self.options.label_dropout > 0
+    @property
+    def is_conditional(self) -> bool:
+        return bool(self.num_classes or self.options.text_encoder)
 
     def _some_captions(self, count: int) -> list[str]:
         """The kept captions in turn, from a random one, so that small batches differ."""

@@ -1,6 +1,5 @@
 """Classifier-free guidance (Ho and Salimans 2022)."""
 
-import warnings
 from collections.abc import Callable
 from typing import Annotated
 
@@ -61,8 +60,18 @@ class GuidedRecipe(ImageRecipe):
             model, labels, self.num_classes, weight if is_asked and self.can_guide() else 0
         )
 
+    @property
+    def is_conditional(self) -> bool:
+        return bool(self.num_classes)
+
     def can_guide(self) -> bool:
-        if self.num_classes and not self.options.label_dropout:
-            message = "With label_dropout=0 the null label is untrained, so guidance is left out."
-            warnings.warn(message, stacklevel=1)
-        return bool(self.num_classes and self.options.label_dropout)
+        """Guidance needs a condition that training has sometimes dropped."""
+        if self.is_conditional and self.options.label_dropout:
+            return True
+        weight, default = self.options.guidance, self.Options.model_fields["guidance"].default
+        if weight not in (0, default):
+            cause = "label_dropout=0" if self.is_conditional else "no labels or captions"
+            raise unbroken.InputError(
+                f"guidance={weight:g} has no effect on a model with {cause}. Set guidance=0."
+            )
+        return False

@@ -11,9 +11,10 @@ from torch.utils.data import ConcatDataset, Subset
 
 from unbroken import Buckets, InputError, Mixture, SeekableLoader
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.order.arrangement import Arranged, arrangement_of, hidden_arrangement
+from unbroken.datasets.order.arrangement import Arranged, arrangement_of, check_wrapper
 from unbroken.datasets.order.lanes import Lanes
 from unbroken.datasets.order.windows import InBlocks
+from unbroken.datasets.rules import rules_in_force
 
 
 class Blocked(Arranged):
@@ -121,8 +122,12 @@ def test_a_subset_keeps_to_its_blocks(rows):
 
 def test_a_wrapper_that_hides_the_arrangement_is_named():
     mixed = Mixture({"a": range(3)}, {"a": 1})
-    assert "A ConcatDataset wraps a Mixture" in hidden_arrangement(ConcatDataset([mixed]))
-    assert hidden_arrangement(Subset(mixed, range(3))) is hidden_arrangement([0, 1]) is None
+    for hidden in (mixed, Buckets(range(3), [0, 0, 1])):
+        with pytest.raises(InputError, match=f"A ConcatDataset wraps a {type(hidden).__name__}"):
+            check_wrapper(ConcatDataset([Blocked([3]), hidden]))
+    with rules_in_force(1), pytest.warns(UserWarning, match="wraps a Mixture"):  # a stored run
+        check_wrapper(ConcatDataset([mixed]))
+    check_wrapper(Subset(mixed, range(3)))
     with pytest.warns(UserWarning, match="wraps a Blocked"):
         Mixture({"a": ConcatDataset([Blocked([3])])}, {"a": 1})
 

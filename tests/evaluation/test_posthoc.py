@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+import unbroken
 from tests.support.processes import command
 from tests.support.runs import AWKWARD, file_digests, flip_a_bit, log, part, train
-from unbroken.evaluation.posthoc_ema import SnapshotBasis, Weighting
+from unbroken.evaluation.posthoc_ema import SnapshotBasis, Weighting, rebuild_emas
+from unbroken.monitoring.events import ignore
 from unbroken.settings.schedules import power_exponent
 
 SETTINGS = {
@@ -93,3 +95,13 @@ def test_residuals_agree_with_the_continuous_theory(share, times, residual):
     snapshots = SnapshotBasis(tracked, list(steps[length // times - 1 :: length // times]))
     fit = snapshots.fit(Weighting([0.5 ** (1 / (share * length))] * length))
     assert fit.residual == pytest.approx(residual, rel=0.15)
+
+
+def test_the_steps_before_a_fork_are_known_only_if_the_source_tracked_the_same_emas():
+    train("source", ema_sigma_rel=0.1, stop_at=10)
+    for name, width in (("same", 0.1), ("other", 0.05)):
+        fork = {"init_from": "source", "keep_progress": True}
+        unbroken.train(AWKWARD, {"ema_sigma_rel": width}, run_dir=name, local=True, **fork)
+    rebuild_emas("same", {"ema_sigma_rel": 0.1}, None, 0.001, ignore)
+    with pytest.raises(unbroken.InputError, match="No profile could be rebuilt"):
+        rebuild_emas("other", {"ema_sigma_rel": 0.05}, None, 0.001, ignore)

@@ -7,6 +7,7 @@ from PIL import Image
 
 import unbroken
 from tests.support.processes import command
+from tests.support.recipes import Awkward
 from tests.support.runs import all_files, train
 
 
@@ -65,3 +66,15 @@ def test_data_may_have_moved_and_other_data_gets_a_warning(run):
     assert "Warning" not in sample(run, "data=moved", "--out", "x.png").succeeds()
     Path("moved/cat").rename("moved/kitten")
     assert "Classes may differ" in sample(run, "data=moved", "--out", "x.png").succeeds()
+
+
+class Overflowing(Awkward):
+    def sample(self, model, count, labels):
+        return super().sample(model, count, labels) * float("nan")
+
+
+def test_samples_that_are_not_finite_are_not_written():
+    train("run", Overflowing, max_steps=1)
+    with pytest.raises(unbroken.UnbrokenError, match="not finite"):
+        unbroken.sample("run", recipe=Overflowing, out="grid.png")
+    assert not Path("grid.png").exists()

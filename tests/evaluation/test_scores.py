@@ -164,7 +164,8 @@ def test_a_best_checkpoint_that_can_no_longer_be_ranked_is_kept(before, capsys):
 
 def test_samples_that_are_not_finite_get_no_score_and_a_warning(run):
     assert scores(run, "guidance=1e38")["scores"]["ema"]["val_frechet_pixels"] is None
-    assert "not finite" in command("sample", run, "guidance=1e38", "--out", "x.png").succeeds()
+    refused = command("sample", run, "guidance=1e38", "--out", "x.png")
+    assert (refused.wait(), "not finite" in refused.output) == (1, True)
 
 
 def test_a_recipe_whose_state_needs_its_optimizer_can_be_read():

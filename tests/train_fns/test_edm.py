@@ -4,6 +4,7 @@ import torch
 from sklearn.datasets import load_digits as original_digits
 from sklearn.svm import SVC
 
+import unbroken
 from tests.support.processes import command, train_on_gloo
 from tests.support.runs import bits, train
 from tests.train_fns.building import recipe_with
@@ -54,6 +55,7 @@ def test_an_svm_recognises_the_samples():
 
 def test_there_is_no_guidance_towards_a_null_label_that_was_never_trained():
     recipe = recipe_with(EDM, label_dropout=0)
-    with pytest.warns(UserWarning, match="guidance is left out"):
-        denoise = recipe.guided(lambda x, sigma, labels: labels * 1.0, 1, torch.tensor([3]), 2)
-    assert denoise(torch.zeros(1), 1.0).item() == 3
+    arguments = lambda x, sigma, labels: labels * 1.0, 1, torch.tensor([3]), 2
+    assert recipe.guided(*arguments)(torch.zeros(1), 1.0).item() == 3
+    with pytest.raises(unbroken.InputError, match="guidance=2 has no effect"):
+        recipe_with(EDM, label_dropout=0, guidance=2).guided(*arguments)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from unbroken.checkpointing.reader import Checkpoint
-from unbroken.errors import InputError
+from unbroken.errors import InputError, UnbrokenError
 from unbroken.evaluation.sample_output import sample_writer
 from unbroken.evaluation.sampling import Sampler, class_numbers, of_one_form
 from unbroken.evaluation.trained import ModelLoader
@@ -24,7 +24,7 @@ from unbroken.recipes.prompts import check_prompts
 from unbroken.recipes.recipe import Recipe, require_sample
 from unbroken.recipes.reference import recipe_given
 from unbroken.run.run import RunReader
-from unbroken.samples import Images, Samples
+from unbroken.samples import Samples
 from unbroken.settings import limits
 from unbroken.storage.location import LocationLike
 from unbroken.wording import counted
@@ -76,7 +76,7 @@ def sample(
     launcher, stored = launcher_for(_LAUNCH_OPTIONS), loader.config.settings
     with launcher.pool(start, report, loader.search_path, stored.threads) as map_tasks:
         starts = range(0, count, stored.sample_batch_size)
-        batches = _with_progress(of_one_form(map_tasks(starts), "sample"), count, report)
+        batches = _with_progress(of_one_form(map_tasks(starts), "sample"), count)
         if write is None:
             return Samples.join(batches)
         where = write(batches)
@@ -106,14 +106,13 @@ class _Sampling:
             yield Sampler(setup, model, self.count, self.seed, classes, self.prompts).batch_at
 
 
-def _with_progress(batches: Iterable[Samples], count: int, report: EventSink) -> Iterator[Samples]:
-    were_finite = True
+def _with_progress(batches: Iterable[Samples], count: int) -> Iterator[Samples]:
     with progress_bar("Drawing samples", count) as advance:
         for batch in batches:
+            if not batch.were_finite:
+                raise UnbrokenError(
+                    "sample() returned values that are not finite. Is the guidance too high, or "
+                    "has the run diverged? An earlier --step may do."
+                )
             yield batch
             advance(len(batch.items))
-            were_finite &= batch.were_finite
-    if not were_finite and isinstance(batch, Images):
-        report(Warned("Some pixels were not finite, and are black or white. Is guidance too high?"))
-    elif not were_finite:
-        report(Warned("Some of the audio was not finite, and is silent or clipped there."))

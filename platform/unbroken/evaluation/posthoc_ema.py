@@ -6,6 +6,7 @@ initial weights count as step 0 with β0 = 0. The paper integrates over continuo
 over the real steps, which also covers half-lives, ramp-ups and skipped steps.
 """
 
+import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,17 +22,18 @@ from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.checkpointing.weight_sets import snapshot_emas, weights_part
 from unbroken.determinism.numerics import local_device
-from unbroken.errors import DamageError, InputError
+from unbroken.errors import DamageError, InputError, UnbrokenError
 from unbroken.evaluation.evaluator import Evaluator
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.recipes.setup import Setup
 from unbroken.run.layout import write_output
-from unbroken.run.run import RunReader
+from unbroken.run.run import Kind, RunReader, checkpoints_in
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.config import Config, resolve
 from unbroken.settings.schedules import EMA_SETTINGS, EmaProfile, alike_halflives, ema_profiles
 from unbroken.settings.schema import Settings
+from unbroken.storage import open_folder
 from unbroken.storage.location import LocationLike
 
 Floats = NDArray[np.float64]
@@ -75,8 +77,11 @@ class SnapshotBasis:
             [[_inner_products(a, steps, b, steps) for b in tracked] for a in tracked]
         )
 
-    def fit(self, target: Weighting) -> Fit:
-        """The combination that comes nearest to `target` at the last snapshot's step."""
+    def fit(self, target: Weighting, untracked: int = 0) -> Fit:
+        """The combination that comes nearest to `target` at the last snapshot's step.
+
+        Whatever share the target gives to the first `untracked` steps counts as an error.
+        """
         end = self._steps[-1:]
         overlap = np.concatenate(
             [_inner_products(own, self._steps, target, end)[:, 0] for own in self._tracked]
@@ -86,7 +91,8 @@ class SnapshotBasis:
         norm = _inner_products(target, end, target, end).item()
         error = solution @ self._gram @ solution - 2 * solution @ overlap + norm
         coefficients = solution.reshape(len(self._tracked), len(self._steps))
-        return Fit(coefficients, float(np.sqrt(max(error, 0) / norm)))
+        unknown = np.exp(target.decay[end[0]] - target.decay[untracked]) if untracked else 0
+        return Fit(coefficients, float(max(np.sqrt(max(error, 0) / norm), unknown)))
 
 
 def rebuild_emas(
@@ -194,7 +200,22 @@ def _fit(
         )
 
     basis = SnapshotBasis(list(map(tracked, snapshot_emas(setup.config.settings))), steps)
-    return {profile: basis.fit(wanted(profile)) for profile in ema_profiles(targets)}
+    untracked = _untracked_steps(run, setup.config)
+    return {profile: basis.fit(wanted(profile), untracked) for profile in ema_profiles(targets)}
+
+
+def _untracked_steps(run: RunReader, config: Config) -> int:
+    """Those before a fork, unless its source is still there and shows the same tracked EMAs."""
+    if not (lineage := run.record.lineage) or not (first := lineage["first_step"]):
+        return 0
+    with contextlib.suppress(OSError, UnbrokenError):
+        manifest = checkpoints_in(open_folder(lineage["checkpoint"]), Kind.CHECKPOINT).manifest(
+            first
+        )
+        widths = manifest.details and manifest.details.settings["ema_sigma_rel"]
+        if widths == config.values()["ema_sigma_rel"] and not lineage["options"]["init_ema"]:
+            return 0
+    return first
 
 
 def _rebuild(

@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
+from unbroken.errors import InputError
 from unbroken.launch.local import LocalLauncher
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.tasks import MapTasks, StartWorker
 from unbroken.launch.torchrun import TorchrunLauncher, torchrun_size
-from unbroken.monitoring.events import EventSink, Outcome, Warned
+from unbroken.monitoring.events import EventSink, Outcome
 from unbroken.settings.config import Config
 from unbroken.storage.folder import Folder
 from unbroken.worker.job import Job, TrainingFunction
@@ -67,9 +68,12 @@ def run_as_driver(
     """
     if torchrun_size() > 1 and not options.local:
         if options.asks_for_ray:
-            report(Warned("This asks for Ray, so each of torchrun's processes starts its own run."))
-        else:  # torchrun takes a typed --local for a flag of its own, unless it follows `--`
-            options = replace(options, local=True)
+            raise InputError(
+                "Each of torchrun's processes would start a run of its own on Ray. "
+                "Leave out torchrun, or leave out --workers and Ray's other flags."
+            )
+        # torchrun takes a typed --local for a flag of its own, unless it follows `--`.
+        options = replace(options, local=True)
     if options.local and (torchrun := TorchrunLauncher.join(options, str(run_dir or ""))):
         if torchrun.rank:
             return torchrun.follow(report)

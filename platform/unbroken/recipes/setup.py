@@ -11,7 +11,7 @@ from torch import nn
 
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.order.arrangement import hidden_arrangement
+from unbroken.datasets.order.arrangement import check_wrapper
 from unbroken.datasets.order.resizing import ResizedOrder
 from unbroken.datasets.rules import rules_in_force
 from unbroken.determinism.randomness import seed_generators
@@ -154,8 +154,8 @@ class Data:
             for role, own in arrangements.items()
             if own.fingerprint is not None
         }
-        if warning := hidden_arrangement(train):
-            warnings.warn(warning, stacklevel=1)
+        with rules_in_force(settings.data_rules):
+            check_wrapper(train)
         size = self.train.arrangement.size
         largest = max(each.batch_size for each in config.every_settings())
         if settings.drop_last and size < largest:

@@ -5,6 +5,7 @@ do. Any other data set gets the base class: its examples can be read in any orde
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 from unbroken.datasets.order import DataOrder, Indices, permute
 from unbroken.datasets.order.lanes import Shuffling, Stream
+from unbroken.datasets.rules import rules_for
 from unbroken.errors import InputError
 
 T_co = TypeVar("T_co", covariant=True)
@@ -45,6 +47,7 @@ class Block(Hashable, Protocol):
 
 class Arrangement:
     key_names: Sequence[Hashable] = ()  # of the buckets, if there are any
+    shapes_batches = False  # whether its order decides what is learned, and not just the speed
 
     def __init__(self, size: int, fingerprint: str | None) -> None:
         self.size, self.fingerprint = size, fingerprint
@@ -125,17 +128,24 @@ def _size_of(dataset: Any, role: str) -> int:
     return len(dataset)
 
 
-def hidden_arrangement(dataset: Any) -> str | None:
-    """A warning if a wrapper hides shards, a mixture or buckets, whose order is then lost."""
+def check_wrapper(dataset: Any) -> None:
+    """A wrapper hides shards, a mixture or buckets, and their order is then lost."""
     if isinstance(_under_subsets(dataset), Arranged):
-        return None
-    held = (value for value in _held_by(dataset, _SEARCHED_DEPTH) if isinstance(value, Arranged))
-    if (inner := next(held, None)) is None:
-        return None
-    return (
-        f"A {type(dataset).__name__} wraps a {type(inner).__name__}, and is shuffled as a whole. "
-        "Shards are then fetched many times over, and weights and buckets are ignored. Pass "
-        "transform= to load_shards, join sets with Mixture, or derive from torch's Subset."
+        return
+    held = [value for value in _held_by(dataset, _SEARCHED_DEPTH) if isinstance(value, Arranged)]
+    inner = max(held, key=lambda each: each._arrangement.shapes_batches, default=None)
+    if inner is None:
+        return
+    found = f"A {type(dataset).__name__} wraps a {type(inner).__name__}, and is shuffled as a whole"
+    if inner._arrangement.shapes_batches and rules_for(None, False).refuses_hidden_order:
+        raise InputError(
+            f"{found}, which ignores its weights or buckets. "
+            f"Wrap the data sets inside the {type(inner).__name__} instead."
+        )
+    warnings.warn(
+        f"{found}. Shards are then fetched many times over, and weights and buckets are ignored. "
+        "Pass transform= to load_shards, join sets with Mixture, or derive from torch's Subset.",
+        stacklevel=3,
     )
 
 

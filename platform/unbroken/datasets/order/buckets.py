@@ -9,7 +9,6 @@ extra microbatches. So every step has the batch size that it had, and no example
 import collections
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -22,9 +21,9 @@ from unbroken.datasets.order.arrangement import (
     Arrangement,
     Block,
     arrangement_of,
+    check_wrapper,
     digest,
     groups_of,
-    hidden_arrangement,
     items_of,
 )
 from unbroken.datasets.order.lanes import Shuffling, Stream
@@ -50,8 +49,7 @@ class Buckets(Arranged[Any]):
     def __init__(self, dataset: Any, keys: Any) -> None:
         self._dataset = dataset
         inner = arrangement_of(dataset, "bucketed", is_part=True)
-        if warning := hidden_arrangement(dataset):
-            warnings.warn(warning, stacklevel=2)
+        check_wrapper(dataset)
         if inner.key_names:
             raise InputError("That data has buckets already. Give one Buckets pairs as its keys.")
         self._arrangement = _Keyed(inner, *_numbered(keys, inner.size))
@@ -101,6 +99,8 @@ def _plain(key: Any) -> Hashable:
 
 
 class _Keyed(Arrangement):
+    shapes_batches = True
+
     def __init__(self, inner: Arrangement, codes: Indices, names: Sequence[Hashable]) -> None:
         super().__init__(inner.size, digest(inner.fingerprint, codes))
         self._inner, self._codes, self.key_names = inner, codes, names

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from fractions import Fraction
 from typing import Any
@@ -17,10 +16,10 @@ from unbroken.datasets.order.arrangement import (
     Arrangement,
     Block,
     arrangement_of,
+    check_wrapper,
     checked_indices,
     digest,
     groups_of,
-    hidden_arrangement,
     items_of,
 )
 from unbroken.datasets.order.buckets import BucketOrder
@@ -53,8 +52,8 @@ class Mixture(Arranged[Any]):
             else arrangement_of(dataset, repr(name), is_part=True)
             for (name, dataset), share in zip(datasets.items(), shares, strict=True)
         ]
-        for warning in filter(None, map(hidden_arrangement, self._datasets)):
-            warnings.warn(warning, stacklevel=2)
+        for dataset in self._datasets:
+            check_wrapper(dataset)
         described = [(part.size, part.fingerprint) for part in parts]
         self.fingerprint = digest(list(map(str, datasets)), shares, described)
         self._arrangement = self._mixed = _Mixed(parts, shares, self.fingerprint)
@@ -95,6 +94,8 @@ def _shares(datasets: Any, weights: Any) -> list[int]:
 
 
 class _Mixed(Arrangement):
+    shapes_batches = True
+
     def __init__(self, parts: list[Arrangement], shares: list[int], fingerprint: str) -> None:
         self._parts, self._shares = parts, shares
         self._starts = np.cumsum([0, *(part.size for part in parts)])
