@@ -144,11 +144,18 @@ def test_a_last_row_without_its_newline_is_kept(run):
     assert (rewind(run, 10, attempt=2), LOG.read_bytes()) == ("", whole)
 
 
-def test_chunks_that_a_lost_one_has_cut_off_are_kept(s3):
+@pytest.mark.parametrize("release", ["0.2", "today"])
+def test_segments_that_a_lost_one_has_cut_off_are_kept(s3, release):
     folder = open_folder(s3.uri("run"))
-    rows = [json_line({"event": "skip", "step": step}) for step in (1, 2, 3)]
-    for place in (0, 2):
-        folder.log("log.jsonl").append(place * len(rows[0]), rows[place])
+    rows = [json_line({"event": "skip", "step": n, "x": "-" * 10 ** (4 - n)}) for n in (1, 2, 3)]
+    for place, row in enumerate(rows):
+        offset = sum(map(len, rows[:place]))
+        if release == "0.2":
+            folder.write(f"log.jsonl.part-{offset:014d}", row)
+        else:
+            folder.log("log.jsonl").append(offset, row)
+    files = folder.walk(lambda name: False).items()
+    folder.delete(next(name for name, (size, _) in files if size == len(rows[1])))
     assert "damaged/log-1.jsonl" in rewind(s3.uri("run"), 3)
     assert (folder.read("log.jsonl"), kept(s3.uri("run"))) == (rows[0], [rows[2]])
 

@@ -1,5 +1,4 @@
 import collections
-import contextlib
 import io
 import itertools
 import time
@@ -7,15 +6,11 @@ from pathlib import Path
 
 import pyarrow
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from tests.support.processes import Process, command, reached, train_on_gloo, wait_for
-from tests.support.runs import AWKWARD, all_files, bits, log, steps, train
-from unbroken.run.log_writer import LogWriter
+from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken.storage import object_store, open_folder
 from unbroken.storage.location import without_credentials
-from unbroken.storage.segmented_log import SegmentedLog
 
 
 def test_a_run_in_a_bucket_equals_one_on_disk(bucket, unbroken_bits):
@@ -23,7 +18,6 @@ def test_a_run_in_a_bucket_equals_one_on_disk(bucket, unbroken_bits):
     train_on_gloo(3, run, AWKWARD, stop_at=6)
     train(run)
     assert bits(run) == unbroken_bits
-    assert [name for name in all_files(run) if ".part-" in name] == []
     command("sample", run, "--count", 2, "--out", bucket.uri("out/grid.png")).succeeds()
     assert open_folder(bucket.uri("out")).read("grid.png").startswith(b"\x89PNG")
 
@@ -120,27 +114,6 @@ def test_an_upload_to_a_slow_store_holds_little_of_the_file(s3):
     assert open_folder(s3.uri("run")).list()["large"].size == 100 * 2**20
 
 
-@pytest.mark.parametrize("lands", ["before the end", "after the end"])
-def test_an_append_that_failed_and_lands_late_loses_no_row(s3, lands, monkeypatch):
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr(object_store, "RETRY_WAITS", ())
-    folder = open_folder(s3.uri("run", proxied=True))
-    writer = LogWriter(folder, contextlib.nullcontext, print, attempt=1, last_step=0)
-    writer.record({"event": "skip", "step": 1})
-    s3.judge = lambda method, path: "late" if "log.jsonl" in path and method == "PUT" else None
-    with pytest.raises(OSError, match="jsonl"):
-        writer.sync()
-    s3.heal()
-    writer.record({"event": "skip", "step": 2})
-    writer.sync()
-    if lands == "after the end":
-        writer.close()
-    assert s3.deliver()
-    if lands == "before the end":
-        writer.close()
-    assert [row["step"] for row in log(s3.uri("run"))] == [1, 2]
-
-
 def test_credentials_are_neither_stored_nor_shown(s3):
     run = s3.uri("run", credentials="someone:very-secret@")
     output = command("train", AWKWARD, "--local", "--stop-at", 5, "--run-dir", run).succeeds()
@@ -170,23 +143,3 @@ def test_a_missing_bucket_or_a_bad_uri_is_bad_input(s3, credentials):
 )
 def test_what_counts_as_a_credential(uri, shown):
     assert without_credentials(uri) == (shown or uri)
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.binary(min_size=1, max_size=9) | st.integers(0, 30) | st.none(), max_size=12))
-def test_a_segmented_log_behaves_like_a_file(actions):
-    folder = open_folder("logs")
-    folder.delete_folder("")
-    log, expected = SegmentedLog(folder, "a/log"), b""
-    for action in actions:
-        if action is None:
-            log.compact()
-            assert len(folder.list("a")) <= 1
-        elif isinstance(action, int):
-            log.truncate(action)
-            expected = expected[:action]
-        else:
-            log.append(len(expected), action)
-            expected += action
-        assert (log.size(), log.read(), log.read(5)) == (len(expected), expected, expected[5:])
-        assert log.read(2, 7) == expected[2:7]

@@ -38,6 +38,11 @@ def examine_config(run: RunReader, record: RunRecord) -> tuple[list[str], list[s
     return [], [f"{path} was edited: {listed(edits)}."] if edits else []
 
 
+def has_stale_log_copy(run: RunReader) -> bool:
+    """In a bucket, a kill or a late write can leave the plain files behind their segments."""
+    return not all(run.folder.log(name).is_compact() for name in (LOG, TRAIN_LOG))
+
+
 def examine_logs(run: RunReader) -> tuple[list[str], list[str]]:
     """The damage to log.jsonl, and that to train_log.csv. The run may be live."""
     # The checkpoint is read first, since the logs are never behind it.

@@ -49,7 +49,9 @@ class LogReader:
             return _beside_writer(folder, name, lambda log: log.read(start + first, start + stop))
 
         head = read(0, BLOCK_BYTES)
-        return cls(head, folder.log(name).size() - start if len(head) == BLOCK_BYTES else 0, read)
+        if len(head) < BLOCK_BYTES:
+            return cls(head)
+        return cls(head, _beside_writer(folder, name, lambda log: log.size()) - start, read)
 
     def blocks(self) -> Iterator[bytes]:
         """A few megabytes of whole lines at a time. Only damage makes a line too long for one."""
@@ -110,7 +112,7 @@ def _line(match: re.Match[bytes]) -> LogLine:
 
 
 def _beside_writer(folder: Folder, name: str, read: Callable[[Log], T]) -> T:
-    """Retries, since segments vanish while a run in a bucket compacts its log."""
+    """Retries, since segments vanish while a run in a bucket joins them."""
     for _ in range(_TRIES):
         with contextlib.suppress(FileNotFoundError):
             return read(folder.log(name))

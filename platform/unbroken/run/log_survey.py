@@ -64,7 +64,7 @@ class LogSurvey:
         if (damaged := self.damaged if past_the_end else self.damaged_before_end).count:
             found.append(f"{path} is damaged in {damaged.describe('line')}")
         if self.missing.count:
-            is_gone = not any(name.startswith(LOG) for name in folder.list())
+            is_gone = not (folder.stamp(LOG) or folder.log(LOG).size())
             lack = "is missing" if is_gone else f"lacks {self.missing.describe('step')}"
             found.append(f"{path} {lack}")
         return found

@@ -16,6 +16,7 @@ from unbroken.checkpointing.commit import Guard
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.run import log_format, tensorboard
 from unbroken.run.claims import OWNER
+from unbroken.run.event_files import EventFiles
 from unbroken.run.layout import ATTEMPTS, CODE, DAMAGED, LOG, SAMPLES, TRAIN_LOG
 from unbroken.run.log_format import Row
 from unbroken.run.log_reader import read_logged_step
@@ -35,9 +36,8 @@ _RECEIPT = f"{OWNER}/logs"
 class _Stream:
     log: Log
     size: int = 0
-    unwritten: bytes = b""
+    unwritten: bytearray = field(default_factory=bytearray)
     checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)  # of the first `size` bytes
-    _tried: int = 0  # bytes of `unwritten` whose append has not succeeded yet
 
     @classmethod
     def after_stored(cls, log: Log) -> "_Stream":
@@ -47,14 +47,21 @@ class _Stream:
             stream.checksum.update(block)
         return stream
 
+    def add(self, data: bytes, step: int = 0) -> None:
+        self.unwritten += data
+
     def write(self) -> None:
-        while self.unwritten:
-            # A failed append may still land, so a second try sends the same bytes and no more.
-            self._tried = self._tried or len(self.unwritten)
-            self.log.append(self.size, data := self.unwritten[: self._tried])
-            self.size += self._tried
+        if data := bytes(self.unwritten):
+            self.log.append(self.size, data)
+            self.size += len(data)
             self.checksum.update(data)
-            self.unwritten, self._tried = self.unwritten[self._tried :], 0
+            self.unwritten.clear()
+
+    def sync(self) -> None:
+        self.log.sync()
+
+    def compact(self) -> None:
+        self.log.compact()
 
 
 class LogWriter:
@@ -76,6 +83,9 @@ class LogWriter:
         self._report = report
         self._attempt = attempt
         self._is_whole = True
+        for name in (LOG, TRAIN_LOG) if folder.moves_atomically else ():
+            with guard():
+                folder.log(name).compact()  # if it was copied from a bucket
         if not self._are_as_left(last_step):
             self._is_whole = rewind_logs(RunReader(folder), guard, report, attempt, last_step)
             self._open_logs()
@@ -86,9 +96,13 @@ class LogWriter:
             for name in ("", ATTEMPTS, CODE, DAMAGED, SAMPLES):
                 folder.clear_unfinished(name)
         if self._csv.size == 0:
-            self._csv.unwritten = log_format.CSV_HEADER
-        events = folder.log(tensorboard.file_of(attempt))
-        self._tensorboard = _Stream(events, 0, tensorboard.opening(last_step + 1))
+            self._csv.add(log_format.CSV_HEADER)
+        self._tensorboard: _Stream | EventFiles = (
+            _Stream(folder.log(tensorboard.file_of(attempt)))
+            if folder.moves_atomically
+            else EventFiles(folder, attempt)
+        )
+        self._tensorboard.add(tensorboard.opening(last_step + 1))
         self._streams = (self._json, self._csv, self._tensorboard)
         self._files: dict[str, bytes] = {}
         self._queue: collections.deque[tuple[Row, Samples | None]] = collections.deque()
@@ -101,8 +115,8 @@ class LogWriter:
         self._thread.start()
 
     def _open_logs(self) -> None:
-        self._json = _Stream.after_stored(self._folder.log(LOG))
-        self._csv = _Stream.after_stored(self._folder.log(TRAIN_LOG))
+        self._json = _Stream.after_stored(self._folder.log(LOG).claim())
+        self._csv = _Stream.after_stored(self._folder.log(TRAIN_LOG).claim())
 
     def _receipt(self, attempt: int) -> bytes:
         checksums = (stream.checksum.hexdigest() for stream in (self._json, self._csv))
@@ -123,7 +137,7 @@ class LogWriter:
 
     def record_settings(self, settings: Mapping[str, Any]) -> None:
         with self._flushing:
-            self._tensorboard.unwritten += tensorboard.hyperparameters(settings)
+            self._tensorboard.add(tensorboard.hyperparameters(settings))
 
     def record_preview(self, step: int, samples: Samples) -> None:
         self._queue.append(({"event": "preview", "step": step}, samples))
@@ -137,16 +151,21 @@ class LogWriter:
         """Make all that is recorded durable. A checkpoint must never be ahead of the logs."""
         self._flush()
         for stream in self._streams:
-            stream.log.sync()
+            stream.sync()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Stop flushing, with all that is recorded durable."""
         self._closing.set()
         self._thread.join()
         self.check()
         self.sync()
+
+    def close(self) -> None:
+        """Stop, and leave plain files. In a bucket, that uploads the logs once more."""
+        self.stop()
         for stream in self._streams:
             with self._guard():
-                stream.log.compact()
+                stream.compact()
         if self._is_whole:
             with contextlib.suppress(OSError), self._guard():  # it only saves time
                 self._folder.write(_RECEIPT, self._receipt(self._attempt))
@@ -179,13 +198,12 @@ class LogWriter:
 
     def _encode_queue(self) -> None:
         queued = self._queue.copy()
-        previews = [self._encode_preview(row, samples) for row, samples in queued if samples]
-        for _ in queued:  # not before, or a preview that fails to encode would lose rows
-            self._queue.popleft()
-        self._json.unwritten += b"".join(log_format.json_line(row) for row, _ in queued)
-        self._csv.unwritten += b"".join(log_format.csv_line(row) for row, _ in queued)
-        self._tensorboard.unwritten += b"".join(tensorboard.scalars(row) for row, _ in queued)
-        self._tensorboard.unwritten += b"".join(previews)
+        previews = [self._encode_preview(row, each) if each else b"" for row, each in queued]
+        for (row, _), preview in zip(queued, previews, strict=True):
+            self._queue.popleft()  # not before, or a preview that fails to encode would lose rows
+            self._json.add(log_format.json_line(row))
+            self._csv.add(log_format.csv_line(row))
+            self._tensorboard.add(tensorboard.scalars(row) + preview, row["step"])
 
     def _encode_preview(self, row: Row, samples: Samples) -> bytes:
         """Queue the preview's files, name them in `row`, and return its TensorBoard records."""

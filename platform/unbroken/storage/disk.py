@@ -11,12 +11,13 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from unbroken.storage.folder import UNFINISHED, Content, Entry, Folder, Log, Stamp
 from unbroken.storage.location import Location
+from unbroken.storage.segmented_log import SegmentedLog, segments_folder
 
 _NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 _BLOCK = 4 * 2**20
@@ -104,6 +105,9 @@ class DiskLog(Log):
         if self.size() > size:
             os.truncate(self._path, size)
 
+    def replace(self, blocks: Iterable[bytes]) -> None:
+        DiskFolder(self._path.parent, self._anchor).write_blocks(self._path.name, blocks)
+
     def sync(self) -> None:
         if self._path.exists():
             _sync(self._path)
@@ -111,6 +115,9 @@ class DiskLog(Log):
 
     def compact(self) -> None:
         """On a disk, the log is always one file."""
+
+    def is_compact(self) -> bool:
+        return True
 
     def stranded(self) -> list[str]:
         return []
@@ -200,6 +207,8 @@ class DiskFolder(Folder):
         _sync((self.path / target).parent)
 
     def log(self, name: str) -> Log:
+        if (self.path / segments_folder(name)).is_dir():  # it was copied from a bucket
+            return SegmentedLog(self, name)
         return DiskLog(self.path / name, self._anchor)
 
     @contextlib.contextmanager

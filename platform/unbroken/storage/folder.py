@@ -7,7 +7,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol, Self
 
 from unbroken.errors import InputError
 from unbroken.storage.location import Location
@@ -45,6 +45,13 @@ class Log(ABC):
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """The bytes `[start:stop]`. A log that does not exist is empty."""
 
+    def claim(self) -> Self:
+        """Outrank all earlier writers, with whatever they have yet to send. It changes no byte.
+
+        The first change does this too. Call it before checking that you are still the writer.
+        """
+        return self
+
     @abstractmethod
     def append(self, offset: int, data: bytes) -> None:
         """Add `data` at `offset`, which is the size so far. That makes a retry harmless."""
@@ -53,12 +60,19 @@ class Log(ABC):
     def truncate(self, size: int) -> None: ...
 
     @abstractmethod
+    def replace(self, blocks: Iterable[bytes]) -> None:
+        """Atomically, and in little memory. `blocks` may be read from this log."""
+
+    @abstractmethod
     def sync(self) -> None:
         """Return once what was appended would survive a power cut."""
 
     @abstractmethod
     def compact(self) -> None:
-        """Leave the log as one plain file."""
+        """Put the whole log into the plain file of its name, where other programs look for it."""
+
+    @abstractmethod
+    def is_compact(self) -> bool: ...
 
     @abstractmethod
     def stranded(self) -> list[str]:

@@ -173,7 +173,7 @@ class RunWriter:
     def close(self, status: str, step: int, reason: str) -> int | None:
         """Once everything is durable, return the step of the last checkpoint."""
         self._background.wait()
-        self.log.close()
+        self.log.stop()
         newest = max(self._resumed_step, self._background.committed)
         if newest < self._saved[0] and not self._has_lost_a_worker:
             raise UnbrokenError(f"Step {self._saved[0]} could not be saved. Resume to try again.")
@@ -183,6 +183,7 @@ class RunWriter:
             self._checkpoints.note_finished(step, {key: self._settings.early_stop_patience})
         self.attempt.end(status=status, step=step, reason=reason, checkpoint=checkpoint)
         self._is_closed = True
+        self.log.close()  # after the status, in case a preemption leaves no time for it
         return checkpoint
 
     def __enter__(self) -> Self:
@@ -203,7 +204,7 @@ class RunWriter:
             reason = type(error).__name__
             self.attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
 
-        for action in (self._background.wait, self.log.close, record_failure):
+        for action in (self._background.wait, self.log.stop, record_failure, self.log.close):
             with contextlib.suppress(OSError, UnbrokenError):
                 action()
 
