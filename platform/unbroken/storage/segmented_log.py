@@ -118,7 +118,7 @@ class SegmentedLog(Log):
         self._write(start, [data])
 
     def truncate(self, size: int) -> None:
-        """It writes even if there is nothing to cut, since a killed writer's append may yet land."""
+        """It writes even if there is nothing to cut, as a killed writer's append may yet land."""
         self._write(min(size, self.claim().size()), [])
         self._unused += self.stranded()
         self._claimed = self._state()._replace(stranded=[])
