@@ -37,7 +37,7 @@ from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
 from unbroken.run.citation import cited_steps
-from unbroken.run.damage import CONFIG_MEND, examine_logs
+from unbroken.run.damage import CONFIG_MEND, examine_logs, has_stale_log_copy
 from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
 from unbroken.run.record import RunRecord, code_path, read_config
 from unbroken.run.revision import settle
@@ -232,7 +232,7 @@ def _plan_existing_run(
         # A finished run starts no worker, so its logs are examined here.
         if newest and is_last(newest, config) and not (mends or changes or point.rolls_back):
             of_log, of_table = examine_logs(run)
-            mends = bool(of_table)
+            mends = bool(of_table) or has_stale_log_copy(run)
             warnings += [] if mends else of_log
     lineage = Lineage.from_stored(record.lineage) if record.lineage else None
     plan = Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage, mends)

@@ -32,8 +32,7 @@ def take_steps(run: RunReader, source: RunReader, step: int, config: Config, rea
 
     table = derive_table(LogReader.read(source.folder, TRAIN_LOG), log, step, fill_gaps=True)
     for name, content in ((LOG, (line.text for line in lines(-1))), (TRAIN_LOG, table)):
-        folder.log(name).compact()
-        folder.write_blocks(name, content)
+        folder.log(name).replace(content)
     scalars = (tensorboard.scalars(row) for row in map(LogLine.row, lines(had)) if row)
     events = tensorboard.file_of(max(attempt_numbers(folder), default=0) + 1)
     folder.write_blocks(events, itertools.chain([tensorboard.opening(had + 1)], scalars))

@@ -12,11 +12,12 @@ from unbroken.run.previews import stored_previews
 from unbroken.run.revision import JOURNAL
 from unbroken.run.run import RunReader
 from unbroken.storage.folder import Folder
+from unbroken.storage.segmented_log import segments_folder
 
 # The files that a run writes, by their folder. In a bucket, a log may have parts.
 _OWN = {
     FROZEN: r"[0-9a-f]{32}\.th",
-    TENSORBOARD: r"events\.out\.tfevents\.\d+\.unbroken(\.part-.*)?",
+    TENSORBOARD: r"events\.out\.tfevents\.\d+\.unbroken(\.part-.*|\.\d+\.(draft|final))?",
     "": rf"({LOG}|{TRAIN_LOG})(\.part-.*)?",
     ATTEMPTS: r"\d{4,}\.json",
 }
@@ -27,6 +28,8 @@ def discard(folder: Folder) -> None:
     run = RunReader(folder)
     for path in itertools.chain(*stored_previews(folder).values()):
         folder.delete(path)
+    for name in (LOG, TRAIN_LOG):
+        folder.delete_folder(segments_folder(name))
     for parent, pattern in _OWN.items():
         for name in folder.list(parent):
             if re.fullmatch(pattern, name):

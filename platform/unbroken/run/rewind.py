@@ -23,7 +23,7 @@ def rewind_logs(
 def _rewind_log(
     run: RunReader, guard: Guard, report: EventSink, attempt: int, last_step: int
 ) -> bool:
-    folder, log = run.folder, run.folder.log(LOG)
+    folder, log = run.folder, run.folder.log(LOG).claim()
     newest = run.checkpoints.newest_manifest()
     settings = newest.details.settings if newest and newest.details else {}
     reader = run.read_log()
@@ -48,7 +48,7 @@ def _rewind_log(
 def _rewind_table(
     run: RunReader, guard: Guard, report: EventSink, last_step: int, fill_gaps: bool
 ) -> None:
-    folder, file = run.folder, run.folder.log(TRAIN_LOG)
+    folder, file = run.folder, run.folder.log(TRAIN_LOG).claim()
     table, log = LogReader.read(folder, TRAIN_LOG), run.read_log()
     check, kept = check_table(table, log, last_step), ""
     with guard():
@@ -57,8 +57,7 @@ def _rewind_table(
             kept = f" The old file is kept as {set_aside(folder, TRAIN_LOG, old)}."
         file.truncate(table.size if check.size is None else check.size)
         if check.size is None:
-            file.compact()
-            folder.write_blocks(TRAIN_LOG, derive_table(table, log, last_step, fill_gaps))
+            file.replace(derive_table(table, log, last_step, fill_gaps))
     if check.size is None or kept:
         path = folder.show(TRAIN_LOG)
         report(Warned(f"{path} did not match {LOG}, and is written again.{kept}"))
