@@ -114,7 +114,7 @@ def test_stage_two_uses_the_data_of_stage_one_unless_told_otherwise():
     assert (same.shape, same.num_classes) == ((3, 4, 4), 3)
     with pytest.raises(InputError, match=r"are 1×4×4, .* takes 3×4×4. Set channels=3"):
         recipe_with(Seq, vae="vae", data="other.npy")
-    train("seq", "seq", vae="vae", data="other.npy", channels=3, guidance=1, **QUICK)
+    train("seq", "seq", vae="vae", data="other.npy", channels=3, **QUICK)
     assert part("seq", "model")["transformer.label.weight"].shape == (1, 8)
 
 
