@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -177,8 +177,11 @@ class CheckpointWriter:
 
     def prune(self, retention: Retention) -> None:
         """Call only after a commit. An unreadable checkpoint is neither counted nor deleted."""
-        for step in retention.expired(self.manifests()):
-            del self._known[step]
+        self.remove(retention.expired(self.manifests()))
+
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in steps:
+            self._known.pop(step, None)
             self._strategy.remove(self._reader.path(step))
 
     def _set_aside(self, step: int) -> str:
