@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from unbroken.adapter.loader import SeekableLoader as SeekableLoader
     from unbroken.api.exporting import export as export
     from unbroken.api.precomputing import precompute as precompute
+    from unbroken.api.pruning import PruneResult as PruneResult
+    from unbroken.api.pruning import prune as prune
     from unbroken.api.sampling import sample as sample
     from unbroken.api.scoring import evaluate as evaluate
     from unbroken.api.training import resume as resume
@@ -58,6 +60,7 @@ _HOMES = {
     "Mixture": "datasets.order.mixture",
     "Options": "settings.schema",
     "Phase": "recipes.phase",
+    "PruneResult": "api.pruning",
     "Recipe": "recipes.recipe",
     "Result": "launch.execution",
     "Run": "reports.opened",
@@ -74,6 +77,7 @@ _HOMES = {
     "load_shards": "datasets.sets.shards",
     "open_run": "reports.opened",
     "precompute": "api.precomputing",
+    "prune": "api.pruning",
     "reseed": "determinism.randomness",
     "resume": "api.training",
     "sample": "api.sampling",

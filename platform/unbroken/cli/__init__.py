@@ -10,6 +10,7 @@ from unbroken.cli.evaluating import commands as evaluating
 from unbroken.cli.exporting import commands as exporting
 from unbroken.cli.inspecting import commands as inspecting
 from unbroken.cli.launching import commands as launching
+from unbroken.cli.pruning import commands as pruning
 from unbroken.errors import UnbrokenError, explain
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (launching, evaluating, exporting, inspecting):
+for group in (launching, evaluating, exporting, pruning, inspecting):
     app.add_typer(group)
 
 
