@@ -40,7 +40,7 @@ class Counted(Uncounted):
     ("microbatches", "precision", "tolerance"),
     [(1, "fp32", 1e-5), (4, "fp32", 1e-5), (6, "fp32", 1e-5), (6, "fp16", 3e-3)],
 )
-def test_it_equals_one_plain_batch(microbatches, precision, tolerance, capsys):
+def test_it_equals_one_plain_batch(microbatches, precision, tolerance):
     train("run", Counted, microbatches=microbatches, precision=precision, keep_last=None)
     model, before, after = Counted().build_model(), part("run", "model", 0), part("run", "model")
     model.load_state_dict(before)
@@ -50,7 +50,6 @@ def test_it_equals_one_plain_batch(microbatches, precision, tolerance, capsys):
     logged = [log("run", "train")[0]["train_loss"]]
     logged += [log("run", "validation")[0][key] for key in ("val_loss", "train_eval_loss")]
     assert logged == pytest.approx([loss.item()] * 3, rel=tolerance)
-    assert "count_targets" not in capsys.readouterr().err
 
 
 def test_a_batch_with_no_target_changes_nothing_on_any_worker():
@@ -62,13 +61,14 @@ def test_a_batch_with_no_target_changes_nothing_on_any_worker():
     assert bits("shared") == bits("run")
 
 
-def test_ignored_labels_without_it_are_warned_of_once(capsys):
-    train("run", Uncounted, microbatches=2, max_steps=3)
-    assert capsys.readouterr().err.count("count_targets(batch)") == 1
+def test_ignored_labels_without_it_are_refused():
+    with pytest.raises(unbroken.InputError, match="count_targets"):
+        train("run", Uncounted, microbatches=2)
 
 
 def test_a_run_that_began_without_it_counts_from_then_on_and_says_so(monkeypatch):
     settings = {"microbatches": 3, "max_steps": 3}
+    monkeypatch.setattr(Uncounted, "uses_microbatch_statistics", True)
     train("run", Uncounted, stop_at=1, **settings)
     unbroken.train(
         Counted, settings, run_dir="fork", init_from="run", keep_progress=True, local=True

@@ -11,7 +11,9 @@ import torch
 from unbroken.checkpointing.metrics import finite_or_none
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.checkpointing.weight_sets import weights_part
-from unbroken.evaluation.evaluator import Evaluator
+from unbroken.errors import InputError
+from unbroken.evaluation.evaluator import Evaluator, validation_batch_size
+from unbroken.evaluation.swapped_halves import fault_of_validation
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.launch.display import Display
 from unbroken.launch.launcher import launcher_for
@@ -19,6 +21,7 @@ from unbroken.launch.options import LaunchOptions
 from unbroken.launch.tasks import DoTask
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.monitoring.progress_bar import progress_bar
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.recipe import NoImagesError, Recipe
 from unbroken.recipes.reference import recipe_given
 from unbroken.run.run import RunReader
@@ -83,6 +86,9 @@ class _Scoring:
         def score(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
             nonlocal evaluator
             weights = self.checkpoint.parts[weights_part(name)]
+            size = validation_batch_size(setup.config.settings)
+            if not evaluator and (fault := fault_of_validation(setup, weights, Layout(), size)):
+                raise InputError(f"{fault}\nThen give --new-code, so that `eval` uses the edit.")
             try:
                 evaluator = evaluator or Evaluator(setup, track=progress_bar, report=report)
                 scores = evaluator.score(weights, full=True)

@@ -56,13 +56,17 @@ class Batches(Dataset[Loaded]):
             rows = torch.from_numpy(request.indices)
             return Loaded([t.index_select(0, to_device(rows, t.device)) for t in dataset.tensors])
         with _one_thread():
-            examples, damaged = self._examples(request)
+            examples, damaged = self.examples(request)
             is_lost = len(damaged) == len(request.indices)
             return Loaded(
                 None if is_lost else (self._collate or default_collate)(examples), damaged
             )
 
-    def _examples(self, request: BatchRequest) -> tuple[list[Any], tuple[Damaged, ...]]:
+    def collated(self, examples: list[Any], key: tuple[int | str, ...]) -> Any:
+        seed_generators(*key)
+        return (self._collate or default_collate)(examples)
+
+    def examples(self, request: BatchRequest) -> tuple[list[Any], tuple[Damaged, ...]]:
         seed_generators(*request.key)
         try:
             return items_of(self.dataset, request.indices.tolist()), ()

@@ -30,7 +30,9 @@ from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.losses import (
     BatchMeans,
     as_floats,
+    check_ema_names,
     join_phases,
+    joined,
     named_losses,
     weighted_means,
 )
@@ -38,6 +40,7 @@ from unbroken.recipes.phase import Loss, seed_key
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.recipes.setup import Setup
 from unbroken.samples import Samples
+from unbroken.settings.schema import Settings
 from unbroken.wording import counted, listed
 
 _TRAIN_BATCHES_WITHOUT_VALIDATION = 4
@@ -48,6 +51,10 @@ class EvaluationInterrupted(Exception):
 
     def __init__(self, stop: Stop) -> None:
         self.stop = stop
+
+
+def validation_batch_size(settings: Settings) -> int:
+    return settings.val_batch_size or math.ceil(settings.batch_size / settings.microbatches)
 
 
 class Evaluator:
@@ -70,8 +77,7 @@ class Evaluator:
         self._settings = settings = setup.config.settings  # a change must not alter the noise
         self._group = group or WorkerGroup.single(setup.device)
         self._should_stop, self._track = should_stop, track
-        microbatch_size = math.ceil(settings.batch_size / settings.microbatches)
-        self._batch_size = settings.val_batch_size or microbatch_size
+        self._batch_size = validation_batch_size(settings)
         self.scorer = None
         if score_samples and settings.eval_features is not None:
             with generators_preserved():
@@ -87,18 +93,17 @@ class Evaluator:
 
     @copies_freed()
     def score(self, weights: Mapping[str, Any], full: bool) -> dict[str, float]:
-        scores: dict[str, float] = {}
+        scores = []
         with self._model_with(weights) as model:
             self._group.clock.enter(Activity.VALIDATION)
             for prefix, (batches, examples) in self._sets(full).items():
-                means = self._mean_losses(model, prefix, batches, examples)
-                scores |= {f"{prefix}_{name}": mean for name, mean in means.items()}
+                scores.append((prefix, self._mean_losses(model, prefix, batches, examples)))
             if full:
                 self._group.clock.enter(Activity.METRICS)
-                scores |= {f"val_{name}": value for name, value in self._metrics(model).items()}
+                scores.append(("val", self._metrics(model)))
             if full and self.scorer:
-                scores |= {f"val_{name}": value for name, value in self.scorer.score(model).items()}
-        return scores
+                scores.append(("val", self.scorer.score(model)))
+        return _named(scores)
 
     @copies_freed()
     def first_batch_loss(self) -> float:
@@ -131,12 +136,12 @@ class Evaluator:
                     own = examples[len(examples) * self._group.rank // self._group.size :]
                     first = self._requests(prefix, batches, own[: self._batch_size])[0]
                     (_, means), _ = self._pass(model, prefix, batches, first, 0)
-                    found += [f"{prefix}_{name}" for name in means]
-                found += [f"val_{name}" for name in self._metrics(model)]
+                    found.append((prefix, means))
+                found.append(("val", self._metrics(model)))
             if samples and not self._group.rank:
                 count = min(settings.preview_count, settings.sample_batch_size)
                 draw_preview(self._setup, model, count)
-        return found
+        return list(_named(found))
 
     def _sets(self, full: bool) -> dict[str, tuple[Batches, Indices]]:
         validation, size = self._data.validation, self._data.validation_size
@@ -178,7 +183,7 @@ class Evaluator:
         count = counted(len(damaged), "damaged example")
         self._report_once(Warned(f"Validation leaves out {count}: {listed(damaged, 4)}."))
         self._report_once = ignore  # every validation would say the same
-        return means | {"damaged": len(damaged)}
+        return joined(means, {"damaged": len(damaged)})
 
     def _requests(self, purpose: str, batches: Batches, examples: Indices) -> list[BatchRequest]:
         """The seeds ignore the step and the weights, so every evaluation sees the same noise."""
@@ -249,6 +254,13 @@ class Evaluator:
         if stop := next((stop for _, stop in everyone if stop), None):
             raise EvaluationInterrupted(stop)
         return [result for results, _ in everyone for result in results]
+
+
+def _named(scores: list[tuple[str, dict[str, float]]]) -> dict[str, float]:
+    """Each value under its prefix and its name."""
+    named = joined(*({f"{prefix}_{k}": v for k, v in own.items()} for prefix, own in scores))
+    check_ema_names(named)
+    return named
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from unbroken.launch.local import LocalLauncher
 from unbroken.launch.options import COLLECTIVE_TIMEOUT_SECONDS, LaunchOptions
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.watchdog.in_process import run_watched
+from unbroken.launch.worker_limit import how_to_grow, most_workers
 from unbroken.monitoring.events import EventSink, Outcome
 from unbroken.settings.config import Config
 from unbroken.worker.job import Job, TrainingFunction, Worker
@@ -90,10 +91,10 @@ class TorchrunLauncher(LocalLauncher):
         stop_flag: StopFlag,
     ) -> Outcome:
         settings = config.settings
-        if self.size > settings.microbatches:
+        if self.size > (most := most_workers(job, config)):
             raise InputError(
-                f"The run has microbatches={settings.microbatches}, so it cannot use torchrun's "
-                f"{self.size} processes. Start at most {settings.microbatches}."
+                f"The run has microbatches={most}, so it cannot use torchrun's {self.size} "
+                f"processes. Start at most {most}. {how_to_grow(job, config, self.size)}"
             )
         work = function, replace(job, recipe=job.recipe.portable())
         self._meeting.set("job", cloudpickle.dumps(work))

@@ -28,6 +28,11 @@ def changed_kernels(release: str, model: nn.Module) -> list[str]:
     return ["attention uses torch's fused kernels"] if has_changed else []
 
 
+def predates_cut_check(releases: Collection[str]) -> bool:
+    """Whether one of a run's releases accepted any loss. Such a run goes on with its bits."""
+    return not {"0.1.0", "0.2.0"}.isdisjoint(releases)
+
+
 def added_parts(saved: Collection[str], needed: Collection[str]) -> list[str]:
     return [text for part, text in _ADDED_PARTS.items() if part in needed and part not in saved]
 

@@ -1,7 +1,9 @@
 """What a recipe's loss returns, and how those batch means are combined."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +27,43 @@ def named_losses(returned: Any) -> Mapping[str, Any]:
                 f"loss() returned {name!r} with shape {tuple(value.shape)}. "
                 "Return its mean over the batch."
             )
+    _check_loss_names(tuple(losses))
     return losses
+
+
+@functools.lru_cache(maxsize=64)
+def _check_loss_names(names: tuple[str, ...]) -> None:
+    """The log has train_NAME, train_eval_NAME and val_NAME for each, and train_loss_finite."""
+    check_ema_names(names)
+    for name in {"loss_finite", *(f"eval_{other}" for other in names)}.intersection(names):
+        raise _clash(f"train_{name}")
+
+
+def check_ema_names(names: Collection[str]) -> None:
+    """A value that is measured with an EMA's weights gets _ema, _ema2, ... after its name."""
+    for name in names:
+        if (match := re.fullmatch(r"(.*)_ema\d*", str(name))) and match[1] in names:
+            raise InputError(
+                f"The recipe gives a value the name {name}, which the log keeps for {match[1]} "
+                "with an EMA's weights. Rename it in the dict of the loss or of metrics()."
+            )
+
+
+def joined(*parts: Mapping[str, float]) -> dict[str, float]:
+    """Their union, in which no value takes the place of another."""
+    union: dict[str, float] = {}
+    for part in parts:
+        for name in union.keys() & part.keys():
+            raise _clash(name)
+        union |= part
+    return union
+
+
+def _clash(name: str) -> InputError:
+    return InputError(
+        f"Two values would be logged as {name}. Rename the recipe's own, in the dict of the loss "
+        "or of metrics()."
+    )
 
 
 def as_floats(losses: Mapping[str, Any]) -> dict[str, float]:
@@ -66,5 +104,5 @@ def join_phases(
     if "" in means:
         return dict(means[""])
     total = tree_sum(own["loss"] / (every[name] if every else 1) for name, own in means.items())
-    named = {f"{name}_{key}": value for name, own in means.items() for key, value in own.items()}
-    return {"loss": total, **named}
+    named = ({f"{name}_{key}": value for key, value in own.items()} for name, own in means.items())
+    return joined({"loss": total}, *named)

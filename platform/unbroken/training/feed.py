@@ -1,24 +1,19 @@
 """One worker's microbatches, fetched in the order in which it will compute them."""
 
 import copy
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
-
-import torch
 
 from unbroken.datasets.batches import BatchRequest, Loaded, to_device
 from unbroken.determinism.microbatches import in_order
 from unbroken.monitoring.activity import Activity
-from unbroken.monitoring.events import EventSink, Warned, ignore
+from unbroken.monitoring.events import EventSink
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.setup import Setup
 
-_IGNORED_LABEL = -100  # the default ignore_index of torch's losses, and Hugging Face's padding
-_SEARCHED_FOR_IGNORED_LABELS = 32  # microbatches
 _STEPS_AT_ONCE = 16
 
 
@@ -33,7 +28,7 @@ class MicrobatchFeed:
     def __init__(self, setup: Setup, group: WorkerGroup, steps: range, report: EventSink) -> None:
         self._setup = setup
         self._group = group
-        self._last_step, self._report_own = steps.stop, report
+        self._last_step, self._report = steps.stop, report
         # These count from 0, and the setting counts from 1.
         self.steps_to_skip = frozenset(step - 1 for step in setup.config.settings.skip_steps or ())
         self._open(steps.start)
@@ -41,10 +36,8 @@ class MicrobatchFeed:
         self.shares: list[range] = []  # each worker's microbatches in that step
         self.damaged: list[str] = []  # the examples that were left out of that step
         self._read_ahead: list[Loaded] = []
-        self._report = ignore if group.rank else report  # all would say the same
         # Then a microbatch's weight is known only once it has been read.
         self._must_count = setup.counts_targets or setup.settings.skip_damaged
-        self._left_to_search = 0 if setup.counts_targets else _SEARCHED_FOR_IGNORED_LABELS
 
     def _open(self, first: int) -> None:
         """Read only up to the next stage, since loader workers keep their first options."""
@@ -54,7 +47,7 @@ class MicrobatchFeed:
             self._all_requests(range(first, stop)),
             setup.settings.loader_workers,
             pin=setup.device.type == "cuda",
-            report=self._report_own,
+            report=self._report,
         )
 
     def _all_requests(self, steps: range) -> Iterator[BatchRequest]:
@@ -130,19 +123,7 @@ class MicrobatchFeed:
 
     def _next(self) -> Loaded:
         self._group.clock.enter(Activity.FETCH)
-        loaded = self._read_ahead.pop() if self._read_ahead else next(self._batches)
-        if self._left_to_search:
-            self._left_to_search -= 1
-            if _has_ignored_labels(loaded.batch):
-                self._left_to_search = 0
-                self._report(
-                    Warned(
-                        f"The batches hold labels of {_IGNORED_LABEL}, which losses ignore. A mean "
-                        "over the others is weighted wrongly across microbatches and validation "
-                        "passes. Add a method count_targets(batch) that counts them."
-                    )
-                )
-        return loaded
+        return self._read_ahead.pop() if self._read_ahead else next(self._batches)
 
     def _next_on_device(self) -> Any:
         return to_device(self._next().batch, self._setup.device)
@@ -166,15 +147,3 @@ class MicrobatchFeed:
             self._read_ahead += itertools.islice(self._batches, 1)  # nothing, at the end of a stage
         finally:
             self._setup.recipe.step = step - 1
-
-
-def _has_ignored_labels(batch: Any) -> bool:
-    if isinstance(batch, torch.Tensor):
-        is_plain = batch.is_cpu and batch.layout == torch.strided and not batch.is_nested
-        could_be_labels = is_plain and batch.dtype in (torch.int32, torch.int64) and batch.numel()
-        return bool(could_be_labels and batch.min() == _IGNORED_LABEL)
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif dataclasses.is_dataclass(batch):
-        batch = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
-    return isinstance(batch, list | tuple) and any(map(_has_ignored_labels, batch))

@@ -1,8 +1,8 @@
 """An order made of lanes. A lane is an endless sequence of examples, and microbatch m of every
 step takes the next examples of lane m.
 
-A run's `microbatches` never changes, so its lanes do not depend on the workers. A worker computes
-the same microbatches in every step, so it needs only the data that their lanes pass through.
+The lanes depend on `microbatches`, and not on the workers. A worker computes the same microbatches
+in every step, so it needs only the data that their lanes pass through.
 """
 
 import bisect

@@ -1,4 +1,4 @@
-"""The data order of a run whose batch size changes.
+"""The data order of a run whose batch size or `microbatches` changes.
 
 After a change, what is left of the epoch is cut into batches of the new size, so the epoch still
 gives each example once. From the next epoch on, the order is that of a run with the new size.
@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -34,17 +34,18 @@ class _Piece(NamedTuple):
 class ResizedOrder(DataOrder):
     """The fields and attributes that it inherits are those of the first batch size."""
 
-    order_for: Callable[[int], DataOrder]  # given a batch size
-    sizes: Sequence[tuple[int, int]]  # each change's step, and its batch size
+    first: DataOrder
+    order_for: Callable[..., DataOrder]
+    sizes: Sequence[tuple[int, ...]]  # each change's step, and then its arguments for `order_for`
 
     @classmethod
     def after(
         cls,
         first: DataOrder,
-        order_for: Callable[[int], DataOrder],
-        sizes: Sequence[tuple[int, int]],
+        order_for: Callable[..., DataOrder],
+        sizes: Sequence[tuple[int, ...]],
     ) -> Self:
-        return cls(*first.shared_fields(), order_for=order_for, sizes=sizes)
+        return cls(*first.shared_fields(), first=first, order_for=order_for, sizes=sizes)
 
     def as_of(self, step: int) -> DataOrder:
         return dataclasses.replace(self, sizes=[size for size in self.sizes if size[0] <= step])
@@ -87,22 +88,25 @@ class ResizedOrder(DataOrder):
 
     @functools.cached_property
     def _pieces(self) -> list[_Piece]:
-        pieces = [_Piece(0, self.order_for(self.batch_size))]
-        for step, size in self.sizes:
-            piece = _piece_of(pieces, step)
-            if size == piece.order.batch_size:
+        pieces = [_Piece(0, self.first)]
+        for step, *arguments in self.sizes:
+            piece, order = _piece_of(pieces, step), self.order_for(*arguments)
+            if _cut_of(order) == _cut_of(piece.order):
                 continue
             pieces = [earlier for earlier in pieces if earlier.start < step]
             (epoch, batch), examples = _position(piece, step), _examples_before(piece, step)
             if batch:
-                rest = _rest_of_epoch(piece.order, step - piece.start + piece.first, size)
+                rest = _rest_of_epoch(piece.order, step - piece.start + piece.first, order)
                 pieces.append(_Piece(step, rest, 0, examples, (epoch, batch)))
                 step, examples = step + rest.steps_per_epoch, examples + rest.epoch_size
-            order = self.order_for(size)
             pieces.append(
                 _Piece(step, order, (epoch + bool(batch)) * order.steps_per_epoch, examples)
             )
         return pieces
+
+
+def _cut_of(order: DataOrder) -> dict[str, Any]:
+    return {"batch_size": order.batch_size, "microbatches": order.microbatches}
 
 
 def _piece_of(pieces: Sequence[_Piece], step: int) -> _Piece:
@@ -119,14 +123,14 @@ def _position(piece: _Piece, step: int) -> tuple[int, int]:
     return piece.origin[0] + epoch, piece.origin[1] + batch
 
 
-def _rest_of_epoch(order: DataOrder, step: int, batch_size: int) -> DataOrder:
+def _rest_of_epoch(order: DataOrder, step: int, like: DataOrder) -> DataOrder:
     """An order of one epoch, with the examples that `order` has left in that of `step`."""
     batch = order.position(step)[1]
     used = batch * order.batch_size
     if isinstance(order, _Rest):
         left, start = order.size - used, order.start + used
-        return dataclasses.replace(order, size=left, batch_size=batch_size, start=start)
-    fields = order.epoch_size - used, batch_size, *order.shared_fields()[2:]
+        return dataclasses.replace(order, size=left, start=start, **_cut_of(like))
+    fields = order.epoch_size - used, *like.shared_fields()[1:]
     rest = _Rest(*fields, whole=order, first_step=step - batch, start=used)
     return BucketOrder.around(rest, order.keys) if isinstance(order, BucketOrder) else rest
 

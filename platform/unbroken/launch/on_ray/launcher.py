@@ -19,6 +19,7 @@ from unbroken.launch.on_ray.trainer import BackgroundTrainer
 from unbroken.launch.options import LaunchOptions, WorkerRange
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.tasks import MapTasks, StartWorker
+from unbroken.launch.worker_limit import how_to_grow, most_workers
 from unbroken.monitoring.events import FAULTY_NODE, PREEMPTED, EventSink, Info, Outcome, Warned
 from unbroken.recipes.setup import Setup
 from unbroken.run.run import RunReader
@@ -42,19 +43,19 @@ class RayLauncher:
     ) -> Outcome:
         """By default, on a worker for each microbatch, or as many as the cluster can hold."""
         settings, asked = config.settings, self.options.workers
-        workers = asked and WorkerRange(*(min(count, settings.microbatches) for count in asked))
-        if workers != asked:
-            limit = (
-                f"The run has microbatches={settings.microbatches}, and more workers cannot help"
-            )
-            report(Warned(f"{limit}. Starting {workers}, not {asked}."))
+        most = most_workers(job, config)
+        workers = asked and WorkerRange(*(min(count, most) for count in asked))
+        if asked and workers != asked:
+            limit = f"The run has microbatches={most}, and more workers cannot help"
+            advice = how_to_grow(job, config, asked.most)
+            report(Warned(f"{limit}. Starting {workers}, not {asked}. {advice}"))
         self.require_gpus(workers)
         if will_embed(self.options.address):
             _try_the_data(job, config)
         search_path, threads = job.recipe.search_path, settings.threads
         with self.connected(workers, threads, search_path, report) as (capacity, resources):
             if workers is None:
-                count = int(min(settings.microbatches, capacity.room_at_most(resources)))
+                count = int(min(most, capacity.room_at_most(resources)))
                 workers = WorkerRange(count, count)
             if workers.most > 1 and 0 < resources.get("GPU", 0) < 1:
                 raise InputError(

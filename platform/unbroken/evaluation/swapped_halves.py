@@ -1,0 +1,179 @@
+"""Finding out whether a loss depends on how its batch is cut.
+
+Take half batches a and b. With one seed, a mean over examples has
+L(a+a) + L(b+b) = L(a+b) + L(b+a), each L times its count of targets. Noise goes by position, so it
+cancels. Where it does not, as when padding changes its shape, it is as often positive as negative.
+So a difference counts only if it has one sign under every seed, or if other counts remove it.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unbroken.datasets.batches import Batches, BatchRequest
+from unbroken.datasets.order import Indices
+from unbroken.determinism.randomness import generators_preserved
+from unbroken.errors import DamagedExampleError
+from unbroken.evaluation.small_batches import Mean, SmallBatches, small_batches
+from unbroken.parallel.sharding.layout import Layout
+from unbroken.recipes.phase import Loss
+from unbroken.recipes.recipe import overrides
+from unbroken.recipes.setup import Setup
+
+Halves = Sequence[Sequence[Any]]
+
+HALVES = 4
+_LARGEST_HALF = 4  # examples. Larger ones cost more, and differ less from each other.
+_SEEDS = 24  # noise alone has one sign under so many in one check out of 8 million
+_GROWTH = 0.1  # a sum grows by 100% with its batch, and InfoNCE at first by 33% or more
+_UNEXPLAINED = 0.01  # the share of the differences that the best counts may leave
+
+DECLARATION = "uses_microbatch_statistics = True"
+
+
+class Swaps:
+    """Of one loss, in training mode or in eval mode."""
+
+    def __init__(self, batches: SmallBatches, loss: Loss, halves: Halves, training: bool) -> None:
+        def measure(seed: int, *numbers: int) -> Mean:
+            examples = [example for number in numbers for example in halves[number]]
+            return batches.mean(loss, examples, seed, training)
+
+        self._measure, self._mean = measure, functools.cache(measure)
+
+    @functools.cached_property
+    def _usable(self) -> list[int]:
+        """A half without a target has no mean."""
+        means = {number: self._mean(0, number, number) for number in range(HALVES)}
+        return [n for n, mean in means.items() if mean.count and math.isfinite(mean.value)]
+
+    @property
+    def _pairs(self) -> list[tuple[int, int]]:
+        """Far apart, in case the data is sorted."""
+        return list(zip(self._usable, self._usable[len(self._usable) // 2 :], strict=False))[:2]
+
+    def differs(self) -> bool:
+        """By more than rounding, though perhaps only through noise."""
+        return any(self._sign(pair, seed=0) for pair in self._pairs)
+
+    def always_differs(self) -> bool:
+        return any(self._keeps_sign(functools.partial(self._sign, pair)) for pair in self._pairs)
+
+    def grows(self) -> bool:
+        """Whether a half batch has a much larger loss when it is given twice. No swap shows it."""
+
+        def sign(seed: int) -> int:
+            once, twice = (self._mean(seed, *[seed % HALVES] * times) for times in (1, 2))
+            return abs(twice.value) > (1 + _GROWTH) * abs(once.value) + twice.rounding
+
+        return self._keeps_sign(sign)
+
+    def has_other_counts(self) -> bool:
+        """Whether it is a weighted mean after all, but not with the counts that we know."""
+        if not self.differs() or len(usable := self._usable) < 3:  # two always have such counts
+            return False
+        means = np.array([[self._mean(0, first, second) for second in usable] for first in usable])
+        if not np.isfinite(means).all():
+            return False
+        values, counts = means[..., 0], means[..., 1]
+        # A column for each half: what one target in it adds to the differences of all swaps.
+        units = np.eye(len(usable))
+        columns = np.stack([_differences((unit[:, None] + unit) * values) for unit in units], 1)
+        _, sizes, vectors = np.linalg.svd(columns)
+        known = np.linalg.norm(_differences(counts * values)) / np.linalg.norm(
+            counts.diagonal() / 2
+        )
+        is_removed = sizes < _UNEXPLAINED * known
+        # Equal halves leave a choice of counts. Take those nearest to equal ones.
+        best = vectors[is_removed].T @ vectors[is_removed].sum(1)
+        return bool((best > 0).all()) and self._repeats()
+
+    def _sign(self, pair: tuple[int, int], seed: int) -> int:
+        """Of the difference that swapping makes. 0 within rounding, and for a loss that is NaN."""
+        a, b = pair
+        means = [self._mean(seed, *numbers) for numbers in ((a, a), (b, b), (a, b), (b, a))]
+        sums = [mean.count * mean.value for mean in means]
+        difference = sums[0] + sums[1] - sums[2] - sums[3]
+        rounding = sum(mean.count * mean.rounding for mean in means)
+        return (difference > rounding) - (difference < -rounding)
+
+    def _keeps_sign(self, sign: Callable[[int], int]) -> bool:
+        first = sign(0)
+        return bool(first) and all(sign(s) == first for s in range(_SEEDS)) and self._repeats()
+
+    def _repeats(self) -> bool:
+        """A loss that keeps state between its calls proves nothing here. Audits report it."""
+        if not self._pairs:
+            return False
+        first, again = self._mean(0, *self._pairs[0]), self._measure(0, *self._pairs[0])
+        return abs(first.value - again.value) <= first.rounding / 10
+
+
+def _differences(sums: np.ndarray) -> np.ndarray:
+    """What is left of a table once a term for each row and one for each column are taken off."""
+    return (sums - sums.mean(0) - sums.mean(1, keepdims=True) + sums.mean()).ravel()
+
+
+def half_size(batch_size: int) -> int:
+    return min(max(batch_size // 2, 1), _LARGEST_HALF)
+
+
+def fetch_halves(batches: Batches, candidates: Indices, size: int) -> Halves | None:
+    """From the first candidates that share a bucket. Too few are repeated."""
+    keys = batches.arrangement.keys(candidates)
+    indices = np.resize(candidates[keys == keys[0]], HALVES * size)
+    with generators_preserved(), contextlib.suppress(DamagedExampleError):
+        examples, _ = batches.examples(BatchRequest(("swap", "examples"), indices))
+        # A data set may return whole batches, which cannot be taken apart.
+        if isinstance(examples, list) and (size := len(examples) // HALVES):
+            return [examples[number * size : (number + 1) * size] for number in range(HALVES)]
+    return None
+
+
+def losses_of(setup: Setup) -> Iterator[tuple[str, Loss]]:
+    """Each with its name in a message."""
+    if not overrides(setup.recipe, "build_phases"):  # then no optimizer need be built
+        yield f"{type(setup.recipe).__name__}.loss", setup.recipe.loss
+        return
+    for name, phase in setup.phases.items():
+        yield f"The loss of the phase {name}", phase.loss
+
+
+def about_counts(setup: Setup, loss: str, consequence: str) -> str:
+    if setup.counts_targets:
+        fault = f"{loss} averages over other terms than count_targets counts"
+        mend = "Correct count_targets"
+    else:
+        fault = f"{loss} averages over terms whose number differs between examples, such as tokens"
+        mend = "Add a method that counts them"
+    return (
+        f"{fault}. {consequence} {mend}, as in:\n"
+        '    def count_targets(self, batch): return (batch["labels"][:, 1:] != -100).sum()\n'
+        f"To keep a mean of the batches' means instead, add to the recipe: {DECLARATION}"
+    )
+
+
+def fault_of_validation(
+    setup: Setup, weights: Mapping[str, Any], layout: Layout, batch_size: int
+) -> str | None:
+    """Why val_loss would be wrong in passes of `batch_size`, if it would.
+
+    Only a weighted mean has a right value for the whole set. In-batch negatives are left alone.
+    """
+    batches, total, size = setup.data.validation, setup.data.validation_size, half_size(batch_size)
+    if not batches or total <= batch_size or setup.recipe.uses_microbatch_statistics:
+        return None
+    starts = np.arange(HALVES) * math.ceil(total / HALVES)  # consecutive examples share a block
+    candidates = (starts + np.arange(size * HALVES)[:, None]) % total
+    candidates = np.concatenate([candidates[:size].T.ravel(), candidates[size:].ravel()])
+    if not (halves := fetch_halves(batches, candidates, size)):
+        return None
+    with small_batches(setup, weights, layout, batches) as small:
+        for name, loss in losses_of(setup):
+            if Swaps(small, loss, halves, training=False).has_other_counts():
+                return about_counts(setup, name, "val_loss would weight its batches wrongly.")
+    return None

@@ -1,0 +1,145 @@
+"""Refusing a loss that depends on how the batch is cut, unless its recipe says that it may."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from unbroken.checkpointing.state_dicts import plain_state_dict
+from unbroken.determinism.digests import is_plain
+from unbroken.determinism.randomness import generators_preserved, seed_generators
+from unbroken.errors import InputError
+from unbroken.evaluation.evaluator import validation_batch_size
+from unbroken.evaluation.small_batches import SmallBatches, small_batches
+from unbroken.evaluation.swapped_halves import (
+    DECLARATION,
+    HALVES,
+    Halves,
+    Swaps,
+    about_counts,
+    fault_of_validation,
+    fetch_halves,
+    half_size,
+    losses_of,
+)
+from unbroken.migrations.corrections import predates_cut_check
+from unbroken.monitoring.activity import Activity
+from unbroken.monitoring.events import EventSink, Warned
+from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.phase import Loss
+from unbroken.run.run import RunReader
+from unbroken.training.state import State
+
+_STIR = 0.5  # over the root of the fan-in, which is a little less than a usual initialisation
+
+
+@dataclass
+class CutCheck:
+    """Every worker makes the same passes, since a loss may call collectives in eval mode."""
+
+    state: State
+    group: WorkerGroup
+    run: RunReader
+    first_step: int  # the steps that the run had when it began
+    is_cut_by_workers: bool  # whether `microbatches` is the worker count, and nobody chose it
+    report: EventSink
+
+    def __post_init__(self) -> None:
+        self._resumed_at, self._has_warned = self.state.step, False
+
+    def after_step(self) -> None:
+        """Before the step is reported or saved. Until a step, a loss may lack `before_step`."""
+        state, setup, step = self.state, self.state.setup, self.state.step - 1
+        every, count = setup.settings.audit_every_updates, setup.settings.microbatches
+        is_new = step == self.first_step or count != setup.config.at(step - 1).settings.microbatches
+        is_audited = every and (step % every == 0 or step == self._resumed_at)
+        if not (is_new or is_audited) or setup.recipe.uses_microbatch_statistics:
+            return
+        # Audits report these two, and more passes could hang or change the run.
+        is_unsafe = self.group.recipe_communicates or state.is_mutated_by_forward
+        if self._has_warned or any(self.group.gather(is_unsafe)):
+            return
+        self.group.clock.enter(Activity.START)
+        if not (fault := self.group.gather(self._find_fault(step))[0]):
+            return
+        attempts = self.run.attempts()
+        releases = [attempt.environment.get("unbroken", "") for attempt in attempts]
+        if count != setup.config.settings.microbatches or not predates_cut_check(releases):
+            raise InputError(fault)
+        self._has_warned = True
+        self.report(Warned(f"{fault}\nAn earlier release began this run, so it goes on as it was."))
+
+    def _find_fault(self, step: int) -> str | None:
+        setup, layout = self.state.setup, self.state.layout
+        if setup.settings.microbatches == 1:
+            size = validation_batch_size(setup.config.settings)
+            if setup.data.validation_size <= size:
+                return None
+            return fault_of_validation(setup, self._stirred_weights(), layout, size)
+        if not (halves := self._halves(step)):
+            return None
+        with small_batches(setup, self._stirred_weights(), layout, setup.data.train) as batches:
+            faults = (self._fault_of(*named, batches, halves) for named in losses_of(setup))
+            return next(filter(None, faults), None)
+
+    def _fault_of(self, name: str, loss: Loss, batches: SmallBatches, halves: Halves) -> str | None:
+        setup, count = self.state.setup, self.state.setup.settings.microbatches
+        total = setup.settings.batch_size
+        cut = f"microbatches={count} shows it {-(-total // count)} of {total} examples at a time"
+        choice = f"set microbatches=1. If you mean that cut, add to the recipe: {DECLARATION}"
+        training, evaluation = (Swaps(batches, loss, halves, mode) for mode in (True, False))
+        if training.grows():
+            return (
+                f"{name} grows with the number of examples, as a sum or in-batch negatives do, and "
+                f"{cut}. If it is a sum, return the mean. If not, {choice}"
+            )
+        if not training.differs():
+            return None
+        if evaluation.has_other_counts():
+            return about_counts(setup, name, f"The {count} microbatches would be weighted wrongly.")
+        if evaluation.always_differs():
+            return (
+                f"{name} depends on which examples share a batch, and {cut}. If it averages over "
+                "tokens or a mask, count_targets(batch) must count exactly those terms. For "
+                f"in-batch negatives and other statistics of the batch, {choice}"
+            )
+        if self.is_cut_by_workers and (batches.has_batch_norm or training.always_differs()):
+            return (
+                f"{name} depends on which examples share a batch in training mode, as with "
+                f"BatchNorm, and {cut}. That count came from the number of workers, so other "
+                f"hardware would train another model. To choose it, set microbatches={count}."
+            )
+        return None
+
+    def _halves(self, step: int) -> Halves | None:
+        """Of this step's examples, and of the next ones' if those are too few."""
+        setup = self.state.setup
+        batches, order, settings = setup.data.train, setup.data.order, setup.settings
+        size = half_size(settings.batch_size // settings.microbatches)
+        found = np.empty(0, np.int64)
+        while len(found) < HALVES * size:
+            # One microbatch's examples lie in few blocks.
+            more = (
+                order.microbatch(step, 0) if batches.arrangement.has_blocks else order.batch(step)
+            )
+            found, step = np.concatenate([found, more]), step + 1
+        np.random.default_rng(step).shuffle(found)  # the data may be sorted
+        return fetch_halves(batches, found, size)
+
+    def _stirred_weights(self) -> dict[str, Any]:
+        """A last layer that is still near 0 would hide whatever the layers before it do."""
+        model = self.state.model
+        weights = copy.copy(plain_state_dict(model))
+        with generators_preserved():
+            seed_generators("swap", "weights")
+            for name, weight in plain_state_dict(model, keep_vars=True).items():
+                is_trained = isinstance(weight, torch.nn.Parameter) and weight.requires_grad
+                if not (is_trained and is_plain(values := weights[name]) and values.numel()):
+                    continue
+                spread = _STIR / math.sqrt(math.prod(values.shape[1:]))
+                if (values.abs() < spread / 4).all():
+                    weights[name] = values + spread * torch.randn_like(values)
+        return weights
