@@ -62,6 +62,7 @@ class Awkward(unbroken.Recipe):
         trouble_rank: unbroken.Free[int] = 0
         nan_steps: tuple[int, ...] = ()
 
+    uses_microbatch_statistics = True  # BatchNorm, and a weight that only some microbatches use
     defaults = {
         "max_steps": 14,
         "batch_size": 24,

@@ -202,6 +202,7 @@ def _own_and_run(
                 plan.kept_steps,
                 revision=revision if tries_out else None,
                 sweep_metric=plan.sweep_metric,
+                is_cut_by_workers=plan.is_cut_by_workers,
             )
             outcome = start_workers(job, report_and_note_steps)
         except Exception as error:

@@ -75,6 +75,11 @@ class Plan:
         check_counts(self.config.settings, self.record.settings if self.record else {})
         refuse_change_from_zero(self.recipe.load(), self.config)
 
+    @property
+    def is_cut_by_workers(self) -> bool:
+        is_default = self.is_first_start and "microbatches" not in self.chosen
+        return is_default and self.config.settings.microbatches > 1
+
 
 def using_storage(place: object) -> contextlib.AbstractContextManager[None]:
     """Storage that fails before a run has started counts as bad input."""
@@ -127,7 +132,8 @@ def plan_train(
     with using_storage(folder):
         run = RunReader(folder)
         has_history = run.checkpoints.folders() or any(each.ended for each in run.attempts())
-    return dataclasses.replace(plan, is_first_start=not (has_history or plan.differences))
+    is_first_start = not (has_history or plan.differences)
+    return dataclasses.replace(plan, chosen=chosen, is_first_start=is_first_start)
 
 
 def _with_defaults(config: Config, defaults: Mapping[str, Any], chosen: frozenset[str]) -> Config:

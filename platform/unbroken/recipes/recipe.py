@@ -39,6 +39,9 @@ class Recipe(ABC):
     num_classes: int = 0
     """Set this on a conditional model, and `sample` is given labels."""
 
+    uses_microbatch_statistics: bool = False
+    """Set this if the loss is meant to depend on which examples share a microbatch."""
+
     # The platform sets these, before `__init__` runs.
     settings: Settings
     options: Any

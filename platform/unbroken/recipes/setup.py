@@ -165,15 +165,16 @@ class Data:
             )
 
         @functools.cache
-        def order_for(batch_size: int) -> DataOrder:
-            fields = settings.seed, settings.shuffle, settings.drop_last, settings.microbatches
+        def order_for(batch_size: int, microbatches: int) -> DataOrder:
+            fields = settings.seed, settings.shuffle, settings.drop_last, microbatches
             plain = DataOrder(size, batch_size, *fields)
             return self.train.arrangement.order(plain, settings.shuffle_window)
 
         # Evaluations take their training examples from the first, which no change affects.
-        self.order = self.first_order = order_for(settings.batch_size)
-        sizes = [(step, stage.settings.batch_size) for step, stage in config.stages]
-        if any(later != settings.batch_size for _, later in sizes):
+        first, *later = ((each.batch_size, each.microbatches) for each in config.every_settings())
+        self.order = self.first_order = order_for(*first)
+        if {*later} - {first}:
+            sizes = [(step, *cut) for (step, _), cut in zip(config.stages, later, strict=True)]
             self.order = ResizedOrder.after(self.first_order, order_for, sizes)
 
 

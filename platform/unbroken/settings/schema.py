@@ -90,7 +90,7 @@ class Settings(Options):
         1000, "Updates in the run. A resume may raise it where that leaves the past unchanged."
     )
     batch_size: Changeable[Count] = _setting(64, "Examples per update, over all workers.")
-    microbatches: Count = _setting(
+    microbatches: Changeable[Count] = _setting(
         1, "How many microbatches a batch is cut into. A new run defaults to its worker count."
     )
     seed: NonNegativeInt = _setting(0, "Seeds the initial weights, the data order and all noise.")

@@ -85,7 +85,8 @@ class TrainingPhase:
 def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list[TrainingPhase]:
     trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
     has_buckets = bool(state.setup.data.train.arrangement.key_names)  # which split some batches
-    is_alone = state.setup.settings.microbatches == group.size == 1 and not has_buckets
+    most = max(settings.microbatches for settings in state.setup.config.every_settings())
+    is_alone = most == group.size == 1 and not has_buckets
     sums: dict[tuple[int, ...], Gradients] = {}  # one for each set of weights
     phases = []
     for name, phase in state.setup.phases.items():

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unbroken.recipes.losses import join_phases
+from unbroken.recipes.losses import join_phases, joined
 
 # Why a step that did not fail is skipped, as the log gives it.
 LISTED, SPIKE = "skip_steps", "spike"
@@ -38,7 +38,9 @@ class StepResult:
         if "" in results:
             return results[""]
         each = results.values()
-        values = join_phases({n: r.values | {"grad_norm": r.grad_norm} for n, r in results.items()})
+        values = join_phases(
+            {n: joined(r.values, {"grad_norm": r.grad_norm}) for n, r in results.items()}
+        )
         norm = max((r.grad_norm for r in each), key=lambda norm: (math.isnan(norm), norm))
         cause = "" if any(r.has_failed for r in each) else max(r.cause for r in each)
         return StepResult(values, norm, next(iter(each)).lr, any(r.skipped for r in each), cause)

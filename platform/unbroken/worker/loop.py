@@ -36,6 +36,7 @@ from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.wording import counted, listed
 from unbroken.worker.audit.auditor import Auditor, Mismatch
+from unbroken.worker.audit.cut import CutCheck
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.meter import Meter
 from unbroken.worker.metric_check import require_coming_metrics
@@ -57,6 +58,7 @@ class Loop:
     stepper: Stepper
     evaluator: Evaluator
     auditor: Auditor
+    cut_check: CutCheck
     saver: Saver
     rescue: Rescue
     ballot: Ballot
@@ -105,6 +107,7 @@ class Loop:
             progress.this_epoch = Window()
 
         result = self.rescue.step(self.auditor.before_step() or self.observer)
+        self.cut_check.after_step()
         votes = self.ballot.count()
         self.metrics = {}
         if self.meter.after_step():

@@ -18,6 +18,7 @@ from unbroken.settings.config import resolve
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.worker.audit.auditor import Auditor, Mismatch, Suspicion
+from unbroken.worker.audit.cut import CutCheck
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.job import Job, Worker
 from unbroken.worker.loop import Loop
@@ -107,6 +108,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             stepper=stepper,
             evaluator=evaluator,
             auditor=auditor,
+            cut_check=CutCheck(state, group, run, first, job.is_cut_by_workers, report_once),
             saver=saver,
             rescue=Rescue(state, group, stepper, saver, report),
             ballot=Ballot(group, worker.should_stop, saver.writer),

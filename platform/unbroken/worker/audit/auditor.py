@@ -32,7 +32,7 @@ _ABOUT_COLLECTIVES = (
 )
 _ABOUT_MEMORY = (
     "A convolution found no room for its workspace, and torch chose another kernel. Leave more "
-    "memory free: raise microbatches in a new run, or run fewer processes on the GPU."
+    "memory free: raise microbatches with --change, or run fewer processes on the GPU."
 )
 _ABOUT_REPLICAS = (
     "before_step(), the optimizer or a forward pass changes it differently on each worker: "
