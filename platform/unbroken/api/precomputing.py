@@ -37,6 +37,7 @@ from unbroken.launch.tasks import DoTask, MapTasks
 from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.recipes.reference import refuse_while_importing_a_recipe
+from unbroken.run.outputs import sole_writer
 from unbroken.settings.config import resolve
 from unbroken.settings.schema import Options, Settings
 from unbroken.storage import open_folder
@@ -90,7 +91,7 @@ def precompute(
         if own is not None or name != "validation"
     }
     folder = open_folder(out)
-    stored = _stored_record(folder)
+    _stored_record(folder)  # so that a wrong folder is refused before any worker starts
     start = _Work(splits, function, settings, folder.location).start
     script = getattr(sys.modules["__main__"], "__file__", None)
     search_path = script and str(Path(script).parent)
@@ -100,7 +101,13 @@ def precompute(
     ):
         plans = dict(run([_Task(name) for name in splits]))
         planned = PrecomputeRecord(batch_size=batch_size, seed=seed, splits=plans)
-        _write_missing(folder, _agreed(folder, stored, planned), run, report)
+        record = _agreed(folder, planned)
+        if _missing(folder, record):
+            with sole_writer(folder):
+                record = _agreed(folder, planned)  # another call may have come in between
+                _write_missing(folder, record, run, report)
+        shards = counted(record.shard_count, "shard")
+        report(Info(f"{folder.show_relative()} has all its {shards}."))
 
 
 class _Task(NamedTuple):
@@ -188,13 +195,11 @@ def _stored_record(folder: Folder) -> PrecomputeRecord | None:
     return None
 
 
-def _agreed(
-    folder: Folder, stored: PrecomputeRecord | None, planned: PrecomputeRecord
-) -> PrecomputeRecord:
+def _agreed(folder: Folder, planned: PrecomputeRecord) -> PrecomputeRecord:
     """The record to follow. Shards of two different computations must never mix."""
-    with os_errors_as_input(f"Cannot write to {folder}"):
+    stored = _stored_record(folder)
+    with os_errors_as_input(f"Cannot use {folder}"):
         if stored is None or all(map(is_ignored, folder.list())):
-            folder.write(precomputed.NAME, planned.as_stored())
             return planned
     for what, read in (
         ("another batch_size or seed", lambda r: (r.batch_size, r.seed)),
@@ -212,20 +217,27 @@ def _agreed(
     return stored
 
 
+def _missing(folder: Folder, record: PrecomputeRecord) -> list[_Task]:
+    with os_errors_as_input(f"Cannot use {folder}"):
+        present = folder.list()
+    return [
+        _Task(split, plan, number)
+        for split, plan in record.splits.items()
+        for number in range(plan.shard_count)
+        if plan.shard_name(split, number) not in present
+    ]
+
+
 def _write_missing(
-    folder: Folder, plan: PrecomputeRecord, run: MapTasks, report: EventSink
+    folder: Folder, record: PrecomputeRecord, run: MapTasks, report: EventSink
 ) -> None:
+    missing = _missing(folder, record)
     with os_errors_as_input(f"Cannot write to {folder}"):
         folder.clear_unfinished()
-        present = folder.list()
-    tasks = {
-        own.shard_name(split, number): _Task(split, own, number)
-        for split, own in plan.splits.items()
-        for number in range(own.shard_count)
-    }
-    missing = [task for name, task in tasks.items() if name not in present]
-    if 0 < len(missing) < len(tasks):
-        report(Info(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards are there already."))
+        if present := record.shard_count - len(missing):
+            report(Info(f"{present:,} of {record.shard_count:,} shards are there already."))
+        else:
+            folder.write(precomputed.NAME, record.as_stored())
     left_out: list[str] = []
     with progress_bar("Writing shards", len(missing)) as advance:
         for damaged in run(missing):
@@ -234,4 +246,3 @@ def _write_missing(
     if left_out:
         count = counted(len(left_out), "damaged example")
         report(Warned(f"This call left out {count}: {listed(sorted(left_out))}."))
-    report(Info(f"{folder.show_relative()} has all its {counted(len(tasks), 'shard')}."))

@@ -1,8 +1,10 @@
 """Writing what `unbroken sample` draws to its --out: one file, or a folder."""
 
+import contextlib
 import functools
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,13 +12,17 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from unbroken.errors import InputError, os_errors_as_input
-from unbroken.run.layout import write_output
+from unbroken.run.layout import require_fit_for_output, write_output
+from unbroken.run.outputs import sole_writer
 from unbroken.samples import Clips, Images, Samples, Texts
 from unbroken.samples.kinds import json_lines
 from unbroken.settings import limits
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder, Sink
 from unbroken.storage.location import Location, LocationLike
+
+_INCOMPLETE = ".unbroken-incomplete"  # lies in a folder of samples until the last is written
+_OWN_FILE = re.compile(r"\d{6,}\.(png|txt|wav)|dataset\.json|metadata\.jsonl")
 
 
 def sample_writer(out: str, count: int, subject: str) -> Callable[[Iterator[Samples]], str]:
@@ -34,12 +40,41 @@ def sample_writer(out: str, count: int, subject: str) -> Callable[[Iterator[Samp
             "--out must end in .png or .npz (images), .txt or .jsonl (text), .wav (audio) "
             f"or / (a folder), not in {ending!r}."
         )
-    folder = open_folder(out)
+    _leftovers(folder := open_folder(out))
+    return functools.partial(_fill_folder, folder)
+
+
+def _leftovers(folder: Folder) -> list[str]:
+    """What a killed command has written. Anything else in the folder is refused."""
     with os_errors_as_input(f"Cannot use {folder} as a folder"):
-        found = [name for name in folder.list() if not name.startswith(".")]
-    if found:
+        names = folder.list()
+    found = [name for name in names if not name.startswith(".")]
+    if found and not (_INCOMPLETE in names and all(map(_OWN_FILE.fullmatch, found))):
         raise InputError(f"{folder} is not empty, and samples would mix with what is there.")
-    return functools.partial(_write_folder, folder)
+    return found
+
+
+def _fill_folder(folder: Folder, batches: Iterator[Samples]) -> str:
+    """All of the samples or none, since a part of them would be scored as if it were all."""
+    require_fit_for_output(folder, _INCOMPLETE)
+    with sole_writer(folder):
+        _remove(folder, _leftovers(folder))
+        write_output(folder.child(_INCOMPLETE).location, b"")
+        try:
+            _write_folder(folder, batches)
+        except Exception:
+            with contextlib.suppress(InputError):  # the marker then stays, for the next command
+                _remove(folder, [*_leftovers(folder), _INCOMPLETE])
+            raise
+        _remove(folder, [_INCOMPLETE])
+    return folder.show()
+
+
+def _remove(folder: Folder, names: list[str]) -> None:
+    with os_errors_as_input(f"Cannot write to {folder}"):
+        folder.clear_unfinished()
+        for name in names:
+            folder.delete(name)
 
 
 def _write_file(out: str, ending: str, count: int, subject: str, batches: Iterator[Samples]) -> str:
@@ -55,7 +90,7 @@ def _write_file(out: str, ending: str, count: int, subject: str, batches: Iterat
         return _publish(draft, out)
 
 
-def _write_folder(folder: Folder, batches: Iterator[Samples]) -> str:
+def _write_folder(folder: Folder, batches: Iterator[Samples]) -> None:
     """One flat folder, as scoring tools expect. Labels and captions go where `data=` reads them."""
     numbers = itertools.count()
     with _draft(folder.location) as labels, _draft(folder.location) as captions:
@@ -73,7 +108,6 @@ def _write_folder(folder: Folder, batches: Iterator[Samples]) -> str:
             _publish(labels, folder.child("dataset.json").location)
         if captions.tell():
             _publish(captions, folder.child("metadata.jsonl").location)
-    return folder.show()
 
 
 def _draft(out: Location) -> IO[bytes]:

@@ -1,8 +1,8 @@
 """Carrying out a plan: own the run directory, run the workers, and say how it ended."""
 
 import contextlib
+import dataclasses
 import math
-import os
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,21 +12,22 @@ from typing import Literal, NoReturn
 import unbroken
 from unbroken.checkpointing.metrics import require_direction
 from unbroken.errors import DivergedError, InputError, UnbrokenError
+from unbroken.launch.effect import require_effect
 from unbroken.launch.launcher import Launcher, run_as_driver
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.plan import Plan, is_last, using_storage
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Started, Stepped, Warned
 from unbroken.run.discard import discard
-from unbroken.run.layout import next_numbered
+from unbroken.run.layout import RECORD, absent_folders, next_numbered, remove_if_empty
 from unbroken.run.ownership import as_owner, own
 from unbroken.run.previews import stored_previews
 from unbroken.run.record import record_files
 from unbroken.run.revision import JOURNAL, Revision
+from unbroken.run.rollback import RollBack, is_under_way
 from unbroken.run.run import RunReader
 from unbroken.settings.changes import is_free
 from unbroken.storage import open_folder
-from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Folder
 from unbroken.tracking.following import following
 from unbroken.tracking.tracker import require_installed
@@ -61,6 +62,7 @@ def launch(
     def command(launcher: Launcher, workers: int) -> Result:
         plan = make_plan(workers)
         require_direction(plan.config.settings, plan.record.settings if plan.record else {})
+        require_effect(plan)
         require_installed(plan.config.settings.trackers or ())
         stop_flag = StopFlag(options.stop_after)
         with stop_flag.listening():
@@ -82,7 +84,7 @@ def execute_plan(
 
     A trial is not announced or sent to trackers here, since its sweep does both.
     """
-    absent = _absent_folders(plan.folder or open_folder("runs"))
+    absent = absent_folders(plan.folder or open_folder("runs"))
     with using_storage(plan.folder or "./runs"):
         folder = plan.folder or next_numbered(plan.recipe.name)
         outcome = _already_done(plan, folder, stop_at)
@@ -110,7 +112,7 @@ def execute_plan(
             tries_out = not is_trial  # a sweep's legs are many, and it has checked them itself
             return folder, _own_and_run(plan, folder, stop_at, report, start_workers, tries_out)
     finally:
-        _remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
+        remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
 
 def _already_done(plan: Plan, folder: Folder, stop_at: int | None) -> Outcome | None:
@@ -119,7 +121,7 @@ def _already_done(plan: Plan, folder: Folder, stop_at: int | None) -> Outcome | 
     newest = run.checkpoints.newest_manifest() if plan.record else None
     if plan.roll_back_to is not None and stop_at is not None and stop_at < plan.roll_back_to:
         raise InputError(f"Step {plan.roll_back_to} is past --stop-at {stop_at}.")
-    if newest is None or plan.roll_back_to is not None:
+    if newest is None or (plan.roll_back_to is not None and RollBack.to(run, plan.roll_back_to)):
         return None
     is_past = stop_at is not None and stop_at < newest.step
     if is_last(newest, plan.config):
@@ -185,7 +187,7 @@ def _own_and_run(
         try:
             for warning in plan.warnings:
                 report(Warned(warning))
-            revision = revision_of(plan, folder)
+            revision = _unless_repeated(revision_of(plan, folder), folder, stop_at, report)
             # A new run is discarded if it is refused, so only one that has begun needs a try-out.
             tries_out &= revision.alters_the_run and _has_begun(plan, folder)
             if not tries_out:
@@ -212,6 +214,21 @@ def _own_and_run(
         if tries_out and revision.is_due(folder):
             _end_undone(outcome, report)
         return outcome
+
+
+def _unless_repeated(
+    revision: Revision, folder: Folder, stop_at: int | None, report: EventSink
+) -> Revision:
+    """A --from-step that was interrupted goes on when it is repeated, as a scheduler does."""
+    if not revision.roll_back or RECORD in revision.files:
+        return revision
+    run, step = RunReader(folder), revision.roll_back.step
+    with using_storage(folder):
+        is_past = stop_at is not None and stop_at < run.checkpoints.newest_step()
+        if is_past or not is_under_way(run, step):
+            return revision
+    report(Info(f"The run has gone back to step {step} already, and was interrupted. It goes on."))
+    return dataclasses.replace(revision, roll_back=None)
 
 
 def _has_begun(plan: Plan, folder: Folder) -> bool:
@@ -256,16 +273,3 @@ def _report_outcome(
     if outcome.signal:
         raise SystemExit(128 + outcome.signal)
     return Result(str(folder), outcome.status, outcome.step, outcome.metrics)
-
-
-def _absent_folders(folder: Folder) -> list[Path]:
-    """The local directories that must be created for `folder`, innermost first."""
-    if not isinstance(folder, DiskFolder):
-        return []
-    return [path for path in (folder.path, *folder.path.parents) if not os.path.lexists(path)]
-
-
-def _remove_if_empty(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.rmdir()

@@ -172,14 +172,20 @@ def plan_resume(
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
     edited = _with_edits(folder, record, recipe.load().Options)
     signature, warnings = flags.signature(given), []
-    if signature and signature == record.last_change:
-        given, flags = {}, ResumeFlags()
-        warnings.append("This --change was the run's last one already, so it is not made again.")
     given, entry = split_given(given, edited, flags)
+    if signature and signature == record.last_change:
+        given.pop(edited.key("changes"), None)
+        entry, flags = {}, ResumeFlags(change=True)
+        warnings.append("This --change was the run's last one already, so it is not made again.")
     config = resolve(recipe.load().Options, edited.values(), given)
     check_preview_prompts(recipe.load(), config.settings)
     plan = _plan_existing_run(folder, record, recipe, config, flags, entry)
-    if flags != ResumeFlags():
+    is_idle = not (plan.differences or plan.roll_back_to is not None)
+    if flags.change and is_idle and signature != record.last_change:
+        warnings.append("The run has these values already, so --change changes nothing.")
+    # Even then, a repeat must not undo what is planned for later steps.
+    is_planned = any(step > plan.saved_step for step, _ in plan.config.stages)
+    if flags != ResumeFlags() and (is_planned or not is_idle):
         plan = dataclasses.replace(plan, last_change=signature)
     if from_copy:
         warnings.append(f"{recipe.target} is gone, so the run's own copy is used: {record.code}.")
@@ -240,6 +246,7 @@ def _plan_existing_run(
             of_log, of_table = examine_logs(run)
             mends = bool(of_table) or has_stale_log_copy(run)
             warnings += [] if mends else of_log
+    rewrites_changes = any(change.key == config.key("changes") for change in changes)
     lineage = Lineage.from_stored(record.lineage) if record.lineage else None
     plan = Plan(folder, recipe, config, record, tuple(changes), tuple(warnings), lineage, mends)
     return dataclasses.replace(
@@ -248,7 +255,7 @@ def _plan_existing_run(
         kept_steps=cited,
         roll_back_to=point.position.step if point.rolls_back else None,
         planned_changes=point.planned_changes,
-        last_change=record.last_change,
+        last_change=None if rewrites_changes else record.last_change,
         is_first_start=False,
     )
 

@@ -86,13 +86,13 @@ def find_resume_point(
     elif newest:
         from_step = _decay_to_undo(run, record, config, newest)
     step = (newest.step if newest else 0) if from_step is None else from_step
-    if entry:
+    if entry and (with_entry := _with_entry(config, entries, step, entry)) != entries:
         if step >= config.settings.max_steps:
             raise InputError(
                 f"The run has done its {step} steps, so a change would affect none. "
                 "Raise max_steps too, or go back with --from-step."
             )
-        entries = _with_entry(config, entries, step, entry)
+        entries = with_entry
     config = resolve(type(config.options), config.values(), {key: entries})
     now = config.values()[key] or {}
     if from_step is None:
@@ -110,7 +110,7 @@ def _with_entry(config: Config, entries: Entries, step: int, entry: Mapping[str,
     entry = {key: value for key, value in entry.items() if before.get(key, ...) != value}
     replaced = {k for keys in EXCLUSIVE_KEYS if any(map(entry.get, keys)) for k in keys}
     kept = {key: value for key, value in own.items() if key not in replaced}
-    return entries | {str(step): kept | entry}
+    return entries | {str(step): kept | entry} if entry else entries
 
 
 def _decay_to_undo(

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from unbroken.checkpointing.reader import CHECKPOINTS, FROZEN
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.storage import open_folder, open_parent
+from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Content, Folder
 from unbroken.storage.location import LocationLike, in_job_upload
 
@@ -68,6 +70,19 @@ def next_numbered(name: str) -> Folder:
         with contextlib.suppress(FileExistsError):  # another command took the number first
             (path := parent / f"{number:03d}-{name}").mkdir()
             return open_folder(path)
+
+
+def absent_folders(folder: Folder) -> list[Path]:
+    """The local directories that must be created for `folder`, innermost first."""
+    if not isinstance(folder, DiskFolder):
+        return []
+    return [path for path in (folder.path, *folder.path.parents) if not os.path.lexists(path)]
+
+
+def remove_if_empty(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 def set_aside(folder: Folder, name: str, blocks: Iterable[bytes]) -> str:

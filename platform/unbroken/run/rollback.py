@@ -7,6 +7,7 @@ from typing import Self
 from unbroken.checkpointing.commit import Guard, commit_strategy
 from unbroken.checkpointing.reader import FROZEN
 from unbroken.checkpointing.writer import CheckpointWriter
+from unbroken.monitoring.events import AT_STEP
 from unbroken.run.attempts import record_move
 from unbroken.run.layout import ATTEMPTS, CODE, CONFIG, LOG, RECORD, ROLLED_BACK, TRAIN_LOG
 from unbroken.run.previews import stored_previews
@@ -52,6 +53,16 @@ class RollBack:
                 new_home = f"{ROLLED_BACK}/{self.number:03d}/{own.path(later)}"
                 commit_strategy(folder)(folder, guard).remove(own.path(later), new_home)
         return place
+
+
+def is_under_way(run: RunReader, step: int) -> bool:
+    """Whether the run went back to `step`, and has not ended as planned since."""
+    for attempt in reversed(run.attempts()):
+        if attempt.is_roll_back:
+            return attempt.from_step == step
+        if attempt.status in ("finished", "diverged") or attempt.reason == AT_STEP.reason:
+            break
+    return False
 
 
 def _copy_history(folder: Folder, aside: Folder) -> None:

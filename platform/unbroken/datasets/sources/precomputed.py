@@ -33,6 +33,10 @@ class PrecomputeRecord(BaseModel):
     seed: int
     splits: dict[str, SplitPlan]
 
+    @property
+    def shard_count(self) -> int:
+        return sum(plan.shard_count for plan in self.splits.values())
+
     def as_stored(self) -> bytes:
         return json.dumps(self.model_dump(), indent=2, sort_keys=True).encode()
 
