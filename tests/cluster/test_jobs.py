@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import Cluster, clone
+from tests.support.looking import status
 from tests.support.processes import command, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken.storage import open_folder
@@ -34,6 +35,7 @@ def test_a_job_is_stopped_and_resumed_and_equals_a_local_run(cluster, checkout, 
     arguments = ["train", "train_fns/mine.py", *endless, *quiet, "--run-dir", run]
     with cluster.job(checkout, "first", *arguments, "--workers", 2) as job:
         wait_for(lambda: "loss" in job.output and "/1000000" in job.output, unless_dead=job)
+        assert status(run)["ray_job"] == "first"
         cluster.run("job", "stop", "--address", cluster.url, "first")
         job.wait()
     stopped_at = steps(run)[-1]

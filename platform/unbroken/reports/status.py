@@ -12,6 +12,7 @@ from unbroken.checkpointing.metrics import finite_or_none
 from unbroken.errors import InputError
 from unbroken.reports.status_reader import RunStatus, Unreadable, read_each, run_status, try_reading
 from unbroken.reports.sweep_status import SweepStatus, TrialStatus, sweep_status
+from unbroken.run.heartbeat import OwnerProcess
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.storage.location import LocationLike
@@ -101,6 +102,12 @@ def _print_fields(fields: Mapping[str, str | None]) -> None:
             print(f"{name:{width}}  {printable(text)}", flush=True)
 
 
+def _owner_fields(owner: OwnerProcess | None) -> dict[str, str | None]:
+    return (
+        {"Host": owner.host, "Process": str(owner.pid), "Ray job": owner.ray_job} if owner else {}
+    )
+
+
 def _print_checkpoint(location: LocationLike, as_json: bool) -> None:
     from unbroken.interop.candidates import NoCheckpointError  # these import torch
     from unbroken.interop.opening import describe_source
@@ -143,6 +150,7 @@ def _print_run(run: RunStatus) -> None:
         "Recipe": run.recipe,
         "Started from": run.origin,
         "State": f"{run.state} ({run.reason})" if run.reason else run.state,
+        **_owner_fields(run.owner),
         "Stalled": str(run.stall or ""),
         "Step": f"{run.step} of {run.max_steps}",
         "Best": f"{best.metric} {show_rounded(best.value)} at step {best.step}"
@@ -173,6 +181,7 @@ def _print_sweep(sweep: SweepStatus) -> None:
         "Sweep": str(sweep.folder),
         "Recipe": sweep.recipe,
         "State": sweep.state,
+        **_owner_fields(sweep.owner),
         "Trials": sweep.tally,
         "Best": winner or "none yet",
         "Its setting": _mean_of_seeds(sweep),

@@ -11,6 +11,8 @@ from unbroken.checkpointing.manifest import best_first
 from unbroken.errors import UnbrokenError
 from unbroken.monitoring.timing import Timing
 from unbroken.run.attempts import Attempt, Audits
+from unbroken.run.heartbeat import OwnerProcess
+from unbroken.run.ownership import read_owner
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import Stall, read_stall
@@ -51,6 +53,10 @@ def read_each(
         return list(pool.map(lambda name: try_reading(read, parent.child(name)), names))
 
 
+def owner_as_json(owner: OwnerProcess | None) -> dict[str, Any]:
+    return {key: owner and getattr(owner, key) for key in ("host", "pid", "ray_job")}
+
+
 class BestScore(NamedTuple):
     metric: str
     value: float | None  # as it was logged
@@ -74,6 +80,7 @@ class RunStatus:
     attempts: list[Attempt]  # of groups of workers
     audits: Audits
     stall: Stall | None
+    owner: OwnerProcess | None  # while it is live
 
     @property
     def verdict(self) -> str:
@@ -125,6 +132,7 @@ class RunStatus:
             "path": str(self.folder),
             "state": self.state,
             "reason": self.reason,
+            **owner_as_json(self.owner),
             "recipe": self.recipe,
             "step": self.step,
             "max_steps": self.max_steps,
@@ -184,6 +192,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         attempts=attempts,
         audits=last.audits,
         stall=read_stall(folder) if is_live else None,
+        owner=read_owner(folder) if is_live else None,
     )
 
 

@@ -5,8 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from unbroken.monitoring.events import Event, Warned
-from unbroken.reports.status_reader import RunState, RunStatus, Unreadable, read_each, run_status
-from unbroken.run.ownership import is_owned
+from unbroken.reports.status_reader import (
+    RunState,
+    RunStatus,
+    Unreadable,
+    owner_as_json,
+    read_each,
+    run_status,
+)
+from unbroken.run.heartbeat import OwnerProcess
+from unbroken.run.ownership import is_owned, read_owner
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.ranking import Ranking, TrialResult, latest_values, rank
 from unbroken.sweeps.records import (
@@ -79,6 +87,7 @@ class SweepStatus:
     ranking: Ranking
     trials: dict[int, TrialStatus]  # only started trials, best first
     damage: list[str]
+    owner: OwnerProcess | None  # while it is live
 
     @property
     def best(self) -> TrialResult | None:
@@ -95,6 +104,7 @@ class SweepStatus:
             "kind": "sweep",
             "path": str(self.folder),
             "state": self.state,
+            **owner_as_json(self.owner),
             "recipe": self.recipe,
             "score_metric": self.metric,
             "best_score": self.best and self.best.score,
@@ -148,4 +158,5 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
         ranking=ranking,
         trials=trials,
         damage=[warning.text for warning in warnings if isinstance(warning, Warned)],
+        owner=read_owner(folder) if state == "running" else None,
     )

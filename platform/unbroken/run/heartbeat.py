@@ -20,6 +20,7 @@ import psutil
 
 from unbroken.run.claims import OWNER
 from unbroken.storage.folder import Folder
+from unbroken.wording import printable
 
 HEARTBEAT_SECONDS = 3.0
 SILENCE_SECONDS = 12.0  # without a heartbeat, after which a launch is dead
@@ -35,19 +36,27 @@ class OwnerProcess:
     pid: int
     started: int | None
     run: str  # tells the run from a copy of it
+    takes_requests: bool = False  # whether it answers `unbroken stop`
+    ray_job: str | None = None  # the id of the submitted job that it runs in
+
+    def __str__(self) -> str:
+        job = f" (Ray job {self.ray_job})" if self.ray_job else ""
+        return printable(f"process {self.pid} on {self.host}{job}")
 
     @classmethod
-    def this_process(cls, folder: Folder) -> Self:
+    def this_process(cls, folder: Folder, takes_requests: bool, ray_job: str | None) -> Self:
         pid, run = os.getpid(), folder.location.without_query()
-        return cls(socket.gethostname(), _machine(), pid, _started_at(pid), run)
+        return cls(
+            socket.gethostname(), _machine(), pid, _started_at(pid), run, takes_requests, ray_job
+        )
 
     @classmethod
     def read(cls, folder: Folder, launch: str) -> Self | None:
         """None if the bid is missing or damaged. The heartbeat then decides alone."""
         try:
             described = json.loads(folder.read(_path(launch, ".bid")))
-            return cls(*(described[field.name] for field in fields(cls)))
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            return cls(**{f.name: described[f.name] for f in fields(cls) if f.name in described})
+        except (FileNotFoundError, ValueError, TypeError):
             return None
 
     def encode(self) -> bytes:

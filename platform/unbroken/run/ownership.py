@@ -11,14 +11,17 @@ its heartbeat elsewhere.
 import contextlib
 import fcntl
 import secrets
+import shlex
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from unbroken.errors import InputError, SupersededError
+from unbroken.monitoring.events import Stop
 from unbroken.run import heartbeat
 from unbroken.run.claims import OWNER, Claims
 from unbroken.run.heartbeat import OwnerProcess
+from unbroken.run.stop_request import answering
 from unbroken.storage.folder import Folder
 
 _LAUNCH = "launch"
@@ -28,18 +31,28 @@ _WRITE_TIMEOUT = 60.0
 
 
 @contextlib.contextmanager
-def own(folder: Folder) -> Iterator[str]:
-    """Own the run, or refuse if a live process does. Yields the launch's ticket."""
+def own(
+    folder: Folder, on_stop: Callable[[Stop], None] | None = None, ray_job: str | None = None
+) -> Iterator[str]:
+    """Own the run, or refuse if a live process does. Yields the launch's ticket.
+
+    If `unbroken stop` asks this launch to end, another thread calls `on_stop`.
+    """
+    process = OwnerProcess.this_process(folder, on_stop is not None, ray_job)
     with contextlib.ExitStack() as stack:
         stack.callback(folder.anchor, None)
         is_locked = _lock_launch(folder, stack)
-        while (launch := _try_to_own(folder, is_locked, stack)) is None:
+        while (launch := _try_to_own(folder, process, is_locked, stack)) is None:
             time.sleep(secrets.randbelow(1000) / 1000)  # so that two do not bid at once again
         folder.anchor(OWNER)
+        if on_stop:
+            stack.enter_context(answering(folder, launch, on_stop))
         yield launch
 
 
-def _try_to_own(folder: Folder, is_locked: bool, stack: contextlib.ExitStack) -> str | None:
+def _try_to_own(
+    folder: Folder, process: OwnerProcess, is_locked: bool, stack: contextlib.ExitStack
+) -> str | None:
     claims = Claims.read(folder)
     launch = claims.new_ticket(_LAUNCH)
     with contextlib.ExitStack() as bidding:
@@ -49,7 +62,7 @@ def _try_to_own(folder: Folder, is_locked: bool, stack: contextlib.ExitStack) ->
                     raise _in_use(folder, contender)
             bidding.enter_context(heartbeat.beating(folder, launch))
         with folder.lock(_WRITE_LOCK, _WRITE_TIMEOUT):
-            if not claims.try_to_win(_LAUNCH, launch, OwnerProcess.this_process(folder).encode()):
+            if not claims.try_to_win(_LAUNCH, launch, process.encode()):
                 return None
         stack.enter_context(bidding.pop_all())
     return launch
@@ -61,6 +74,21 @@ def is_owned(folder: Folder) -> bool:
         return True
     launch = Claims.read(folder).holder(_LAUNCH)
     return launch is not None and heartbeat.looks_alive(folder, launch)
+
+
+def current_launch(claims: Claims) -> str | None:
+    """The ticket of the launch that owned the run last."""
+    return claims.holder(_LAUNCH)
+
+
+def live_launch(folder: Folder) -> str | None:
+    return current_launch(Claims.read(folder)) if is_owned(folder) else None
+
+
+def read_owner(folder: Folder) -> OwnerProcess | None:
+    """The process that owned the run last. Only `is_owned` tells whether it still does."""
+    launch = current_launch(Claims.read(folder))
+    return OwnerProcess.read(folder, launch) if launch else None
 
 
 @contextlib.contextmanager
@@ -97,7 +125,7 @@ class Fence:
 
 
 def is_launch_current(folder: Folder, launch: str) -> bool:
-    return Claims.read(folder).holder(_LAUNCH) == launch
+    return current_launch(Claims.read(folder)) == launch
 
 
 def require_launch(folder: Folder, launch: str) -> Claims:
@@ -148,8 +176,12 @@ def _is_locked(folder: Folder) -> bool:
 
 def _in_use(folder: Folder, launch: str | None) -> InputError:
     process = OwnerProcess.read(folder, launch) if launch else None
-    who = f"process {process.pid} on {process.host}" if process else "another process"
-    return InputError(f"{folder} is in use by {who}. Stop that first, or choose another --run-dir.")
+    can_ask = process and process.takes_requests
+    how = f" with `unbroken stop {shlex.quote(str(folder))}`" if can_ask else ""
+    return InputError(
+        f"{folder} is in use by {process or 'another process'}. "
+        f"Stop that first{how}, or choose another --run-dir."
+    )
 
 
 def _gone(folder: Folder) -> SupersededError:
