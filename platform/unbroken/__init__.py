@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from unbroken.recipes.recipe import Recipe as Recipe
     from unbroken.reports.opened import Run as Run
     from unbroken.reports.opened import open_run as open_run
+    from unbroken.reports.stopping import stop as stop
     from unbroken.samples.returned import Audio as Audio
     from unbroken.samples.returned import Captioned as Captioned
     from unbroken.settings.schema import Changeable as Changeable
@@ -81,6 +82,7 @@ _HOMES = {
     "reseed": "determinism.randomness",
     "resume": "api.training",
     "sample": "api.sampling",
+    "stop": "reports.stopping",
     "sweep": "api.training",
     "train": "api.training",
 }

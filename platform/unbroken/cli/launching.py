@@ -128,3 +128,16 @@ def sweep(
 ) -> None:
     """Search settings with Ray Tune. Repeating the command resumes the sweep in --run-dir."""
     _call_api(context)
+
+
+@commands.command()
+def stop(run: Annotated[str, argument("RUN", "A run's or a sweep's directory or URI.")]) -> None:
+    """Ask a live run or sweep to save and end, and wait for that.
+
+    It asks through the folder, so it works from any machine that can write there. If nothing is
+    live, it says so and exits 0. It exits 1 if the run fails or dies instead of stopping, or gives
+    no answer in a minute.
+    """
+    import unbroken
+
+    unbroken.stop(run)

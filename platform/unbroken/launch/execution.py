@@ -15,6 +15,7 @@ from unbroken.errors import DivergedError, InputError, UnbrokenError
 from unbroken.launch.effect import require_effect
 from unbroken.launch.launcher import Launcher, run_as_driver
 from unbroken.launch.options import LaunchOptions
+from unbroken.launch.owner import own_until_stopped
 from unbroken.launch.plan import Plan, is_last, using_storage
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Started, Stepped, Warned
@@ -110,7 +111,15 @@ def execute_plan(
                 send_to_trackers(folder, False)  # as a run that has ended
                 return folder, outcome
             tries_out = not is_trial  # a sweep's legs are many, and it has checked them itself
-            return folder, _own_and_run(plan, folder, stop_at, report, start_workers, tries_out)
+            return folder, _own_and_run(
+                plan,
+                folder,
+                stop_at,
+                report,
+                start_workers,
+                tries_out,
+                None if is_trial else stop_flag,
+            )
     finally:
         remove_if_empty(absent if plan.folder else [Path(folder.location), *absent])
 
@@ -136,11 +145,12 @@ def _already_done(plan: Plan, folder: Folder, stop_at: int | None) -> Outcome | 
 
 
 @contextlib.contextmanager
-def owning(plan: Plan, folder: Folder) -> Iterator[str]:
+def owning(plan: Plan, folder: Folder, stop_flag: StopFlag | None = None) -> Iterator[str]:
     """Own the run, which must still be as the plan found it. Yields the launch's ticket."""
     with contextlib.ExitStack() as stack:
         with using_storage(folder):
-            ticket, run = stack.enter_context(own(folder)), RunReader(folder)
+            ownership = own_until_stopped(folder, stop_flag) if stop_flag else own(folder)
+            ticket, run = stack.enter_context(ownership), RunReader(folder)
             affects_weights = not all(
                 is_free(change.key, plan.config.options) for change in plan.differences
             )
@@ -172,6 +182,7 @@ def _own_and_run(
     report: EventSink,
     start_workers: Callable[[Job, EventSink], Outcome],
     tries_out: bool,
+    stop_flag: StopFlag | None,
 ) -> Outcome:
     has_stepped, changes = False, tuple(map(str, plan.differences))
     unsaid = [Info(f"Changed {change}") for change in changes]
@@ -183,7 +194,7 @@ def _own_and_run(
             report(unsaid.pop(0))
         report(event)
 
-    with owning(plan, folder) as ticket:
+    with owning(plan, folder, stop_flag) as ticket:
         try:
             for warning in plan.warnings:
                 report(Warned(warning))

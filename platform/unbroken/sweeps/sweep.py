@@ -12,6 +12,7 @@ from unbroken.errors import InputError, UnbrokenError
 from unbroken.launch.on_ray.capacity import check_this_machine
 from unbroken.launch.on_ray.connection import will_embed
 from unbroken.launch.options import LaunchOptions
+from unbroken.launch.owner import own_until_stopped
 from unbroken.launch.plan import Plan, using_storage, with_lineage
 from unbroken.launch.signals import StopFlag
 from unbroken.migrations.defaults import former_defaults_in
@@ -75,7 +76,7 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             plan = with_sound_ranking(match_stored(folder, plan) if folder else plan, folder)
             plan = _with_lineage(plan, address, SweepDisplay(plan))
             folder = folder or next_numbered(name)
-            launch = stack.enter_context(ownership.own(folder))
+            launch = stack.enter_context(own_until_stopped(folder, stop_flag))
             plan = match_stored(folder, plan)  # another command may have written there meanwhile
             display = stack.enter_context(contextlib.closing(SweepDisplay(plan)))
             store = TrialStore(folder, ownership.Fence(folder, launch).guard, display)

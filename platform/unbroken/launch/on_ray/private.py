@@ -5,6 +5,8 @@ function imports what it needs, because Ray Train's controller must start withou
 """
 
 import contextlib
+import json
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +31,14 @@ def session_folder() -> str:
     import ray
 
     return ray.get_runtime_context().worker.node.get_session_dir_path()
+
+
+def submitted_job_id() -> str | None:
+    """The id that `ray job` knows this command by, if it was submitted. It needs no connection."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
+        return str(config["metadata"]["job_submission_id"])
+    return None
 
 
 def temp_folder_option(path: str) -> dict[str, Any]:
