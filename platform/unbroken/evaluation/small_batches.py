@@ -27,6 +27,7 @@ from unbroken.recipes.phase import Loss
 from unbroken.recipes.setup import Setup
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_SUMS = {"add", "radd", "sub", "rsub"}
 _LEAST_ROUNDING = 1e-5  # some hundred times that of one fp32 operation
 _AVERAGED_ROUNDING = 1 / 4  # what is left of the activations' rounding in a mean, at most
 
@@ -46,7 +47,7 @@ class SmallBatches:
         # A loss may also reach the training model, through the recipe.
         self._buffers = [Buffers(each, alone) for each in (model, setup.model)]
         self._is_training = False
-        # Pairs of autocast and gradients, tried in turn. Full precision shows the most, but a loss
+        # Pairs of autocast and gradients, tried in turn. Without autocast more shows, but a loss
         # may need autocast for its dtypes, or take gradients itself.
         self._ways = [(False, False), (True, False), (True, True)]
 
@@ -56,13 +57,17 @@ class SmallBatches:
         layers = self._setup.model.modules()
         return any(isinstance(layer, _BATCH_NORMS) and layer.training for layer in layers)
 
-    def mean(self, loss: Loss, examples: Sequence[Any], seed: int, training: bool) -> Mean:
+    def mean(
+        self, loss: Loss, examples: Sequence[Any], seed: int, training: bool, exact: bool
+    ) -> Mean:
+        """Unless it is `exact`, a GPU uses TF32, without which it is many times slower."""
         self._set_mode(training)
         self._setup.recipe.step -= training  # as in the step that has just been taken
         try:
             for way in self._ways:
                 try:
-                    mean = self._compute(loss, examples, seed, *way)
+                    with fp32_precision(tf32=not exact):
+                        mean = self._compute(loss, examples, seed, *way)
                 except (WorkerLostError, torch.AcceleratorError):
                     raise
                 except torch.OutOfMemoryError:
@@ -99,22 +104,28 @@ class SmallBatches:
             for buffers in self._buffers:
                 buffers.restore()
         value = float(result.item())
-        # A loss near 0 may be a difference of larger terms, as 1 - cos is.
-        return Mean(value, count, rounding.relative * max(abs(value), 1))
+        # A loss near 0 may be made of larger terms, as a mean of 1 - cos is.
+        return Mean(value, count, rounding.relative * max(abs(value) * rounding.cancelled, 1))
 
 
 class _Rounding(TorchFunctionMode):
-    """Notes the least precision in which anything is computed."""
+    """Notes the least precision in which anything is computed, and how much a sum cancels."""
 
-    relative = _LEAST_ROUNDING
+    relative, cancelled = _LEAST_ROUNDING, 1.0
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize < 4:
-            share = 1 if result.numel() == 1 else _AVERAGED_ROUNDING
+        if not (isinstance(result, Tensor) and result.is_floating_point()):
+            return result
+        is_scalar = result.numel() == 1
+        if result.itemsize < 4:
+            share = 1 if is_scalar else _AVERAGED_ROUNDING
             self.relative = max(self.relative, share * torch.finfo(result.dtype).eps)
+        if is_scalar and getattr(function, "__name__", "").strip("_") in _SUMS:
+            terms = [abs(term.item() if isinstance(term, Tensor) else term) for term in args[:2]]
+            self.cancelled = max(self.cancelled, max(terms) / (abs(result.item()) or math.inf))
         return result
 
 
@@ -126,7 +137,6 @@ def small_batches(
     with contextlib.ExitStack() as undo:
         undo.enter_context(generators_preserved())
         undo.enter_context(_recipe_restored(setup))
-        undo.enter_context(fp32_precision(tf32=False))
         if torch_private.DYNAMO in sys.modules:  # new shapes would change how it compiles later
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         model = undo.enter_context(model_with(setup, weights, layout))

@@ -29,6 +29,7 @@ Halves = Sequence[Sequence[Any]]
 HALVES = 4
 _LARGEST_HALF = 4  # examples. Larger ones cost more, and differ less from each other.
 _SEEDS = 24  # noise alone has one sign under so many in one check out of 8 million
+_FITTED_SEEDS = 4  # under one seed, noise may look like other counts
 _GROWTH = 0.1  # a sum grows by 100% with its batch, and InfoNCE at first by 33% or more
 _UNEXPLAINED = 0.01  # the share of the differences that the best counts may leave
 
@@ -39,78 +40,89 @@ class Swaps:
     """Of one loss, in training mode or in eval mode."""
 
     def __init__(self, batches: SmallBatches, loss: Loss, halves: Halves, training: bool) -> None:
-        def measure(seed: int, *numbers: int) -> Mean:
+        def measure(numbers: tuple[int, ...], seed: int, exact: bool) -> Mean:
             examples = [example for number in numbers for example in halves[number]]
-            return batches.mean(loss, examples, seed, training)
+            return batches.mean(loss, examples, seed, training, exact)
 
-        self._measure, self._mean = measure, functools.cache(measure)
-
-    @functools.cached_property
-    def _usable(self) -> list[int]:
-        """A half without a target has no mean."""
-        means = {number: self._mean(0, number, number) for number in range(HALVES)}
-        return [n for n, mean in means.items() if mean.count and math.isfinite(mean.value)]
-
-    @property
-    def _pairs(self) -> list[tuple[int, int]]:
-        """Far apart, in case the data is sorted."""
-        return list(zip(self._usable, self._usable[len(self._usable) // 2 :], strict=False))[:2]
+        self._count, self._measure, self._mean = len(halves), measure, functools.cache(measure)
 
     def differs(self) -> bool:
-        """By more than rounding, though perhaps only through noise."""
-        return any(self._sign(pair, seed=0) for pair in self._pairs)
+        """The quick test, which a sound loss may fail through noise or TF32."""
+        return any(self._sign(pair, 0, exact=False) for pair in self._pairs)
 
     def always_differs(self) -> bool:
-        return any(self._keeps_sign(functools.partial(self._sign, pair)) for pair in self._pairs)
+        """With one sign, under every seed."""
+        signs = (functools.partial(self._sign, p, exact=self._needs_fp32) for p in self._pairs)
+        return self.differs() and any(map(self._keeps_sign, signs))
 
     def grows(self) -> bool:
         """Whether a half batch has a much larger loss when it is given twice. No swap shows it."""
 
         def sign(seed: int) -> int:
-            once, twice = (self._mean(seed, *[seed % HALVES] * times) for times in (1, 2))
+            once, twice = (self._mean((seed % self._count,) * n, seed, False) for n in (1, 2))
             return abs(twice.value) > (1 + _GROWTH) * abs(once.value) + twice.rounding
 
         return self._keeps_sign(sign)
 
     def has_other_counts(self) -> bool:
         """Whether it is a weighted mean after all, but not with the counts that we know."""
-        if not self.differs() or len(usable := self._usable) < 3:  # two always have such counts
+        if not self.differs() or len(halves := self._usable) < 3:  # two always have such counts
             return False
-        means = np.array([[self._mean(0, first, second) for second in usable] for first in usable])
-        if not np.isfinite(means).all():
-            return False
-        values, counts = means[..., 0], means[..., 1]
-        # A column for each half: what one target in it adds to the differences of all swaps.
-        units = np.eye(len(usable))
-        columns = np.stack([_differences((unit[:, None] + unit) * values) for unit in units], 1)
-        _, sizes, vectors = np.linalg.svd(columns)
-        known = np.linalg.norm(_differences(counts * values)) / np.linalg.norm(
-            counts.diagonal() / 2
-        )
-        is_removed = sizes < _UNEXPLAINED * known
-        # Equal halves leave a choice of counts. Take those nearest to equal ones.
-        best = vectors[is_removed].T @ vectors[is_removed].sum(1)
-        return bool((best > 0).all()) and self._repeats()
+        exact, blocks, known = self._needs_fp32, [], []
+        for seed in range(_FITTED_SEEDS):
+            if not any(self._sign(pair, seed, exact) for pair in self._pairs):
+                return False
+            means = np.array([[self._mean((a, b), seed, exact) for b in halves] for a in halves])
+            if not np.isfinite(means).all():
+                return False
+            values, counts = means[..., 0], means[..., 1]
+            # A column for each half: what one target in it adds to the differences of all swaps.
+            units = np.eye(len(halves))
+            blocks.append(np.stack([_differences((u[:, None] + u) * values) for u in units], 1))
+            known.append(_differences(counts * values) / np.linalg.norm(counts.diagonal() / 2))
+            _, sizes, vectors = np.linalg.svd(np.concatenate(blocks))
+            removing = vectors[sizes < _UNEXPLAINED * np.linalg.norm(known)]
+            # Equal halves leave a choice of counts. Take those nearest to equal ones.
+            if not (removing.T @ removing.sum(1) > 0).all():
+                return False
+        return self._repeats(seed=0)
 
-    def _sign(self, pair: tuple[int, int], seed: int) -> int:
+    @functools.cached_property
+    def _usable(self) -> list[int]:
+        """A half without a target has no mean."""
+        means = [self._mean((number, number), 0, False) for number in range(self._count)]
+        return [n for n, mean in enumerate(means) if mean.count and math.isfinite(mean.value)]
+
+    @property
+    def _pairs(self) -> list[tuple[int, int]]:
+        """Far apart, in case the data is sorted."""
+        middle = len(self._usable) // 2
+        return list(zip(self._usable, self._usable[middle:], strict=False))[:2] if middle else []
+
+    @functools.cached_property
+    def _needs_fp32(self) -> bool:
+        """Without noise, TF32's rounding would have one sign under every seed too."""
+        return self._repeats(seed=1)
+
+    def _sign(self, pair: tuple[int, int], seed: int, exact: bool) -> int:
         """Of the difference that swapping makes. 0 within rounding, and for a loss that is NaN."""
         a, b = pair
-        means = [self._mean(seed, *numbers) for numbers in ((a, a), (b, b), (a, b), (b, a))]
+        means = [self._mean(numbers, seed, exact) for numbers in ((a, a), (b, b), (a, b), (b, a))]
         sums = [mean.count * mean.value for mean in means]
         difference = sums[0] + sums[1] - sums[2] - sums[3]
         rounding = sum(mean.count * mean.rounding for mean in means)
         return (difference > rounding) - (difference < -rounding)
 
     def _keeps_sign(self, sign: Callable[[int], int]) -> bool:
-        first = sign(0)
-        return bool(first) and all(sign(s) == first for s in range(_SEEDS)) and self._repeats()
-
-    def _repeats(self) -> bool:
         """A loss that keeps state between its calls proves nothing here. Audits report it."""
-        if not self._pairs:
-            return False
-        first, again = self._mean(0, *self._pairs[0]), self._measure(0, *self._pairs[0])
-        return abs(first.value - again.value) <= first.rounding / 10
+        first = sign(0)
+        return bool(first) and all(sign(s) == first for s in range(_SEEDS)) and self._repeats(0)
+
+    def _repeats(self, seed: int) -> bool:
+        """Whether a new call under this seed gives what the first call gave under seed 0."""
+        pair = self._pairs[0] if self._pairs else (0, 0)
+        first, again = self._mean(pair, 0, False), self._measure(pair, seed, False)
+        return abs(first.value - again.value) <= first.rounding
 
 
 def _differences(sums: np.ndarray) -> np.ndarray:

@@ -55,15 +55,17 @@ class CutCheck:
         state, setup, step = self.state, self.state.setup, self.state.step - 1
         every, count = setup.settings.audit_every_updates, setup.settings.microbatches
         is_new = step == self.first_step or count != setup.config.at(step - 1).settings.microbatches
-        is_audited = every and (step % every == 0 or step == self._resumed_at)
-        if not (is_new or is_audited) or setup.recipe.uses_microbatch_statistics:
+        is_first = is_new or bool(every and step == self._resumed_at)
+        if not (is_first or (every and count > 1 and step % every == 0)):
+            return
+        if setup.recipe.uses_microbatch_statistics:
             return
         # Audits report these two, and more passes could hang or change the run.
         is_unsafe = self.group.recipe_communicates or state.is_mutated_by_forward
         if self._has_warned or any(self.group.gather(is_unsafe)):
             return
         self.group.clock.enter(Activity.START)
-        if not (fault := self.group.gather(self._find_fault(step))[0]):
+        if not (fault := self.group.gather(self._find_fault(step, is_first))[0]):
             return
         attempts = self.run.attempts()
         releases = [attempt.environment.get("unbroken", "") for attempt in attempts]
@@ -72,18 +74,26 @@ class CutCheck:
         self._has_warned = True
         self.report(Warned(f"{fault}\nAn earlier release began this run, so it goes on as it was."))
 
-    def _find_fault(self, step: int) -> str | None:
+    def _find_fault(self, step: int, is_first: bool) -> str | None:
         setup, layout = self.state.setup, self.state.layout
         if setup.settings.microbatches == 1:
             size = validation_batch_size(setup.config.settings)
             if setup.data.validation_size <= size:
                 return None
             return fault_of_validation(setup, self._stirred_weights(), layout, size)
-        if not (halves := self._halves(step)):
+        size = setup.settings.batch_size // setup.settings.microbatches
+        if not (halves := self._halves(step, half_size(size if is_first else size // 4))):
             return None
         with small_batches(setup, self._stirred_weights(), layout, setup.data.train) as batches:
-            faults = (self._fault_of(*named, batches, halves) for named in losses_of(setup))
-            return next(filter(None, faults), None)
+            modes = [True] if self.is_cut_by_workers and batches.has_batch_norm else [True, False]
+            for name, loss in losses_of(setup):
+                # A repeat of the check begins with one swap, to keep audits cheap.
+                quick = (Swaps(batches, loss, halves[:2], mode).differs() for mode in modes)
+                if (is_first or all(quick)) and (
+                    fault := self._fault_of(name, loss, batches, halves)
+                ):
+                    return fault
+        return None
 
     def _fault_of(self, name: str, loss: Loss, batches: SmallBatches, halves: Halves) -> str | None:
         setup, count = self.state.setup, self.state.setup.settings.microbatches
@@ -114,11 +124,9 @@ class CutCheck:
             )
         return None
 
-    def _halves(self, step: int) -> Halves | None:
+    def _halves(self, step: int, size: int) -> Halves | None:
         """Of this step's examples, and of the next ones' if those are too few."""
-        setup = self.state.setup
-        batches, order, settings = setup.data.train, setup.data.order, setup.settings
-        size = half_size(settings.batch_size // settings.microbatches)
+        batches, order = self.state.setup.data.train, self.state.setup.data.order
         found = np.empty(0, np.int64)
         while len(found) < HALVES * size:
             # One microbatch's examples lie in few blocks.
