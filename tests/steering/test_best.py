@@ -234,6 +234,9 @@ def test_a_sweep_and_its_trials_need_the_direction_once(sweep, keys):
 def test_a_stored_sweep_goes_on_without_a_mode(sweep):
     sweep({"lr": [0.1]}, {"max_steps": 2}, metric="val_accuracy", mode="min")
     assert len(sweep({"lr": [0.1, 0.2]}, {"max_steps": 2}, metric="val_accuracy").rows) == 2
+    Path("sweep/sweep.json").unlink()
+    with pytest.raises(unbroken.InputError, match="Add `mode: max` or `mode: min`"):
+        sweep({"lr": [0.1, 0.2]}, {"max_steps": 2}, metric="val_accuracy")
 
 
 def test_a_trial_finds_a_mistyped_metric_that_the_driver_could_not_check(sweep, monkeypatch):

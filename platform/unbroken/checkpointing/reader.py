@@ -297,7 +297,7 @@ class CheckpointReader:
         advice = f"Choose from {', '.join(['last', *map(str, manifests)])}."
         if not ranked:
             raise InputError(f"{self.folder} has no validated checkpoint, so no best. {advice}")
-        plateau = details and not details.settings["keep_best"] and details.plateau
+        plateau = details and not details.settings.get("keep_best", 1) and details.plateau
         if plateau and plateau.best is not None and plateau.best < (ranked[0].score or 0):
             raise InputError(f"{self.folder} has pruned its best, as keep_best is off. {advice}")
         return ranked[0].step

@@ -1,13 +1,15 @@
 """Refusing a sweep whose best trial would not be the best."""
 
+import contextlib
 import dataclasses
 
 from unbroken.checkpointing.metrics import Metric, require_direction, require_mode
 from unbroken.errors import InputError
+from unbroken.run.sealed import DamagedRecordError
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.ranking import SEED
-from unbroken.sweeps.records import holds_a_sweep
+from unbroken.sweeps.records import SweepRecord, holds_a_sweep
 
 
 def with_sound_ranking(plan: SweepPlan, folder: Folder | None) -> SweepPlan:
@@ -16,9 +18,10 @@ def with_sound_ranking(plan: SweepPlan, folder: Folder | None) -> SweepPlan:
     A sweep that `folder` holds already goes on as it began.
     """
     space, is_stored = plan.space, bool(folder and holds_a_sweep(folder))
-    if not is_stored:
+    if not (folder and _has_a_record(folder)):  # only that tells which way the sweep has ranked
         given = space.mode if "mode" in space.model_fields_set else None
         require_mode(space.metric, given, "`mode: {}`")
+    if not is_stored:
         _require_telling_axes(plan)
     is_swept = any(axis.key in ("keep_best_metric", "keep_best_mode") for axis in plan.axes)
     first = plan.config(plan.trainings[0]).settings
@@ -34,6 +37,12 @@ def with_sound_ranking(plan: SweepPlan, folder: Folder | None) -> SweepPlan:
                 f"about {space.metric}. Keep the right one."
             )
     return plan
+
+
+def _has_a_record(folder: Folder) -> bool:
+    with contextlib.suppress(DamagedRecordError):
+        return SweepRecord.read(folder) is not None
+    return False
 
 
 def _require_telling_axes(plan: SweepPlan) -> None:

@@ -46,11 +46,11 @@ def _scores_alike(source: Details, setup: Setup) -> bool:
     config, data = setup.config, setup.data
     values, timeline = config.values(), {*map(config.key, ("max_steps", "changes", "skip_steps"))}
     changed = {change.key for change in changes_in_fork(source.settings, config)} - timeline
-    ranking = {key: source.settings[key] for key in ("keep_best_metric", "keep_best_mode")}
+    ranking = {key: source.settings.get(key) for key in ("keep_best_metric", "keep_best_mode")}
     return (
         (source.train_size, source.fingerprints) == (data.order.size, data.fingerprints)
         and all(is_changeable(key, type(config.options)) for key in changed)
-        and all(source.settings[key] == values[key] for key in _MEASURING)
+        and all(source.settings.get(key, values[key]) == values[key] for key in _MEASURING)
         and ranking_of(config.settings.model_copy(update=ranking)) == ranking_of(config.settings)
     )
 
