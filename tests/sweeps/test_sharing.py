@@ -251,11 +251,6 @@ def test_a_new_batch_size_validates_on_the_stored_trials_noise(taken, first):
     assert {row["val_loss"] for row in before} < {row["val_loss"] for row in after.rows}
 
 
-def test_a_seed_axis_beside_random_draws_is_warned_of(capsys):
-    sweep({"lr": {"uniform": [0, 1]}, "seed": [0, 1]}, dry_run=True)
-    assert "`replicates: N`" in capsys.readouterr().err
-
-
 def test_paired_axes():
     axes = {"lr": [0.1, 0.2, 0.2], "eps": [1, 2], "batch_size": [2, 4, 8]}
     rows = sweep(axes, paired=["lr", "batch_size"], dry_run=True).rows

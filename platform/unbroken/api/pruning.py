@@ -40,7 +40,7 @@ def prune(*runs: LocationLike, dry_run: bool = False) -> PruneResult:
     if not runs:
         raise InputError("Name the runs or sweeps to prune.")
     folders = {str(run): run for given in runs for run in _runs_in(open_folder(given))}
-    plans = {}
+    plans: dict[str, Pruning] = {}
     for folder in folders.values():
         with read_errors_as_input(folder):
             plans |= {str(plan.run.folder): plan for plan in _plans(folder, dry_run)}

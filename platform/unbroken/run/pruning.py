@@ -29,7 +29,7 @@ class Pruning:
     def plan(cls, run: RunReader, cited: Collection[int]) -> Self:
         """Only reads. What stays is verified, and an older one stays too if that is damaged."""
         reader, record = run.checkpoints, run.read_record()
-        manifests, decay = reader.manifests(), record and _decay_start(record)
+        manifests, decay = reader.manifests(), _decay_start(record) if record else None
         retention = Retention(1, 1, None, [*cited, *filter(None, [decay])])
         is_whole, sound = functools.cache(reader.is_whole), dict(manifests)
         while True:
