@@ -151,9 +151,9 @@ def _added_by_resumes(
     is_as_planned = (config.values()[changes] or {}) == record.planned_changes
     if record.settings.get(changes) and (is_as_planned or changes not in given):
         added[changes] = record.settings[changes]
-    has_same_metric = config.settings.keep_best_metric == record.settings["keep_best_metric"]
+    has_same_metric = config.settings.keep_best_metric == record.settings.get("keep_best_metric")
     if has_same_metric and not config.settings.keep_best_mode:
-        added["keep_best_mode"] = record.settings["keep_best_mode"]
+        added["keep_best_mode"] = record.settings.get("keep_best_mode")
     return added
 
 

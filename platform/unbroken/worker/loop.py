@@ -298,7 +298,9 @@ class Loop:
     @property
     def _has_new_metric(self) -> bool:
         resumed, name = self.saver.resumed, self.state.setup.settings.keep_best_metric
-        return bool(resumed and name and resumed.run_details.settings["keep_best_metric"] != name)
+        return bool(
+            resumed and name and resumed.run_details.settings.get("keep_best_metric") != name
+        )
 
     @property
     def _stops_early(self) -> bool:
