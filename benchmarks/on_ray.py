@@ -13,7 +13,7 @@ CPUS = 2
 
 
 def private_ray(cpus: int = CPUS) -> contextlib.AbstractContextManager[None]:
-    return connect(None, None, cpus, lambda event: None)
+    return connect(None, cpus, lambda event: None)
 
 
 def fit(function: Callable[[], object], workers: int, folder: Path) -> None:

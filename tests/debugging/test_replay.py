@@ -168,26 +168,12 @@ def test_a_mismatch_is_reported_with_its_likely_cause(unbroken, monkeypatch):
     train("run", "mine.py:NonFinite", log_every_updates=1)
     recipe.write_text(recipe.read_text().replace(".square().mean() + ", ".square().sum() + "))
     monkeypatch.setattr(torch, "__version__", "1.0")
-    status, output = unbroken("replay", "run", "--step", 3)
+    status, output = unbroken("replay", "run", "--step", 3, "--new-code")
     assert status == 1
     assert "Step 3 " in output
     assert MATCHES not in output
-    pattern = r"differs from the run: .* up to step 1 .* torch was .*; .*mine.py has been edited"
+    pattern = r"differs from the run: .* up to step 1 .* torch was .*; .* trained with code/"
     assert re.search(pattern, output.splitlines()[-1]), output
-
-
-def test_stored_code_is_the_version_that_trained_the_run_last(unbroken):
-    recipe = Path(shutil.copy(recipes.__file__, "mine.py"))
-    train("run", "mine.py:NonFinite", log_every_updates=1)
-    Path("run/code/00000000-mine.py").touch()  # an earlier version, which sorts first
-    newest = json.loads(Path("run/run.json").read_text())["code"]
-    recipe.write_text(recipe.read_text().replace(".square().mean() + ", ".square().sum() + "))
-    output = unbroken("replay", "run", "--step", 3)[1]
-    assert f"--stored-code replays with the run's own {newest}" in output.splitlines()[-1]
-    status, output = unbroken("replay", "run", "--step", 3, "--stored-code")
-    assert (status, MATCHES in output, "has been edited" in output) == (0, True, False), output
-    Path("run", newest).write_text("")
-    assert unbroken("replay", "run", "--step", 3, "--stored-code")[0] == 2
 
 
 @pytest.mark.parametrize("key", ["grad_norm_max", "lr", "train_"])

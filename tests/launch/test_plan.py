@@ -154,10 +154,9 @@ def test_a_recipe_file_is_found_from_anywhere_and_its_copy_stands_in(
     monkeypatch.chdir("/")
     recipe.write_text(recipe.read_text() + "\n# an edit\n")
     unbroken.resume(tmp_path / "run", local=True, stop_at=6)
-    assert "differs from the code that trained the run" in capsys.readouterr().err
+    assert "my recipe.py has been edited, so the run's own copy is used" in capsys.readouterr().err
     recipe.unlink()
     resume(tmp_path / "run")
-    assert "the run's own copy is used" in capsys.readouterr().err
     assert bits(tmp_path / "run") == unbroken_bits
 
 

@@ -19,7 +19,7 @@ def test_a_task_that_runs_out_of_an_iterator_fails_and_does_not_end_the_results_
     def start(_device, _report):
         return contextlib.nullcontext(lambda task: next(iter(task)))
 
-    with launcher_for(LaunchOptions(local=True)).pool(start, print, None, 1) as map_tasks:
+    with launcher_for(LaunchOptions(local=True)).pool(start, print, 1) as map_tasks:
         assert list(map_tasks(["a", "b"])) == ["a", "b"]
         with pytest.raises(RuntimeError, match="StopIteration"):
             list(map_tasks(["a", "", "b"]))
@@ -34,7 +34,7 @@ def here_and_on_ray():
     here = results()
     print("Now on Ray.", flush=True)
     sampling._LAUNCH_OPTIONS = scoring._LAUNCH_OPTIONS = LaunchOptions(WorkerRange(2, 2))
-    with connect(None, None, 2, print):
+    with connect(None, 2, print):
         assert results() == here
 
 

@@ -34,7 +34,7 @@ def use_each_private_name():
     from ray.train.v2._internal.execution import context, preemption
 
     # Starting and joining an embedded Ray uses the names that are not called below.
-    with connect(None, None, 1, print):
+    with connect(None, 1, print):
         assert [node["CPU"] for node in private.free_resources_by_node()] == [1]
         assert private.HEAD_NODE in ray.cluster_resources()
         assert private.draining_node_ids() == []

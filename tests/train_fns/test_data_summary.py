@@ -20,6 +20,7 @@ from unbroken import InputError
 from unbroken.determinism.randomness import CPU
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.monitoring.events import ignore
+from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.run import RunReader
 
 ONE_STEP = SHORT | {"max_steps": 1, "microbatches": 1, "sample_every_updates": None}
@@ -152,7 +153,9 @@ class Summarising(Awkward):
 @pytest.mark.parametrize(("needs_data", "source"), [(True, "data"), (False, {"size": [6]})])
 def test_data_is_read_first_if_needed_and_else_not_at_all(needs_data, source):
     train("run", Summarising, max_steps=1)
-    loader = ModelLoader(RunReader("run"), {}, needs_data)
+    loader = ModelLoader(
+        run := RunReader("run"), recipe_to_read(run, None, False, print), {}, needs_data
+    )
     checkpoint = loader.read_checkpoint("last", ["raw"], ignore)
     with loader.build(checkpoint, "raw", CPU, ignore) as setup:
         assert (setup.recipe.built_from, setup.has_read_data) == (source, needs_data)

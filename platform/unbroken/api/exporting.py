@@ -9,11 +9,13 @@ from unbroken.interop.export import export as export_weights
 from unbroken.interop.export import trainable_names_of
 from unbroken.interop.pretrained import export_pretrained
 from unbroken.launch.display import Display
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import Recipe
-from unbroken.recipes.reference import recipe_given
+from unbroken.recipes.reference import find_recipe
 from unbroken.storage.location import LocationLike
 
 
+@own_imports()
 def export(
     source: LocationLike,
     out: LocationLike,
@@ -24,6 +26,7 @@ def export(
     layout: str | None = None,
     overwrite: bool = False,
     recipe: str | Path | type[Recipe] | None = None,
+    new_code: bool = False,
     key: str | None = None,
     prefix: str | None = None,
 ) -> None:
@@ -31,16 +34,18 @@ def export(
 
     `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
     """
-    given, which = recipe_given(recipe), None if step is None else str(step)
+    which = None if step is None else str(step)
     common: dict[str, Any] = {"weights": weights, "step": which, "overwrite": overwrite}
     if layout == "pretrained":
         if key or prefix:
             raise InputError("--layout pretrained takes a run's model whole: no --key or --prefix.")
-        export_pretrained(source, out, Display(), changes=settings, recipe=given, **common)
+        export_pretrained(
+            source, out, Display(), changes=settings, recipe=recipe, new_code=new_code, **common
+        )
         return
-    if settings and not given:
+    if settings and recipe is None:
         raise InputError("Settings need a recipe, or the layout `pretrained`.")
-    trainable = trainable_names_of(given, settings or {}) if given else None
+    trainable = None if recipe is None else trainable_names_of(find_recipe(recipe), settings or {})
     export_weights(
         source, out, Display(), layout=layout, trainable=trainable, key=key, prefix=prefix, **common
     )

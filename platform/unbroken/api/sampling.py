@@ -20,9 +20,10 @@ from unbroken.launch.options import LaunchOptions
 from unbroken.launch.tasks import DoTask
 from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.monitoring.progress_bar import progress_bar
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.prompts import check_prompts
 from unbroken.recipes.recipe import Recipe, require_sample
-from unbroken.recipes.reference import recipe_given
+from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.settings import limits
@@ -33,6 +34,7 @@ _DEFAULT_COUNT = 100
 _LAUNCH_OPTIONS = LaunchOptions(local=True)
 
 
+@own_imports()
 def sample(
     run_dir: LocationLike,
     settings: Mapping[str, Any] | None = None,
@@ -45,6 +47,7 @@ def sample(
     weights: str | None = None,
     step: int | str = "last",
     recipe: str | Path | type[Recipe] | None = None,
+    new_code: bool = False,
 ) -> Samples | None:
     """Generate with a run's model, and write to `out`. Without `out`, return the samples.
 
@@ -54,14 +57,14 @@ def sample(
     """
     if count is not None and count < 1:
         raise InputError(f"count must be at least 1, not {count}.")
-    run, changes, report = RunReader(run_dir, recipe_given(recipe)), settings or {}, Display()
+    run, changes, report = RunReader(run_dir), settings or {}, Display()
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     subject = "The number of prompts" if prompts and not count else "--count"
     count = count or len(prompts) or _DEFAULT_COUNT
     if out is None:
         limits.SHOWN_SAMPLES.check(count, subject)
     write = None if out is None else sample_writer(os.fspath(out), count, subject)
-    loader = ModelLoader(run, changes)
+    loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, report), changes)
     check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
     if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
         raise InputError("preview_prompts is for training. Here, give --prompt or --prompts.")
@@ -74,7 +77,7 @@ def sample(
     del checkpoint
 
     launcher, stored = launcher_for(_LAUNCH_OPTIONS), loader.config.settings
-    with launcher.pool(start, report, loader.search_path, stored.threads) as map_tasks:
+    with launcher.pool(start, report, stored.threads) as map_tasks:
         starts = range(0, count, stored.sample_batch_size)
         batches = _with_progress(of_one_form(map_tasks(starts), "sample"), count)
         if write is None:

@@ -43,6 +43,7 @@ def sample(
     seed: Annotated[int, option("N", "The seed of the sampling noise.")] = 0,
     weights: options.Weights = None,
     step: options.Step = "last",
+    new_code: options.NewCode = False,
 ) -> None:
     """Generate images, text or audio with a run's model."""
     from unbroken.recipes.prompts import read_prompts
@@ -57,6 +58,7 @@ def sample(
         seed=seed,
         weights=weights,
         step=step,
+        new_code=new_code,
     )
 
 
@@ -82,6 +84,7 @@ def evaluate(
         str | None, option("NAMES", "ema (the default), raw, ema2, a list such as raw,ema, or all.")
     ] = None,
     step: options.Step = "last",
+    new_code: options.NewCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Score a run: losses, Fréchet distance, precision and recall."""
@@ -89,7 +92,14 @@ def evaluate(
     changes = parse_settings(assignments)
     with contextlib.redirect_stdout(sys.stderr):  # what a recipe prints must not spoil the JSON
         result = unbroken.evaluate(
-            run, changes, features=features, count=count, seed=seed, weights=weights, step=step
+            run,
+            changes,
+            features=features,
+            count=count,
+            seed=seed,
+            weights=weights,
+            step=step,
+            new_code=new_code,
         )
     print(json.dumps(result, indent=1) if as_json else _format_scores(result))
 
@@ -126,8 +136,9 @@ def ema(
     max_residual: Annotated[
         float, option("SHARE", "Refuse an EMA whose relative fitting error is above this.", min=0)
     ] = 0.05,
+    new_code: options.NewCode = False,
 ) -> None:
     """Rebuild other EMAs from a run's snapshots, and save the best."""
     from unbroken.evaluation.posthoc_ema import rebuild_emas
 
-    rebuild_emas(run, parse_settings(assignments), out, max_residual, display())
+    rebuild_emas(run, parse_settings(assignments), out, max_residual, display(), new_code)

@@ -50,6 +50,7 @@ def export(
             "--recipe",
         ),
     ] = None,
+    new_code: options.NewCode = False,
     key: Annotated[
         str | None, option("KEY", "Which state dict of another trainer's checkpoint is the model.")
     ] = None,
@@ -67,6 +68,7 @@ def export(
         layout=layout,
         overwrite=overwrite,
         recipe=recipe,
+        new_code=new_code,
         key=key,
         prefix=prefix,
     )

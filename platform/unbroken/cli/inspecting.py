@@ -102,8 +102,12 @@ def replay(
     out: Annotated[
         str | None, option("FILE", "Where the trace goes. By default step-N.trace.json.")
     ] = None,
-    stored_code: Annotated[
-        bool, flag("--stored-code", "Use the run's stored copy of the recipe file.")
+    new_code: Annotated[
+        bool,
+        flag(
+            "--new-code/--stored-code",
+            "Use the code's files as they are now, and not the copy that trained the step.",
+        ),
     ] = False,
 ) -> None:
     """Run one step of a run again, and inspect it.
@@ -134,7 +138,7 @@ def replay(
             anomaly=anomaly,
             debug_microbatch=(microbatch or 0) if pdb else None,
             trace=(out or f"step-{step}.trace.json") if profile else None,
-            stored_code=stored_code,
+            new_code=new_code,
             track=progress_bar,
         )
 

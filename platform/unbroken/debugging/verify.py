@@ -11,6 +11,7 @@ from unbroken.monitoring.events import EventSink
 from unbroken.run.damage import examine_config, examine_logs
 from unbroken.run.layout import DAMAGED, RECORD
 from unbroken.run.run import Kind, RunReader, checkpoints_in, kind_of
+from unbroken.run.stored_code import damage_to_code
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder, read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -99,6 +100,7 @@ def _examine_run(run: RunReader, found: _Findings) -> None:
     try:
         if record := run.read_record():
             found.damage, found.notes = examine_config(run, record)
+            found.damage += damage_to_code(folder, record.code)
         elif is_of_train := run.has_lost_its_record():
             found.damage.append(f"{folder.show(RECORD)} is missing. Restore it from a copy.")
     except NewerFormatError:

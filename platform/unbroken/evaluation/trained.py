@@ -16,9 +16,11 @@ from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
 from unbroken.determinism.numerics import local_device, numerics
 from unbroken.errors import InputError
 from unbroken.monitoring.events import Event, EventSink, Warned
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import Recipe
-from unbroken.recipes.reference import RecipeReference, recipe_given
+from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Data, Setup
+from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.storage.location import LocationLike
@@ -35,6 +37,7 @@ class TrainedModel:
     checksum: str
 
 
+@own_imports()
 def load_model(
     run_dir: LocationLike,
     *,
@@ -42,14 +45,17 @@ def load_model(
     weights: str | None = None,
     device: torch.device | str | None = None,
     recipe: str | Path | type[Recipe] | None = None,
+    new_code: bool = False,
 ) -> TrainedModel:
     """A run's model in eval mode, and its recipe. The global generators are left as they were.
 
     `step` is "last", "best" or a step. `weights` is "raw", "ema",
     "ema2", ...: by default the first EMA, if there is one. `device` defaults to a GPU, if any.
     `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
+    `new_code` uses the files as they are now, in place of the run's own copy.
     """
-    loader = ModelLoader(RunReader(run_dir, recipe_given(recipe)), {})
+    run = RunReader(run_dir)
+    loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, _warn), {})
     target = local_device() if device is None else torch.empty(0, device=device).device
     name = weights or loader.weight_names[0]
     checkpoint = loader.read_checkpoint(step, [name], _warn)
@@ -62,22 +68,23 @@ class ModelLoader:
     """The one way from a stored run to a model with its weights. It builds no optimizer."""
 
     def __init__(
-        self, run: RunReader, changes: Mapping[str, Any], needs_data: bool = False
+        self,
+        run: RunReader,
+        recipe: RecipeReference,
+        changes: Mapping[str, Any],
+        needs_data: bool = False,
     ) -> None:
         """The data is read only if the caller `needs_data`, gives `data`, or finds no summary."""
-        self.run, self._changes = run, changes
+        self.run, self._recipe, self._changes = run, recipe, changes
         self._needs_data = needs_data or "data" in changes
-        self.recipe_type, self.config = run.load_recipe(changes)
+        self.recipe_type = recipe.load()
+        self.config = run.config(self.recipe_type.Options, changes)
         self.weight_names = [*named_emas(self.config.settings), RAW]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the run itself, since a recipe's file may not be importable."""
-        recipe = self.run.find_recipe()[0].portable()
+        recipe = self._recipe.portable()
         return _reopen, (self.run.folder.location, recipe, self._changes, self._needs_data)
-
-    @property
-    def search_path(self) -> str | None:
-        return self.run.find_recipe()[0].search_path
 
     def change(self, changes: Mapping[str, Any]) -> None:
         self._changes = {**self._changes, **changes}
@@ -123,8 +130,8 @@ class ModelLoader:
             report(Warned("This is not the data that the run was trained on. Classes may differ."))
 
 
-def _reopen(location: LocationLike, recipe: RecipeReference, *arguments: Any) -> ModelLoader:
-    return ModelLoader(RunReader(location, recipe), *arguments)
+def _reopen(location: LocationLike, *arguments: Any) -> ModelLoader:
+    return ModelLoader(RunReader(location), *arguments)
 
 
 def _warn(event: Event) -> None:

@@ -20,7 +20,7 @@ from unbroken.evaluation.trained import ModelLoader
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.output import check_overwrites, entries_beside, write_files
 from unbroken.monitoring.events import EventSink, Info, Warned
-from unbroken.recipes.reference import RecipeReference
+from unbroken.run.choosing_code import Given, recipe_to_read
 from unbroken.run.layout import RECORD, require_fit_for_output
 from unbroken.run.run import RunReader
 from unbroken.storage import open_folder
@@ -43,14 +43,16 @@ def export_pretrained(
     step: str | None = None,
     overwrite: bool = False,
     changes: Mapping[str, Any] | None = None,
-    recipe: RecipeReference | None = None,
+    recipe: Given | None = None,
+    new_code: bool = False,
 ) -> None:
     check_weights_name(weights)
     folder = open_folder(out)
     if (name := folder.location.name).endswith(FILE_SUFFIXES):
         raise InputError(f"--layout pretrained writes several files, so give a folder, not {name}.")
     require_fit_for_output(folder, _CONFIGS[0])
-    loader = ModelLoader(_open_run(location, recipe), changes or {})
+    run = _open_run(location)
+    loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, report), changes or {})
     if weights is None or weights == "ema":
         weights = loader.default_weights(report)
     checkpoint = loader.read_checkpoint(step or "last", [weights], report)
@@ -66,8 +68,8 @@ def export_pretrained(
     report(Info(f"Wrote {source} to {folder}: {listed(reversed(names))}"))
 
 
-def _open_run(location: LocationLike, recipe: RecipeReference | None) -> RunReader:
-    run = RunReader(location, recipe)
+def _open_run(location: LocationLike) -> RunReader:
+    run = RunReader(location)
     with read_errors_as_input(run.folder):
         if not run.folder.stamp(RECORD):
             raise InputError(

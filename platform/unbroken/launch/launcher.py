@@ -35,12 +35,9 @@ class Launcher(Protocol):
         """Call `function` on every worker of a group, which starts again after a failure."""
 
     def pool(
-        self, start: StartWorker, report: EventSink, search_path: str | None, threads: int
+        self, start: StartWorker, report: EventSink, threads: int
     ) -> AbstractContextManager[MapTasks]:
-        """Start workers for independent tasks, each with `threads` CPUs by default.
-
-        `search_path` is the folder of the user's modules, which is sent to a cluster.
-        """
+        """Start workers for independent tasks, each with `threads` CPUs by default."""
 
     def close(self) -> None:
         """End any workers that were kept for the next job."""

@@ -32,9 +32,7 @@ class LocalLauncher:
         return run_watched(function, job, worker, stop_flag, timeout, restarts)
 
     @contextlib.contextmanager
-    def pool(
-        self, start: StartWorker, report: EventSink, search_path: str | None, threads: int
-    ) -> Iterator[MapTasks]:
+    def pool(self, start: StartWorker, report: EventSink, threads: int) -> Iterator[MapTasks]:
         with start(self._device(), report) as do_task:
             # Not `map`, which would take a StopIteration in the user's code for the end.
             yield lambda tasks: (do_task(task) for task in tasks)

@@ -5,29 +5,40 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
-import linecache
 import pkgutil
 import re
 import sys
 import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
-import xxhash
+import cloudpickle
 
 from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
+from unbroken.recipes.code import (
+    SCRIPT,
+    Code,
+    collect,
+    file_of,
+    is_installed,
+    note_text,
+    read_text,
+    script_code,
+    source_digest,
+    text_that_ran,
+)
 from unbroken.recipes.hooks import check_hooks
+from unbroken.recipes.importer import Importer, use
 from unbroken.recipes.recipe import Recipe
+from unbroken.recipes.versions import versions_of
 from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Options
 from unbroken.storage.location import local_path, portable_path
 from unbroken.wording import did_you_mean
 
 ENTRY_POINTS = "unbroken.recipes"
-OUR_PACKAGES = ("unbroken", "train_fns", "tune_spaces")
-_INSTALLED = ("site-packages", "dist-packages")
 _FILE_MODULE = "_unbroken_recipe_"
 
 
@@ -37,8 +48,9 @@ class RecipeReference:
     target: str  # the registered name, the module, or the file's path
     class_name: str
     search_path: str | None = None  # goes on sys.path first, for the user's other modules
-    source: str | None = None  # a file's text, so that every worker runs the same code
+    code: Code = dataclasses.field(default_factory=Code)  # so that every worker runs the same
     loaded: type[Recipe] | None = dataclasses.field(default=None, compare=False)
+    reminder: str = dataclasses.field(default="", compare=False)  # names files edited since
 
     @property
     def name(self) -> str:
@@ -51,6 +63,20 @@ class RecipeReference:
         """As a command takes it."""
         return self.target if self.kind == "name" else f"{self.target}:{self.class_name}"
 
+    @property
+    def folder(self) -> str:
+        """What the paths of its code are relative to."""
+        return local_path(self.search_path or "/")
+
+    @property
+    def main(self) -> str:
+        """The name of the recipe's own module in `code`."""
+        return SCRIPT if self.kind == "file" else self.target
+
+    def file(self, name: str) -> Path:
+        """Where one of its modules was read from."""
+        return Path(local_path(f"{self.folder}/{self.code.sources[name].path}"))
+
     def stored(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("kind", "target", "class_name", "search_path")}
 
@@ -59,73 +85,105 @@ class RecipeReference:
         by_value = self.loaded and (self.kind == "object" or self.loaded.__module__ == "__main__")
         return self if by_value else dataclasses.replace(self, loaded=None)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self.loaded is None:
+            return super().__reduce_ex__(protocol)
+        return _with_class, (dataclasses.replace(self, loaded=None), cloudpickle.dumps(self.loaded))
+
+    def use_code(self) -> Importer:
+        self._put_on_path()
+        importer = use(self.code, self.folder)
+        importer.reminder = self.reminder
+        return importer
+
     def load(self) -> type[Recipe]:
-        if self.search_path and (folder := local_path(self.search_path)) not in sys.path:
-            sys.path.insert(0, folder)
+        importer = self.use_code()
         if self.loaded:
             return self.loaded
         with generators_preserved():
             seed_generators("import")  # a module may draw random numbers as it is imported
-            return self._import()
+            return self._import(importer)
 
-    def _import(self) -> type[Recipe]:
+    def completed(self, settings: Any = None) -> Self:
+        """Loaded, and with the user's modules that `code` lacks, as their files are now."""
+        self._put_on_path()
+        # Read before anything runs, so that what runs is what is kept, even during an edit.
+        recipe = self._with_modules([self.target] if self.kind == "module" else [], settings)
+        before = set(sys.modules)
+        loaded = recipe.load()
+        # Running it may have added to sys.path, or imported by a name that its text does not show.
+        new = (name for name in sys.modules.keys() - before if not name.startswith(_FILE_MODULE))
+        names = [*new, *([loaded.__module__] if self.kind == "name" else [])]
+        recipe = dataclasses.replace(recipe, loaded=loaded)._with_modules(names, settings)
+        own = sorted(recipe.code.sources, key=lambda name: name != recipe.main)
+        code = Code(recipe.code.sources, versions_of([*map(recipe.file, own)]))
+        return dataclasses.replace(recipe, class_name=self.class_name or loaded.__name__, code=code)
+
+    def _with_modules(self, names: list[str], settings: Any) -> Self:
+        found = collect(self.folder, self.code.sources, names, settings, bool(self.loaded))
+        return dataclasses.replace(self, code=Code(found))
+
+    def _put_on_path(self) -> None:
+        if self.search_path and sys.path[:1] != [folder := self.folder]:
+            sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
+
+    def _import(self, importer: Importer) -> type[Recipe]:
         if self.kind == "name":
             return _registered(self.target)
         if self.kind == "module":
             return _pick(_import(self.target), self.class_name, self.target)
-        if self.source is None:
+        if self.kind == "object":
             raise InputError(
                 f"The recipe {self.class_name} was not defined at the top level of a file. "
                 f"Use the Python function, with recipe={self.class_name}."
             )
-        return _pick(_execute(self.source, self.target), self.class_name, self.target)
+        return _pick(_execute(importer, self.target, self.class_name), self.class_name, self.target)
 
 
-def find_recipe(recipe: str | Path | type[Recipe]) -> RecipeReference:
-    """Load a registered name, `file.py`, `file.py:Class`, `module:Class` or a class."""
-    if not isinstance(recipe, str | Path):
-        return _describe(_checked(recipe, repr(recipe)))
+def _with_class(recipe: RecipeReference, pickled: bytes) -> RecipeReference:
+    recipe.use_code()  # first, since unpickling imports the modules that the class uses
+    return dataclasses.replace(recipe, loaded=cloudpickle.loads(pickled))
+
+
+def find_recipe(recipe: str | Path | type[Recipe], settings: Any = None) -> RecipeReference:
+    """Load a registered name, `file.py`, `file.py:Class`, `module:Class` or a class.
+
+    The `settings` may name modules, for a recipe that imports by name.
+    """
+    if isinstance(recipe, str | Path):
+        return as_it_is_now(parse_recipe(recipe), settings)
+    return _describe(_checked(recipe, repr(recipe))).completed(settings)
+
+
+def parse_recipe(recipe: str | Path) -> RecipeReference:
+    """Nothing is read or run. The class's name is empty if none is given."""
     text = str(recipe)
     home, colon, class_name = text.rpartition(":")
     if not colon or text.endswith(".py"):
         home, class_name = text, ""
     if home.endswith(".py"):
         path = Path(portable_path(home))
-        found = RecipeReference("file", str(path), class_name, str(path.parent), read_source(path))
-    elif colon:
-        found = RecipeReference("module", home, class_name, portable_path("."))
-    else:
-        found = RecipeReference("name", home, "")
-    loaded = found.load()
-    return dataclasses.replace(found, class_name=class_name or loaded.__name__, loaded=loaded)
+        return RecipeReference("file", str(path), class_name, str(path.parent))
+    if colon:
+        return RecipeReference("module", home, class_name, portable_path("."))
+    return RecipeReference("name", home, "")
 
 
-def recipe_given(recipe: str | Path | type[Recipe] | None) -> RecipeReference | None:
-    """For a function that reads a run, and takes `recipe` in case the run cannot find its own."""
-    return None if recipe is None else find_recipe(recipe)
+def as_it_is_now(recipe: RecipeReference, settings: Any = None) -> RecipeReference:
+    code = script_code(recipe.target, _read(recipe.target)) if recipe.kind == "file" else Code()
+    return dataclasses.replace(recipe, code=code, loaded=None, reminder="").completed(settings)
 
 
-def imported_from(folder: Path) -> list[str]:
-    """The loaded modules that are the user's own, found through `folder` on sys.path."""
-    names = []
-    for name, module in list(sys.modules.items()):
-        top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
-        is_there = file and Path(file).with_suffix("").is_relative_to(folder / top)
-        if is_there and top not in OUR_PACKAGES:
-            names.append(name)
-    return [] if folder.name in _INSTALLED else names
-
-
-def read_source(path: Path) -> str:
+def _read(path: str) -> str:
     try:
-        return importlib.util.decode_source(path.read_bytes())
+        return importlib.util.decode_source(Path(path).read_bytes())
     except (OSError, UnicodeDecodeError, SyntaxError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise InputError(f"Cannot read the recipe {path}: {reason}.") from None
 
 
-def source_digest(source: str) -> str:
-    return xxhash.xxh3_64_hexdigest(source.encode())
+class _StartsARunError(InputError):
+    """The file that is being loaded calls `train`, or the like."""
 
 
 def refuse_while_importing_a_recipe() -> None:
@@ -133,7 +191,7 @@ def refuse_while_importing_a_recipe() -> None:
     frame = inspect.currentframe()
     while frame:
         if frame.f_code is _execute.__code__:
-            raise InputError(
+            raise _StartsARunError(
                 f"{frame.f_locals['path']} starts a run when it is imported. "
                 'Put that call under `if __name__ == "__main__":`.'
             )
@@ -171,13 +229,17 @@ def _import(name: str) -> types.ModuleType:
         raise
 
 
-def _execute(source: str, path: str) -> types.ModuleType:
+def _execute(importer: Importer, path: str, class_name: str) -> types.ModuleType:
     # Not the file's own name: a recipe called random.py must not replace that module.
-    module = types.ModuleType(_FILE_MODULE + source_digest(path))
+    text = importer.code.sources[SCRIPT].text
+    module = types.ModuleType(_FILE_MODULE + source_digest(path + text))
     module.__file__ = path
     sys.modules[module.__name__] = module
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    exec(compile(source, path, "exec"), module.__dict__)
+    try:
+        importer.run(SCRIPT, module)
+    except _StartsARunError:  # a script that trains its class has defined it by then
+        if not hasattr(module, class_name):
+            raise
     return module
 
 
@@ -220,17 +282,19 @@ def _checked(found: Any, origin: str) -> type[Recipe]:
 
 
 def _describe(recipe: type[Recipe]) -> RecipeReference:
-    module = sys.modules.get(recipe.__module__)
-    file = getattr(module, "__file__", None)
-    name = recipe.__name__
-    if not file or not Path(file).is_file() or getattr(module, name, None) is not recipe:
+    module, name = sys.modules.get(recipe.__module__), recipe.__name__
+    file = file_of(module)
+    text = module and file and (text_that_ran(module) or read_text(file))
+    if not (module and file and text) or getattr(module, name, None) is not recipe:
         return RecipeReference("object", recipe.__module__, name, loaded=recipe)
-    path = Path(portable_path(file))
-    if recipe.__module__ == "__main__" or recipe.__module__.startswith(_FILE_MODULE):
-        return RecipeReference("file", str(path), name, str(path.parent), read_source(path), recipe)
-    root = (
-        Path(file).absolute().parents[recipe.__module__.count(".") + (path.name == "__init__.py")]
-    )
-    installed = root.name in _INSTALLED
-    search_path = None if installed else portable_path(str(root))
-    return RecipeReference("module", recipe.__module__, name, search_path, loaded=recipe)
+    note_text(module, text)  # the file may be edited before this program starts another run
+    target = module.__name__
+    if target == "__main__" and module.__package__ and module.__spec__:  # `python -m a.b`
+        target = module.__spec__.name
+    elif target == "__main__" or target.startswith(_FILE_MODULE):
+        path = Path(portable_path(file))
+        code = script_code(path, text)
+        return RecipeReference("file", str(path), name, str(path.parent), code, recipe)
+    root = Path(file).parents[target.count(".") + (Path(file).name == "__init__.py")]
+    search_path = None if is_installed(root) else portable_path(str(root))
+    return RecipeReference("module", target, name, search_path, loaded=recipe)

@@ -63,6 +63,7 @@ class Attempt(BaseModel):
     from_step: int | None = None
     workers: int | None = None
     changes: tuple[str, ...] = ()  # each as "key: old -> new"
+    code: str | None = None  # the version that it ran, as run.json names one
     environment: dict[str, str] = {}
     train_size: int | None = None
     fingerprints: dict[str, str] = {}

@@ -6,7 +6,6 @@ import contextlib
 import enum
 import functools
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unbroken.checkpointing.manifest import MANIFEST, SHARD, SUFFIX
@@ -17,16 +16,16 @@ from unbroken.run.claims import OWNER
 from unbroken.run.layout import ATTEMPTS, RECORD, SNAPSHOTS
 from unbroken.run.log_reader import LogReader, read_logged_step
 from unbroken.run.ownership import is_owned
-from unbroken.run.record import RunRecord, code_path, has_our_config
+from unbroken.run.record import RunRecord, has_our_config
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import refused_on_reading
 from unbroken.settings.config import Config, resolve
+from unbroken.settings.schema import Options
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder, read_errors_as_input
 from unbroken.storage.location import LocationLike
 
-if TYPE_CHECKING:  # these import torch, which `status` should not wait for
-    from unbroken.recipes.recipe import Recipe
+if TYPE_CHECKING:  # it imports torch, which `status` should not wait for
     from unbroken.recipes.reference import RecipeReference
 
 
@@ -36,9 +35,7 @@ class RunReader:
     The folder need not hold a whole run: one that a Checkpointer wrote has only checkpoints.
     """
 
-    def __init__(self, place: Folder | LocationLike, recipe: RecipeReference | None = None) -> None:
-        """`recipe` takes the place of the one that the run names."""
-        self._recipe = recipe
+    def __init__(self, place: Folder | LocationLike) -> None:
         self.folder = place if isinstance(place, Folder) else open_folder(place)
         self.checkpoints = CheckpointReader(self.folder)
         self.snapshots = CheckpointReader(self.folder, SNAPSHOTS)
@@ -83,48 +80,14 @@ class RunReader:
             return last_attempt.step
         return max(self.logged_step(), last_attempt.from_step or 0, *saved_steps)
 
-    def find_recipe(self) -> tuple[RecipeReference, bool]:
-        """The recipe, and whether it is the run's own copy, because its file is gone."""
-        from unbroken.recipes.reference import RecipeReference, read_source
-
-        if self._recipe:
-            if (stored := self.record.recipe["class_name"]) != (given := self._recipe.class_name):
-                raise InputError(f"{self.folder} holds a run of {stored}, not of {given}.")
-            return self._recipe, False
-        if self.record.code is None:
-            return RecipeReference(**self.record.recipe), False
-        path = Path(self.record.recipe["target"])
-        copy = None if path.exists() else self.folder.read_if_present(self.record.code)
-        source = read_source(path) if copy is None else copy.decode()
-        return RecipeReference(**self.record.recipe, source=source), copy is not None
-
-    def stored_recipe(self) -> RecipeReference:
-        """The run's own copy of the recipe's file."""
-        from unbroken.recipes.reference import RecipeReference
-
-        if (code := self.record.code) is None:
-            raise InputError(
-                "The run stores no code, as its recipe was not given as a file. "
-                "Leave out --stored-code."
-            )
-        with read_errors_as_input(self.folder.show(code)):
-            source = self.folder.read(code).decode(errors="replace")
-        recipe = RecipeReference(**self.record.recipe, source=source)
-        if code_path(recipe) != code:  # the name holds a digest
-            raise InputError(f"{self.folder.show(code)} has changed since the run stored it.")
-        return recipe
-
-    def load_recipe(
-        self, changes: Mapping[str, Any], stored_code: bool = False
-    ) -> tuple[type[Recipe], Config]:
-        """The recipe's class and the run's settings, with `changes` that leave training alone."""
-        recipe_type = (self.stored_recipe() if stored_code else self.find_recipe()[0]).load()
-        stored = resolve(recipe_type.Options, {}, self.record.settings).values()
-        config = resolve(recipe_type.Options, stored, changes)
+    def config(self, options_type: type[Options], changes: Mapping[str, Any]) -> Config:
+        """The run's settings, with `changes` that leave training alone."""
+        stored = resolve(options_type, {}, self.record.settings).values()
+        config = resolve(options_type, stored, changes)
         if refused := refused_on_reading(stored, config):
             raise InputError(f"{refused[0].key} shaped the training, so it cannot change now.")
         check_counts(config.settings, stored)
-        return recipe_type, config
+        return config
 
 
 class Kind(enum.Enum):

@@ -43,7 +43,7 @@ def run_trials(
     trials = min(space.concurrency or 1, plan.trial_count)  # Ray starts a process for each CPU
     cpus = trials * space.workers * (space.cpus_per_worker or threads)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(connect(address, plan.recipe.search_path, embedded_cpus(cpus), display))
+        stack.enter_context(connect(address, embedded_cpus(cpus), display))
         capacity = Capacity.of_cluster()
         resources = capacity.worker_resources(space.hardware, threads)
         capacity.require(space.workers, resources)
@@ -60,7 +60,6 @@ def run_trials(
             location=manager.folder.location,
             launch=launch,
             recipe=plan.pickled_recipe,
-            search_path=plan.recipe.search_path,
             options=_trial_options(plan, resources),
             lineage=plan.lineage,
             relay=relay,

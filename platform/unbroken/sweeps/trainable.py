@@ -41,7 +41,6 @@ class TrialContext:
     location: Location
     launch: str
     recipe: bytes  # a pickled RecipeReference, so that each trial gets a class of its own
-    search_path: str | None
     lineage: Lineage | None
     options: LaunchOptions
     relay: Any
@@ -73,7 +72,7 @@ class TrialActor(tune.Trainable):
         client = RelayClient(context.relay, leg.number, also_watch=_node_is_draining)
         with client.open():
             try:
-                with restoring_process_state(context.search_path):
+                with restoring_process_state():
                     update = self._train(leg, client)
             except (Exception, SystemExit) as error:
                 # A group of workers has explained its own assert, and runs in other processes.

@@ -17,6 +17,7 @@ from unbroken.errors import InputError, UnbrokenError
 from unbroken.launch.options import Hardware, LaunchOptions, WorkerRange
 from unbroken.launch.plan import plan_train
 from unbroken.monitoring.events import EventSink, ignore
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference, find_recipe, refuse_while_importing_a_recipe
 from unbroken.settings.text import read_mapping
@@ -65,6 +66,7 @@ def ray_options(
     return LaunchOptions(WorkerRange(workers, workers), address=address, hardware=hardware)
 
 
+@own_imports()
 def find_faults(
     recipe: str | Path | type[Recipe],
     settings: Mapping[str, Any] | None,
@@ -80,7 +82,7 @@ def find_faults(
         raise InputError(f"A check needs at least 2 steps, to resume in between, not {steps!r}.")
     given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
     workers = on_ray.workers.most if on_ray and on_ray.workers else LOCAL_WORKERS
-    plan = plan_train(find_recipe(recipe), given, None, workers)
+    plan = plan_train(find_recipe(recipe, given), given, None, workers)
     if on_ray:
         if workers > (most := plan.config.settings.microbatches):
             raise InputError(

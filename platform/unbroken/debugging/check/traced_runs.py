@@ -131,6 +131,5 @@ def runs_on_ray(
         with using_storage(parent):
             parent.write(f"{name}/README", b"`unbroken check` deletes this folder when it ends.\n")
         stack.callback(parent.delete_folder, name)
-        threads, search_path = plan.config.settings.threads, plan.recipe.search_path
-        stack.enter_context(ray.connected(options.workers, threads, search_path, report))
+        stack.enter_context(ray.connected(options.workers, plan.config.settings.threads, report))
         yield TracedRuns(parent.child(name), launcher_for, report, stop_flag)

@@ -19,10 +19,13 @@ from unbroken.errors import DamageError, InputError, UnbrokenError
 from unbroken.monitoring.events import EventSink
 from unbroken.monitoring.progress_bar import Track, no_progress_bar
 from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.importer import own_imports
+from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
+from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.layout import CODE
-from unbroken.run.record import code_path
 from unbroken.run.run import RunReader
+from unbroken.run.stored_code import code_of_step, folder_of, is_same_code
 from unbroken.settings.config import resolve
 from unbroken.storage.folder import read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -41,11 +44,12 @@ _FINITE_BUT_DIVERGED = (
     "weights in eval mode, on the run's first batches."
 )
 _OTHER_CAUSES = (
-    "the code or the data has changed since, or the recipe does not keep the promises, "
+    "the data or a library has changed since, or the recipe does not keep the promises, "
     "which `unbroken check` tests"
 )
 
 
+@own_imports()
 def replay(
     location: LocationLike,
     step: int,
@@ -55,7 +59,7 @@ def replay(
     anomaly: bool = False,
     debug_microbatch: int | None = None,
     trace: str | None = None,
-    stored_code: bool = False,
+    new_code: bool = False,
     track: Track = no_progress_bar,
 ) -> None:
     """Show `step`, which counts from 1. Then raise UnbrokenError if the log does not match.
@@ -65,7 +69,9 @@ def replay(
     if trace:
         check_trace_name(trace)
     run = RunReader(location)
-    recipe_type, config = run.load_recipe(changes, stored_code)
+    recipe = recipe_to_read(run, None, new_code, report, step)
+    recipe_type = recipe.load()
+    config = run.config(recipe_type.Options, changes)
     settings = config.settings
     if not 1 <= step <= settings.max_steps:
         raise InputError(f"There is no step {step}: the run has steps 1 to {settings.max_steps}.")
@@ -82,7 +88,8 @@ def replay(
             require_same_settings(manifest, resolve(recipe_type.Options, {}, run.record.settings))
         if recorded:
             require_same_data(recorded, provenance_of(setup), manifest.step if manifest else 0)
-        caveats = _caveats(run, setup, recorded, stored_code)
+        caveats = _caveats(setup, recorded)
+        caveats += _other_code(run, recipe, checkpoint.manifest.step + 1 if checkpoint else 1, step)
         state, origin = State(setup, group), "the initial weights"
         if manifest:
             caveats += (f"now {each}" for each in corrections_since(manifest, state))
@@ -209,21 +216,22 @@ def _recorded_provenance(run: RunReader, manifest: Manifest | None) -> Provenanc
     return next(filter(None, (attempt.provenance for attempt in reversed(run.attempts()))), None)
 
 
-def _caveats(
-    run: RunReader, setup: Setup, recorded: Provenance | None, stored_code: bool
-) -> list[str]:
+def _caveats(setup: Setup, recorded: Provenance | None) -> list[str]:
     """The known reasons why the replay may not give the run's bits."""
     changed = differences(recorded.machine, provenance_of(setup).machine) if recorded else {}
     found = [f"{key} was {old}, and is {new} here" for key, (old, new) in changed.items()]
-    code = run.record.code
-    if not stored_code and code_path(run.find_recipe()[0]) != code:
-        found.append(
-            f"{run.record.recipe['target']} has been edited "
-            f"(--stored-code replays with the run's own {code})"
-        )
-    versions = {f"{CODE}/{name}" for name in run.folder.list(CODE) if name[0] != "."}
-    if earlier := sorted(versions - {code}):
-        found.append(f"earlier steps may have been trained with {' or '.join(earlier)}")
     if not setup.settings.deterministic:
         found.append("the run has deterministic=false")
     return found
+
+
+def _other_code(run: RunReader, recipe: RecipeReference, first: int, last: int) -> list[str]:
+    """A caveat if these steps were trained with other code than the replay has."""
+    attempts, stored = run.attempts(), run.folder.list(CODE).items()
+    paths = {code_of_step(attempts, step) for step in (first, last)}
+    if None in paths:  # the run does not say, so it may be any version
+        paths = {
+            f"{CODE}/{name}" for name, entry in stored if not (entry.is_folder or name[0] == ".")
+        }
+    others = sorted(folder_of(path) for path in paths if path and not is_same_code(path, recipe))
+    return [f"the steps may have been trained with {' or '.join(others)}"] if others else []

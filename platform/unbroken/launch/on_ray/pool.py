@@ -11,9 +11,11 @@ import cloudpickle
 
 from unbroken.determinism.numerics import local_device
 from unbroken.errors import UnbrokenError, explain
-from unbroken.launch.on_ray.shipping import enter_users_environment
+from unbroken.launch.on_ray.shipping import enter_users_environment, scripts_code
 from unbroken.launch.tasks import StartWorker
 from unbroken.monitoring.events import Event, EventSink, Warned
+from unbroken.recipes.code import Code
+from unbroken.recipes.importer import use
 
 _MOST_DEATHS = 3  # on one task
 _LEAD = 8  # tasks for each actor that may be done ahead of the oldest one, whose results must wait
@@ -25,8 +27,12 @@ _Answer = tuple[Any, list[Event]]
 class _Actor:
     """Each call returns a result, and the events that the work has reported meanwhile."""
 
-    def start(self, pickled: bytes, working_directory: str, has_gpu: bool) -> _Answer:
-        enter_users_environment(working_directory)  # first, since the code may be the user's
+    def start(
+        self, work: tuple[bytes, Code, str], working_directory: str, has_gpu: bool
+    ) -> _Answer:
+        pickled, code, folder = work
+        enter_users_environment(working_directory)
+        use(code, folder)  # first, since the work may be the user's
         self._events: list[Event] = []
         self._stack = contextlib.ExitStack()  # never closed, as it ends with the process
         with _explained():
@@ -61,7 +67,7 @@ class ActorPool:
     ) -> None:
         import ray
 
-        self._pickled, self._count, self._report = ray.put(pickled), count, report
+        self._work, self._count, self._report = ray.put((pickled, *scripts_code())), count, report
         rest = dict(resources)
         self._new_actor: Any = ray.remote(_Actor).options(
             num_cpus=rest.pop("CPU"), num_gpus=rest.pop("GPU", 0), resources=rest
@@ -108,7 +114,7 @@ class ActorPool:
     def _start_actors(self, count: int) -> None:
         while len(self._idle) + len(self._busy) < count:
             actor = self._new_actor.remote()
-            call = actor.start.remote(self._pickled, str(Path.cwd()), self._has_gpu)
+            call = actor.start.remote(self._work, str(Path.cwd()), self._has_gpu)
             self._busy[call] = actor, _START
 
     def _report_new(self, events: list[Event]) -> None:

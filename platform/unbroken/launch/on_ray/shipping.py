@@ -1,9 +1,11 @@
-"""Sending our code and the user's to a cluster, and setting up the processes that run it."""
+"""Sending our code to a cluster, and setting up the processes that run it.
+
+The user's modules need no upload: they travel inside the job, as the recipe's `Code`.
+"""
 
 import contextlib
 import importlib.util
 import os
-import shutil
 import signal
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,10 +14,8 @@ from pathlib import Path
 from unbroken.determinism.numerics import release_memory
 from unbroken.launch.on_ray.relay import process_stop_flag
 from unbroken.launch.signals import STOP_SIGNALS, take_stop_signals
-from unbroken.recipes.reference import OUR_PACKAGES, imported_from
-from unbroken.storage.location import local_path
-
-_USERS_CODE = "_unbroken_users_code"
+from unbroken.recipes.code import OUR_PACKAGES, Code, code_of_script, file_of
+from unbroken.recipes.importer import forget_users_modules
 
 
 def our_packages() -> list[str]:
@@ -24,47 +24,25 @@ def our_packages() -> list[str]:
     return [str(Path(spec.origin).parent) for spec in specs if spec.origin]
 
 
-def users_modules(folder: Path) -> set[Path]:
-    """The Python files in a recipe's folder, and the packages there that were imported so far."""
-    packages = {folder / name.partition(".")[0] for name in imported_from(folder)}
-    return {*folder.glob("*.py"), *(file for path in packages for file in path.rglob("*.py"))}
+def scripts_code() -> tuple[Code, str]:
+    """The running script's own modules, and its folder."""
+    script = file_of(sys.modules["__main__"])
+    return (code_of_script(Path(script)), str(Path(script).parent)) if script else (Code(), "/")
 
 
-def copy_files(files: Mapping[Path, Path], target: Path) -> None:
-    """Copy each file to its place under `target`."""
-    target.mkdir(exist_ok=True)
-    (target / "__main__.py").touch()  # Ray refuses an empty folder
-    for file, place in files.items():
+def write_files(files: Mapping[Path, bytes], target: Path) -> None:
+    """Write each file at its place under `target`."""
+    for place, content in {
+        Path("__main__.py"): b"",
+        **files,
+    }.items():  # Ray refuses an empty folder
         (target / place).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target / place)
-
-
-def py_modules(search_path: str | None, staging: Path) -> list[str]:
-    """Our packages, plus one that wraps the user's modules so that they cannot shadow Ray's.
-
-    A `working_dir` would not do: nodes on one machine delete it while the others still use it.
-    """
-    if search_path is None:
-        return our_packages()
-    folder = Path(search_path).absolute()
-    copy_files(
-        {file: file.relative_to(folder) for file in users_modules(folder)}, staging / _USERS_CODE
-    )
-    return [*our_packages(), str(staging / _USERS_CODE)]
-
-
-def find_users_modules() -> list[str]:
-    """On a worker: make what `py_modules` sent importable, and return its folders."""
-    spec = importlib.util.find_spec(_USERS_CODE)
-    folders = list(spec.submodule_search_locations or ()) if spec else []
-    sys.path += [folder for folder in folders if folder not in sys.path]
-    return folders
+        (target / place).write_bytes(content)
 
 
 def enter_users_environment(working_directory: str) -> None:
     if home := os.environ.get("UNBROKEN_USER_HOME"):  # an embedded Ray runs with a scratch home
         os.environ["HOME"] = home  # the real one has the user's credentials and caches
-    find_users_modules()
     with contextlib.suppress(OSError):  # the driver's directory may not exist on this node
         os.chdir(working_directory)
 
@@ -77,7 +55,7 @@ def prepare_process(working_directory: str) -> None:
 
 
 @contextlib.contextmanager
-def restoring_process_state(search_path: str | None) -> Iterator[None]:
+def restoring_process_state() -> Iterator[None]:
     """Undo what a trial changed, besides generators and torch's flags, which training restores."""
     variables = dict(os.environ)
     try:
@@ -85,16 +63,7 @@ def restoring_process_state(search_path: str | None) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(variables)
-        _forget_users_modules(search_path)
+        forget_users_modules()
+        for name in [name for name in sys.modules if name.partition(".")[0] == "train_fns"]:
+            del sys.modules[name]
         release_memory()
-
-
-def _forget_users_modules(search_path: str | None) -> None:
-    """Make the next trial import the user's modules afresh, without whatever they cached."""
-    folders = [
-        Path(local_path(folder)) for folder in (search_path, *find_users_modules()) if folder
-    ]
-    names = {name for folder in folders for name in imported_from(folder)}
-    names |= {name for name in sys.modules if name.partition(".")[0] == "train_fns"}
-    for name in names - {"__main__"}:
-        del sys.modules[name]

@@ -96,7 +96,7 @@ def train_on_worker(function: TrainingFunction, job: Job | None, relay: Any) -> 
             _train(function, job, relay, dashboard)
             return
         for ordered in _ordered_jobs(relay):
-            with restoring_process_state(ordered.recipe.search_path):
+            with restoring_process_state():
                 _train(function, ordered, relay, dashboard)
 
 
