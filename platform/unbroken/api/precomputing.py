@@ -9,10 +9,8 @@ import contextlib
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,11 +91,9 @@ def precompute(
     folder = open_folder(out)
     _stored_record(folder)  # so that a wrong folder is refused before any worker starts
     start = _Work(splits, function, settings, folder.location).start
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    search_path = script and str(Path(script).parent)
     with (
         contextlib.closing(Display()) as report,
-        launcher_for(options).pool(start, report, search_path, settings.threads) as run,
+        launcher_for(options).pool(start, report, settings.threads) as run,
     ):
         plans = dict(run([_Task(name) for name in splits]))
         planned = PrecomputeRecord(batch_size=batch_size, seed=seed, splits=plans)

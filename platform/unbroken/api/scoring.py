@@ -22,8 +22,9 @@ from unbroken.launch.tasks import DoTask
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.parallel.sharding.layout import Layout
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import NoImagesError, Recipe
-from unbroken.recipes.reference import recipe_given
+from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.run import RunReader
 from unbroken.settings import limits
 from unbroken.storage.location import LocationLike
@@ -31,6 +32,7 @@ from unbroken.storage.location import LocationLike
 _LAUNCH_OPTIONS = LaunchOptions(local=True)
 
 
+@own_imports()
 def evaluate(
     run_dir: LocationLike,
     settings: Mapping[str, Any] | None = None,
@@ -41,6 +43,7 @@ def evaluate(
     weights: str | None = None,
     step: int | str = "last",
     recipe: str | Path | type[Recipe] | None = None,
+    new_code: bool = False,
 ) -> dict[str, Any]:
     """Score a run's checkpoint, and return what `unbroken eval --json` prints.
 
@@ -49,8 +52,10 @@ def evaluate(
     limits.SCORED_SAMPLES.check(count or 0, "count")
     flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}
     changes = {**(settings or {}), **{k: v for k, v in flags.items() if v is not None}}
-    run, report = RunReader(run_dir, recipe_given(recipe)), Display()
-    loader = ModelLoader(run, changes, needs_data=True)
+    run, report = RunReader(run_dir), Display()
+    loader = ModelLoader(
+        run, recipe_to_read(run, recipe, new_code, report), changes, needs_data=True
+    )
     needs_images = "eval_features" in changes or loader.config.settings.eval_features is not None
     if not needs_images:
         loader.change({"eval_features": "pixels"})
@@ -60,7 +65,7 @@ def evaluate(
 
     start = _Scoring(loader, checkpoint, names[0], needs_images).start
     launcher, threads = launcher_for(_LAUNCH_OPTIONS), loader.config.settings.threads
-    with launcher.pool(start, report, loader.search_path, threads) as map_tasks:
+    with launcher.pool(start, report, threads) as map_tasks:
         scores, methods = zip(*map_tasks(names), strict=True)
     return {
         "run": str(run.folder),

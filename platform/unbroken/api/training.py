@@ -18,8 +18,10 @@ from unbroken.launch.options import (
 )
 from unbroken.launch.plan import Plan, plan_resume, plan_train, with_lineage
 from unbroken.launch.resuming import ResumeFlags
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import Recipe
-from unbroken.recipes.reference import find_recipe, recipe_given, refuse_while_importing_a_recipe
+from unbroken.recipes.reference import refuse_while_importing_a_recipe
+from unbroken.run.choosing_code import recipe_to_train
 from unbroken.settings.config import overlaid
 from unbroken.settings.text import read_mapping
 from unbroken.storage import open_folder
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from unbroken.sweeps.results import SweepResult
 
 
+@own_imports()
 def train(
     recipe: str | Path | type[Recipe],
     settings: Mapping[str, Any] | None = None,
@@ -43,6 +46,7 @@ def train(
     keep_progress: bool = False,
     init_key: str | None = None,
     init_prefix: str | None = None,
+    new_code: bool = False,
     workers: int | tuple[int, int] | str | None = None,
     local: bool = False,
     stop_at: int | None = None,
@@ -71,13 +75,15 @@ def train(
 
     def make_plan(most_workers: int) -> Plan:
         given = overlaid(read_mapping(config) if config is not None else {}, settings or {})
-        plan = plan_train(find_recipe(recipe), given, folder, most_workers)
+        found = recipe_to_train(folder, recipe, given, new_code, display)
+        plan = plan_train(found, given, folder, most_workers)
         return with_lineage(plan, init, options, display)
 
     with contextlib.closing(Display()) as display:
         return launch(make_plan, options, display, folder)
 
 
+@own_imports()
 def resume(
     run_dir: LocationLike,
     settings: Mapping[str, Any] | None = None,
@@ -85,6 +91,7 @@ def resume(
     recipe: str | Path | type[Recipe] | None = None,
     change: bool = False,
     from_step: int | None = None,
+    new_code: bool = False,
     workers: int | tuple[int, int] | str | None = None,
     local: bool = False,
     stop_at: int | None = None,
@@ -100,7 +107,8 @@ def resume(
     `settings` may increase `max_steps`, and change the settings that never affect the weights.
     With `change`, they are added to `changes`, and hold from that checkpoint on. `from_step` rolls
     the run back to an earlier checkpoint first. `recipe` is for a class that the run cannot find
-    itself, such as one from a notebook's cell.
+    itself, such as one from a notebook's cell. `new_code` goes on with the files as they are now,
+    in place of the run's own copy.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
@@ -109,19 +117,22 @@ def resume(
     folder, flags = open_folder(run_dir), ResumeFlags(change, from_step)
 
     def make_plan(_most_workers: int) -> Plan:
-        plan = plan_resume(folder, settings or {}, flags, recipe_given(recipe))
+        found = recipe_to_train(folder, recipe, settings, new_code, display, from_step)
+        plan = plan_resume(folder, settings or {}, flags, found)
         return with_lineage(plan, plan.lineage.init if plan.lineage else None, options, display)
 
     with contextlib.closing(Display()) as display:
         return launch(make_plan, options, display, folder)
 
 
+@own_imports()
 def sweep(
     space: str | Path | Mapping[str, Any],
     settings: Mapping[str, Any] | None = None,
     *,
     recipe: str | Path | type[Recipe] | None = None,
     run_dir: LocationLike | None = None,
+    new_code: bool = False,
     workers: int | None = None,
     concurrency: int | None = None,
     stop_after: str | float | timedelta | None = None,
@@ -135,6 +146,7 @@ def sweep(
 
     Raises UnbrokenError if every trial failed or diverged, and SystemExit after a stop signal.
     """
+    from unbroken.sweeps.choosing_code import recipe_to_sweep
     from unbroken.sweeps.plan import plan_sweep
     from unbroken.sweeps.space import read_space
     from unbroken.sweeps.sweep import list_trials, run_sweep
@@ -149,6 +161,7 @@ def sweep(
         "cpus_per_worker": cpus_per_worker,
         "accelerator_type": accelerator_type,
     }
-    plan = plan_sweep(read_space(space, flags), settings or {})
-    folder = None if run_dir is None else open_folder(run_dir)
+    read, folder = read_space(space, flags), None if run_dir is None else open_folder(run_dir)
+    found = recipe_to_sweep(folder, read, settings, new_code, Display())
+    plan = plan_sweep(read, settings or {}, found)
     return list_trials(plan, folder) if dry_run else run_sweep(plan, folder, address)

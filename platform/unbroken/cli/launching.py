@@ -53,6 +53,7 @@ def train(
         str | None, option("KEY", "Which of the source's state dicts is the model.")
     ] = None,
     init_prefix: options.Prefix = None,
+    new_code: options.NewCode = False,
     workers: options.Workers = None,
     local: options.Local = False,
     stop_at: options.StopAt = None,
@@ -85,6 +86,7 @@ def resume(
         int | None,
         option("STEP", "Roll back to this checkpoint first. Later steps are set aside.", min=0),
     ] = None,
+    new_code: options.NewCode = False,
     workers: options.Workers = None,
     local: options.Local = False,
     stop_at: options.StopAt = None,
@@ -113,6 +115,7 @@ def sweep(
         str | None, option("RECIPE", "Replaces the space's recipe.", "--recipe")
     ] = None,
     run_dir: options.RunDir = None,
+    new_code: options.NewCode = False,
     workers: Annotated[int | None, option("N", "Workers per trial.", min=1)] = None,
     concurrency: Annotated[
         int | None, option("N", "The most trials to run at once.", min=1)

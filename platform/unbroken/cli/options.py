@@ -54,6 +54,9 @@ Prefix = Annotated[
     str | None,
     option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),
 ]
+NewCode = Annotated[
+    bool, flag("--new-code", "Use the code's files as they are now, and not the run's own copy.")
+]
 Json = Annotated[bool, flag("--json", "Print JSON, for scripts.")]
 RunDir = Annotated[
     str | None,

@@ -9,8 +9,8 @@ import typer
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, parse_init
 from unbroken.launch.on_ray.connection import cluster_address, submit
-from unbroken.launch.on_ray.shipping import users_modules
 from unbroken.launch.plan import plan_train
+from unbroken.recipes.code import SCRIPT, Code, code_of_script
 from unbroken.recipes.reference import RecipeReference, find_recipe
 from unbroken.settings.text import parse_assignments, read_mapping
 from unbroken.storage.location import is_uri, local_path, without_credentials
@@ -31,8 +31,8 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     given, upload = parse_assignments(assignments), _Upload()
 
     if command in ("train", "check"):
-        recipe = find_recipe(flags.pop("recipe"))
         from_file = read_mapping(flags["config"]) if flags["config"] else {}
+        recipe = find_recipe(flags.pop("recipe"), [from_file, given])
         plan_train(recipe, from_file | given, None, None)
         init_flags = (flags[field.name] for field in dataclasses.fields(InitOptions))
         if command == "train" and parse_init(*init_flags):
@@ -46,8 +46,9 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         if space.init_from:
             _check_location(space.init_from, "init_from")
         flags["recipe"] = upload.recipe(plan_sweep(space, given).recipe)
-        upload.modules(space.folder)
-        subject = upload.file(flags.pop("space"))
+        subject = upload.file(path := flags.pop("space"))
+        if space.folder:
+            upload.code(code_of_script(Path(local_path(path))), Path(subject).parent)
     else:
         subject = flags.pop("run_dir")
 
@@ -62,31 +63,34 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
 
 
 class _Upload:
-    """The files to upload, each with its path in the job's working directory."""
+    """The files to upload, each by its path in the job's working directory."""
 
     def __init__(self) -> None:
-        self.files: dict[Path, Path] = {}
+        self.files: dict[Path, bytes] = {}
 
     def file(self, name: Any) -> Any:
         """Add a local file, and return its path in the job. Other names are returned unchanged."""
         if name is None or not (path := Path(local_path(name))).is_file():
             return name
-        if path.is_relative_to(Path.cwd()):
-            self.files[path] = path.relative_to(Path.cwd())
-        else:
-            self.files[path] = "elsewhere" / path.relative_to(path.anchor)
-        return str(self.files[path])
+        self.files[_place(path)] = path.read_bytes()
+        return str(_place(path))
 
-    def modules(self, folder: str | None) -> None:
-        for path in users_modules(Path(local_path(folder))) if folder else ():
-            self.file(str(path))
+    def code(self, code: Code, folder: Path) -> None:
+        sources = code.sources.items()
+        self.files |= {folder / code.place(name): each.text.encode() for name, each in sources}
 
     def recipe(self, recipe: RecipeReference) -> str:
-        self.modules(recipe.search_path)
         if recipe.kind == "name":
             return recipe.target
-        where = self.file(recipe.target) if recipe.kind == "file" else recipe.target
-        return f"{where}:{recipe.class_name}"
+        script = _place(recipe.file(SCRIPT)) if recipe.kind == "file" else None
+        self.code(recipe.code, script.parent if script else Path())
+        return f"{script or recipe.target}:{recipe.class_name}"
+
+
+def _place(path: Path) -> Path:
+    if path.is_relative_to(Path.cwd()):
+        return path.relative_to(Path.cwd())
+    return "elsewhere" / path.relative_to(path.anchor)
 
 
 def _check_location(location: str | None, what: str) -> None:

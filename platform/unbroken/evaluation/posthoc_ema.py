@@ -26,7 +26,9 @@ from unbroken.errors import DamageError, InputError, UnbrokenError
 from unbroken.evaluation.evaluator import Evaluator
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.monitoring.events import EventSink, Info, Warned
+from unbroken.recipes.importer import own_imports
 from unbroken.recipes.setup import Setup
+from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.layout import write_output
 from unbroken.run.run import Kind, RunReader, checkpoints_in
 from unbroken.settings.bounds import check_counts
@@ -95,17 +97,19 @@ class SnapshotBasis:
         return Fit(coefficients, float(max(np.sqrt(max(error, 0) / norm), unknown)))
 
 
+@own_imports()
 def rebuild_emas(
     location: LocationLike,
     given: Mapping[str, Any],
     out: LocationLike | None,
     max_residual: float,
     report: EventSink,
+    new_code: bool = False,
 ) -> None:
     wanted = {key: given[key] for key in (*EMA_SETTINGS, *_SHAPE_KEYS) if key in given}
     run = RunReader(location)
     changes = {key: given[key] for key in given.keys() - wanted.keys()}
-    loader = ModelLoader(run, changes, needs_data=True)
+    loader = ModelLoader(run, recipe_to_read(run, None, new_code, report), changes, needs_data=True)
     steps = _undamaged_steps(run.snapshots, report)
     settings = _target_settings(loader.config, wanted)
     if warning := alike_halflives(settings, steps[-1]):

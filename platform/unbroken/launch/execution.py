@@ -27,6 +27,7 @@ from unbroken.run.record import record_files
 from unbroken.run.revision import JOURNAL, Revision
 from unbroken.run.rollback import RollBack, is_under_way
 from unbroken.run.run import RunReader
+from unbroken.run.stored_code import code_notes
 from unbroken.settings.changes import is_free
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
@@ -185,6 +186,7 @@ def _own_and_run(
     stop_flag: StopFlag | None,
 ) -> Outcome:
     has_stepped, changes = False, tuple(map(str, plan.differences))
+    changes += code_notes(plan.record.code if plan.record else None, plan.recipe)
     unsaid = [Info(f"Changed {change}") for change in changes]
 
     def report_and_note_steps(event: Event) -> None:

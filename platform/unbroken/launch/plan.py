@@ -39,9 +39,10 @@ from unbroken.recipes.setup import Setup
 from unbroken.run.citation import cited_steps
 from unbroken.run.damage import CONFIG_MEND, examine_logs, has_stale_log_copy
 from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
-from unbroken.run.record import RunRecord, code_path, read_config
+from unbroken.run.record import RunRecord, read_config
 from unbroken.run.revision import settle
 from unbroken.run.run import RunReader
+from unbroken.run.stored_code import damage_to_code, script_in
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
@@ -161,15 +162,12 @@ def plan_resume(
     folder: Folder,
     given: Mapping[str, Any],
     flags: ResumeFlags,
-    recipe: RecipeReference | None = None,
+    recipe: RecipeReference,
 ) -> Plan:
     require_durable(folder)
     with using_storage(folder):
         settle(folder)
-    run = RunReader(folder, recipe)
-    record = run.record
-    recipe, from_copy = run.find_recipe()
-    recipe = dataclasses.replace(recipe, loaded=recipe.load())
+    record = RunReader(folder).record
     edited = _with_edits(folder, record, recipe.load().Options)
     signature, warnings = flags.signature(given), []
     given, entry = split_given(given, edited, flags)
@@ -187,8 +185,6 @@ def plan_resume(
     is_planned = any(step > plan.saved_step for step, _ in plan.config.stages)
     if flags != ResumeFlags() and (is_planned or not is_idle):
         plan = dataclasses.replace(plan, last_change=signature)
-    if from_copy:
-        warnings.append(f"{recipe.target} is gone, so the run's own copy is used: {record.code}.")
     return dataclasses.replace(plan, warnings=(*warnings, *plan.warnings))
 
 
@@ -232,14 +228,10 @@ def _plan_existing_run(
         warnings += check_new_length(recipe.load())
     if record.is_rebuilt:
         warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
-    if record.code and record.code != code_path(recipe):
-        warnings.append(
-            f"{recipe.target} differs from the code that trained the run so far ({record.code}). "
-            "The bits stay the same only if the edit leaves training as it was."
-        )
     changes = changes_between(record.settings, config)
     mends = record.is_rebuilt or not record.settings.keys() <= in_config.keys()
     with using_storage(folder):
+        mends = mends or bool(damage_to_code(folder, record.code))
         changes += _unrecorded_changes(run, newest, record, config) if newest else []
         # A finished run starts no worker, so its logs are examined here.
         if newest and is_last(newest, config) and not (mends or changes or point.rolls_back):
@@ -301,7 +293,7 @@ def _fork_advice(
     """A command that trains a new run with `config`. `step` is that of the newest checkpoint."""
     target = recipe.target
     if recipe.kind == "file" and record.code and not Path(target).exists():
-        target = folder.show(record.code)
+        target = folder.show(script_in(record.code, recipe.code))
     by_kind = {"name": target, "object": "RECIPE"}  # a class without a file has no name to type
     words = ["unbroken", "train", by_kind.get(recipe.kind, f"{target}:{recipe.class_name}")]
     words += [f"{c.key}={show_value(c.new)}" for c in changes_between(record.settings, config)]

@@ -16,6 +16,7 @@ from unbroken.run.ownership import read_owner
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import Stall, read_stall
+from unbroken.run.stored_code import steps_with_new_code
 from unbroken.settings.changes import Change
 from unbroken.settings.config import PREFIX
 from unbroken.storage.folder import Folder, read_errors_as_input
@@ -180,7 +181,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         folder=folder,
         recipe=record.recipe["target" if record.recipe["kind"] == "name" else "class_name"],
         settings=record.settings,
-        changes=_changes_in_words(record),
+        changes=_changes_in_words(record, attempts),
         lineage=lineage and {key: lineage.get(key) for key in ("source", "layout", "step")},
         state=state,
         reason=reason or None,
@@ -196,14 +197,16 @@ def run_status(folder: Folder) -> RunStatus | None:
     )
 
 
-def _changes_in_words(record: RunRecord) -> dict[int, str]:
+def _changes_in_words(record: RunRecord, attempts: list[Attempt]) -> dict[int, str]:
     is_taken = record.options is None or "changes" in record.options
     key = PREFIX + "changes" if is_taken else "changes"
     values, words = dict(record.settings), {}
     for step, entry in (record.settings.get(key) or {}).items():
         words[int(step)] = ", ".join(str(Change(k, values.get(k), new)) for k, new in entry.items())
         values |= entry
-    return words
+    for step in steps_with_new_code(attempts):
+        words[step] = f"{words[step]}, new code" if step in words else "new code"
+    return dict(sorted(words.items()))
 
 
 def _liveness_and_attempts(run: RunReader) -> tuple[bool, list[Attempt]]:

@@ -7,15 +7,15 @@ import json
 import re
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from unbroken.checkpointing.reader import CheckpointReader
 from unbroken.errors import InputError
 from unbroken.migrations import run_records
 from unbroken.run.attempts import attempt_numbers, read_attempt
-from unbroken.run.layout import CODE, CONFIG, RECORD
+from unbroken.run.layout import CONFIG, RECORD
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
+from unbroken.run.stored_code import code_files, code_path
 from unbroken.settings.text import dump_mapping, parse_mapping, read_mapping_in
 from unbroken.storage.folder import Folder
 
@@ -38,7 +38,7 @@ _LINEAGE_COMMENT = b"# lineage: "
 class RunRecord:
     recipe: dict[str, Any]
     settings: dict[str, Any]
-    code: str | None = None  # the copy of a recipe that was given as a file
+    code: str | None = None  # where the run keeps its code
     lineage: dict[str, Any] | None = None  # of a run that was started with --init-from
     options: list[str] | None = None  # which keys of `settings` are the recipe's; None if rebuilt
     # If `resume --change` has added to `changes`: the entries that were given as a setting.
@@ -129,15 +129,6 @@ def _surviving_lineage(folder: Folder, record: bytes | None) -> dict[str, Any] |
     return None
 
 
-def code_path(recipe: RecipeReference) -> str | None:
-    """Where the run keeps its copy of the recipe's file. Each version has a name of its own."""
-    from unbroken.recipes.reference import source_digest
-
-    if recipe.source is None:
-        return None
-    return f"{CODE}/{source_digest(recipe.source)[:8]}-{Path(recipe.target).name}"
-
-
 def record_files(
     recipe: RecipeReference,
     settings: dict[str, Any],
@@ -145,7 +136,7 @@ def record_files(
     **steering: Any,
 ) -> dict[str, bytes]:
     """By name, in the order of writing: what run.json refers to comes before it."""
-    code = code_path(recipe)
+    code = code_path(recipe.code)
     record: dict[str, Any] = {"recipe": recipe.stored(), "code": code, "settings": settings}
     record["options"] = list(recipe.load().Options.model_fields)
     record |= {key: value for key, value in steering.items() if value is not None}
@@ -153,7 +144,7 @@ def record_files(
     if lineage:
         record["lineage"] = lineage
         config += _LINEAGE_COMMENT + json.dumps(lineage).encode() + b"\n"
-    files = {code: recipe.source.encode()} if code and recipe.source else {}
+    files = code_files(recipe.code)
     return files | {RECORD: seal({"format_version": FORMAT_VERSION, **record}), CONFIG: config}
 
 

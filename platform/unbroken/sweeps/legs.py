@@ -18,8 +18,8 @@ from unbroken.monitoring.events import AT_STEP, EventSink, Warned
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.branch import take_steps
 from unbroken.run.ownership import as_owner
-from unbroken.run.record import code_path
 from unbroken.run.run import RunReader
+from unbroken.run.stored_code import is_same_code
 from unbroken.settings.config import resolve
 from unbroken.settings.course import shared_steps
 from unbroken.storage.folder import Folder
@@ -98,4 +98,4 @@ def _begins_alike(plan: Plan, source: RunReader, step: int) -> bool:
     theirs = resolve(recipe_type.Options, stored, harmless)
     read = settings_read_by(recipe_type)
     shared = shared_steps(trial_course(plan.config, read), trial_course(theirs, read))
-    return shared >= step and source.record.code == code_path(plan.recipe)
+    return shared >= step and is_same_code(source.record.code, plan.recipe)

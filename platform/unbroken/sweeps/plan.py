@@ -172,8 +172,10 @@ class SweepPlan:
         return [*self.axes, self.ema_axis] if self.ema_axis else self.axes
 
 
-def plan_sweep(space: Space, overrides: Mapping[str, Any]) -> SweepPlan:
-    recipe = find_recipe(space.recipe)
+def plan_sweep(
+    space: Space, overrides: Mapping[str, Any], recipe: RecipeReference | None = None
+) -> SweepPlan:
+    recipe = recipe or find_recipe(space.recipe, [space.settings, space.space, overrides])
     written, fixed, overrides = (
         with_stored_keys(values, recipe.load().Options)
         for values in (space.space, space.settings, overrides)

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import inspect
 import re
-import sys
 from pathlib import Path
 
 from unbroken import __version__
@@ -17,7 +15,6 @@ from unbroken.launch.plan import Plan, using_storage, with_lineage
 from unbroken.launch.signals import StopFlag
 from unbroken.migrations.defaults import former_defaults_in
 from unbroken.monitoring.events import EventSink, Info, Warned, ignore
-from unbroken.recipes.reference import recipe_names, source_digest
 from unbroken.run import ownership
 from unbroken.run.claims import forget_claims
 from unbroken.run.layout import next_numbered, set_aside
@@ -25,6 +22,7 @@ from unbroken.run.sealed import DamagedRecordError
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.checks import check_plan
+from unbroken.sweeps.choosing_code import recipe_digest, recipe_has_changed
 from unbroken.sweeps.damage import deleted_trials
 from unbroken.sweeps.direction import with_sound_ranking
 from unbroken.sweeps.display import SweepDisplay
@@ -143,30 +141,10 @@ def _with_lineage(plan: SweepPlan, address: str | None, report: EventSink) -> Sw
     return dataclasses.replace(plan, lineage=fork.lineage)
 
 
-def _recipe_digest(plan: SweepPlan) -> str | None:
-    """A digest of the file that defines the recipe."""
-    try:
-        source = plan.recipe.source or inspect.getsource(sys.modules[plan.recipe.load().__module__])
-    except (OSError, TypeError, KeyError):
-        return None
-    return source_digest(source)
-
-
-def _recipe_has_changed(folder: Folder, plan: SweepPlan) -> bool:
-    record = SweepRecord.read(folder)
-    if record is None:
-        return False
-    # A built-in's file changes with each release. Only within one is a change the user's edit.
-    built_ins = [f"train_fns.{name}" for name in recipe_names()]
-    if record.release != __version__ and plan.recipe.load().__module__ in built_ins:
-        return False
-    return record.code != _recipe_digest(plan)
-
-
 def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
     try:
-        if _recipe_has_changed(folder, plan):
-            report(Warned("The recipe's file has changed. Earlier trials keep their scores."))
+        if recipe_has_changed(folder, plan.recipe):
+            report(Warned("The recipe's code has changed. Earlier trials keep their scores."))
     except DamagedRecordError:
         if unreadable := folder.read_if_present(SWEEP_RECORD):
             set_aside(folder, SWEEP_RECORD, [unreadable])
@@ -177,7 +155,7 @@ def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
 def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
     SweepRecord(
         identity=identity(plan),
-        code=_recipe_digest(plan),
+        code=recipe_digest(plan.recipe),
         trainings=plan.trial_count,
         release=__version__,
         first_rung=plan.first_rung or plan.first_rung_for(plan.max_steps),
@@ -195,7 +173,11 @@ def find_unfinished(plan: SweepPlan, name: str) -> Folder | None:
                 read_trials(folder, ignore)
             )
             is_unfinished = left or RESULTS not in folder.list()
-            if is_unfinished and SweepRecord.read(folder) and not _recipe_has_changed(folder, plan):
+            if (
+                is_unfinished
+                and SweepRecord.read(folder)
+                and not recipe_has_changed(folder, plan.recipe)
+            ):
                 return folder
         except DamagedRecordError:
             raise  # its trials fit, but only the user can tell that it is this sweep

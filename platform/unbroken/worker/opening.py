@@ -21,6 +21,7 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import RunReader
+from unbroken.run.stored_code import code_path
 from unbroken.training.provenance import (
     check_checkpoint,
     check_workers,
@@ -67,9 +68,8 @@ class _Opener:
         frozen = frozen_weights(state, run.folder, guard)
         frozen.remove_unfinished()
         resumed = self._restore(checkpoints, frozen, earlier)
-        attempt = _attempt(
-            resumed, group.size, provenances[0], earlier, changes=self.job.change_notes
-        )
+        noted = {"changes": self.job.change_notes, "code": code_path(self.job.recipe.code)}
+        attempt = _attempt(resumed, group.size, provenances[0], earlier, **noted)
         if resumed and (found := corrections_since(resumed, state)):
             note = f"from step {resumed.step + 1} on, {' and '.join(found)}"
             self.report(Info(f"The run's arithmetic changes: {note}."))

@@ -26,7 +26,7 @@ import torch
 
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.launch.on_ray import private
-from unbroken.launch.on_ray.shipping import copy_files, our_packages, py_modules
+from unbroken.launch.on_ray.shipping import our_packages, write_files
 from unbroken.launch.signals import STOP_SIGNALS, StopFlag
 from unbroken.monitoring.events import EventSink, Info
 from unbroken.runtime.imports import import_quickly
@@ -60,10 +60,8 @@ def will_embed(address: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def connect(
-    address: str | None, search_path: str | None, embedded_cpus: int, report: EventSink
-) -> Iterator[None]:
-    """Connect this process to Ray. The user's code in `search_path` is sent to a cluster."""
+def connect(address: str | None, embedded_cpus: int, report: EventSink) -> Iterator[None]:
+    """Connect this process to Ray."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("Ray is not installed. Install ray[train,tune,default], or pass --local.")
     address = cluster_address(address)
@@ -85,8 +83,7 @@ def connect(
         elif "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # a job has its own runtime environment
             stack.enter_context(_session(address, None))
         else:
-            staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            stack.enter_context(_session(address, {"py_modules": py_modules(search_path, staging)}))
+            stack.enter_context(_session(address, {"py_modules": our_packages()}))
         yield
 
 
@@ -193,15 +190,15 @@ def _scratch_parent() -> str:
     return parent if fits and Path(parent).is_dir() else "/tmp"
 
 
-def submit(address: str, arguments: list[str], files: Mapping[Path, Path]) -> int:
-    """Run `unbroken ARGUMENTS...` as a Ray job with copies of `files`. Returns its exit status."""
+def submit(address: str, arguments: list[str], files: Mapping[Path, bytes]) -> int:
+    """Run `unbroken ARGUMENTS...` as a Ray job with these `files`. Returns its exit status."""
     from ray.job_submission import JobStatus, JobSubmissionClient
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     # The client would let RAY_ADDRESS win over the address that it is given.
     with tempfile.TemporaryDirectory() as staging, environment({"RAY_ADDRESS": address}):
-        copy_files(files, Path(staging))
+        write_files(files, Path(staging))
         grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_SECONDS)}
         code = {"py_modules": our_packages(), "working_dir": staging, "env_vars": grace}
         try:

@@ -52,8 +52,7 @@ class RayLauncher:
         self.require_gpus(workers)
         if will_embed(self.options.address):
             _try_the_data(job, config)
-        search_path, threads = job.recipe.search_path, settings.threads
-        with self.connected(workers, threads, search_path, report) as (capacity, resources):
+        with self.connected(workers, settings.threads, report) as (capacity, resources):
             if workers is None:
                 count = int(min(most, capacity.room_at_most(resources)))
                 workers = WorkerRange(count, count)
@@ -80,9 +79,7 @@ class RayLauncher:
                         report(Info(f"A node is being taken away. Step {outcome.step} is saved."))
 
     @contextlib.contextmanager
-    def pool(
-        self, start: StartWorker, report: EventSink, search_path: str | None, threads: int
-    ) -> Iterator[MapTasks]:
+    def pool(self, start: StartWorker, report: EventSink, threads: int) -> Iterator[MapTasks]:
         """By default, as many workers start as the cluster has room for now."""
         try:
             pickled = cloudpickle.dumps(start)
@@ -92,7 +89,7 @@ class RayLauncher:
                 "each worker builds for itself, or local=True."
             ) from None
         self.require_gpus(workers := self.options.workers)
-        with self.connected(workers, threads, search_path, report) as (capacity, resources):
+        with self.connected(workers, threads, report) as (capacity, resources):
             if reason := capacity.why_waiting(1, resources):
                 report(Info(reason))
             count = workers.most if workers else max(capacity.room_now(resources), 1)
@@ -109,13 +106,13 @@ class RayLauncher:
 
     @contextlib.contextmanager
     def connected(
-        self, workers: WorkerRange | None, threads: int, search_path: str | None, report: EventSink
+        self, workers: WorkerRange | None, threads: int, report: EventSink
     ) -> Iterator[tuple[Capacity, Resources]]:
         """A cluster that can hold the workers, and what each gets. Nested calls share one Ray."""
         least, most = workers or (1, 1)
         hardware = self.options.hardware
         cpus = embedded_cpus(most * (hardware.cpus or threads))
-        with connect(self.options.address, search_path, cpus, report):
+        with connect(self.options.address, cpus, report):
             capacity = Capacity.of_cluster()
             resources = capacity.worker_resources(hardware, threads)
             capacity.require(least, resources)
