@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unbroken.settings.config import PREFIX, Config, resolve, unambiguous_setting
 from unbroken.settings.course import Position, course, shared_steps
 from unbroken.settings.schema import Options, Settings, is_declared_free
+from unbroken.settings.secret_options import differ, for_showing
 from unbroken.settings.text import show_value
 
 # The free settings that change no logged value and no preview. Any other is assumed to.
@@ -30,7 +31,8 @@ class Change(NamedTuple):
     new: Any
 
     def __str__(self) -> str:
-        return f"{self.key}: {show_value(self.old)} -> {show_value(self.new)}"
+        old, new = (show_value(for_showing(self.key, value)) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
 
 
 def is_free(key: str, options: Options | None = None, values: Collection[Any] = ()) -> bool:
@@ -54,7 +56,12 @@ def affects_evaluation(key: str) -> bool:
 def changes_between(stored: Mapping[str, Any], config: Config) -> list[Change]:
     """A key that is newer than the `stored` values counts as having had its default."""
     old = resolve(type(config.options), {}, stored).values()
-    return [Change(key, old[key], new) for key, new in config.values().items() if old[key] != new]
+    return _differences(old, config)
+
+
+def _differences(old: Mapping[str, Any], config: Config) -> list[Change]:
+    values = config.values().items()
+    return [Change(key, old[key], new) for key, new in values if differ(old.get(key, new), new)]
 
 
 def steps_unchanged(stored: Mapping[str, Any], config: Config, known: Position) -> float:
@@ -92,9 +99,7 @@ def changes_in_fork(stored: Mapping[str, Any], config: Config) -> list[Change]:
     """What keeps a fork from having its source's bits. The source may be another recipe's run."""
     names = {settings.lr_schedule for settings in config.every_settings()}
     allowed = "max_steps" if names <= {"constant", "inverse_sqrt"} else None
-    values = config.values().items()
-    changes = [Change(key, stored[key], new) for key, new in values if stored.get(key, new) != new]
-    return _refused(changes, config, allowed)
+    return _refused(_differences(stored, config), config, allowed)
 
 
 def _timeline_keys(config: Config) -> list[str]:

@@ -5,7 +5,9 @@ with an option of that name, the option keeps the name, and the setting is writt
 """
 
 import bisect
+import contextlib
 import dataclasses
+import functools
 import operator
 import os
 from collections.abc import Mapping
@@ -15,20 +17,25 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from unbroken.credentials import MASK, hiding
 from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.settings.bounds import check_extent
+from unbroken.settings.plain import Masked, plain, walk
+from unbroken.settings.round_trip import DEFAULT, as_input, stored_form
 from unbroken.settings.schedules import ema_profiles
 from unbroken.settings.schema import (
     EXCLUSIVE_KEYS,
     NAMED_FEATURES,
     Options,
     Settings,
+    default_of,
     is_declared_changeable,
 )
+from unbroken.settings.secret_options import for_showing, secret_keys, with_found_secrets
 from unbroken.settings.text import NumberKey, show_value
-from unbroken.storage.location import portable_path, without_credentials
-from unbroken.wording import did_you_mean, shortened
+from unbroken.storage.location import portable_path
+from unbroken.wording import did_you_mean, listed, shortened
 
 Model = TypeVar("Model", bound=Options)
 
@@ -58,6 +65,8 @@ class Config:
 
     settings: Settings
     options: Options
+    stored_options: Mapping[str, Any]  # which validate to `options`
+    missing_secrets: Mapping[str, str]  # the variables that would give them, each with its option
     stages: tuple[tuple[int, "Config"], ...] = ()  # each with the steps that are done before it
 
     def at(self, step: int) -> "Config":
@@ -73,12 +82,20 @@ class Config:
         return [self.settings, *(stage.settings for _, stage in self.stages)]
 
     def values(self) -> dict[str, Any]:
-        """Every key, with values that JSON and YAML can hold."""
+        """Every key, with values that JSON and YAML can hold. Each secret is `Masked`."""
         keys, settings = setting_keys(type(self.options)), self.settings.model_dump(mode="json")
         if changes := settings["changes"]:
             settings["changes"] = {NumberKey(step): entry for step, entry in changes.items()}
-        options = self.options.model_dump(mode="json")
-        return {keys[name]: value for name, value in settings.items()} | options
+        return {keys[name]: value for name, value in settings.items()} | {**self.stored_options}
+
+    def require_secrets(self) -> None:
+        """Without them, the values can be compared and shown, but no recipe may get them."""
+        if missing := self.missing_secrets:
+            keys = list(dict.fromkeys(missing.values()))
+            raise InputError(
+                f"A run does not store its secrets. Set {listed(missing)} in the environment, or "
+                f"give {listed(f'{key}=VALUE' for key in keys)} again."
+            )
 
 
 def resolve(
@@ -94,13 +111,13 @@ def resolve(
     values = {key: _normalise(key, value) for key, value in overlaid(values, given).items()}
     check_extent(values)
     of_settings = setting_keys(options_type)
-    of_options = {name: name for name in options_type.model_fields}
-    known = [*of_settings.values(), *of_options]
+    known = [*of_settings.values(), *options_type.model_fields]
     for key in values:
         if key not in known:
             raise InputError(f"There is no setting {shortened(key)!r}.{did_you_mean(key, known)}")
     settings = _validate(Settings, of_settings, values)
-    config = Config(settings, _validate(options_type, of_options, values))
+    own = {name: values[name] for name in options_type.model_fields if name in values}
+    config = _with_options(settings, options_type, own)
     return config if settings.changes is None else _with_stages(config, settings.changes)
 
 
@@ -113,10 +130,37 @@ def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
     return values
 
 
+def _with_options(
+    settings: Settings, options_type: type[Options], values: Mapping[str, Any]
+) -> Config:
+    values, missing = with_found_secrets(options_type, values)
+    inputs, keys = as_input(options_type, values), {key: key for key in options_type.model_fields}
+    try:
+        options = _validate(options_type, keys, inputs)
+        stored, options = stored_form(options, inputs, functools.partial(_build, options_type))
+    except InputError:
+        if not missing:
+            raise
+        # A validator may reject a mask. The options are checked once the secrets are there.
+        options, stored = options_type.model_construct(), _unchecked(options_type, values)
+    return Config(settings, options, stored, missing)
+
+
+def _unchecked(options_type: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
+    stored = dict.fromkeys(options_type.model_fields, DEFAULT) | dict(values)
+    for key in stored.keys() - values.keys():
+        with contextlib.suppress(ValueError):
+            stored[key] = plain(default_of(options_type.model_fields[key]))
+    for key in secret_keys(options_type) & values.keys():
+        if values[key] and not any(part == MASK for _, part in walk(values[key])):
+            stored[key] = Masked.of(values[key])
+    return stored
+
+
 def is_changeable(key: str, options_type: type[Options]) -> bool:
     """Whether `changes` may set this stored key."""
     if key in options_type.model_fields:
-        return is_declared_changeable(options_type, key)
+        return is_declared_changeable(options_type, key) and key not in secret_keys(options_type)
     name = key.removeprefix(PREFIX)
     return name in Settings.model_fields and is_declared_changeable(Settings, name)
 
@@ -145,7 +189,7 @@ def _next_stage(first: Config, values: Mapping[str, Any], entry: Mapping[str, An
         if key in values and not is_changeable(key, options_type):
             able = ", ".join(other for other in values if is_changeable(other, options_type))
             how = " An option can if the recipe declares it as unbroken.Changeable[...]."
-            is_option = key in options_type.model_fields
+            is_option = key in options_type.model_fields.keys() - secret_keys(options_type)
             raise InputError(f"{key} cannot change in mid-run. These can: {able}.{how * is_option}")
     stage = resolve(options_type, values, entry)
     old, new = (
@@ -169,11 +213,6 @@ def _normalise(key: str, value: Any) -> Any:
         value = os.fspath(value)
         if value.startswith("~") or os.path.exists(value):  # noqa: PTH110 (never raises)
             value = portable_path(value)
-    if isinstance(value, str) and without_credentials(value) != value:
-        raise InputError(
-            f"{key} holds credentials, and settings are stored with the run. "
-            "Pass them in the environment instead."
-        )
     return value
 
 
@@ -181,25 +220,34 @@ def _validate(model: type[Model], keys: Mapping[str, str], values: Mapping[str, 
     """`keys` gives each field's key in `values`."""
     own = {name: values[key] for name, key in keys.items() if key in values}
     try:
-        checked = model.model_validate(own)
+        checked = _build(model, own)
     except ValidationError as error:
-        raise InputError(_describe(error, keys, values)) from None
+        raise InputError(_describe(error, keys, values, secret_keys(model))) from None
     for name, value in own.items():
         if isinstance(value, bool) and not isinstance(getattr(checked, name), bool):
             given = f"{keys[name]}={show_value(value)}"
             raise InputError(f"{given}: expected a number. null turns it off.")
+    return checked
+
+
+def _build(model: type[Model], values: dict[str, Any]) -> Model:
+    checked = model.model_validate(values, by_name=True)  # a field's key is never its alias
     paths = {
         key: Path(portable_path(str(value))) for key, value in checked if isinstance(value, Path)
     }
     return checked.model_copy(update=paths)
 
 
-def _describe(error: ValidationError, keys: Mapping[str, str], values: Mapping[str, Any]) -> str:
+def _describe(
+    error: ValidationError, keys: Mapping[str, str], values: Mapping[str, Any], secret: set[str]
+) -> str:
     problems = error.errors(include_url=False, include_context=False, include_input=False)
     place = problems[0]["loc"]
     # A value-or-list setting fails in both forms. The deepest error is about the form typed.
     problem = max((p for p in problems if p["loc"][:1] == place[:1]), key=lambda p: len(p["loc"]))
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    texts = (x for key in secret for _, x in walk(values.get(key)) if isinstance(x, str))
+    reason = hiding(texts, reason)  # a recipe's validator may quote its input
     if not place:
         return f"Conflicting settings: {reason}."
     key = keys.get(str(place[0]), str(place[0]))
@@ -213,11 +261,12 @@ def _describe(error: ValidationError, keys: Mapping[str, str], values: Mapping[s
         reason = "the list is too short"
     elif problem["type"] in ("string_type", "path_type"):
         reason = "it should be text; put it in quotes"
-    value = values[key]
+    value = MASK if key in secret else for_showing(key, values[key])
     shown = repr(value)
     # YAML is slow to write, and most of a long value is cut off anyway.
     if len(shown) < _LONGEST_AS_YAML and isinstance(value, str | int | float | list | None):
-        shown = show_value(value)
+        with contextlib.suppress(ValueError):
+            shown = show_value(value if isinstance(value, float) else plain(value))
     return f"{key}={shortened(shown)}: {reason[0].lower()}{shortened(reason[1:], 500)}."
 
 

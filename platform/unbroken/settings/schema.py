@@ -14,6 +14,7 @@ from pydantic import (
 )
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
+from pydantic.fields import FieldInfo
 
 NAMED_FEATURES = ("pixels", "dinov2")
 
@@ -39,6 +40,11 @@ class Options(BaseModel):
         validate_default=True,
         protected_namespaces=(),
     )
+
+
+def default_of(field: FieldInfo) -> Any:
+    """None if there is none. Raises ValueError if it is made from other fields."""
+    return None if field.is_required() else field.get_default(call_default_factory=True)
 
 
 def is_declared_free(owner: type[Options], key: str) -> bool:

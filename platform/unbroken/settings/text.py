@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from unbroken.credentials import redacted
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.settings import limits
 from unbroken.settings.yaml_extent import check_yaml
@@ -21,7 +22,8 @@ _SCALARS = {
     "null": r"null|Null|NULL|None|~|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": rf"[-+]?(?=.*[.eE])({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?",
+    "float": rf"[-+]?(?=.*[.eE])({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?"
+    r"|[-+]?\.inf|\.nan",
     "merge": r"<<",
 }
 _RESOLVERS: dict[str | None, list[tuple[str, re.Pattern[str]]]] = {
@@ -61,7 +63,15 @@ class _Dumper(yaml.SafeDumper):
     yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | _RESOLVERS
 
 
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    """Only double quotes have escapes, and so keep line breaks and odd spaces as they are."""
+    style = None if text.isprintable() else '"'
+    return dumper.represent_scalar("tag:yaml.org,2002:str", str(text), style)
+
+
 _Dumper.add_representer(NumberKey, lambda dumper, key: dumper.represent_int(int(key)))
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_multi_representer(str, _represent_text)
 
 
 def _parse(document: bytes | str, origin: str) -> Any:
@@ -105,13 +115,15 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = (part.strip() for part in argument.partition("="))
         if not (key and equals):
-            raise InputError(f"Expected KEY=VALUE, as in lr=1e-3, but got {shortened(argument)!r}.")
+            found = shortened(redacted(argument))
+            raise InputError(f"Expected KEY=VALUE, as in lr=1e-3, but got {found!r}.")
         if not text:
             raise InputError(f"{key}= has no value. Write {key}=null to turn it off.")
         is_yaml = text[0] in "[{'\"" or any(form.match(text) for _, form in _RESOLVERS[None][:-1])
         is_yaml &= not (key == "data" and text[0] in "[{")  # a pattern, as in {train,val}-*.tar
         # Other text is taken as it is, since a path may hold ": " or " #".
-        values[key] = _parse(text, shortened(argument, 60)) if is_yaml else text
+        # An error names only the key, since the value may be a secret.
+        values[key] = _parse(text, f"The value of {shortened(key, 60)}") if is_yaml else text
     return values
 
 
@@ -126,15 +138,13 @@ def dump_mapping(values: Mapping[str, Any]) -> bytes:
 
 def show_value(value: Any) -> str:
     """One line that reads back as `value`."""
-    style = '"' if isinstance(value, str) and not value.isprintable() else None
     plain = str(value) if isinstance(value, Path) else value
     text = yaml.dump(
         [plain],
         Dumper=_Dumper,
         default_flow_style=True,
-        default_style=style,
         allow_unicode=True,
         sort_keys=False,
         width=2**31,
     )
-    return text.strip()[1:-1]
+    return text.strip()[1:-1].replace("\xa0", r"\_")  # which `parse_mapping` may take for a space
