@@ -39,7 +39,7 @@ _NAMED = re.compile(
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]*?[A-Za-z0-9]{20}[\w+/=.-]*")
 # What people put under such a name that is no credential: a stand-in, a variable or a file.
 _HARMLESS = re.compile(
-    r"|none|null|empty|true|false|auto|default|anon(?:ymous)?|\*+|<.*>|\[.*\]|\$\{?\w+\}?"
+    r"|none|null|empty|true|false|auto|default|anon(?:ymous)?|\*+|<.*>|\[.*\]|\(.*\)|\$\{?\w+\}?"
     r"|(?:~|\.\.?|/[\w.-]{1,16})/[\w./-]*|[\w./-]*\.(?:json|pem|txt|yaml)",
     re.IGNORECASE,
 )
@@ -83,4 +83,4 @@ def hiding(secrets: Iterable[str], text: str) -> str:
 def redacted(text: str) -> str:
     """For text that is not ours, such as a library's error, before it is shown or stored."""
     text = _ISSUED.sub(MASK, hiding(_known, text))
-    return re.sub(r"://\S+", lambda uri: without_credentials(uri[0]), text)
+    return re.sub(r"\w{0,5}://\S+", lambda uri: without_credentials(uri[0]), text)

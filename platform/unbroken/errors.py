@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from unbroken.credentials import redacted
+
 
 class UnbrokenError(Exception):
     """A failure that needs no traceback. Commands print it and exit 1."""
@@ -83,10 +85,10 @@ def newer_format(file: str, version: int, known: int) -> NewerFormatError:
 def explain(error: BaseException) -> str:
     """Our own errors as their message; any other as a traceback that starts in the user's code."""
     if isinstance(error, UnbrokenError):
-        return str(error)
+        return redacted(str(error))
     report = traceback.TracebackException.from_exception(error)
     package = str(Path(__file__).parent)
     ours = [i for i, frame in enumerate(report.stack) if frame.filename.startswith(package)]
     if ours and (ours[-1] + 1 < len(report.stack) or isinstance(error, SyntaxError)):
         del report.stack[: ours[-1] + 1]
-    return "".join(report.format()).rstrip()
+    return redacted("".join(report.format()).rstrip())

@@ -68,7 +68,7 @@ def test_which_keys_are_free():
         ({"ema_rate": 0.9, "ema_halflife_kimg": 1}, "not both"),
         ({"microbatches": 65}, "more than batch_size=64"),
         ({"data": 2024}, "quotes"),
-        ({"data": "s3://key:se/cret@bucket/x"}, "credentials"),
+        ({"lr": "s3://key:se/cret@bucket/x"}, "a valid number"),
     ],
     ids=str,
 )

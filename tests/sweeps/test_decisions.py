@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import json
 import math
 import random
 
@@ -34,7 +33,7 @@ def simulate(space, folder, slots, kill_every=math.inf):
         manager, running, ended = TrialManager(plan, folder, store, StopFlag(), ignore), [], 0
         while ended < kill_every:
             while len(running) < slots and (leg := manager.next_leg()):
-                settings, trial = json.loads(leg.settings), store[leg.number]
+                settings, trial = leg.settings, store[leg.number]
                 step = leg.rung or settings["max_steps"]
                 born = max(map(int, settings.get("changes") or [0]))
                 seconds = step - max(trial.step, born)
@@ -44,7 +43,7 @@ def simulate(space, folder, slots, kill_every=math.inf):
                 assert (manager.is_done(), manager.trials_left) == (True, 0)
                 return store.trials(), busy / slots / clock
             clock, number, seconds, step, leg = heapq.heappop(running)
-            settings = json.loads(leg.settings)
+            settings = leg.settings
             metrics = {"val_loss_ema": loss(settings, step)}
             status = "diverged" if settings["lr"] < 0.04 else "at rung" if leg.rung else "finished"
             manager.on_update(number, {"status": status, "step": step, "metrics": metrics})

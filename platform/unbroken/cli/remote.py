@@ -6,14 +6,18 @@ from typing import Any
 
 import typer
 
+from unbroken.credentials import is_credential
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, parse_init
 from unbroken.launch.on_ray.connection import cluster_address, submit
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.code import SCRIPT, Code, code_of_script
 from unbroken.recipes.reference import RecipeReference, find_recipe
-from unbroken.settings.text import parse_assignments, read_mapping
-from unbroken.storage.location import is_uri, local_path, without_credentials
+from unbroken.settings.config import Config, unambiguous_setting
+from unbroken.settings.plain import Masked, walk
+from unbroken.settings.secret_options import credentials_in, refuse_credentials, revealed
+from unbroken.settings.text import parse_assignments, read_mapping, show_value
+from unbroken.storage.location import is_uri, local_path
 
 
 def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
@@ -33,7 +37,10 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     if command in ("train", "check"):
         from_file = read_mapping(flags["config"]) if flags["config"] else {}
         recipe = find_recipe(flags.pop("recipe"), [from_file, given])
-        plan_train(recipe, from_file | given, None, None)
+        unrecorded = _secrets(plan_train(recipe, from_file | given, None, None).config)
+        if unrecorded.keys() & from_file.keys():  # so the file must not be uploaded
+            rest = {key: value for key, value in from_file.items() if key not in given}
+            unrecorded, flags["config"] = rest | unrecorded, None
         init_flags = (flags[field.name] for field in dataclasses.fields(InitOptions))
         if command == "train" and parse_init(*init_flags):
             _check_location(flags["init_from"], "--init-from")
@@ -45,21 +52,44 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         space = read_space(flags["space"], {"recipe": flags["recipe"]})
         if space.init_from:
             _check_location(space.init_from, "init_from")
-        flags["recipe"] = upload.recipe(plan_sweep(space, given).recipe)
+        plan = plan_sweep(space, given)
+        config = plan.config(plan.trainings[0])
+        refuse_credentials(config.values() | {axis.key: axis.values for axis in plan.axes}, {})
+        unrecorded = _secrets(config)
+        for key in unrecorded.keys() & space.settings.keys() if not space.folder else ():
+            raise InputError(
+                f"{flags['space']} has the secret {key}, and a job's files are stored on the "
+                f"cluster. Take it out, and give {key}=VALUE with the command."
+            )
+        flags["recipe"] = upload.recipe(plan.recipe)
         subject = upload.file(path := flags.pop("space"))
         if space.folder:
             upload.code(code_of_script(Path(local_path(path))), Path(subject).parent)
     else:
         subject = flags.pop("run_dir")
+        # The recipe is not at hand, so any of its options may be a secret.
+        unrecorded = {
+            key: value
+            for key, value in given.items()
+            if not unambiguous_setting(key) or credentials_in(key, value)
+        }
 
-    words = [command, subject, *assignments]
+    public = (each for each in assignments if each.partition("=")[0].strip() not in unrecorded)
+    words = [command, subject, *public]
     for name, value in flags.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(flag)
         elif value is not None and value is not False:
             words.append(f"{flag}={value}")
-    raise typer.Exit(submit(address, words, upload.files))
+    hidden = [f"{key}={show_value(value)}" for key, value in unrecorded.items()]
+    raise typer.Exit(submit(address, words, upload.files, hidden))
+
+
+def _secrets(config: Config) -> dict[str, Any]:
+    """The options that have one, also from this machine's environment."""
+    values = config.values().items()
+    return {k: revealed(v) for k, v in values if any(isinstance(x, Masked) for _, x in walk(v))}
 
 
 class _Upload:
@@ -99,5 +129,5 @@ def _check_location(location: str | None, what: str) -> None:
             f"On a cluster, {what} must be an absolute path that every node shares, "
             "or s3://... or gs://..."
         )
-    if without_credentials(location) != location:
+    if is_credential("", location):
         raise InputError("A job's command is public. Give the cluster its credentials another way.")

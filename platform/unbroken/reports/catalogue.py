@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from unbroken.credentials import MASK
 from unbroken.settings.config import setting_keys, with_stored_keys
 from unbroken.settings.schema import (
     EXCLUSIVE_KEYS,
@@ -15,6 +16,7 @@ from unbroken.settings.schema import (
     is_declared_changeable,
     is_declared_free,
 )
+from unbroken.settings.secret_options import secret_keys
 from unbroken.settings.text import show_value
 from unbroken.sweeps.formatting import print_table
 from unbroken.sweeps.space import built_in_spaces
@@ -31,14 +33,16 @@ class SettingRow(NamedTuple):
 
 def settings_of(owner: type[Options], defaults: Mapping[str, Any] = {}) -> list[SettingRow]:
     """`defaults` are a recipe's, and override the defaults that the fields declare."""
-    settings = []
+    settings, secret = [], secret_keys(owner)
     for key, field in owner.model_fields.items():
         if key in defaults:
-            default = _show(defaults[key])
+            default = _show(MASK if defaults[key] and key in secret else defaults[key])
         elif field.is_required():
             default = None
         elif field.default_factory_takes_validated_data:
             default = "(computed)"
+        elif key in secret and (field.default or field.default_factory):
+            default = _show(MASK)
         else:
             default = _show(field.get_default(call_default_factory=True))
         meaning = " ".join((field.description or "").split())

@@ -30,6 +30,7 @@ from unbroken.reports.sweep_status import SweepStatus
 from unbroken.run.layout import write_output
 from unbroken.run.log_reader import LogReader
 from unbroken.run.run import RunReader
+from unbroken.settings.secret_options import for_showing
 from unbroken.settings.text import show_value
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder
@@ -189,7 +190,7 @@ def _compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> 
         resumes = [step for step in resumes if step not in run.changes]
         plotted.append(PlottedRun(name, history, resumes, run.changes, weights.get(name, "ema")))
 
-    every = [run.settings for run in runs.values()]
+    every = [{k: for_showing(k, v) for k, v in run.settings.items()} for run in runs.values()]
     keys = dict.fromkeys(key for own in every for key in own)
     rows = {key: [show_value(own[key]) if key in own else "" for own in every] for key in keys}
     return Comparison(

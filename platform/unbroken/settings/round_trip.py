@@ -103,7 +103,9 @@ def _has_arrived(
         return is_same(stored[name], inputs.get(name, DEFAULT))
     # `Sequence[int]` and `str | Path` say that either type will do.
     types = types_in(type(options).model_fields[name].annotation)
-    return are_alike and Any not in types and (Sequence in types or (Path in types and str in types))
+    return (
+        are_alike and Any not in types and (Sequence in types or (Path in types and str in types))
+    )
 
 
 def _refusal(name: str) -> InputError:

@@ -123,7 +123,7 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
         is_yaml &= not (key == "data" and text[0] in "[{")  # a pattern, as in {train,val}-*.tar
         # Other text is taken as it is, since a path may hold ": " or " #".
         # An error names only the key, since the value may be a secret.
-        values[key] = _parse(text, f"The value of {shortened(key, 60)}") if is_yaml else text
+        values[key] = _parse(text, f"{shortened(key, 60)}=...") if is_yaml else text
     return values
 
 

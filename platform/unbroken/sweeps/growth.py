@@ -4,6 +4,7 @@ A sweep may gain values on a list, samples, replicates and steps. Its stored tri
 numbers, their scores and the decisions that were made about them.
 """
 
+import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
@@ -14,11 +15,13 @@ from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
 from unbroken.monitoring.events import ignore
 from unbroken.run.layout import require_durable, require_vacant
+from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.settings.changes import Change, is_free
 from unbroken.settings.course import extension_step, shared_steps
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
+from unbroken.settings.secret_options import differ, refuse_credentials
 from unbroken.settings.text import parse_mapping
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.plan import SweepPlan
@@ -30,6 +33,7 @@ from unbroken.sweeps.records import (
     Values,
     identify,
     read_trials,
+    trial_path,
 )
 from unbroken.sweeps.recovery import match_trials, values_of_runs
 from unbroken.sweeps.tree import settings_read_by, trial_course
@@ -87,6 +91,21 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     return _with_stored_numbers(folder, plan, _newly_swept(stored, plan))
 
 
+def refuse_new_credentials(folder: Folder | None, plan: SweepPlan) -> None:
+    """Those that a sweep of an earlier release has stored may stay."""
+    stored: dict[str, Any] = {}
+    with contextlib.suppress(InputError):
+        if folder and (record := SweepRecord.read(folder)):
+            stored = record.identity
+            stored = stored | RunReader(folder.child(trial_path(1))).record.settings
+    values = plan.config(plan.trainings[0]).values()
+    for axis in plan.axes:
+        values[axis.key] = (
+            None if stored.get(f"space.{axis.key}") == axis.describe() else axis.values
+        )
+    refuse_credentials(values, stored)
+
+
 def grow_trials(folder: Folder, plan: SweepPlan, store: TrialStore) -> None:
     """Bring the stored trials up to the plan. This comes before its record, and can be repeated."""
     try:
@@ -117,7 +136,11 @@ def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Chan
         if f"settings.{key}" in now and f"space.{key}" not in stored
     }
     old = defaults | dict(stored)
-    return [Change(key, value, now.get(key)) for key, value in old.items() if now.get(key) != value]
+    return [
+        Change(key, value, now.get(key))
+        for key, value in old.items()
+        if differ(value, now.get(key))
+    ]
 
 
 def _is_growth(change: Change, stored: Mapping[str, Any], plan: SweepPlan) -> bool:

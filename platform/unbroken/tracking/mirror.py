@@ -18,6 +18,7 @@ from unbroken.run.log_format import Row, parse_row, plotted
 from unbroken.run.log_reader import LogReader
 from unbroken.run.run import RunReader
 from unbroken.settings.config import PREFIX
+from unbroken.settings.secret_options import for_showing
 from unbroken.storage import open_parent
 from unbroken.storage.folder import Folder
 from unbroken.tracking.tracker import Identity, Step, TrackerRun, open_tracker_run
@@ -48,7 +49,7 @@ class Mirror:
         assert self.copy
         if len(attempts) != known:
             self._timing: Timing | None = None
-            self.copy.set_settings(record.settings)
+            self.copy.set_settings({k: for_showing(k, v) for k, v in record.settings.items()})
         ready = self._whole_steps(self._last)
         while batch := list(itertools.islice(ready, _STEPS_IN_A_BATCH)):
             with tempfile.TemporaryDirectory() as scratch:

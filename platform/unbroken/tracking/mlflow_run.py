@@ -8,9 +8,9 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
+from unbroken.credentials import without_credentials
 from unbroken.run.layout import SAMPLES
 from unbroken.settings.text import show_value
-from unbroken.storage.location import without_credentials
 from unbroken.tracking.tracker import Identity, Step
 from unbroken.wording import shortened
 

@@ -13,8 +13,8 @@ import threading
 import time
 from typing import TextIO
 
+from unbroken.credentials import redacted
 from unbroken.storage import open_folder
-from unbroken.storage.location import without_credentials
 from unbroken.tracking.mirror import Mirror
 from unbroken.wording import printable, shortened
 
@@ -26,7 +26,7 @@ Order = tuple[str, bool] | None  # a run's location and whether it trains, or No
 
 def cause_of(error: Exception) -> str:
     """A client's message may quote a URI with a password."""
-    return printable(shortened(without_credentials(f"{type(error).__name__}: {error}"), 300))
+    return printable(shortened(redacted(f"{type(error).__name__}: {error}"), 300))
 
 
 class Sender:

@@ -22,7 +22,7 @@ from pathlib import Path
 import xxhash
 
 from unbroken.datasets.cache.entries import Found, find
-from unbroken.datasets.cache.folder import BLOCKS, VARIABLE, cache_root, using_cache
+from unbroken.datasets.cache.folder import BLOCKS, VARIABLE, own_folder, using_cache
 from unbroken.errors import InputError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import UNFINISHED
@@ -48,7 +48,7 @@ def _cache_of(process: int, folder: str | None, limit: str | None) -> "BlockCach
         most = math.nan
     if most is not None and not 0 < most < math.inf:
         raise InputError(f"{LIMIT_VARIABLE}={limit}: it should be gigabytes, such as 50 or 0.5.")
-    return BlockCache(cache_root() / BLOCKS, most)
+    return BlockCache(own_folder(BLOCKS), most)
 
 
 class BlockCache:
@@ -177,6 +177,7 @@ class BlockCache:
     def _locked(self, name: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self._errors(), contextlib.suppress(FileNotFoundError):  # it is being deleted
+                self._folder.path.mkdir(0o700, parents=True, exist_ok=True)  # if it was deleted
                 stack.enter_context(self._folder.lock(name, math.inf))
             yield
 

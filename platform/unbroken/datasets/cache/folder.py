@@ -1,6 +1,7 @@
 """Where the cache is, and how the processes of a node take turns to fill it."""
 
 import contextlib
+import errno
 import math
 import os
 import sys
@@ -21,6 +22,20 @@ _SILENT_WAIT = 5.0  # seconds
 def cache_root() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "unbroken")
     return Path(local_path(os.environ.get(VARIABLE) or str(usual)))
+
+
+def own_folder(name: str) -> Path:
+    """One of SUBFOLDERS, closed to other users, who may not be allowed to read the data itself."""
+    path = cache_root() / name
+    with using_cache():
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        if (found := path.stat()).st_mode & 0o077:  # as an earlier release left it
+            try:
+                path.chmod(0o700)
+            except OSError as error:  # some file systems are read-only, or have no modes
+                if error.errno == errno.EPERM and found.st_uid != os.getuid():
+                    raise PermissionError(f"{name} belongs to another user") from None
+    return path
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from unbroken.datasets.cache.entries import CacheDamage, MappedEntry, Record, entry_parts
-from unbroken.datasets.cache.folder import KEPT, LOCK, VARIABLE, alone_in, cache_root
+from unbroken.datasets.cache.folder import KEPT, LOCK, VARIABLE, alone_in, own_folder
 from unbroken.errors import UnbrokenError
 from unbroken.storage.disk import DiskFolder
 from unbroken.storage.folder import Sink
@@ -31,7 +31,7 @@ def read_kept(
     `subject` and `version` are hashes. `make` gets a folder for temporary files. `work` says what
     it does, as in "decode PATH".
     """
-    folder = DiskFolder(cache_root() / KEPT / subject)
+    folder = DiskFolder(own_folder(KEPT) / subject)
     file = folder.path / f"{version}.bin"
 
     def write(sink: Sink) -> None:

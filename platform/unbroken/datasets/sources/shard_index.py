@@ -20,7 +20,7 @@ from typing import IO, NamedTuple, TypeVar
 import numpy as np
 import pyarrow
 
-from unbroken.datasets.cache.folder import INDEXES, alone_in, cache_root, using_cache
+from unbroken.datasets.cache.folder import INDEXES, alone_in, own_folder, using_cache
 from unbroken.datasets.order.arrangement import digest
 from unbroken.datasets.sources.formats.detection import shard_format
 from unbroken.datasets.sources.formats.shard_format import Description
@@ -53,7 +53,7 @@ class IndexedShard(NamedTuple):
 class Index:
     def __init__(self, shards: Folder, block_bytes: int) -> None:
         self._shards, self._block_bytes = shards, block_bytes
-        self._node = DiskFolder(cache_root() / INDEXES / digest(shards.uri("")))
+        self._node = DiskFolder(own_folder(INDEXES) / digest(shards.uri("")))
         self._shared: Folder = shards.child(BESIDE_THE_SHARDS)
         self._may_share = True
         self._name = f"{_FORMAT}-{block_bytes}.zip"

@@ -18,14 +18,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from unbroken.credentials import MASK, redacted
 from unbroken.errors import InputError, UnbrokenError
-from unbroken.launch.on_ray import private
+from unbroken.launch.on_ray import parcel, private
 from unbroken.launch.on_ray.shipping import our_packages, write_files
 from unbroken.launch.signals import STOP_SIGNALS, StopFlag
 from unbroken.monitoring.events import EventSink, Info
@@ -94,7 +95,10 @@ def _session(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]
     _require_listener(address)
     on_sigterm, excepthook = signal.getsignal(signal.SIGTERM), sys.excepthook
     try:
-        ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
+        with private.with_entrypoint(_command_without_values()):
+            ray.init(
+                address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR
+            )
     except (ConnectionError, ValueError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
     finally:  # ray.init replaces the exception hook and the SIGTERM handler
@@ -106,6 +110,12 @@ def _session(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]
             yield
     finally:
         ray.shutdown()
+
+
+def _command_without_values() -> str:
+    """Ray lists and logs the command of each driver, in which any KEY=VALUE may be a secret."""
+    words = (word.partition("=") for word in sys.orig_argv)
+    return redacted(" ".join(key + (equals and f"={MASK}") for key, equals, _ in words))
 
 
 def _require_listener(address: str) -> None:
@@ -186,16 +196,22 @@ def _embedded_ray(cpus: int) -> Iterator[Callable[[], str]]:
 
 def _scratch_parent() -> str:
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    fits = len(os.fsencode(parent)) + len("/ray-12345678") <= _MAX_SCRATCH_PATH
+    fits = len(os.fsencode(parent)) + len("/ray-12345678/r") <= _MAX_SCRATCH_PATH
     return parent if fits and Path(parent).is_dir() else "/tmp"
 
 
-def submit(address: str, arguments: list[str], files: Mapping[Path, bytes]) -> int:
-    """Run `unbroken ARGUMENTS...` as a Ray job with these `files`. Returns its exit status."""
+def submit(
+    address: str, arguments: list[str], files: Mapping[Path, bytes], unrecorded: Sequence[str] = ()
+) -> int:
+    """Run `unbroken ARGUMENTS...` as a Ray job with these `files`. Returns its exit status.
+
+    `unrecorded` are more arguments, of the form KEY=VALUE, which Ray must not write down.
+    """
     from ray.job_submission import JobStatus, JobSubmissionClient
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+    handover = contextlib.ExitStack()  # left open if contact is lost, as the job may yet start
     # The client would let RAY_ADDRESS win over the address that it is given.
     with tempfile.TemporaryDirectory() as staging, environment({"RAY_ADDRESS": address}):
         write_files(files, Path(staging))
@@ -203,9 +219,11 @@ def submit(address: str, arguments: list[str], files: Mapping[Path, bytes]) -> i
         code = {"py_modules": our_packages(), "working_dir": staging, "env_vars": grace}
         try:
             client = JobSubmissionClient(address)
-            entrypoint = shlex.join(["exec", "python", "-m", "unbroken", *arguments])
+            variables = handover.enter_context(parcel.sending(client, unrecorded))
+            entrypoint = shlex.join([*variables, "exec", "python", "-m", "unbroken", *arguments])
             job = client.submit_job(entrypoint=entrypoint, runtime_env=code)
         except (OSError, RuntimeError) as error:
+            handover.close()
             raise InputError(f"Cannot submit a job to {address}: {error}") from None
     print(f"Submitted as the Ray job {job}. It keeps running without this machine.", flush=True)
 
@@ -226,6 +244,7 @@ def submit(address: str, arguments: list[str], files: Mapping[Path, bytes]) -> i
             if info.status.is_terminal():
                 break
             time.sleep(_POLL_SECONDS)
+    handover.close()
     if info.status == JobStatus.STOPPED:
         stop = stop_flag()
         return 128 + (stop.signal if stop and stop.signal else signal.SIGTERM)

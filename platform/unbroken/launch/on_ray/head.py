@@ -48,7 +48,8 @@ def main(cpus: int, gpus: int, scratch: str) -> None:
             include_dashboard=False,
             object_store_memory=256 * 2**20,  # only small messages go through it
             log_to_driver=False,
-            **private.temp_folder_option(scratch),
+            # Ray opens its folder to all users, so that lies inside one which is ours alone.
+            **private.temp_folder_option(f"{scratch}/r"),
         )
         print(context.address_info["gcs_address"], file=to_driver)  # type: ignore[attr-defined]
     watcher.join()

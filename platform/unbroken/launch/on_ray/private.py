@@ -102,6 +102,30 @@ def as_loopback_client() -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
+def with_entrypoint(command: str) -> contextlib.AbstractContextManager[None]:
+    """Have `ray.init` record this in place of the process's command line."""
+    from ray._private import utils
+
+    return _replaced(utils, "get_entrypoint_name", lambda: command)
+
+
+def put_package(client: Any, name: str, content: bytes) -> None:
+    """Upload through a JobSubmissionClient. Its public methods would go through a file."""
+    response = client._do_request("PUT", f"/api/packages/gcs/{name}", data=content)
+    if response.status_code != 200:
+        client._raise_error(response)
+
+
+def take_package(address: str, name: str) -> bytes | None:
+    """Read an upload and delete it, without joining the cluster as a driver."""
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    store, key = GcsClient(address=address), f"gcs://{name}".encode()
+    content = store.internal_kv_get(key)
+    store.internal_kv_del(key, False)
+    return content
+
+
 def without_death_notices() -> contextlib.AbstractContextManager[None]:
     """Silence the paragraph that Ray prints for each dead process, despite `log_to_driver`."""
     from ray._private import worker

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from unbroken.credentials import redacted
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.activity import ActivityClock, Reading
 from unbroken.monitoring.events import Event, Info, Outcome, Started, Stepped, Stop
@@ -194,6 +195,7 @@ class _Echo(io.TextIOBase):
         self._line = ""
 
     def write(self, text: str) -> int:
+        text = redacted(text)  # Ray keeps a worker's output in files
         if os.getpid() == self._pid:  # a forked loader worker has no relay client
             *lines, self._line = (self._line + text).split("\n")
             self._line = self._line.rpartition("\r")[2]
