@@ -12,7 +12,7 @@ spec:
   entrypoint: >-
     python -m unbroken train edm --workers 2:8 --gpus-per-worker 1 --max-failures -1
     --run-dir s3://BUCKET/runs/edm
-  runtimeEnvYAML: |
+  runtimeEnvYAML: |  # Ray lists this and the command, so put secrets in the head's `env`
     env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "120"}
   backoffLimit: 3  # each retry is the same command, so it resumes
   shutdownAfterJobFinishes: true
@@ -21,7 +21,7 @@ spec:
     enableInTreeAutoscaling: true
     authOptions: {mode: token}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:
         spec:
           serviceAccountName: unbroken
