@@ -125,7 +125,7 @@ def test_under_torchrun_the_other_ranks_get_rank_0s_secret():
 
 
 def work_on_a_private_ray():
-    with connect(None, None, 3, print):
+    with connect(None, 3, print):
         unbroken.train("gated.py", GIVEN, run_dir="run", workers=2)
         assert noted() == [[TOKEN, KEY]] * 2
         space = {"recipe": "gated.py", "space": {"blurts": [False, True]}, "concurrency": 1}
