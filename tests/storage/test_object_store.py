@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.processes import Process, command, reached, train_on_gloo, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
+from unbroken.credentials import without_credentials
 from unbroken.storage import object_store, open_folder
-from unbroken.storage.location import without_credentials
 
 
 def test_a_run_in_a_bucket_equals_one_on_disk(bucket, unbroken_bits):

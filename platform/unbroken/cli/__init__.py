@@ -49,7 +49,7 @@ def main() -> None:
     try:
         app(prog_name="unbroken")
     except UnbrokenError as error:
-        text = str(error)
+        text = explain(error)
         print(text if text.startswith("Traceback") else f"Error: {text}", file=sys.stderr)
         sys.exit(error.exit_status)
     except Exception as error:  # noqa: BLE001 (from the user's code; shown without our frames)

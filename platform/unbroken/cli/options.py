@@ -24,9 +24,10 @@ def key_values(meaning: str) -> Any:
 
 
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
+    from unbroken.launch.on_ray import parcel
     from unbroken.settings.text import parse_assignments
 
-    return parse_assignments(assignments or [])
+    return parse_assignments([*(assignments or []), *parcel.received()])
 
 
 def display() -> EventSink:

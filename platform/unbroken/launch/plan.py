@@ -47,6 +47,7 @@ from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
 from unbroken.settings.schema import Options
+from unbroken.settings.secret_options import refuse_credentials, split_secrets
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
 from unbroken.training.state import State
@@ -73,6 +74,7 @@ class Plan:
     is_first_start: bool = True  # of a new run, or repeats one that was killed before it saved
 
     def __post_init__(self) -> None:
+        self.config.require_secrets()
         check_counts(self.config.settings, self.record.settings if self.record else {})
         refuse_change_from_zero(self.recipe.load(), self.config)
 
@@ -88,7 +90,11 @@ def using_storage(place: object) -> contextlib.AbstractContextManager[None]:
 
 
 def plan_train(
-    recipe: RecipeReference, given: Mapping[str, Any], folder: Folder | None, workers: int | None
+    recipe: RecipeReference,
+    given: Mapping[str, Any],
+    folder: Folder | None,
+    workers: int | None,
+    is_trial: bool = False,
 ) -> Plan:
     recipe_type = recipe.load()
     given = with_stored_keys(given, recipe_type.Options)
@@ -101,6 +107,8 @@ def plan_train(
         record = folder and RunReader(folder).read_record(recipe)
         if folder and not record:
             require_vacant(folder)
+    if not is_trial:  # a sweep asks for all its trials, and knows what it has stored
+        refuse_credentials(config.values(), record.settings if record else {})
     if "microbatches" not in given and (record or "microbatches" not in recipe_type.defaults):
         # The default is one per worker for a new run, and the stored count for an existing one.
         for_new_run = min(workers or 1, config.settings.batch_size)
@@ -169,6 +177,9 @@ def plan_resume(
         settle(folder)
     record = RunReader(folder).record
     edited = _with_edits(folder, record, recipe.load().Options)
+    secret, given = split_secrets(given, recipe.load().Options)  # no part of a --change
+    edited = resolve(recipe.load().Options, edited.values(), secret)
+    refuse_credentials(given, record.settings)
     signature, warnings = flags.signature(given), []
     given, entry = split_given(given, edited, flags)
     if signature and signature == record.last_change:
@@ -176,6 +187,7 @@ def plan_resume(
         entry, flags = {}, ResumeFlags(change=True)
         warnings.append("This --change was the run's last one already, so it is not made again.")
     config = resolve(recipe.load().Options, edited.values(), given)
+    refuse_credentials(config.values(), record.settings)
     check_preview_prompts(recipe.load(), config.settings)
     plan = _plan_existing_run(folder, record, recipe, config, flags, entry)
     is_idle = not (plan.differences or plan.roll_back_to is not None)

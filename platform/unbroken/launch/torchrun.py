@@ -6,6 +6,7 @@ messages through torchrun's store: the job, and then how the command ended.
 
 import contextlib
 import itertools
+import json
 import os
 import pickle
 import time
@@ -18,6 +19,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from unbroken.credentials import MASK
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.launch.local import LocalLauncher
 from unbroken.launch.options import COLLECTIVE_TIMEOUT_SECONDS, LaunchOptions
@@ -76,6 +78,7 @@ class TorchrunLauncher(LocalLauncher):
             if work := pickle.loads(self._meeting.get("job")):
                 function, job = work
                 with self._process_group() as device:
+                    job = _with_secrets(job, device)
                     function(job, Worker(self.rank, self.size, device, report, stop_flag))
             ending = pickle.loads(self._meeting.get("ending"))
         if isinstance(ending, BaseException):
@@ -96,9 +99,11 @@ class TorchrunLauncher(LocalLauncher):
                 f"The run has microbatches={most}, so it cannot use torchrun's {self.size} "
                 f"processes. Start at most {most}. {how_to_grow(job, config, self.size)}"
             )
-        work = function, replace(job, recipe=job.recipe.portable())
+        values = json.loads(json.dumps(job.values))  # which leaves the masks of its secrets
+        work = function, replace(job, recipe=job.recipe.portable(), values=values)
         self._meeting.set("job", cloudpickle.dumps(work))
         with self._process_group() as device:
+            job = _with_secrets(job, device)
             worker = Worker(0, self.size, device, report, stop_flag)
             restarts = 0  # torchrun does the restarting
             return run_watched(function, job, worker, stop_flag, settings.hang_timeout, restarts)
@@ -117,6 +122,14 @@ class TorchrunLauncher(LocalLauncher):
         )
         yield device
         dist.destroy_process_group()  # not after an error, when it could wait for a lost process
+
+
+def _with_secrets(job: Job, device: torch.device) -> Job:
+    """Rank 0's. They avoid the store, which anyone who reaches its port can read."""
+    values = [job.values]
+    if MASK in json.dumps(job.values):
+        dist.broadcast_object_list(values, src=0, device=device)
+    return replace(job, values=values[0])
 
 
 def _meet(store: dist.Store, rank: int, size: int, run_dir: str) -> dist.Store | None:

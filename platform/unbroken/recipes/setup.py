@@ -196,6 +196,7 @@ def _for_recipes(settings: Settings) -> Settings:
 
 def instantiate(recipe_type: type[Recipe], config: Config, device: torch.device) -> Recipe:
     """Sets the attributes first, so that `__init__` can read them and needs no arguments."""
+    config.require_secrets()
     recipe = recipe_type.__new__(recipe_type)
     settings = _for_recipes(config.settings)
     recipe.settings, recipe.options = settings, config.options

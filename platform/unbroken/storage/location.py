@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
+from unbroken.credentials import without_credentials
+
 LocationLike = str | os.PathLike[str]
 
 _URI = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-# Up to the last "@", because secret keys hold slashes that people forget to escape.
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/@:]*:(?!\d+/)\S*@")
-_SECRET_PARAMETER = re.compile(r"(?<=[?&])\w*(?:secret|token|key|signature)\w*=[^&\s]*&?", re.I)
 _PATTERN = re.compile(r"[*?]|\[.+\]|\{.+\}")
 _JOB_UPLOAD = re.compile(r".*/runtime_resources/working_dir_files/[^/]+/?")
 
@@ -95,9 +94,3 @@ def portable_path(text: str) -> str:
     """Absolute, except inside a Ray job's upload: that folder moves from job to job."""
     path = local_path(text)
     return (_JOB_UPLOAD.sub("", path) or ".") if in_job_upload(path) else path
-
-
-def without_credentials(text: str) -> str:
-    if "://" not in text:
-        return text
-    return _SECRET_PARAMETER.sub("", _USER_AND_PASSWORD.sub("", text))

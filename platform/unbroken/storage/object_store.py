@@ -12,6 +12,7 @@ from typing import IO, Any, TypeVar
 import pyarrow
 import pyarrow.fs
 
+from unbroken.credentials import is_credential
 from unbroken.errors import InputError
 from unbroken.storage.folder import Content, Entry, Folder, Log, Stamp
 from unbroken.storage.location import Location
@@ -59,6 +60,11 @@ def _connect(location: Location) -> tuple[pyarrow.fs.FileSystem, str]:
     scheme = address.partition("://")[0]
     if scheme not in SCHEMES:
         raise InputError(f"{scheme}:// is not supported. Give a path, s3://... or gs://...")
+    if is_credential("", f"{scheme}://?{query}"):
+        raise InputError(
+            f"{location.without_query()} is given with credentials after its `?`. Leave them out, "
+            "and pass them in the environment, where the cloud's own tools look for them."
+        )
     # S3 then sends a small file in one request, not three. GCS would retry for 15 minutes.
     extra = "allow_delayed_open=true" if scheme == "s3" else "retry_limit_seconds=15"
     if extra.partition("=")[0] not in query:

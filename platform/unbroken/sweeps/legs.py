@@ -4,7 +4,6 @@ Resuming is exact, so neither the branching nor the stop at a rung changes a bit
 """
 
 import dataclasses
-import json
 from typing import Any
 
 from unbroken.checkpointing.metrics import known_mode
@@ -42,7 +41,7 @@ def train_leg(
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
 
     def make_plan() -> Plan:
-        plan = plan_train(recipe, json.loads(leg.settings), run.folder, None)
+        plan = plan_train(recipe, leg.settings, run.folder, None, is_trial=True)
         return dataclasses.replace(
             plan,
             lineage=plan.lineage or lineage,

@@ -18,6 +18,7 @@ from unbroken.settings import limits
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Options
+from unbroken.settings.secret_options import secret_keys
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.draws import draw_trainings, ema_values, paired_axes
 from unbroken.sweeps.ranking import SEED, metrics_of
@@ -65,7 +66,7 @@ class SweepPlan:
 
     def resolve(self, values: Values) -> Config:
         given = self.kept_defaults | self.fixed | values
-        return plan_train(self.recipe, given, None, self.space.workers).config
+        return plan_train(self.recipe, given, None, self.space.workers, is_trial=True).config
 
     def canonical(self, values: Values) -> Values:
         """The values as a run stores them, so that 1e3 and 1000 count as one training."""
@@ -192,6 +193,8 @@ def plan_sweep(
         else:
             written.pop(key, None)
             fixed[key] = value
+    for key in written.keys() & secret_keys(recipe.load().Options):
+        raise InputError(f"{key} holds a secret, so it cannot be swept. Give {key}=VALUE.")
     if not space.space:
         raise InputError("`space:` is empty, so there is nothing to sweep.")
     if not any(key in written for key in EMA_SETTINGS):

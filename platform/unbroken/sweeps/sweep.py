@@ -27,7 +27,7 @@ from unbroken.sweeps.damage import deleted_trials
 from unbroken.sweeps.direction import with_sound_ranking
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.driver import run_trials
-from unbroken.sweeps.growth import grow_trials, identity, match_stored
+from unbroken.sweeps.growth import grow_trials, identity, match_stored, refuse_new_credentials
 from unbroken.sweeps.listing import print_plan, print_trials
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.records import (
@@ -53,6 +53,7 @@ def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
     check_plan(plan, can_load_data=will_embed(None))
     with using_storage(folder):
         plan = match_stored(folder, plan) if folder and holds_a_sweep(folder) else plan
+        refuse_new_credentials(folder, plan)
         plan = with_sound_ranking(plan, folder)
     plan = _with_lineage(plan, None, display)
     print_plan(plan, display)
@@ -72,6 +73,7 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
         with using_storage(folder or "./runs"):
             folder = folder or find_unfinished(plan, name)
             plan = with_sound_ranking(match_stored(folder, plan) if folder else plan, folder)
+            refuse_new_credentials(folder, plan)
             plan = _with_lineage(plan, address, SweepDisplay(plan))
             folder = folder or next_numbered(name)
             launch = stack.enter_context(own_until_stopped(folder, stop_flag))

@@ -1,6 +1,5 @@
 """The state of a running sweep: which trial trains next, how far, and from whose checkpoint."""
 
-import json
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import Stop
 from unbroken.run.run import RunReader
+from unbroken.settings.secret_options import secret_keys
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.pbt import PopulationSearch
 from unbroken.sweeps.plan import SweepPlan
@@ -27,7 +27,7 @@ class Leg:
     """A trial's training up to its next rung, or to its end."""
 
     number: int
-    settings: str  # JSON
+    settings: dict[str, Any]
     rung: int | None
     kept_steps: tuple[int, ...]  # where other trials may branch off
     source: tuple[int, int] | None  # a trial, and the step of its checkpoint that this takes over
@@ -177,7 +177,8 @@ class TrialManager:
             self.plan.trial_settings(trial.values),
             self.plan.config(trial.values).values(),
         )
-        settings = json.dumps({key: resolved[key] for key in (*given, "microbatches")})
+        secret = secret_keys(self.plan.recipe.load().Options)  # the environment may have given one
+        settings = {key: resolved[key] for key in (*given, "microbatches", *sorted(secret))}
         steps = tuple(sorted(step for step in kept if self.plan.first_step < step < length))
         self._newest_at_start[number] = max(self._checkpoints(number), default=0)
         self._running[number] = Leg(number, settings, rung, steps, source, self.plan.space.metric)

@@ -9,12 +9,13 @@ from typing import Any, Self
 import xxhash
 
 from unbroken.checkpointing.weight_sets import check_weights_name
+from unbroken.credentials import is_credential
 from unbroken.errors import DamageError, InputError
 from unbroken.interop.opening import check_step, open_source
 from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import Source
 from unbroken.monitoring.events import EventSink, ignore
-from unbroken.storage.location import Location, LocationLike, without_credentials
+from unbroken.storage.location import Location, LocationLike
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def parse_init(
         return None
     if not (text := os.fspath(source)):
         raise InputError("--init-from is empty. Give a run, or a checkpoint's file or folder.")
-    if without_credentials(text) != text:
+    if is_credential("", text):
         raise InputError(
             "--init-from holds credentials, and is stored with the run. "
             "Pass them in the environment instead."
