@@ -14,6 +14,7 @@ import shutil
 import signal
 import sys
 import threading
+import urllib.parse
 from pathlib import Path
 
 from tests.support.buckets import Bucket
@@ -103,13 +104,17 @@ def snapshots_on_disk(run):
 def restored_on_disk(snapshots, run):
     """Makes `run` each snapshot in turn, and yields the snapshot's number."""
     for number, snapshot in _announced(snapshots):
-        shutil.rmtree(run, ignore_errors=True)
-        for name, data in snapshot.items():
-            if name.endswith("/"):
-                Path(run, name).mkdir(parents=True, exist_ok=True)
-            else:
-                Path(run, name).write_bytes(data)
+        _restore_on_disk(snapshot, run)
         yield number
+
+
+def _restore_on_disk(snapshot, run):
+    shutil.rmtree(run, ignore_errors=True)
+    for name, data in snapshot.items():
+        if name.endswith("/"):
+            Path(run, name).mkdir(parents=True, exist_ok=True)
+        else:
+            Path(run, name).write_bytes(data)
 
 
 def snapshots_in_bucket(bucket, work):
@@ -159,6 +164,71 @@ def cut_off_at(bucket, fatal, is_counted=lambda path: True):
 
     bucket.judge = judge
     return struck
+
+
+class _Rewindable:
+    """Storage that can be put back to what a kill would have left."""
+
+    _countdown, _left = 0, None
+
+    def left_by_kill(self, fatal, work):
+        """What there was before the `fatal`-th operation of `work()`. None if it has fewer."""
+        self._countdown, self._left = fatal, None
+        try:
+            work()
+        finally:
+            self._countdown = 0
+        return self._left
+
+    def _is_fatal(self):
+        self._countdown -= 1
+        return self._countdown == 0
+
+
+class RewindableDisk(_Rewindable):
+    """It watches for the rest of this process."""
+
+    def __init__(self, root):
+        self._root, one_at_a_time = Path(root).resolve(), threading.RLock()
+
+        def before_operation(_written):
+            with one_at_a_time:
+                if self._is_fatal():
+                    self._left = self.contents()
+
+        _before_each_operation(before_operation)
+
+    def uri(self, name):
+        return str(self._root / name)
+
+    def contents(self):
+        return _read_when_still(self._root)
+
+    def restore(self, snapshot):
+        _restore_on_disk(snapshot, self._root)
+
+
+class RewindableS3(_Rewindable):
+    def __init__(self, bucket):
+        self._bucket, ask_server, one_at_a_time = bucket, bucket.ask_server, threading.RLock()
+        self.uri, self.contents = lambda name: bucket.uri(name, proxied=True), bucket.objects
+
+        def ask(method, *request):
+            with one_at_a_time:
+                if method not in ("GET", "HEAD") and self._is_fatal():
+                    self._left = self.contents()
+                return ask_server(method, *request)
+
+        bucket.ask_server = ask
+
+    def restore(self, snapshot):
+        """Without heartbeats, whose silence the next command would have to wait out."""
+        now, bucket = self.contents(), self._bucket
+        for name in now.keys() - snapshot.keys():
+            bucket.ask_server("DELETE", f"/{bucket.name}/{urllib.parse.quote(name)}")
+        for name, data in snapshot.items() - now.items():
+            if not name.endswith(".heartbeat"):
+                bucket.put(name, data)
 
 
 def _first_half(data):

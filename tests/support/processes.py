@@ -18,7 +18,7 @@ from tests.support import durability
 from unbroken import cli
 from unbroken.determinism.numerics import local_device
 from unbroken.launch.display import Display
-from unbroken.launch.execution import record_plan
+from unbroken.launch.execution import record_plan, revision_of
 from unbroken.launch.plan import plan_train
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import ignore
@@ -158,13 +158,16 @@ def work(job):
 
 
 @contextlib.contextmanager
-def start_job(plan, stop_at=None):
+def start_job(plan, stop_at=None, tries_out=False):
     """What a driver does before it starts workers."""
     with own(plan.folder) as launch:
         values = plan.config.values()
         lineage, recipe = plan.lineage, plan.recipe.portable()
-        record_plan(plan, plan.folder, launch, ignore)
-        yield Job(plan.folder.location, launch, recipe, values, stop_at, lineage=lineage)
+        revision = revision_of(plan, plan.folder) if tries_out else None
+        if not revision:
+            record_plan(plan, plan.folder, launch, ignore)
+        place = plan.folder.location
+        yield Job(place, launch, recipe, values, stop_at, lineage=lineage, revision=revision)
 
 
 @contextlib.contextmanager
