@@ -52,6 +52,7 @@ format: install
 soak: install
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.soak_faults
+	$(BIN)/python -m benchmarks.soak_histories
 
 quality: install
 	$(BIN)/python -m benchmarks.quality
