@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import warnings
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.recipes.losses import count_targets
 from unbroken.recipes.meta_init import initialized
+from unbroken.recipes.noting import NotingSettings, Reads
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.settings.config import Config
@@ -38,7 +38,10 @@ class Setup:
         self.config = config  # the values that the run starts with, and all their changes
         self.settings = config.settings  # those that hold now: for the latest step to begin
         self.device = device
-        self.recipe = instantiate(recipe_type, config, device)
+        self.reads = Reads()
+        self.recipe = instantiate(recipe_type, config, device, self.reads)
+        own, given = self.recipe.settings, NotingSettings.of(self.settings, self.reads)
+        self.has_replaced_settings = isinstance(own, Settings) and vars(own) != vars(given)
         self.counts_targets = overrides(recipe_type, "count_targets")
         self._data: Data | None = None
         if data_summary is not None and _summarises_its_data(recipe_type):
@@ -92,8 +95,6 @@ class Setup:
         for buffer in model.buffers():
             if buffer.layout == torch.strided and 0 in buffer.stride():
                 buffer.data = buffer.contiguous()  # nothing can be loaded into an expanded tensor
-        if not model.training:  # as after `from_pretrained`; otherwise sub-modules keep their mode
-            model.train()
         return model
 
     @functools.cached_property
@@ -117,7 +118,8 @@ class Setup:
         if (stage := self.config.at(step)).settings is self.settings:
             return False
         self.settings = stage.settings
-        self.recipe.settings, self.recipe.options = _for_recipes(stage.settings), stage.options
+        self.recipe.settings = NotingSettings.of(stage.settings, self.reads)
+        self.recipe.options = stage.options
         return True
 
     def restore_recipe(self, step: int, state: dict[str, Any]) -> None:
@@ -189,22 +191,16 @@ def _is_method(value: Any) -> bool:
     return hasattr(value, "__get__") and not inspect.isgetsetdescriptor(value)
 
 
-def _for_recipes(settings: Settings) -> Settings:
-    """Without the plans for later steps, so that editing those cannot alter earlier ones."""
-    return settings.model_copy(update={"changes": None, "skip_steps": None})
-
-
-def instantiate(recipe_type: type[Recipe], config: Config, device: torch.device) -> Recipe:
+def instantiate(
+    recipe_type: type[Recipe], config: Config, device: torch.device, reads: Reads | None = None
+) -> Recipe:
     """Sets the attributes first, so that `__init__` can read them and needs no arguments."""
     config.require_secrets()
     recipe = recipe_type.__new__(recipe_type)
-    settings = _for_recipes(config.settings)
-    recipe.settings, recipe.options = settings, config.options
+    recipe.settings = NotingSettings.of(config.settings, reads or Reads())
+    recipe.options = config.options
     recipe.device, recipe.step = device, 0
     seed_generators(config.settings.seed, "init")
-    with rules_in_force(settings.data_rules):  # it may load the data
+    with rules_in_force(config.settings.data_rules):  # it may load the data
         recipe_type.__init__(recipe)
-    if isinstance(recipe.settings, Settings) and recipe.settings != settings:
-        advice = "The run does not use them. Put them in the class's `defaults`."
-        warnings.warn(f"{recipe_type.__name__} replaced its settings. {advice}", stacklevel=1)
     return recipe

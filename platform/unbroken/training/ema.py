@@ -17,12 +17,18 @@ class Ema:
 
     def __init__(self, model: nn.Module, profile: EmaProfile, layout: Layout) -> None:
         self.profile = profile
-        self._model = model
+        self._model, self._layout = model, layout
+        self._of_weight: dict[nn.Parameter, torch.Tensor] = {}
+        self.cover_trainable()
+
+    def cover_trainable(self) -> None:
+        """The average of a weight that has been frozen so far begins at its present value."""
         # Averages are at least fp32. In 16 bits, (1 - β) times a small difference rounds to 0.
-        self._of_weight = {
-            w: layout.own(w).detach().to(torch.promote_types(w.dtype, torch.float32), copy=True)
-            for w in model.parameters()
-            if w.requires_grad
+        own = self._layout.own
+        self._of_weight |= {
+            w: own(w).detach().to(torch.promote_types(w.dtype, torch.float32), copy=True)
+            for w in self._model.parameters()
+            if w.requires_grad and w not in self._of_weight
         }
         self._weights = [w for w, average in self._of_weight.items() if average.numel()]
         self._averages = [self._of_weight[weight] for weight in self._weights]

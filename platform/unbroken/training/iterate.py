@@ -12,21 +12,25 @@ from torch import Tensor, nn
 
 from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import names_of, plain_state_dict
+from unbroken.training.master_weights import MasterWeights
 from unbroken.training.optimizers import weights_of
 
 
 class Iterate:
-    def __init__(self, model: nn.Module, optimizers: Iterable[Any]) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, optimizers: Iterable[Any], master: MasterWeights) -> None:
+        self._model, self._master = model, master
         self._optimizers = [each for each in optimizers if _has_modes(each)]
-        held = dict.fromkeys(weights_of(self._optimizers))
-        self._weights = [weight for weight in held if weight.requires_grad]
+        self.cover_trainable()
         for optimizer in self._optimizers:
             with _state_kept(optimizer):
                 optimizer.train()
 
     def __bool__(self) -> bool:
         return bool(self._optimizers)
+
+    def cover_trainable(self) -> None:
+        held = dict.fromkeys(weights_of(self._optimizers))
+        self._weights = [weight for weight in held if weight.requires_grad]
 
     def eval_weights_in_place(self) -> contextlib.AbstractContextManager[None]:
         return self._in_eval_mode() if self else contextlib.nullcontext()
@@ -57,8 +61,8 @@ class Iterate:
             undo.callback(torch_private.foreach_copy_, [w.detach() for w in self._weights], iterate)
             for optimizer in self._optimizers:
                 undo.enter_context(_state_kept(optimizer))
-                optimizer.eval()
-                undo.callback(optimizer.train)
+                self._master.switch_mode(optimizer, optimizer.eval)
+                undo.callback(self._master.switch_mode, optimizer, optimizer.train)
             yield
 
 

@@ -13,17 +13,19 @@ class LossScaler(torch.amp.GradScaler):
 
     def __init__(self, model: nn.Module, device: torch.device, enabled: bool) -> None:
         super().__init__(device.type, enabled=enabled)
-        if enabled and any(
-            w.requires_grad and w.dtype == torch.float16 for w in model.parameters()
-        ):
-            raise InputError(
-                "precision=fp16 cannot train weights that are stored in fp16. Call .float() on the "
-                "trainable ones in build_model(). Frozen ones may stay as they are."
-            )
+        self.require_scalable(model)
         # `unscale_` takes an optimizer, and the recipe's own may omit some parameters.
         self._all_weights = torch.optim.Optimizer(model.parameters(), {})
         self._one = torch.ones((), device=device)
         self._is_unscaled = False
+
+    def require_scalable(self, model: nn.Module) -> None:
+        trainable = (weight for weight in model.parameters() if weight.requires_grad)
+        if self.is_enabled() and any(weight.dtype == torch.float16 for weight in trainable):
+            raise InputError(
+                "precision=fp16 cannot train weights that are stored in fp16. Call .float() on the "
+                "trainable ones in build_model(). Frozen ones may stay as they are."
+            )
 
     def unscale(self) -> None:
         if not self.is_enabled():

@@ -80,7 +80,7 @@ class _Trial:
         self._optimizer = optimizer = _copied(original, held, self._weights, setup, layout)
         model = nn.ParameterList(self._weights)
         master = MasterWeights(model, [optimizer], Layout())
-        Iterate(model, [optimizer])  # puts one that has modes into training
+        Iterate(model, [optimizer], master)  # puts one that has modes into training
         step = layout.stepping(optimizer, step_function(optimizer))
         for number in range(_STEPS):
             for n, weight in enumerate(self._weights):
@@ -126,5 +126,6 @@ def _copied(
                 memo[id(tensor)] = tensor.new_full(dummy.shape, 0.5)
     memo[id(optimizer)] = twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
-        vars(twin)[name] = {} if name.endswith("_hooks") else copy.deepcopy(value, memo)
+        if name != "step":  # a scheduler's wrapper, which would step the original
+            vars(twin)[name] = {} if name.endswith("_hooks") else copy.deepcopy(value, memo)
     return twin

@@ -1,16 +1,20 @@
 """A run's optimizers: naming them, refusing those that cannot work, and making them step."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from unbroken.checkpointing.state_dicts import names_of
 from unbroken.errors import InputError
 from unbroken.recipes.phase import optimizers_of
 from unbroken.recipes.setup import Setup
+from unbroken.recipes.unused import OF_THE_OPTIMIZER
+from unbroken.settings.schema import Settings
+from unbroken.wording import listed
 
 # The keys of a parameter group that are no business of the optimizer's own.
 NOT_SETTINGS = frozenset({"lr", "params", "param_names"})
@@ -25,7 +29,7 @@ def build_optimizers(setup: Setup) -> dict[str, Optimizer]:
             what = f"The phase {name} needs" if name else "build_optimizer() must return"
             raise InputError(
                 f"{what} an optimizer, or a list of them. A scheduler has no place there: "
-                "use lr_schedule, or the recipe's lr_factor()."
+                "return it from build_scheduler(self, optimizer)."
             )
         held = [set(map(id, weights_of([each]))) for each in together]
         if sum(map(len, held)) > len(set().union(*held)):
@@ -51,6 +55,24 @@ def _require_no_closure(optimizer: Optimizer) -> None:
         )
 
 
+def hold_too(setup: Setup, optimizers: Collection[Optimizer], unfrozen: list[nn.Parameter]) -> None:
+    """Weights that no optimizer holds join the group that has all others, if there is one."""
+    held = set(weights_of(optimizers))
+    if not (new := [weight for weight in unfrozen if weight not in held]):
+        return
+    names = names_of(setup.model, new)
+    group, *others = (group for optimizer in optimizers for group in optimizer.param_groups)
+    # Another library's optimizer may keep a list of its own.
+    if others or "" not in setup.phases or not all(map(is_from_torch, optimizers)):
+        raise InputError(
+            f"The recipe unfreezes {listed(names)}, which no optimizer holds. Give them to one "
+            "when you build it. It leaves them alone while they are frozen."
+        )
+    group["params"] += new
+    if "param_names" in group:
+        group["param_names"] += names
+
+
 def weights_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return [weight for group in groups for weight in group["params"]]
@@ -65,6 +87,20 @@ def step_function(optimizer: Optimizer) -> Callable[[], Any]:
         optimizer.step()
 
     return step_on_sparse_rows if isinstance(optimizer, torch.optim.SparseAdam) else optimizer.step
+
+
+def settings_held(optimizers: Iterable[Optimizer], settings: Settings) -> list[str]:
+    """The settings whose values all groups were built with, whether the recipe read them or not."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return [
+        name
+        for name in OF_THE_OPTIMIZER
+        if all(_plain(group.get(name, 0)) == _plain(getattr(settings, name)) for group in groups)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
 class RunningValues:
@@ -95,7 +131,7 @@ def is_from_torch(optimizer: Optimizer) -> bool:
 
 def _group_values(optimizer: Optimizer) -> set[tuple[int, str, str]]:
     return {
-        (index, key, repr(value.tolist() if isinstance(value, torch.Tensor) else value))
+        (index, key, repr(_plain(value)))
         for index, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
         if key not in NOT_SETTINGS

@@ -7,10 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from unbroken.checkpointing.state_dicts import names_of
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
-from unbroken.monitoring.events import EventSink, Warned
 from unbroken.parallel.gradients import GradientSum, InPlaceGradients
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.layout import Watch
@@ -20,7 +18,6 @@ from unbroken.recipes.recipe import overrides
 from unbroken.training.fused_adamw import FusedAdamWStep
 from unbroken.training.optimizers import step_function, weights_of
 from unbroken.training.state import State
-from unbroken.wording import listed
 
 Gradients = GradientSum | InPlaceGradients | RowSums
 
@@ -31,12 +28,13 @@ class TrainingPhase:
         name: str,
         phase: Phase,
         state: State,
+        weights: list[nn.Parameter],
         gradients: Gradients,
         others: list[nn.Parameter],
     ) -> None:
         """`others` are the trainable parameters that this phase leaves alone."""
         self.name, self.key, self.loss, self.gradients = name, seed_key(name), phase.loss, gradients
-        self._phase, self._state, self._others = phase, state, others
+        self.weights, self._phase, self._state, self._others = weights, phase, state, others
         self._has_own_optimizer = bool(name) or overrides(state.setup.recipe, "build_optimizer")
         is_general = self._has_own_optimizer or state.layout.rows
         make_step = step_function if is_general else FusedAdamWStep
@@ -82,7 +80,12 @@ class TrainingPhase:
                 state.master.update(optimizer, step)
 
 
-def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list[TrainingPhase]:
+def training_phases(state: State, group: WorkerGroup) -> list[TrainingPhase]:
+    with state.modes.all_trainable():
+        return _training_phases(state, group)
+
+
+def _training_phases(state: State, group: WorkerGroup) -> list[TrainingPhase]:
     trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
     has_buckets = bool(state.setup.data.train.arrangement.key_names)  # which split some batches
     most = max(settings.microbatches for settings in state.setup.config.every_settings())
@@ -100,9 +103,5 @@ def training_phases(state: State, group: WorkerGroup, report: EventSink) -> list
                 InPlaceGradients(own) if is_alone else GradientSum(own, group)
             )
         others = [weight for weight in trainable if id(weight) not in held]
-        phases.append(TrainingPhase(name, phase, state, sums[key], others))
-    trained = set().union(*sums)
-    if idle := [weight for weight in trainable if id(weight) not in trained]:
-        names = listed(names_of(state.model, idle))
-        report(Warned(f"No phase trains {names}. If that is meant, call requires_grad_(False)."))
+        phases.append(TrainingPhase(name, phase, state, own, sums[key], others))
     return phases

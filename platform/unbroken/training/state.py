@@ -4,20 +4,32 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
+from unbroken.checkpointing.manifest import Details
 from unbroken.checkpointing.metrics import Plateau
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
 from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
+from unbroken.errors import InputError
 from unbroken.migrations.corrections import with_added_parts
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.modes import lay_out
+from unbroken.recipes.reads import settings_read
 from unbroken.recipes.setup import Setup
 from unbroken.training.ema import Ema
 from unbroken.training.iterate import Iterate
 from unbroken.training.loss_scaler import LossScaler
-from unbroken.training.master_weights import MasterWeights, is_16_bit
+from unbroken.training.master_weights import MasterWeights
+from unbroken.training.modes import Modes
 from unbroken.training.optimizer_trial import require_shardable
-from unbroken.training.optimizers import RunningValues, build_optimizers, weights_of
+from unbroken.training.optimizers import (
+    RunningValues,
+    build_optimizers,
+    hold_too,
+    settings_held,
+    weights_of,
+)
 from unbroken.training.progress import Progress, StepResult
 from unbroken.training.schedule import Schedule
 from unbroken.training.split_state import SplitState
@@ -39,8 +51,10 @@ class State(Mapping[str, Any]):
         for optimizer in self.optimizers.values():
             require_shardable(optimizer, setup, layout)
             layout.cut_state(optimizer)
+        self.modes = Modes(self.model, weights_of(self.optimizers.values()))
+        self._settings_held = settings_held(self.optimizers.values(), setup.settings)
         self.master = MasterWeights(self.model, self.optimizers.values(), layout)
-        self.iterate = Iterate(self.model, self.optimizers.values())
+        self.iterate = Iterate(self.model, self.optimizers.values(), self.master)
         profiles = named_emas(setup.settings)
         self.emas = {name: Ema(self.model, profile, layout) for name, profile in profiles.items()}
         self._split = SplitState(
@@ -52,14 +66,18 @@ class State(Mapping[str, Any]):
         self.is_midway = False  # from a step's first write until its end, it cannot be saved
         self.is_mutated_by_forward = False  # as far as any pass has shown
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
-        self.schedule = Schedule(setup, self.optimizers.values(), self.progress)
+        self.schedule = Schedule(setup, self.optimizers, self.progress)
         self._running_values = RunningValues(self.optimizers, self.schedule.keys)
         self._recipe_state = _RecipeState(setup, self.progress)
-        self._parts = {
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return {
             "model": self.model,
             **{weights_part(name): ema for name, ema in self.emas.items()},
             **self.optimizers,
             **{name: part for name, part in self._optional_parts().items() if part},
+            **({"modes": self.modes} if self.modes else {}),
             "sched": self.schedule,
             "scaler": self.scaler,
             "progress": self.progress,
@@ -87,6 +105,23 @@ class State(Mapping[str, Any]):
         else:
             self.progress.note_norms(phases)
         self.setup.recipe.step = self.step
+        self.schedule.after_step(self.step)
+
+    def train_too(self, unfrozen: list[nn.Parameter]) -> None:
+        """Take in weights that were built frozen. They are not sharded, but updated by all."""
+        if not unfrozen:
+            return
+        if self.layout.splits_weights:
+            raise InputError(
+                f"sharding=model cannot train {listed(names_of(self.model, unfrozen))}, which "
+                "build_model() froze. Leave them trainable there, and freeze them in "
+                "before_step() until their time comes."
+            )
+        hold_too(self.setup, self.optimizers.values(), unfrozen)
+        with self.modes.all_trainable():
+            self.scaler.require_scalable(self.model)
+            for part in (self.master, self.iterate, *self.emas.values()):
+                part.cover_trainable()
 
     def state_dict(self) -> dict[str, Any]:
         """Each part's state dict. These hold the live tensors, apart from eval weights."""
@@ -119,14 +154,25 @@ class State(Mapping[str, Any]):
         self._recipe_state.held = None
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.train_too(self.modes.restore(saved.get("modes", {})))
         saved = {name: self._split.loadable(name, part) for name, part in saved.items()}
         optional = {name: [*part.state_dict()] for name, part in self._optional_parts().items()}
         saved = with_added_parts(saved, optional)
-        for name, part in self.items():
-            if name == "recipe":  # the user's own code, whose errors keep their traceback
-                part.load_state_dict(saved[name])
-            else:
-                load_part(part, name, saved)
+        first = [name for name in self if name not in ("modes", "sched", "recipe")]
+        for name in (*first, "sched"):
+            load_part(self[name], name, saved)
+        self["recipe"].load_state_dict(saved["recipe"])  # its errors keep their traceback
+
+    def load_details(self, details: Details) -> None:
+        """Take over what the manifest knows of the steps so far."""
+        self.setup.reads.restore(settings_read(details, type(self.setup.recipe)))
+        if details.is_from_earlier_release:
+            self.modes.go_on_as_before()
+
+    def settings_read(self) -> dict[str, bool]:
+        """As `Reads.found`. A value that the optimizers hold anyway counts as read."""
+        found = dict.fromkeys(self._settings_held, False) | self.setup.reads.found
+        return dict(sorted(found.items()))
 
     def weight_sets(self) -> dict[str, dict[str, Any]]:
         """The state dicts of the raw weights and of each EMA, as the layout holds them."""
@@ -138,24 +184,17 @@ class State(Mapping[str, Any]):
         return [names_of(self.model, group["params"]) for group in groups]
 
     def optimizer_details(self) -> dict[str, Any]:
-        """The fields of a manifest's Details by which a fork understands the optimizers' files."""
+        """The fields of a manifest's Details that say what has been trained, and how."""
         names = {part: self.optimized_names(part) for part in self.optimizers}
         details = {
             "optimized": names.pop("opt"),
             "also_optimized": names,
             "running_values": self._running_values.changed(),
+            "unfrozen": list(self.modes.unfrozen),
+            "has_scheduler": self.schedule.is_replaced,
         }
-        return {field: value for field, value in details.items() if value}
-
-    def rounding_warning(self) -> str | None:
-        held = weights_of(self.optimizers.values())
-        if not (rounded := [w for w in held if is_16_bit(w) and w not in self.master]):
-            return None
-        return (
-            f"The optimizer updates {listed(names_of(self.model, rounded))} in 16 bits, where "
-            "small updates round to nothing. Unless it makes up for that, keep trainable weights "
-            "in fp32 and set precision=bf16."
-        )
+        optional = {field: value for field, value in details.items() if value}
+        return optional | {"settings_read": self.settings_read()}
 
     def _optional_parts(self) -> dict[str, MasterWeights | Iterate]:
         return {"master": self.master, "iterate": self.iterate}

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unbroken import torch_private
 from unbroken.monitoring.activity import Activity
-from unbroken.monitoring.events import EventSink, Info, Warned, ignore
+from unbroken.monitoring.events import EventSink, Info, ignore
 from unbroken.parallel.buffers import Buffers
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.losses import weighted_means
@@ -20,6 +20,7 @@ from unbroken.training.before_step import run_before_step
 from unbroken.training.cuda_graphs import CudaGraphs
 from unbroken.training.exchange import Floats, exchange
 from unbroken.training.feed import Microbatch, MicrobatchFeed
+from unbroken.training.first_step import FirstStepCheck
 from unbroken.training.model_check import ModelCheck
 from unbroken.training.observer import Observer
 from unbroken.training.passes import Passes
@@ -30,20 +31,27 @@ from unbroken.training.state import State
 
 class Stepper:
     def __init__(
-        self, state: State, group: WorkerGroup, last_step: int, report: EventSink = ignore
+        self,
+        state: State,
+        group: WorkerGroup,
+        last_step: int,
+        report: EventSink = ignore,
+        given: Collection[str] | None = None,
     ) -> None:
-        """Ready to take the steps from the state's up to `last_step`."""
+        """Ready to take the steps from the state's up to `last_step`.
+
+        A new run passes the settings that it was `given`, and has its first step checked.
+        """
         self._state, self._group, setup = state, group, state.setup
         report_once = ignore if group.rank else report  # for what every worker would say
         self.feed = MicrobatchFeed(setup, group, range(state.step, last_step), report)
-        self._phases = training_phases(state, group, report_once)
+        self._phases = training_phases(state, group)
+        self._first_step = None if given is None else FirstStepCheck(state, group, given)
         if blocks := state.layout.describe():
             report_once(Info(blocks))
-        if warning := state.rounding_warning():
-            report_once(Warned(warning))
         in_rounds = state.layout.splits_weights
         self._buffers = Buffers(state.model, group, setup.settings.buffer_rule, in_rounds)
-        self._model_check = ModelCheck(state.model, report, report_once)
+        self._model_check = ModelCheck(state.model, report)
         uses_graphs = setup.settings.cuda_graph and group.has_gpus
         self.graphs = CudaGraphs(setup, report) if uses_graphs else None
         self._passes = Passes(
@@ -76,9 +84,11 @@ class Stepper:
         if self._has_before_step:
             self._clear_gradients()  # or before_step would see stale ones that a resumed run lacks
             state.is_midway = True
-            with state.layout.editable():
+            with state.modes.watching() as unfrozen, state.layout.editable():
                 run_before_step(state.setup, self._group, run_shared)
-        self._model_check.before_phases()
+            if unfrozen:
+                state.train_too(unfrozen)
+                self._phases = training_phases(state, self._group)
 
     def finish(self, observer: Observer | None = None) -> StepResult:
         """Run the phases and update the EMAs. After an error, a second call goes on from there."""
@@ -92,6 +102,9 @@ class Stepper:
                 results[phase.name] = self._run_phase(phase, microbatches, observer)
 
         state.is_midway = True
+        if self._first_step and results:
+            self._first_step.after_phases()
+            self._first_step = None
         result = StepResult.of_phases(results) if results else self._idle(is_in_skip_steps)
         if state.emas and not all(each.skipped for each in results.values()):
             self._update_emas()
@@ -116,6 +129,9 @@ class Stepper:
         )
         state.scaler.unscale()
         read_norm = state.layout.norm(gradients)
+        state.modes.require_none_unfrozen()
+        if self._first_step:
+            self._first_step.after_gradients(phase)
 
         norm, floats = self._wait(read_norm, read_losses, passes_done)
         means = weighted_means([(feed.targets[n], floats[n]) for n in sorted(floats)])
@@ -133,6 +149,7 @@ class Stepper:
         if not result.skipped:
             _clip(gradients, norm, settings.max_grad_norm)
             phase.update_weights()
+            state.schedule.after_update()
             self._buffers.commit()
         # A worker with some rows of the weights must lower its scale for an overflow in any.
         state.scaler.adjust(state.layout.splits_weights and not math.isfinite(norm))

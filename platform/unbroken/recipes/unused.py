@@ -1,0 +1,95 @@
+"""Settings that the user has given, and that would have no effect."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from unbroken.errors import InputError
+from unbroken.recipes.recipe import Recipe, overrides
+from unbroken.settings.config import Config
+from unbroken.settings.schema import Settings
+
+OF_THE_OPTIMIZER = ("lr", "betas", "eps", "weight_decay")
+OF_THE_DATA = ("data", "splits")
+_OF_THE_SCHEDULE = (
+    *("lr_schedule", "lr_final_ratio", "lr_decay_fraction", "lr_reference_steps"),
+    *("warmup_steps", "lr_rampup_kimg"),
+)
+# The settings that we use only beside another.
+_NEEDS: dict[str, tuple[str, Callable[[Settings], object]]] = {
+    "lr_final_ratio": (
+        "lr_schedule=cosine, linear or wsd",
+        lambda settings: settings.lr_schedule in ("cosine", "linear", "wsd"),
+    ),
+    "lr_decay_fraction": ("lr_schedule=wsd", lambda settings: settings.lr_schedule == "wsd"),
+    "lr_reference_steps": (
+        "lr_schedule=inverse_sqrt",
+        lambda settings: settings.lr_schedule == "inverse_sqrt",
+    ),
+    "ema_rampup_ratio": ("ema_halflife_kimg", lambda settings: settings.ema_halflife_kimg),
+    "ema_rate_warmup": ("ema_rate", lambda settings: settings.ema_rate is not None),
+    "ema_snapshots": ("ema_sigma_rel", lambda settings: settings.ema_sigma_rel),
+    "shuffle_window": ("shuffle=true", lambda settings: settings.shuffle),
+}
+_OF_PREVIEWS = ("sample_every_updates", "preview_count")
+MAY_BE_UNUSED = frozenset(
+    {*OF_THE_OPTIMIZER, *OF_THE_DATA, *_OF_THE_SCHEDULE, *_NEEDS, *_OF_PREVIEWS}
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a recipe has been seen to do with its settings."""
+
+    recipe_type: type[Recipe]
+    read: Collection[str]
+    has_scheduler: bool  # for every optimizer, so that our schedule is not used
+    has_shards: bool = True
+
+    def require_effect(self, names: Iterable[str], config: Config) -> None:
+        faults = filter(None, (self.fault(name, config) for name in sorted(set(names))))
+        if text := "\n".join(faults):
+            raise InputError(text)
+
+    def fault(self, name: str, config: Config) -> str | None:
+        """Why the setting has no effect, with the remedy. None if it has one."""
+        reason = self._reason(name, config.every_settings())
+        return reason and f"{config.key(name)} would have no effect, since {reason}"
+
+    def _reason(self, name: str, stages: list[Settings]) -> str | None:
+        recipe, values = self.recipe_type.__name__, [getattr(each, name) for each in stages]
+        changes = any(value != values[0] for value in values)
+        is_replaced = name in _OF_THE_SCHEDULE and self.has_scheduler
+        if is_replaced and changes:
+            return f"{recipe}.build_scheduler() is called only once. Change lr instead."
+        if name in self.read or all(value is None for value in values):
+            return None
+        if name in (*OF_THE_OPTIMIZER, *OF_THE_DATA):
+            target = "the optimizer" if name in OF_THE_OPTIMIZER else "what loads the data"
+            return (
+                f"{recipe} has not read it by the end of its first step. "
+                f"Pass self.settings.{name} to {target}, or leave the setting out."
+            )
+        default = Settings.model_fields[name].default
+        if all(value == default or (not value and not default) for value in values):
+            return None  # which is how to take back a value from a file or from `defaults`
+        if is_replaced:
+            return (
+                f"{recipe}.build_scheduler() replaces our schedule. "
+                f"Read self.settings.{name} there, or leave the setting out."
+            )
+        if name in _NEEDS and not any(map(_NEEDS[name][1], stages)):
+            return f"it needs {_NEEDS[name][0]}. Add that, or leave the setting out."
+        if name == "shuffle_window" and not self.has_shards:
+            return "the data does not come from shards. Leave the setting out."
+        can_sample = any(overrides(self.recipe_type, hook) for hook in ("sample", "preview"))
+        if name in _OF_PREVIEWS and not can_sample:
+            return f"{recipe} has no sample() method. Add one, or leave the setting out."
+        return None
+
+
+def settings_among(keys: Iterable[str], config: Config) -> set[str]:
+    """The names of those that may be unused. The key `changes` stands for the keys in it."""
+    keys = set(keys)
+    if config.key("changes") in keys:
+        keys = keys.union(*(config.settings.changes or {}).values())
+    return {name for name in MAY_BE_UNUSED if config.key(name) in keys}
