@@ -53,11 +53,13 @@ def model_with(setup: Setup, weights: Mapping[str, Any], layout: Layout) -> Iter
     load_plain_state_dict(model, weights)
     for alias in aliases.values():
         alias.__class__ = _copy_on_write(alias.__class__)
-    checksums = _checksums(frozen)
+    checksums, modes = _checksums(frozen), {each: each.training for each in setup.model.modules()}
     try:
-        with layout.whole(model, shards):
+        with layout.whole(model, shards), setup.reads.evaluating():
             yield model.eval()
     finally:
+        for layer, mode in modes.items():  # the recipe may have kept the model that trains
+            layer.training = mode
         for name, checksum in _checksums(frozen).items():
             if checksum != checksums[name]:
                 raise FrozenWeightChanged(

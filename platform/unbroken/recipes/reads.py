@@ -1,12 +1,11 @@
-"""Whether a recipe's own code reads a setting, as far as its bytecode shows.
+"""A guess at whether a recipe reads a setting, from its bytecode, where no reads have been noted.
 
-A recipe that reads `max_steps` may train differently from its first step on when the run is made
-longer. The search covers the recipe's methods, and the user's functions and classes that they
-name, also in a list or a dict. It goes by names alone, so it may see a read that is none. It misses
-code that is imported inside a function, or that walks through all settings.
+That is so in a run of an earlier release, and in a sweep that has yet to train. The sweep only
+plans by the guess, and takes over steps by what their checkpoint has noted.
 
-Noting reads as they happen would not do. A sweep plans which trials share steps before any has
-trained, a read may happen only late or in a loader's process, and stored runs have no such notes.
+The search covers the recipe's methods, and the user's functions and classes that they name, also in
+a list or a dict. It goes by names alone, so it may see a read that is none. It misses code that is
+imported inside a function, or that walks through all settings.
 """
 
 import contextlib
@@ -21,10 +20,24 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from unbroken.recipes.recipe import Recipe
+from unbroken.settings.course import DECAY_SETTINGS
+
+_EVALUATION = {"sample", "preview", "images", "metrics"}
+
 
 class _Function(NamedTuple):
     uses: set[str]  # the names and texts in its code
     gives: set[str]  # its own name, its class's, and the attributes that it sets
+
+
+def settings_read(noted: dict[str, bool] | None, recipe_type: type[Recipe]) -> dict[str, bool]:
+    """A checkpoint's notes, as `Reads.found`. Without any, a guess for the DECAY_SETTINGS."""
+    if noted is not None:
+        return noted
+    in_training = {"__init__", *(name for name in vars(Recipe) if name[0] != "_")} - _EVALUATION
+    readers = {name: depends_on(recipe_type, name) for name in DECAY_SETTINGS}
+    return {name: bool(each & in_training) for name, each in readers.items() if each}
 
 
 def depends_on(recipe_type: type, setting: str) -> set[str]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from unbroken.recipes.reads import depends_on
+from unbroken.recipes.reads import settings_read
 from unbroken.recipes.recipe import Recipe
 from unbroken.settings.config import Config
 from unbroken.settings.course import DECAY_SETTINGS, Turn, course, shared_steps
@@ -23,8 +23,9 @@ class Branch:
     depth: int
 
 
-def settings_read_by(recipe_type: type[Recipe]) -> list[str]:
-    return [name for name in DECAY_SETTINGS if depends_on(recipe_type, name)]
+def settings_read_by(recipe_type: type[Recipe], noted: dict[str, bool] | None = None) -> list[str]:
+    """As a checkpoint has `noted`, or else as the recipe's code suggests."""
+    return sorted(settings_read(noted, recipe_type).keys() & DECAY_SETTINGS)
 
 
 def trial_course(config: Config, read: Collection[str]) -> list[Turn]:

@@ -1,4 +1,4 @@
-"""Refusing a new run in its first step, if it would not train what its user meant."""
+"""Refusing a command in its first step, if it would not train what its user meant."""
 
 from collections.abc import Collection
 
@@ -16,9 +16,11 @@ from unbroken.wording import listed
 
 
 class FirstStepCheck:
-    def __init__(self, state: State, group: WorkerGroup, given: Collection[str]) -> None:
-        """`given` are the settings that must take effect."""
-        self._state, self._group, self._given = state, group, given
+    def __init__(
+        self, state: State, group: WorkerGroup, given: Collection[str], is_new: bool
+    ) -> None:
+        """`given` are the settings that must take effect. A run that has begun keeps its recipe."""
+        self._state, self._group, self._given, self._is_new = state, group, given, is_new
         self._asked: set[Tensor] = set()  # the weights whose gradients a phase wanted
         self._reached: set[Tensor] = set()  # those that got one
 
@@ -28,18 +30,22 @@ class FirstStepCheck:
 
     def after_phases(self) -> None:
         state, setup = self._state, self._state.setup
-        if setup.has_replaced_settings:
+        if self._is_new:
+            self._require_original_settings()
+            self._require_optimizers()
+            self._require_gradients_where_woken()
+        if self._given:  # a worker that had no microbatch has not seen the loss read any
+            read = set().union(*self._group.gather(set(state.settings_read())))
+            has_shards = setup.data.train.arrangement.has_blocks
+            usage = Usage(type(setup.recipe), read, state.schedule.is_replaced, has_shards)
+            usage.require_effect(self._given, setup.config)
+
+    def _require_original_settings(self) -> None:
+        if (setup := self._state.setup).has_replaced_settings:
             raise InputError(
                 f"{type(setup.recipe).__name__} replaces its settings, but the run would record "
                 "and use the original ones. Put the values in the class's `defaults`."
             )
-        self._require_optimizers()
-        self._require_gradients_where_woken()
-        if self._given:  # a worker that had no microbatch has not seen the loss read any
-            read = set().union(*self._group.gather(set(state.settings_read())))
-            has_shards = setup.data.train.arrangement.uses_window
-            usage = Usage(type(setup.recipe), read, state.schedule.is_replaced, has_shards)
-            usage.require_effect(self._given, setup.config)
 
     def _require_optimizers(self) -> None:
         """To take only some of a layer's weights is a choice. A whole layer may be forgotten."""

@@ -60,7 +60,7 @@ class MasterWeights:
         return dict(zip(names_of(self._model, self._masters), self._masters.values(), strict=True))
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Earlier releases kept none for other libraries' optimizers. `_in_place` makes up for it."""
+        """A missing one starts from its weight. Earlier releases kept only some."""
         for name, (weight, master) in zip(self.state_dict(), self._masters.items(), strict=True):
             if name in state:
                 master.copy_(self._layout.own(weight, state[name]))

@@ -19,7 +19,7 @@ class Modes:
         self._weights = dict(model.named_parameters())
         self._layers = dict(model.named_modules())
         self._frozen = {name: w for name, w in self._weights.items() if not w.requires_grad}
-        self._came_in_eval = [path for path, layer in self._layers.items() if not layer.training]
+        self.came_in_eval = [path for path, layer in self._layers.items() if not layer.training]
         self.woken = _wake(model, {weight for weight in held if weight.requires_grad})
         self._as_built = self._flags()
         self._switched: dict[str, dict[str, bool]] = {kind: {} for kind in self._as_built}
@@ -34,16 +34,16 @@ class Modes:
         """Wrap `before_step`. The list then holds the weights that train for the first time."""
         before, joined = self._flags(), list[nn.Parameter]()
         yield joined
-        if self._flags() == before:
+        if self._flags() == before and not self._newly_unfrozen():
             return
         self.switches += 1
-        joined += self._join([name for name, w in self._frozen.items() if w.requires_grad])
+        joined += self._join(self._newly_unfrozen())
         _wake(self._model, set(joined), self._trainable())
         self._note_switches(before)
 
     def require_none_unfrozen(self) -> None:
         """After the passes, which each worker makes for other microbatches."""
-        if names := [name for name, weight in self._frozen.items() if weight.requires_grad]:
+        if names := self._newly_unfrozen():
             raise InputError(
                 f"The recipe has unfrozen {listed(names)} outside before_step(), where the "
                 "workers would not all do so. Call requires_grad_(True) in before_step()."
@@ -74,16 +74,12 @@ class Modes:
         self._note_switches(before)
         return self._join([name for name in state.get("unfrozen", ()) if name in self._frozen])
 
-    def go_on_as_before(self) -> bool:
-        """For a run of an earlier release, which looked only at the mode of the whole model.
+    def put_back_in_eval_mode(self) -> None:
+        """Undo what the constructor did."""
+        self.restore({"training": dict.fromkeys(self.came_in_eval, False)})
 
-        A part that it trained in eval mode stays so, as its user was warned and may have meant it.
-        Returns whether a frozen part now leaves the train mode that the release had put it in.
-        """
-        if "" not in self._came_in_eval:
-            self.restore({"training": dict.fromkeys(self._came_in_eval, False)})
-            return False
-        return any(not each.training and has_modes(each) for each in self._layers.values())
+    def _newly_unfrozen(self) -> list[str]:
+        return [name for name, weight in self._frozen.items() if weight.requires_grad]
 
     def _trainable(self) -> set[Tensor]:
         return {weight for name, weight in self._weights.items() if name not in self._frozen}

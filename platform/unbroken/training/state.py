@@ -16,6 +16,7 @@ from unbroken.migrations.corrections import with_added_parts
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.modes import lay_out
 from unbroken.recipes.reads import settings_read
+from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
 from unbroken.training.ema import Ema
 from unbroken.training.iterate import Iterate
@@ -165,9 +166,19 @@ class State(Mapping[str, Any]):
 
     def load_details(self, details: Details) -> None:
         """Take over what the manifest knows of the steps so far."""
-        self.setup.reads.restore(settings_read(details, type(self.setup.recipe)))
-        if details.is_from_earlier_release:
-            self.modes.go_on_as_before()
+        self.setup.reads.restore(settings_read(details.settings_read, type(self.setup.recipe)))
+        self._keep_former_modes(details)
+
+    def take_over_modes(self, details: Details, parts: Mapping[str, Any]) -> None:
+        """For a fork that goes on from its source's step, as `before_step` has left the model."""
+        self._keep_former_modes(details)
+        if overrides(self.setup.recipe, "before_step"):
+            self.train_too(self.modes.restore(parts.get("modes", {})))
+
+    def _keep_former_modes(self, details: Details) -> None:
+        """Earlier releases trained a part in eval mode, with a warning. Its user may mean that."""
+        if details.settings_read is None and "" not in self.modes.came_in_eval:
+            self.modes.put_back_in_eval_mode()
 
     def settings_read(self) -> dict[str, bool]:
         """As `Reads.found`. A value that the optimizers hold anyway counts as read."""
@@ -191,7 +202,6 @@ class State(Mapping[str, Any]):
             "also_optimized": names,
             "running_values": self._running_values.changed(),
             "unfrozen": list(self.modes.unfrozen),
-            "has_scheduler": self.schedule.is_replaced,
         }
         optional = {field: value for field, value in details.items() if value}
         return optional | {"settings_read": self.settings_read()}

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,17 +36,14 @@ class Stepper:
         group: WorkerGroup,
         last_step: int,
         report: EventSink = ignore,
-        given: Collection[str] | None = None,
+        first_step: FirstStepCheck | None = None,
     ) -> None:
-        """Ready to take the steps from the state's up to `last_step`.
-
-        A new run passes the settings that it was `given`, and has its first step checked.
-        """
+        """Ready to take the steps from the state's up to `last_step`."""
         self._state, self._group, setup = state, group, state.setup
         report_once = ignore if group.rank else report  # for what every worker would say
         self.feed = MicrobatchFeed(setup, group, range(state.step, last_step), report)
         self._phases = training_phases(state, group)
-        self._first_step = None if given is None else FirstStepCheck(state, group, given)
+        self._first_step = first_step
         if blocks := state.layout.describe():
             report_once(Info(blocks))
         in_rounds = state.layout.splits_weights

@@ -1,0 +1,17 @@
+"""How a run that release 0.1 or 0.2 began now trains otherwise. Each follows "from step N on,"."""
+
+from unbroken.training.modes import has_modes
+from unbroken.training.optimizers import is_from_torch, weights_of
+from unbroken.training.state import State
+
+
+def corrected_training(state: State, has_masters: bool) -> list[str]:
+    """Without any masters, `added_parts` says that the run gets them."""
+    found = []
+    in_eval_mode = (layer for layer in state.model.modules() if not layer.training)
+    if "" in state.modes.came_in_eval and any(map(has_modes, in_eval_mode)):
+        found.append("the model's frozen parts stay in eval mode")
+    foreign = weights_of(each for each in state.optimizers.values() if not is_from_torch(each))
+    if has_masters and any(w.requires_grad and w.itemsize == 2 for w in foreign):
+        found.append("all 16-bit weights are updated through fp32 copies")
+    return found
