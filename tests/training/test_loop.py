@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 import unbroken
 from tests.support.processes import gloo_group, start_job, train_on_gloo, work
 from tests.support.recipes import Awkward, Network
-from tests.support.runs import AWKWARD, bits, log, part, steps, table, train
+from tests.support.runs import AWKWARD, log, part, steps, table, train
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.storage import open_folder
@@ -254,12 +254,11 @@ def test_every_worker_learns_of_a_save_that_rank_0s_clock_asks_for():
     assert "1" in second
 
 
-def test_the_loop_takes_no_settings_from_the_recipe(unbroken_bits):
+def test_a_recipe_may_not_replace_its_settings():
     class Replacing(Awkward):
         def __init__(self):
             super().__init__()
             self.settings = self.settings.model_copy(update={"max_steps": 2, "batch_size": 9})
 
-    with pytest.warns(UserWarning, match="Replacing replaced its settings"):
+    with pytest.raises(unbroken.InputError, match="Replacing replaces its settings"):
         train("run", Replacing)
-    assert bits("run") == unbroken_bits

@@ -141,13 +141,21 @@ def test_small_updates_add_up_in_16_bit_weights(dtype):
     torch.testing.assert_close(part("narrow", "master")["weight"], wide, rtol=0, atol=1e-4)
 
 
-def test_another_librarys_optimizer_on_16_bit_weights_is_warned_of(capsys):
+@pytest.mark.parametrize("kind", [prodigyopt.Prodigy, schedulefree.AdamWScheduleFree])
+def test_they_add_up_under_another_librarys_optimizer_too(kind):
     class Foreign(Narrow):
         def build_optimizer(self, model):
-            return prodigyopt.Prodigy(model.parameters())
+            slow = {"d0": 1e-4, "growth_rate": 1} if kind is prodigyopt.Prodigy else {"lr": 2e-4}
+            return kind(model.parameters(), **slow)
 
-    train("run", Foreign)
-    assert "updates weight and bias in 16 bits" in capsys.readouterr().err
+    train("wide", Foreign, dtype="float32", max_steps=40)
+    train("narrow", Foreign, max_steps=40)
+    weight = part("narrow", "model")["weight"]
+    assert (weight < 0.5).all()
+    torch.testing.assert_close(weight.float(), part("wide", "model")["weight"], rtol=0, atol=1e-3)
+    for stop in (7, None):
+        train("resumed", Foreign, stop_at=stop, max_steps=40)
+    assert bits("resumed") == bits("narrow")
 
 
 def test_fp16_precision_refuses_fp16_weights():

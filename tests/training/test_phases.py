@@ -114,16 +114,22 @@ def test_a_lazy_phase_that_is_never_finite_ends_the_run():
         train("run", Poisoned, max_steps=20, diverge_after_skips=3)
 
 
-def test_a_step_in_which_no_phase_is_due_changes_no_weight(capsys):
+def test_a_step_in_which_no_phase_is_due_changes_no_weight():
     class Late(Pair):
         def build_phases(self, model):
             return {"b": super().build_phases(model)["b"]}
 
+    class Frozen(Late):
+        def build_model(self):
+            (model := super().build_model())[0].requires_grad_(False)
+            return model
+
+    with pytest.raises(unbroken.InputError, match=r"No optimizer holds 0\.weight"):
+        train("run", Late)
     settings = {"checkpoint_every_updates": 1, "keep_last": None, "ema_rate": 0.5}
-    train("run", Late, log_every_updates=1, **settings)
+    train("run", Frozen, log_every_updates=1, **settings)
     for name in ("model", "model-ema"):
         torch.testing.assert_close(part("run", name, 2), part("run", name, 3), rtol=0, atol=0)
-    assert "No phase trains 0.weight" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

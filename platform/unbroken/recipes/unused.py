@@ -30,9 +30,8 @@ _NEEDS: dict[str, tuple[str, Callable[[Settings], object]]] = {
     "ema_snapshots": ("ema_sigma_rel", lambda settings: settings.ema_sigma_rel),
     "shuffle_window": ("shuffle=true", lambda settings: settings.shuffle),
 }
-_OF_PREVIEWS = ("sample_every_updates", "preview_count")
 MAY_BE_UNUSED = frozenset(
-    {*OF_THE_OPTIMIZER, *OF_THE_DATA, *_OF_THE_SCHEDULE, *_NEEDS, *_OF_PREVIEWS}
+    {*OF_THE_OPTIMIZER, *OF_THE_DATA, *_OF_THE_SCHEDULE, *_NEEDS, "sample_every_updates"}
 )
 
 
@@ -82,7 +81,7 @@ class Usage:
         if name == "shuffle_window" and not self.has_shards:
             return "the data does not come from shards. Leave the setting out."
         can_sample = any(overrides(self.recipe_type, hook) for hook in ("sample", "preview"))
-        if name in _OF_PREVIEWS and not can_sample:
+        if name == "sample_every_updates" and not can_sample:
             return f"{recipe} has no sample() method. Add one, or leave the setting out."
         return None
 

@@ -25,10 +25,8 @@ def require_effect(plan: SweepPlan, can_load_data: bool) -> None:
     swept = settings_among((axis.key for axis in plan.axes), configs[0])
     fixed = () if are_stored_settings(plan.fixed) else settings_among(plan.fixed, configs[0])
     has_own_optimizer = any(overrides(recipe_type, h) for h in ("build_optimizer", "build_phases"))
-    read = {
-        *(() if has_own_optimizer else OF_THE_OPTIMIZER),
-        *(() if can_load_data else OF_THE_DATA),
-    }
+    read = [*(() if has_own_optimizer else OF_THE_OPTIMIZER)]
+    read += () if can_load_data else OF_THE_DATA
     assumed = Usage(recipe_type, read, overrides(recipe_type, "build_scheduler"))
     doubts = {name for name in {*swept, *fixed} if all(assumed.fault(name, c) for c in configs)}
 

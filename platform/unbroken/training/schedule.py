@@ -12,7 +12,7 @@ from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
 from unbroken.settings.schedules import lr_factor
 from unbroken.training.progress import Progress
-from unbroken.training.schedulers import HOW_TO_SCHEDULE, Schedulers
+from unbroken.training.schedulers import HOW_TO_SCHEDULE, Schedulers, without_an_update
 
 _WRITTEN, _FORK = "rates_written_by_optimizer", "is_fork"
 
@@ -163,10 +163,11 @@ class Schedule:
         if _FORK not in state:
             self._schedulers.load_state_dict({k: v for k, v in state.items() if k != _WRITTEN})
         elif self._schedulers:
-            for step in range(self._progress.step):
-                self._setup.enter_stage(step)
-                self._setup.recipe.step = step + 1
-                self._schedulers.step(step + 1)
+            with without_an_update():
+                for step in range(self._progress.step):
+                    self._setup.enter_stage(step)
+                    self._setup.recipe.step = step + 1
+                    self._schedulers.step(step + 1)
         self._take_scheduled_rates()
 
 

@@ -1,8 +1,9 @@
 """The torch schedulers that a recipe's `build_scheduler` gives."""
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -44,16 +45,9 @@ class Schedulers:
     def step(self, done: int) -> None:
         """Work out the rates that follow `done` steps."""
         seed_generators(self._seed, "scheduler", done)
-        if done > 1:
-            self._step()
-            return
-        with warnings.catch_warnings():  # the first update may be skipped, or come in a later phase
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            self._step()
-
-    def _step(self) -> None:
-        for scheduler in self.by_part.values():
-            scheduler.step()
+        with without_an_update() if done == 1 else contextlib.nullcontext():
+            for scheduler in self.by_part.values():
+                scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
         states = {part: scheduler.state_dict() for part, scheduler in self.by_part.items()}
@@ -62,6 +56,14 @@ class Schedulers:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for part, scheduler in self.by_part.items():
             scheduler.load_state_dict(dict(state if [*self.by_part] == ["opt"] else state[part]))
+
+
+@contextlib.contextmanager
+def without_an_update() -> Iterator[None]:
+    """torch warns of a scheduler that steps first. But an update may be skipped, or begin later."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        yield
 
 
 def _checked(scheduler: Any, optimizer: Optimizer) -> Any:
