@@ -12,7 +12,7 @@ from tests.steering.test_changes import Line, resume
 from tests.support.processes import train_on_gloo
 from tests.support.runs import AWKWARD, bits, log, steps, train, values
 from unbroken.debugging.replay.command import replay
-from unbroken.recipes.reads import depends_on
+from unbroken.recipes.reads import depends_on, settings_read
 from unbroken.recipes.reference import find_recipe, recipe_names
 from unbroken.reports.status_reader import run_status
 from unbroken.storage import open_folder
@@ -193,19 +193,18 @@ class Annealing(Halving):
         return super().loss(model, batch) * share_done(self)
 
 
-@pytest.mark.parametrize("recipe", [Direct, Cached, ThroughHelpers])
-def test_max_steps_stays_if_lr_factor_reads_it(recipe):
+@pytest.mark.parametrize("recipe", [Direct, Cached, ThroughHelpers, Annealing])
+def test_max_steps_stays_if_the_recipe_has_read_it(recipe):
     train("run", recipe, stop_at=4)
-    with pytest.raises(unbroken.InputError, match=r"lr_factor\(\) reads it"):
+    with pytest.raises(unbroken.InputError, match="has read it"):
         resume(settings={"max_steps": 16})
     assert resume(settings={"max_steps": 16}, from_step=0).step == 16
+    assert settings_read(None, recipe)["max_steps"]  # as for a run that has noted no reads
 
 
-@pytest.mark.parametrize(("recipe", "warns"), [(Halving, False), (Annealing, True)])
-def test_max_steps_may_rise_if_lr_factor_does_not_read_it(recipe, warns, capsys):
-    train("run", recipe)
+def test_max_steps_may_rise_if_the_recipe_has_not_read_it():
+    train("run", Halving)
     assert resume(settings={"max_steps": 10}).step == 10
-    assert ("The recipe reads max_steps" in capsys.readouterr().err) == warns
 
 
 @pytest.mark.parametrize("name", [*recipe_names(), AWKWARD])

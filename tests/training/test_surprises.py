@@ -22,20 +22,6 @@ class Tuned(Plain):
         return model(batch[0]).square().mean()
 
 
-def test_only_a_trained_part_in_eval_mode_is_named(capsys):
-    train("run", Tuned)
-    assert capsys.readouterr().err.count("leaves a model: model.1.") == 1
-
-
-def test_a_parameter_unfrozen_in_mid_run_is_named(capsys):
-    class Thawed(Tuned):
-        def before_step(self, model):
-            model[0].bias.requires_grad_(self.step >= 3)
-
-    train("run", Thawed)
-    assert capsys.readouterr().err.count("Unfrozen in mid-run: 0.bias.") == 1
-
-
 @pytest.mark.parametrize("method", ["sample", "metrics", "loss"])
 def test_a_fault_in_validation_or_sampling_shows_after_one_step(method, capsys):
     def fail(self, model, *arguments):

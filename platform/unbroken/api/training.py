@@ -1,6 +1,7 @@
 """`train`, `resume` and `sweep` as functions. The keyword arguments are the commands' flags."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unbroken.interop.init_from.lineage import parse_init
 from unbroken.launch.display import Display
 from unbroken.launch.execution import Result, launch
+from unbroken.launch.given import given_to_train
 from unbroken.launch.options import (
     DEFAULT_MAX_FAILURES,
     Hardware,
@@ -74,9 +76,13 @@ def train(
     folder = None if run_dir is None else open_folder(run_dir)
 
     def make_plan(most_workers: int) -> Plan:
-        given = overlaid(read_mapping(config) if config is not None else {}, settings or {})
+        in_file, direct = read_mapping(config) if config is not None else {}, settings or {}
+        given = overlaid(in_file, direct)
         found = recipe_to_train(folder, recipe, given, new_code, display)
         plan = plan_train(found, given, folder, most_workers)
+        if plan.is_first_start:
+            names = given_to_train(plan.recipe.load(), plan.config, config, in_file, direct)
+            plan = dataclasses.replace(plan, given=names)
         return with_lineage(plan, init, options, display)
 
     with contextlib.closing(Display()) as display:

@@ -58,6 +58,9 @@ class Details(Provenance):
     also_optimized: dict[str, list[list[str]]] = {}  # the same for `opt2`, `opt3`, ...
     running_values: dict[str, list[str]] = {}  # by optimizer, the keys that changed in its groups
     counts_targets: bool = False  # whether the recipe's count_targets weights the microbatches
+    unfrozen: list[str] = []  # the weights that were built frozen, and have trained since
+    # Those that the recipe has read, and whether outside an evaluation. 0.1 and 0.2 noted none.
+    settings_read: dict[str, bool] | None = None
     data_summary: dict[str, Any] | None = None  # the recipe's, to build the model without the data
     observed: bool  # whether this step's log rows, validation and preview were done before the save
     examples: int

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.reader import Checkpoint
 from unbroken.checkpointing.state_dicts import load_part
 from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
@@ -115,6 +116,7 @@ class ModelLoader:
             if setup.has_read_data:
                 self._warn_of_other_data(setup.data, report)
             load_part(setup.model, weights_part(weights), checkpoint.parts)
+            self._mark_unfrozen(setup.model, checkpoint.manifest)
             step, saved = checkpoint.manifest.step, checkpoint.parts["recipe"]
             try:
                 setup.restore_recipe(step, saved)
@@ -123,6 +125,12 @@ class ModelLoader:
                 setup.restore_recipe(step, saved)
             del checkpoint  # so that the caller can free it
             yield setup
+
+    def _mark_unfrozen(self, model: nn.Module, manifest: Manifest) -> None:
+        """Exports and post-hoc EMAs take the weights with `requires_grad` for the trained ones."""
+        known = manifest if manifest.details else self.run.checkpoints.newest_manifest()
+        for name in known.run_details.unfrozen if known else ():
+            model.get_parameter(name).requires_grad_(True)
 
     def _warn_of_other_data(self, data: Data, report: EventSink) -> None:
         stored, now = self.run.last_attempt().provenance, (data.order.size, data.fingerprints)

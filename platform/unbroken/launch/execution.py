@@ -217,6 +217,7 @@ def _own_and_run(
                 plan.kept_steps,
                 revision=revision if tries_out else None,
                 sweep_metric=plan.sweep_metric,
+                given=plan.given,
                 is_cut_by_workers=plan.is_cut_by_workers,
             )
             outcome = start_workers(job, report_and_note_steps)

@@ -20,6 +20,7 @@ from unbroken.errors import InputError, os_errors_as_input
 from unbroken.interop.init_from.lineage import InitOptions, Lineage
 from unbroken.interop.init_from.transfer import StateTransfer
 from unbroken.interop.source import Source
+from unbroken.launch.given import given_to_resume
 from unbroken.launch.on_ray.connection import will_embed
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.resuming import (
@@ -71,6 +72,7 @@ class Plan:
     kept_steps: tuple[int, ...] = ()  # which a sweep cites, or where its other trials branch off
     sweep_metric: str | None = None
     chosen: frozenset[str] = frozenset()  # the keys that the user or the recipe gave a value
+    given: frozenset[str] = frozenset()  # the settings that must take effect
     is_first_start: bool = True  # of a new run, or repeats one that was killed before it saved
 
     def __post_init__(self) -> None:
@@ -190,6 +192,7 @@ def plan_resume(
     refuse_credentials(config.values(), record.settings)
     check_preview_prompts(recipe.load(), config.settings)
     plan = _plan_existing_run(folder, record, recipe, config, flags, entry)
+    plan = dataclasses.replace(plan, given=given_to_resume(record.settings, plan.config))
     is_idle = not (plan.differences or plan.roll_back_to is not None)
     if flags.change and is_idle and signature != record.last_change:
         warnings.append("The run has these values already, so --change changes nothing.")
@@ -237,7 +240,7 @@ def _plan_existing_run(
         raise InputError("\n".join(lines))
     warnings = []
     if point.start and config.settings.max_steps != record.settings["max_steps"]:
-        warnings += check_new_length(recipe.load())
+        check_new_length(recipe.load(), point.start)
     if record.is_rebuilt:
         warnings.append(f"{folder.show(RECORD)} was damaged or missing, and is written again.")
     changes = changes_between(record.settings, config)

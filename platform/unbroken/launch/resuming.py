@@ -6,7 +6,7 @@ from typing import Any
 
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.errors import DamageError, InputError
-from unbroken.recipes.reads import depends_on
+from unbroken.recipes.reads import settings_read
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
@@ -161,17 +161,11 @@ def refuse_change_from_zero(recipe_type: type[Recipe], config: Config) -> None:
             )
 
 
-def check_new_length(recipe_type: type[Recipe]) -> list[str]:
-    """For a run that has trained, and gets another max_steps. Returns warnings."""
-    readers = depends_on(recipe_type, "max_steps")
-    if "lr_factor" in readers:
+def check_new_length(recipe_type: type[Recipe], start: Manifest) -> None:
+    """For a run that goes on from `start` with another max_steps."""
+    if settings_read(start.run_details.settings_read, recipe_type).get("max_steps"):
         raise InputError(
-            f"max_steps cannot change, since {recipe_type.__name__}.lr_factor() reads it: the "
-            "rates so far would have been others. Fork the run with --init-from RUN "
-            "--keep-progress, or give the recipe an option of its own for the schedule's length."
+            f"max_steps cannot change, since {recipe_type.__name__} has read it: the steps so far "
+            "might have been others. Fork the run with --init-from RUN --keep-progress, or give "
+            "the recipe an option of its own for the length of its schedule."
         )
-    warning = (
-        "The recipe reads max_steps. If that shapes its training, the run will differ from one "
-        "that had the new max_steps from the start."
-    )
-    return [warning] if readers else []

@@ -102,6 +102,13 @@ class Recipe(ABC):
             fused=all(weight.is_floating_point() for weight in weights),
         )
 
+    def build_scheduler(self, optimizer: Optimizer) -> Any:
+        """A torch scheduler for one of the optimizers, in place of `lr_schedule` and the warmup.
+
+        It is stepped after each step, and saved in `sched.th`. With None, the settings apply.
+        """
+        return None
+
     def build_phases(self, model: nn.Module) -> Mapping[str, Phase]:
         """In place of `loss` and `build_optimizer`: phases that run in order on the same batch."""
         raise NotImplementedError

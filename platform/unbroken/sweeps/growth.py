@@ -82,7 +82,7 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
         plan = dataclasses.replace(plan, fixed=plan.fixed | {"val_batch_size": size})
         stored = stored | {"settings.val_batch_size": size}
     changes = _differences(stored, identity(plan))
-    if refused := [c for c in changes if not (may_grow and _is_growth(c, stored, plan))]:
+    if refused := [c for c in changes if not (may_grow and _is_growth(c, stored, plan, folder))]:
         advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
         lines = "\n  ".join([f"{folder} holds another sweep:", *map(str, refused)])
         raise InputError("\n".join([lines, *_why_no_growth(refused), advice]))
@@ -143,10 +143,10 @@ def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Chan
     ]
 
 
-def _is_growth(change: Change, stored: Mapping[str, Any], plan: SweepPlan) -> bool:
+def _is_growth(change: Change, stored: Mapping[str, Any], plan: SweepPlan, folder: Folder) -> bool:
     kind, _, key = change.key.partition(".")
     if change.key == _LENGTH and change.new:
-        return change.new > change.old and _can_be_longer(plan, change.old)
+        return change.new > change.old and _can_be_longer(plan, change.old, folder)
     if plan.space.search == "pbt":
         return False
     if change.key == "axes":
@@ -166,7 +166,8 @@ def _why_no_growth(refused: list[Change]) -> list[str]:
     if any(change.key == _LENGTH and change.old < (change.new or 0) for change in refused):
         reasons.append(
             "Trials can only be made longer under `constant` or `inverse_sqrt`, or under `wsd` "
-            "with a decay that begins after their start and before their end."
+            "with a decay that begins after their start and before their end. "
+            "The recipe must not read max_steps."
         )
     if keys & {*EMA_SETTINGS} and len(keys) == 1:
         reasons.append("An EMA cannot be added afterwards, since it needs every step's weights.")
@@ -193,9 +194,12 @@ def _newly_swept(stored: Mapping[str, Any], plan: SweepPlan) -> Values:
     return found
 
 
-def _can_be_longer(plan: SweepPlan, old_length: int) -> bool:
+def _can_be_longer(plan: SweepPlan, old_length: int, folder: Folder) -> bool:
     """Whether each trial can go on from its end, or from where its decay began."""
-    read = settings_read_by(plan.recipe.load())
+    runs = (RunReader(folder.child(trial_path(number))) for number in read_trials(folder, ignore))
+    newest = filter(None, (run.checkpoints.newest_manifest() for run in runs))
+    noted = [manifest.run_details.settings_read for manifest in newest] or [None]
+    read = {name for each in noted for name in settings_read_by(plan.recipe.load(), each)}
     for values in plan.trainings:
         old, new = plan.resolve(values | {"max_steps": old_length}), plan.resolve(values)
         shared = shared_steps(trial_course(old, read), trial_course(new, read))

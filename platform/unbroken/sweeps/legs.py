@@ -92,9 +92,9 @@ def _branch(
 def _begins_alike(plan: Plan, source: RunReader, step: int) -> bool:
     """Judged by the checkpoint's own settings, since those of its run may have changed since."""
     recipe_type, ours = plan.recipe.load(), plan.config.values()
-    stored = source.checkpoints.verify(step).run_details.settings
+    details = source.checkpoints.verify(step).run_details
     harmless = {key: ours[key] for key in ("val_extra_steps", plan.config.key("trackers"))}
-    theirs = resolve(recipe_type.Options, stored, harmless)
-    read = settings_read_by(recipe_type)
+    theirs = resolve(recipe_type.Options, details.settings, harmless)
+    read = settings_read_by(recipe_type, details.settings_read)
     shared = shared_steps(trial_course(plan.config, read), trial_course(theirs, read))
     return shared >= step and is_same_code(source.record.code, plan.recipe)

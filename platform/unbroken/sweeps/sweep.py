@@ -43,6 +43,7 @@ from unbroken.sweeps.records import (
 from unbroken.sweeps.recovery import restore_ledger
 from unbroken.sweeps.results import SweepResult, print_summary, rank_trials, write_results
 from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
+from unbroken.sweeps.unused import require_effect
 from unbroken.tracking.following import following
 from unbroken.tracking.tracker import require_installed
 
@@ -55,6 +56,8 @@ def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
         plan = match_stored(folder, plan) if folder and holds_a_sweep(folder) else plan
         refuse_new_credentials(folder, plan)
         plan = with_sound_ranking(plan, folder)
+        if not (folder and holds_a_sweep(folder)):
+            require_effect(plan, can_load_data=will_embed(None))
     plan = _with_lineage(plan, None, display)
     print_plan(plan, display)
     print_trials(plan)
@@ -74,6 +77,8 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             folder = folder or find_unfinished(plan, name)
             plan = with_sound_ranking(match_stored(folder, plan) if folder else plan, folder)
             refuse_new_credentials(folder, plan)
+            if not (folder and holds_a_sweep(folder)):
+                require_effect(plan, can_load_data=will_embed(address))
             plan = _with_lineage(plan, address, SweepDisplay(plan))
             folder = folder or next_numbered(name)
             launch = stack.enter_context(own_until_stopped(folder, stop_flag))

@@ -163,7 +163,8 @@ class Passes:
         data, stages = self._setup.data, self._setup.config.stages
         self._is_uncompiled = data.order.is_ragged(self._state.step) or bool(self._feed.damaged)
         with contextlib.ExitStack() as stance:
-            if (kinds := (len(data.train.arrangement.key_names) or 1) * (1 + len(stages))) > 1:
+            turns = 1 + len(stages) + self._state.modes.switches
+            if (kinds := (len(data.train.arrangement.key_names) or 1) * turns) > 1:
                 stance.enter_context(torch_private.recompile_limits_times(kinds))
             if self._is_uncompiled:
                 stance.enter_context(torch.compiler.set_stance("force_eager"))

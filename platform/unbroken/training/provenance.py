@@ -8,9 +8,11 @@ from unbroken.determinism.numerics import describe_environment
 from unbroken.errors import InputError
 from unbroken.migrations.corrections import added_parts, changed_kernels
 from unbroken.monitoring.events import EventSink, Warned
+from unbroken.recipes.reads import settings_read
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import changes_in_fork, refused_by_checkpoint
 from unbroken.settings.config import Config
+from unbroken.training.corrected import corrected_training
 from unbroken.training.state import State
 
 _NO_PROMISE = "Training goes on, but the same bits are not promised."
@@ -71,16 +73,21 @@ def corrections_since(manifest: Manifest, state: State) -> list[str]:
     found = added_parts(manifest.parts, state)
     if state.setup.counts_targets and not stored.counts_targets:
         found.append("microbatches are weighted by count_targets()")
+    if stored.settings_read is None:
+        found += corrected_training(state, has_masters="master" in manifest.parts)
     return found + changed_kernels(stored.environment.get("unbroken", ""), state.model)
 
 
 def differences_from(source: Details, setup: Setup) -> list[str]:
     """Everything but code that could give this run other bits than the one that saved `source`."""
     here = provenance_of(setup)
+    is_longer = source.settings["max_steps"] != setup.settings.max_steps
+    was_read = settings_read(source.settings_read, type(setup.recipe))
     differences = [
         *map(str, changes_in_fork(source.settings, setup.config)),
         _difference(_data_of(source), _data_of(here)),
         _difference(source.machine, here.machine),
+        "the recipe reads max_steps" if is_longer and was_read.get("max_steps") else "",
         "" if source.counts_targets == setup.counts_targets else "only one has count_targets",
         *changed_kernels(source.environment.get("unbroken", ""), setup.model),
     ]

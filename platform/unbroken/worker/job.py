@@ -35,6 +35,7 @@ class Job:
     revision: Revision | None = None  # which rank 0 commits once a first step has shown no fault
     sweep_metric: str | None = None  # a recipe's own, by which a sweep will rank the run
     is_cut_by_workers: bool = False  # a new run's `microbatches` is only its number of workers
+    given: frozenset[str] = frozenset()  # the settings that must take effect
     launched_at: float = field(default_factory=time.time)
 
 

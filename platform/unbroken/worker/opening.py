@@ -226,6 +226,7 @@ class _Opener:
 
 
 def _load(checkpoint: Checkpoint, state: State) -> Manifest:
+    state.load_details(checkpoint.manifest.run_details)
     state.load_state_dict(checkpoint.parts)
     state.plateau = checkpoint.manifest.run_details.plateau
     return checkpoint.manifest

@@ -15,6 +15,7 @@ from unbroken.run.layout import CONFIG
 from unbroken.run.ownership import is_launch_current, require_launch
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
+from unbroken.training.first_step import FirstStepCheck
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.worker.audit.auditor import Auditor, Mismatch, Suspicion
@@ -81,9 +82,11 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
         if job.revision:  # a try-out
             last = min(settings.max_steps, state.step + 1)
-        # Only after the restore: it keeps the optimizers' groups, which loading replaces.
-        stepper = cleanup.enter_context(contextlib.closing(Stepper(state, group, last, report)))
         first = job.lineage.first_step if job.lineage else 0
+        first_step = FirstStepCheck(state, group, job.given, is_new=state.step == first)
+        # Only after the restore: it keeps the optimizers' groups, which loading replaces.
+        stepper = Stepper(state, group, last, report, first_step)
+        cleanup.callback(stepper.close)
         check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
         attempt = saver.writer.attempt if saver.writer else None
         auditor = Auditor(

@@ -93,6 +93,7 @@ def replay(
         state, origin = State(setup, group), "the initial weights"
         if manifest:
             caveats += (f"now {each}" for each in corrections_since(manifest, state))
+            state.load_details(manifest.run_details)
         if checkpoint:
             state.load_state_dict(checkpoint.parts)
             origin = f"the checkpoint of step {state.step}"

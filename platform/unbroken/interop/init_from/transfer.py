@@ -49,7 +49,7 @@ _WITHOUT_RAMP = {"ema_halflife_kimg": "ema_rampup_ratio=null", "ema_rate": "ema_
 
 
 class StateTransfer:
-    """Works out what a new `state` takes from a source, without changing it or reading a weight."""
+    """Works out what a new `state` takes from a source, without changing or reading a weight."""
 
     def __init__(self, source: Source, init: InitOptions, state: State, report: EventSink) -> None:
         self._initial = plain_state_dict(state.model)
@@ -64,7 +64,10 @@ class StateTransfer:
         self._init = init
         self._state = state
         self._report = report
-        self._trainable = trainable_names(state.model)
+        if init.keep_progress and source.native and source.native.manifest.details:
+            state.take_over_modes(source.native.manifest.details, source.native.parts)
+        with state.modes.all_trainable():
+            self._trainable = trainable_names(state.model)
         self._carried: list[str] = []
         self._missing: list[str] = []
         self._notes: list[str] = []
@@ -107,6 +110,8 @@ class StateTransfer:
                 parts[part] = self._optimizer(part, loaded) or parts[part]
             parts["scaler"] = self._scaler(parts["scaler"])
             parts["recipe"] = self._recipe() or parts["recipe"]
+        goes_on = self._init.keep_progress and self._source.native
+        parts["sched"] = self._state.schedule.for_fork(self._source.scheduler if goes_on else None)
         for part in parts.keys() & {"master", "iterate"}:
             parts[part] = self._optimizers_weights(part, parts[part], parts["model"])
         if parts["progress"]["step"] == 0:
