@@ -21,6 +21,7 @@ KINDS = {
     "buckets": lambda plain: BUCKETS.order(plain, None),
 }
 CHANGES = st.dictionaries(st.integers(0, 25), st.integers(3, 40), min_size=1, max_size=4)
+CUTS = st.dictionaries(st.integers(0, 25), st.integers(1, 12), min_size=1, max_size=4)
 
 
 def resized(kind, changes, first=12, size=SIZE, drop_last=False):
@@ -61,3 +62,23 @@ def test_each_microbatch_stays_in_its_lane():
         own = np.concatenate([order.microbatch(step, number) for step in range(20)])
         lane = np.concatenate([unchanged.microbatch(step, number) for step in range(30)])
         assert own.tolist() == lane[: len(own)].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(cuts=CUTS)
+def test_other_microbatches_keep_each_example_once_in_its_epoch(kind, cuts):
+    def order_for(microbatches):
+        return KINDS[kind](DataOrder(SIZE, 12, 0, True, False, microbatches))
+
+    first = order_for(1)
+    order = ResizedOrder.after(first, order_for, sorted(cuts.items()))
+    for epoch in range(4):
+        used = []
+        for step in range(epoch * 9, epoch * 9 + 9):
+            count = cuts.get(max((at for at in cuts if at <= step), default=None), 1)
+            parts = [order.microbatch(step, n).tolist() for n in range(len(order.cut(step)[0]))]
+            assert step % 9 == 8 or order.is_ragged(step) or len(parts) == count
+            used += (batch := [*itertools.chain(*parts)])
+            assert kind != "plain" or batch == first.batch(step).tolist()
+            assert kind != "buckets" or all(len({i % 3 for i in part}) == 1 for part in parts)
+        assert sorted(used) == list(range(SIZE))

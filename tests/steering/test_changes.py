@@ -165,7 +165,7 @@ def test_an_option_changes_at_its_step_even_in_loader_workers(loader_workers):
     ("settings", "flags", "message"),
     [
         ({"seed": 1}, {"change": True}, "seed cannot change in mid-run"),
-        ({"microbatches": 2}, {"change": True}, "microbatches cannot change"),
+        ({"microbatches": 99}, {"change": True}, "is more than batch_size"),
         ({"width": 3}, {"change": True}, "unbroken.Changeable"),
         ({"lrr": 3}, {"change": True}, "Did you mean 'lr'?"),
         ({"lr": -1}, {"change": True}, "The change at step 4: lr=-1"),

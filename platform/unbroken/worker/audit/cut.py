@@ -33,7 +33,7 @@ from unbroken.recipes.phase import Loss
 from unbroken.run.run import RunReader
 from unbroken.training.state import State
 
-_STIR = 0.5  # over the root of the fan-in, which is a little less than a usual initialisation
+_MOST_STIR = 0.1
 
 
 @dataclass
@@ -138,7 +138,7 @@ class CutCheck:
         return fetch_halves(batches, found, size)
 
     def _stirred_weights(self) -> dict[str, Any]:
-        """A last layer that is still near 0 would hide whatever the layers before it do."""
+        """Noise on weights near 0, since such a last layer hides what the layers before it do."""
         model = self.state.model
         weights = copy.copy(plain_state_dict(model))
         with generators_preserved():
@@ -147,7 +147,7 @@ class CutCheck:
                 is_trained = isinstance(weight, torch.nn.Parameter) and weight.requires_grad
                 if not (is_trained and is_plain(values := weights[name]) and values.numel()):
                     continue
-                spread = _STIR / math.sqrt(math.prod(values.shape[1:]))
-                if (values.abs() < spread / 4).all():
+                spread = min(0.5 / math.sqrt(math.prod(values.shape[1:])), _MOST_STIR)  # by fan-in
+                if values.norm() < spread / 2 * math.sqrt(values.numel()):
                     weights[name] = values + spread * torch.randn_like(values)
         return weights
