@@ -60,6 +60,8 @@ def test_no_two_microbatches_share_noise():
     drawn = []
 
     class Noisy(Mean):
+        uses_microbatch_statistics = True  # so that no check calls the loss
+
         def loss(self, model, batch):
             if model.training:
                 drawn.extend([torch.rand(()).item(), np.random.rand(), random.random()])

@@ -32,6 +32,7 @@ class Leg:
     kept_steps: tuple[int, ...]  # where other trials may branch off
     source: tuple[int, int] | None  # a trial, and the step of its checkpoint that this takes over
     metric: str
+    has_chosen_cut: bool = True  # or else `microbatches` is only the trial's number of workers
 
 
 def search_for(plan: SweepPlan) -> Search:
@@ -181,7 +182,9 @@ class TrialManager:
         settings = {key: resolved[key] for key in (*given, "microbatches", *sorted(secret))}
         steps = tuple(sorted(step for step in kept if self.plan.first_step < step < length))
         self._newest_at_start[number] = max(self._checkpoints(number), default=0)
-        self._running[number] = Leg(number, settings, rung, steps, source, self.plan.space.metric)
+        has_chosen_cut = "microbatches" in {*given, *self.plan.recipe.load().defaults}
+        metric = self.plan.space.metric
+        self._running[number] = Leg(number, settings, rung, steps, source, metric, has_chosen_cut)
         self._save(trial, error=None)
         return self._running[number]
 
