@@ -82,6 +82,20 @@ def test_a_request_to_an_earlier_launch_is_not_heard():
     assert heard == [stop_request.ASKED]
 
 
+def in_two_stages():
+    stop_request._DISK_SECONDS = 0.05
+    train("run", trouble="wait@2")
+    print("the second stage")
+
+
+def test_a_script_does_not_go_on_with_a_stopped_run():
+    with Process(in_two_stages) as live:
+        reached("wait@2", live)
+        with ask("run", live):
+            Path("go").touch()
+            assert "second stage" not in live.succeeds()
+
+
 def test_a_run_that_dies_instead():
     with start("run", "trouble=wait@8") as live:
         reached("wait@8", live)

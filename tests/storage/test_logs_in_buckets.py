@@ -93,7 +93,6 @@ def copy_of(files, place):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_log_is_a_file_whenever_its_writes_and_deletions_land(seed, monkeypatch):
-    monkeypatch.setattr(segmented_log, "_in_parallel", lambda call, items: [*map(call, items)])
     store = SlowStore(seed, faults=0.15)
     draw = store.random
     monkeypatch.setattr(segmented_log.time, "time", lambda: draw.randrange(10))  # any clocks
@@ -130,8 +129,7 @@ def test_a_log_is_a_file_whenever_its_writes_and_deletions_land(seed, monkeypatc
     assert store.log("log").read() == store.objects["log"] == expected
 
 
-def test_after_a_month_of_appends_a_close_takes_a_few_requests(monkeypatch):
-    monkeypatch.setattr(segmented_log, "_in_parallel", lambda call, items: [*map(call, items)])
+def test_after_a_month_of_appends_a_close_takes_a_few_requests():
     store, minutes, most = SlowStore(), 30 * 24 * 60, 0
     writer = store.log("log")
     for minute in range(minutes):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unbroken.errors import InputError
-from unbroken.run.attempts import attempt_numbers, read_attempt
+from unbroken.run.attempts import attempt_numbers, read_attempts
 from unbroken.run.layout import LOG
 from unbroken.run.log_format import parse_row
 from unbroken.run.log_reader import LogReader
@@ -117,7 +117,7 @@ def expected_rows(
     It errs towards too few, so that a sparse log is never taken for a short one.
     """
     numbers = range(1, before_attempt or max(attempt_numbers(run.folder), default=0) + 1)
-    attempts = [read_attempt(run.folder, number) for number in numbers]
+    attempts = read_attempts(run.folder, numbers)
     saved = [m.details.settings for m in run.checkpoints.manifests().values() if m.details]
     # No rows are expected before a fork's start, or of an attempt whose record is lost.
     starts = [attempt.from_step for attempt in attempts] or [None]

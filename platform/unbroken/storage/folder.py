@@ -5,12 +5,15 @@ import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol, Self
+from typing import IO, NamedTuple, Protocol, Self, TypeVar
 
 from unbroken.errors import InputError
 from unbroken.storage.location import Location
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # Starts the name of anything half written or half deleted. Readers ignore such names, and the
 # next writer removes them.
@@ -166,6 +169,10 @@ class Folder(ABC):
 
         A write to a folder that was moved away then fails, and does not make it again.
         """
+
+    def each(self, request: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
+        """`request` for every item. In a bucket, many are under way at a time."""
+        return [request(item) for item in items]
 
     def write_blocks(self, name: str, blocks: Iterable[bytes]) -> None:
         """Replace a file atomically, in little memory. `blocks` may be read from that file."""

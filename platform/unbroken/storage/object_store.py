@@ -6,7 +6,8 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 import pyarrow
@@ -19,10 +20,12 @@ from unbroken.storage.location import Location
 from unbroken.storage.segmented_log import SegmentedLog
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 SCHEMES = ("s3", "gs", "gcs")
 RETRY_WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
 _READ_AHEAD = 2**20  # bytes; each read is a request
+_REQUESTS_AT_ONCE = 24
 UPLOAD_BUFFER_BYTES = 256 * 2**20
 _PERMANENT = re.compile(
     "ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT"
@@ -252,6 +255,12 @@ class ObjectFolder(Folder):
         for name in self.list(source):  # S3's own copy stops at 5 GB
             self.write(f"{target}/{name}", self.read(f"{source}/{name}"))
         self.delete_folder(source)
+
+    def each(self, request: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
+        if len(items) < 2:
+            return super().each(request, items)
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "unbroken-storage") as pool:
+            return list(pool.map(request, items))
 
     def log(self, name: str) -> Log:
         return SegmentedLog(self, name)

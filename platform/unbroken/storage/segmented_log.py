@@ -16,14 +16,10 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 from unbroken.storage.folder import BLOCK_BYTES, UNFINISHED, Folder, Log, Sink
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _SEGMENT = re.compile(r"(\d+)-after-(\d+)-bytes-(\d+)-(\d+)")
 _CLAIM = re.compile(r"(\d+)-claim")
@@ -31,7 +27,6 @@ _COPY = re.compile(r"copy-(\d+)")  # a size that we have given the plain file. I
 _SERIALS_PER_WRITER = 10**9
 _JOIN_BYTES = 16 * 2**20  # an append joins no more than this
 _COMPARED_BYTES = 4096
-_THREADS = 32
 _DELETIONS = 128  # in one go. Earlier releases may have left a part for each minute of training.
 
 
@@ -78,7 +73,7 @@ class SegmentedLog(Log):
             return self._folder.read(segment.name, first - segment.start, last - segment.start)
 
         wanted = [each for each in state.chain if max(start, each.start) < min(stop, each.stop)]
-        return b"".join(_in_parallel(read, wanted))
+        return b"".join(self._folder.each(read, wanted))
 
     def stranded(self) -> list[str]:
         return self._state().stranded
@@ -176,7 +171,7 @@ class SegmentedLog(Log):
 
     def _delete_unused(self) -> None:
         with contextlib.suppress(OSError):  # they only take space, and the next write tries again
-            _in_parallel(self._folder.delete, self._unused[-_DELETIONS:])
+            self._folder.each(self._folder.delete, self._unused[-_DELETIONS:])
             del self._unused[-_DELETIONS:]
 
     def _state(self) -> _State:
@@ -247,10 +242,3 @@ def _newest_chain(segments: dict[int, _Segment]) -> tuple[list[_Segment], list[s
 
 def _cut(chain: list[_Segment], size: int) -> list[_Segment]:
     return [each._replace(stop=min(each.stop, size)) for each in chain if each.start < size]
-
-
-def _in_parallel(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    if len(items) < 2:
-        return list(map(request, items))
-    with ThreadPoolExecutor(_THREADS, "unbroken-storage") as pool:
-        return list(pool.map(request, items))
