@@ -63,7 +63,8 @@ def train(
 
     `settings` override those in the YAML file `config`. `init_from` names a run or a checkpoint to
     start from. Raises InputError for bad input and DivergedError for a diverged run. After a stop
-    signal, the run is saved and SystemExit is raised, so that the calling script ends too.
+    signal or `unbroken stop`, the run is saved and SystemExit is raised, so that the calling script
+    ends too.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
@@ -150,7 +151,8 @@ def sweep(
 ) -> "SweepResult":
     """Run or resume a sweep. `space` is a search space's name, its file, or a mapping like one.
 
-    Raises UnbrokenError if every trial failed or diverged, and SystemExit after a stop signal.
+    Raises UnbrokenError if every trial failed or diverged, and SystemExit after a stop signal or
+    `unbroken stop`.
     """
     from unbroken.sweeps.choosing_code import recipe_to_sweep
     from unbroken.sweeps.plan import plan_sweep

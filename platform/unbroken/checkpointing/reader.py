@@ -75,7 +75,9 @@ class CheckpointReader:
 
     def steps(self) -> list[int]:
         """The steps that were committed, oldest first. Some may have been damaged since."""
-        return [step for step in self.folders() if not self.is_unfinished(step)]
+        steps = self.folders()
+        unfinished = self.folder.each(self.is_unfinished, steps)
+        return [step for step, is_left in zip(steps, unfinished, strict=True) if not is_left]
 
     def was_pruned(self, step: int) -> bool:
         """Whether pruning explains a failed read. It unlists a checkpoint before deleting files."""
@@ -102,14 +104,19 @@ class CheckpointReader:
 
     def manifests(self, on_damage: Callable[[str], None] | None = None) -> dict[int, Manifest]:
         """The sound ones by step. `on_damage` is told what is wrong with each of the others."""
-        found = {}
-        for step in self.steps():
+
+        def read(step: int) -> Manifest | DamageError | None:
             try:
-                if manifest := self.unless_pruned(self.manifest, step):
-                    found[step] = manifest
+                return self.unless_pruned(self.manifest, step)
             except DamageError as error:
-                if on_damage:
-                    on_damage(str(error))
+                return error
+
+        found = {}
+        for result in self.folder.each(read, self.steps()):
+            if isinstance(result, Manifest):
+                found[result.step] = result
+            elif result and on_damage:
+                on_damage(str(result))
         return found
 
     def newest_manifest(self) -> Manifest | None:

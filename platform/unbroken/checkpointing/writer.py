@@ -100,9 +100,8 @@ class CheckpointWriter:
     def remove_unfinished(self) -> None:
         with self._guard():
             self._folder.clear_unfinished(self._reader.name)
-        for step in self._reader.folders():
-            if self._reader.is_unfinished(step):
-                self._strategy.remove(self._reader.path(step))
+        for step in sorted({*self._reader.folders()} - {*self._reader.steps()}):
+            self._strategy.remove(self._reader.path(step))
 
     def commit(
         self,
@@ -167,13 +166,14 @@ class CheckpointWriter:
 
     def manifests(self) -> dict[int, Manifest]:
         """The readable manifests by step. Each is read from storage only once."""
-        found = {}
-        for step in self._reader.folders():
+
+        def read(step: int) -> None:
             with contextlib.suppress(UnbrokenError):
-                if step not in self._known:
-                    self._known[step] = self._reader.manifest(step)
-                found[step] = self._known[step]
-        return found
+                self._known[step] = self._reader.manifest(step)
+
+        steps = self._reader.folders()
+        self._folder.each(read, [step for step in steps if step not in self._known])
+        return {step: self._known[step] for step in steps if step in self._known}
 
     def prune(self, retention: Retention) -> None:
         """Call only after a commit. An unreadable checkpoint is neither counted nor deleted."""

@@ -27,6 +27,7 @@ from unbroken.run.record import record_files
 from unbroken.run.revision import JOURNAL, Revision
 from unbroken.run.rollback import RollBack, is_under_way
 from unbroken.run.run import RunReader
+from unbroken.run.stop_request import ASKED
 from unbroken.run.stored_code import code_notes
 from unbroken.settings.changes import is_free
 from unbroken.storage import open_folder
@@ -286,4 +287,6 @@ def _report_outcome(
         report(Info(f"Resume with: unbroken resume {arguments}"))
     if outcome.signal:
         raise SystemExit(128 + outcome.signal)
+    if outcome.reason == ASKED.reason:  # a script must not go on with a half-trained run
+        raise SystemExit(0)
     return Result(str(folder), outcome.status, outcome.step, outcome.metrics)

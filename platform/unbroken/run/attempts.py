@@ -10,6 +10,7 @@ import secrets
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -116,6 +117,10 @@ def read_attempt(folder: Folder, number: int) -> Attempt:
         return Attempt.model_validate(json.loads(folder.read(_path(number))))
     except (FileNotFoundError, IsADirectoryError, ValueError):
         return Attempt()
+
+
+def read_attempts(folder: Folder, numbers: Sequence[int]) -> list[Attempt]:
+    return list(folder.each(lambda number: read_attempt(folder, number), numbers))
 
 
 class AttemptWriter:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from unbroken.checkpointing.manifest import MANIFEST, SHARD, SUFFIX
 from unbroken.checkpointing.reader import CHECKPOINTS, CheckpointReader, SingleCheckpointReader
 from unbroken.errors import InputError
-from unbroken.run.attempts import Attempt, attempt_numbers, read_attempt
+from unbroken.run.attempts import Attempt, attempt_numbers, read_attempt, read_attempts
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import ATTEMPTS, RECORD, SNAPSHOTS
 from unbroken.run.log_reader import LogReader, read_logged_step
@@ -60,7 +60,7 @@ class RunReader:
 
     def attempts(self) -> list[Attempt]:
         """Oldest first."""
-        return [read_attempt(self.folder, number) for number in attempt_numbers(self.folder)]
+        return read_attempts(self.folder, attempt_numbers(self.folder))
 
     def last_attempt(self) -> Attempt:
         return read_attempt(self.folder, max(attempt_numbers(self.folder), default=0))

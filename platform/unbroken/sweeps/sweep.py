@@ -19,6 +19,7 @@ from unbroken.run import ownership
 from unbroken.run.claims import forget_claims
 from unbroken.run.layout import next_numbered, set_aside
 from unbroken.run.sealed import DamagedRecordError
+from unbroken.run.stop_request import ASKED
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.checks import check_plan
@@ -132,6 +133,8 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
         display(Info(f"Stopped ({stop.reason}). Run the same command to resume."))
         if stop.signal:
             raise SystemExit(128 + stop.signal)
+        if stop == ASKED:
+            raise SystemExit(0)
     elif not ranking.best:
         raise UnbrokenError("No trial has finished.")
     return outcome
