@@ -23,6 +23,12 @@ _PART_OF = {
 }
 
 
+def peak_memory(device: torch.device) -> tuple[int, int]:
+    """This process's bytes on the host, and on its GPU."""
+    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return host, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+
+
 class Meter:
     def __init__(self, clock: ActivityClock, progress: Progress, device: torch.device) -> None:
         self._clock, self._progress, self._device = clock, progress, device
@@ -41,9 +47,7 @@ class Meter:
         for activity, spent in self._clock.seconds_spent().items():
             if activity in _PART_OF:
                 seconds[_PART_OF[activity]] += spent
-        host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        gpu = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
-        now = Timing(self._progress.examples, seconds, host, gpu)
+        now = Timing(self._progress.examples, seconds, *peak_memory(self._device))
         self._origin = self._origin or now
         self.timing = now.since(self._origin)
         self._next_reading = time.monotonic() + _PERIOD_SECONDS
