@@ -66,7 +66,7 @@ def test_a_stored_run_is_checked_and_left_alone(monkeypatch):
 def test_the_command_describes_images():
     save_images("set.npz")
     output = command("train", "vae", "data=set.npz", "batch_size=4", "--local", "--dry-run")
-    assert "3×9×11, 3 classes" in output.succeeds()
+    assert "training: ImageSet of 27 images, 3×9×11" in output.succeeds()
     assert not Path("runs").exists()
 
 

@@ -15,6 +15,7 @@ import torch
 import unbroken
 from tests.support.processes import command
 from tests.support.runs import bits
+from unbroken.debugging.diff.command import diff
 from unbroken.debugging.replay.command import replay
 from unbroken.debugging.verify import verify
 from unbroken.errors import explain
@@ -156,6 +157,9 @@ def test_new_code_holds_from_its_step_and_earlier_steps_keep_theirs():
     unbroken.resume("run", local=True)
     assert bits("run") != bits("whole")
     assert run_status(open_folder("run")).changes == {2: "new code"}
+    said = []
+    diff("whole", "run", None, said.append)
+    assert kept()[0].name in str(said)
     for step in (1, 5):
         replay("run", step, {}, ignore)
     unbroken.resume("run", from_step=1, local=True)

@@ -97,6 +97,11 @@ def is_same_code(path: str | None, recipe: RecipeReference) -> bool:
     return path in (None, code_path(recipe.code))
 
 
+def are_other_versions(first: str, second: str) -> bool:
+    """False if either run does not say, or keeps only the recipe's file."""
+    return first != second and first.endswith(_LIST) and second.endswith(_LIST)
+
+
 def code_notes(stored: str | None, recipe: RecipeReference) -> tuple[str, ...]:
     """For the attempt's record, among the settings that the command has changed."""
     if not stored or is_same_code(stored, recipe):

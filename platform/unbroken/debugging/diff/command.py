@@ -15,6 +15,7 @@ from unbroken.monitoring.events import EventSink
 from unbroken.run.attempts import Attempt
 from unbroken.run.record import RunRecord
 from unbroken.run.run import Kind, RunReader, checkpoints_in, kind_of
+from unbroken.run.stored_code import are_other_versions, folder_of
 from unbroken.settings.changes import affects_evaluation, is_free
 from unbroken.settings.config import PREFIX, RESERVED
 from unbroken.settings.schema import Settings
@@ -158,6 +159,9 @@ def _setup_lines(a: Side, b: Side, settings: Mapping[str, tuple[str, str]]) -> l
     first, second = (side.record.recipe["class_name"] if side.record else "" for side in (a, b))
     if first and second and first != second:
         rows.append(("recipe", first, second, ""))
+    first, second = ((side.record and side.record.code) or "" for side in (a, b))
+    if are_other_versions(first, second):
+        rows.append(("code", folder_of(first), folder_of(second), ""))
     for key, pair in settings.items():
         is_harmless = is_free(_in_full(key, a, b), values=pair)
         rows.append((key, *pair, "never touches the weights" if is_harmless else ""))
