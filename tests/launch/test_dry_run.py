@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pydantic import SecretStr
 from torch import nn
 
 import unbroken
@@ -61,6 +62,21 @@ def test_a_stored_run_is_checked_and_left_alone(monkeypatch):
     with pytest.raises(unbroken.InputError, match="trained on 32 examples"):
         unbroken.train(Wide, run_dir="run", **flags)
     assert files() == before
+
+
+def test_it_refuses_a_setting_without_effect_and_shows_no_secret(capsys):
+    class Own(Wide):
+        class Options(unbroken.Options):
+            hf_token: SecretStr
+
+        def build_optimizer(self, model):
+            assert self.options.hf_token.get_secret_value() == "hunter2"
+            return torch.optim.SGD(model[1].parameters(), 0.1)
+
+    result = unbroken.train(Own, {"hf_token": "hunter2"}, local=True, dry_run=True)
+    assert "hunter2" not in f"{result} {capsys.readouterr()}"
+    with pytest.raises(unbroken.InputError, match="betas"):
+        unbroken.train(Own, {"hf_token": "hunter2", "betas": [0.5, 0.9]}, local=True, dry_run=True)
 
 
 def test_the_command_describes_images():

@@ -1,5 +1,6 @@
 """`train --dry-run`: start the workers that the plan asks for, and say what the run would be."""
 
+import dataclasses
 import tempfile
 from typing import Any
 
@@ -14,7 +15,6 @@ from unbroken.settings.text import show_value
 from unbroken.storage import open_folder
 from unbroken.wording import counted, listed, printable
 from unbroken.worker.dry_run import DryRun, Measured
-from unbroken.worker.job import Job
 
 
 def dry_run(plan: Plan, launcher: Launcher, report: EventSink, stop: StopFlag) -> dict[str, Any]:
@@ -31,15 +31,7 @@ def dry_run(plan: Plan, launcher: Launcher, report: EventSink, stop: StopFlag) -
     lines = [f"  {key}: {show_value(value)}" for key, value in values.items()]
     report(Info("\n".join(["Settings:", *lines])))
     with tempfile.TemporaryDirectory() as scratch, own(folder := open_folder(scratch)) as ticket:
-        job = Job(
-            folder.location,
-            ticket,
-            plan.recipe,
-            values,
-            lineage=plan.lineage,
-            is_cut_by_workers=plan.is_cut_by_workers,
-            is_dry=True,
-        )
+        job = dataclasses.replace(plan.job(folder, ticket), is_dry=True)
         function = DryRun(plan.folder.location if plan.folder and plan.record else None)
         outcome = launcher.train(function, job, plan.config, without_progress, stop)
     if outcome.signal:
