@@ -49,6 +49,7 @@ def train(
     init_key: str | None = None,
     init_prefix: str | None = None,
     new_code: bool = False,
+    dry_run: bool = False,
     workers: int | tuple[int, int] | str | None = None,
     local: bool = False,
     stop_at: int | None = None,
@@ -64,7 +65,7 @@ def train(
     `settings` override those in the YAML file `config`. `init_from` names a run or a checkpoint to
     start from. Raises InputError for bad input and DivergedError for a diverged run. After a stop
     signal or `unbroken stop`, the run is saved and SystemExit is raised, so that the calling script
-    ends too.
+    ends too. `dry_run` takes a few steps, says what the run would be, and writes no run.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
@@ -87,7 +88,7 @@ def train(
         return with_lineage(plan, init, options, display)
 
     with contextlib.closing(Display()) as display:
-        return launch(make_plan, options, display, folder)
+        return launch(make_plan, options, display, folder, dry_run)
 
 
 @own_imports()

@@ -54,6 +54,13 @@ def train(
     ] = None,
     init_prefix: options.Prefix = None,
     new_code: options.NewCode = False,
+    dry_run: Annotated[
+        bool,
+        flag(
+            "--dry-run",
+            "Show the settings, data, weights, memory and checkpoint size. Write no run.",
+        ),
+    ] = False,
     workers: options.Workers = None,
     local: options.Local = False,
     stop_at: options.StopAt = None,

@@ -28,9 +28,10 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     flags = dict(parameters)
     address = cluster_address(flags.pop("address")) or ""
     is_remote = address.startswith(("http://", "https://"))
-    if not is_remote or flags.get("local") or flags.get("dry_run"):
+    if not is_remote or flags.get("local") or (command == "sweep" and flags["dry_run"]):
         return
-    _check_location(flags["run_dir"], "the run directory")
+    if flags["run_dir"] or not flags.get("dry_run"):
+        _check_location(flags["run_dir"], "the run directory")
     assignments = list(flags.pop("assignments") or ())
     given, upload = parse_assignments(assignments), _Upload()
 

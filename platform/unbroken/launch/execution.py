@@ -5,13 +5,14 @@ import dataclasses
 import math
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import unbroken
 from unbroken.checkpointing.metrics import require_direction
 from unbroken.errors import DivergedError, InputError, UnbrokenError
+from unbroken.launch.dry_run import dry_run
 from unbroken.launch.effect import require_effect
 from unbroken.launch.launcher import Launcher, run_as_driver
 from unbroken.launch.options import LaunchOptions
@@ -40,15 +41,20 @@ from unbroken.worker.training_function import run_job
 
 @dataclass(frozen=True)
 class Result:
-    """How `train` or `resume` ended. `metrics` are those of `step`, if it was validated."""
+    """How `train` or `resume` ended. `metrics` are those of `step`, if it was validated.
+
+    `dry_run` holds what a dry run printed: `settings`, `data`, `workers`, `weights`,
+    `trainable_weights`, and in bytes `peak_memory`, `peak_gpu_memory` and `checkpoint_size`.
+    """
 
     run_dir: str
-    status: Literal["finished", "stopped"]
+    status: Literal["finished", "stopped", "dry run"]
     step: int
     metrics: dict[str, float]
+    dry_run: dict[str, Any] | None = None
 
-    def _repr_html_(self) -> str:
-        return unbroken.open_run(self.run_dir)._repr_html_()
+    def _repr_html_(self) -> str | None:
+        return None if self.dry_run else unbroken.open_run(self.run_dir)._repr_html_()
 
 
 def launch(
@@ -56,6 +62,7 @@ def launch(
     options: LaunchOptions,
     report: EventSink,
     run_dir: Folder | None,
+    is_dry: bool = False,
 ) -> Result:
     """`train` and `resume`: plan, execute while listening for stop signals, and say how it ended.
 
@@ -69,6 +76,9 @@ def launch(
         require_installed(plan.config.settings.trackers or ())
         stop_flag = StopFlag(options.stop_after)
         with stop_flag.listening():
+            if is_dry:
+                facts = dry_run(plan, launcher, report, stop_flag)
+                return Result(str(run_dir or ""), "dry run", plan.saved_step, {}, facts)
             folder, outcome = execute_plan(plan, launcher, options.stop_at, report, stop_flag)
         return _report_outcome(outcome, folder, launcher.options, report)
 
@@ -207,19 +217,11 @@ def _own_and_run(
             if not tries_out:
                 with using_storage(folder):
                     revision.commit(folder, ticket, report)
-            job = Job(
-                folder.location,
-                ticket,
-                plan.recipe,
-                plan.config.values(),
-                stop_at,
-                changes,
-                plan.lineage,
-                plan.kept_steps,
+            job = replace(
+                plan.job(folder, ticket),
+                stop_at=stop_at,
+                change_notes=changes,
                 revision=revision if tries_out else None,
-                sweep_metric=plan.sweep_metric,
-                given=plan.given,
-                is_cut_by_workers=plan.is_cut_by_workers,
             )
             outcome = start_workers(job, report_and_note_steps)
         except Exception as error:

@@ -53,6 +53,7 @@ from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
 from unbroken.training.state import State
 from unbroken.wording import listed
+from unbroken.worker.job import Job
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,19 @@ class Plan:
     def is_cut_by_workers(self) -> bool:
         is_default = self.is_first_start and "microbatches" not in self.chosen
         return is_default and self.config.settings.microbatches > 1
+
+    def job(self, folder: Folder, ticket: str) -> Job:
+        return Job(
+            folder.location,
+            ticket,
+            self.recipe,
+            self.config.values(),
+            lineage=self.lineage,
+            kept_steps=self.kept_steps,
+            sweep_metric=self.sweep_metric,
+            given=self.given,
+            is_cut_by_workers=self.is_cut_by_workers,
+        )
 
 
 def using_storage(place: object) -> contextlib.AbstractContextManager[None]:

@@ -36,6 +36,7 @@ class Job:
     sweep_metric: str | None = None  # a recipe's own, by which a sweep will rank the run
     is_cut_by_workers: bool = False  # a new run's `microbatches` is only its number of workers
     given: frozenset[str] = frozenset()  # the settings that must take effect
+    is_dry: bool = False  # it takes a few steps, stores nothing, and does not own the run
     launched_at: float = field(default_factory=time.time)
 
 
@@ -50,7 +51,7 @@ class Worker:
     should_stop: Callable[[], Stop | None]
     clock: ActivityClock = field(default_factory=ActivityClock)
     node: str = field(default_factory=socket.gethostname)
-    observe: "Callable[[State], Observer] | None" = None  # is called once the state is restored
+    observe: "Callable[[State], Observer | None] | None" = None  # gets the restored state
 
 
 TrainingFunction = Callable[[Job, Worker], Outcome]

@@ -14,9 +14,13 @@ from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import DamageError, UnbrokenError
-from unbroken.interop.init_from.commit import commit_first_checkpoint, contribute_first_shard
+from unbroken.interop.init_from.commit import (
+    commit_first_checkpoint,
+    contribute_first_shard,
+    load_source,
+)
 from unbroken.interop.init_from.scores import copy_best_checkpoints
-from unbroken.monitoring.events import EventSink, Info, Started
+from unbroken.monitoring.events import EventSink, Info, Started, ignore
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
@@ -44,7 +48,7 @@ def open_for_training(
     """Restore the state. Returns this worker's saver, and the audits' verdicts so far."""
     opener = _Opener(job, RunReader(job.location), state, group, cleanup, report)
     provenances = group.gather(provenance_of(state.setup))
-    if job.revision:
+    if job.revision or job.is_dry:
         return opener.try_out(provenances)
     return opener.follow() if group.rank else opener.lead(provenances)
 
@@ -119,6 +123,8 @@ class _Opener:
             checkpoint = self._read_as_told() if group.rank else self._recover(None)
         if checkpoint:
             check_checkpoint(checkpoint.manifest, state.setup, self.report)
+        elif self.job.lineage:
+            load_source(self.job.lineage, state, ignore if group.rank else self.report)
         resumed = _load(checkpoint, state) if checkpoint else None
         return ReplicatedSaver(state, group, resumed), self.run.last_attempt().audits
 

@@ -29,6 +29,8 @@ from unbroken.worker.rescue import Rescue
 from unbroken.worker.try_out import try_out_and_commit
 from unbroken.worker.votes import Ballot
 
+_DRY_STEPS = 3  # the optimizer makes its state in the first, so memory peaks later
+
 
 def run_job(job: Job, worker: Worker) -> Outcome:
     """Take the run from its newest good checkpoint to its end, or to a stop."""
@@ -64,7 +66,8 @@ def _run_until_settled(job: Job, worker: Worker) -> Outcome:
 def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
     run, report = RunReader(job.location), worker.report
     report_once = ignore if worker.rank else report  # for what every worker would say
-    require_launch(run.folder, job.ticket)
+    if not job.is_dry:
+        require_launch(run.folder, job.ticket)
     recipe_type = job.recipe.load()
     config = resolve(recipe_type.Options, {}, job.values)
     settings = config.settings
@@ -82,6 +85,9 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
         if job.revision:  # a try-out
             last = min(settings.max_steps, state.step + 1)
+        elif job.is_dry:
+            last = min(settings.max_steps, state.step + _DRY_STEPS)
+            saver.note_logged({})  # which spares a whole validation before the first step
         first = job.lineage.first_step if job.lineage else 0
         first_step = FirstStepCheck(state, group, job.given, is_new=state.step == first)
         # Only after the restore: it keeps the optimizers' groups, which loading replaces.

@@ -28,7 +28,7 @@ def commit_first_checkpoint(
     report: EventSink,
 ) -> None:
     """On rank 0: load the source into `state` and save it. The run then resumes like any other."""
-    summary = _load_source(lineage, state, report)
+    summary = load_source(lineage, state, report)
     frozen.begin(None)
     left_out, joint = frozen.unchanged(), None
     staged = Staging().copy(without_weights(state.own_parts(), left_out))
@@ -63,7 +63,7 @@ def contribute_first_shard(
     lineage: Lineage, state: State, group: WorkerGroup, run: RunReader
 ) -> None:
     """What the other workers of a sharded run do during `commit_first_checkpoint`."""
-    _load_source(lineage, state, ignore)
+    load_source(lineage, state, ignore)
     from_rank_0: Any = group.gather(None)[0]
     token, left_out = from_rank_0
     staged = Staging().copy(without_weights(state.own_parts(), left_out))
@@ -73,7 +73,7 @@ def contribute_first_shard(
     group.gather(None)
 
 
-def _load_source(lineage: Lineage, state: State, report: EventSink) -> list[str]:
+def load_source(lineage: Lineage, state: State, report: EventSink) -> list[str]:
     """Returns what was carried over, and what was not."""
     source = lineage.reopen(shapes_only=False)
     report(Info(f"Starting from {source}."))
