@@ -1,5 +1,6 @@
 """A command that is refused changes nothing. One that is killed is done wholly or not at all."""
 
+import socket
 import threading
 from pathlib import Path
 
@@ -242,3 +243,53 @@ def test_a_new_run_that_is_refused_in_its_first_steps_leaves_only_what_is_not_ou
     with pytest.raises(unbroken.InputError, match="too high"):
         train("run", RefusesLater, lr=1)
     assert all_files("run") == ["samples/", "samples/mine.png"]
+
+
+@pytest.fixture
+def sweep(without_ray, monkeypatch):
+    monkeypatch.setattr("unbroken.sweeps.plots.plot_results", lambda *_: b"")
+
+    def sweep(address=None, axes=(), **settings):
+        space = {"recipe": STEERED, "space": {"lr": [0.01, 0.1], **dict(axes)}}
+        return unbroken.sweep(space, {"max_steps": 2} | settings, run_dir="run", address=address)
+
+    return sweep
+
+
+def test_a_sweep_does_not_grow_if_the_cluster_refuses(sweep):
+    sweep()
+    before = contents()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(unbroken.InputError):
+            sweep(f"127.0.0.1:{deaf.getsockname()[1]}", max_steps=4)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("fatal", [JOURNAL, "ledger/0002.json", "sweep.json"])
+def test_a_sweep_that_is_killed_while_it_grows_has_grown_or_not(sweep, monkeypatch, fatal):
+    def write_or_die(folder, name, *rest, **keywords):
+        if name == fatal:
+            raise KeyboardInterrupt
+        write(folder, name, *rest, **keywords)
+
+    sweep()
+    write, before, more = type(open_folder("run")).write, contents(), {"noise": [0.1, 0.2]}
+    with monkeypatch.context() as patch:
+        patch.setattr(type(open_folder("run")), "write", write_or_die)
+        with pytest.raises(KeyboardInterrupt):
+            sweep(axes=more)
+    if fatal == JOURNAL:
+        assert contents() == before
+    else:
+        with pytest.raises(unbroken.InputError, match="holds another sweep"):
+            sweep()
+    assert len(sweep(axes=more).rows) == len(open_folder("run").list("trials")) == 4
+
+
+def test_a_sweep_whose_trials_were_all_refused_gives_way_to_the_corrected_one(sweep):
+    with pytest.raises(unbroken.UnbrokenError, match="must not be negative"):
+        sweep(noise=-1)
+    assert [trial["status"] for trial in sweep(noise=0.5).rows] == ["finished"] * 2
+    with pytest.raises(unbroken.InputError, match="holds another sweep"):
+        sweep(noise=0.1)

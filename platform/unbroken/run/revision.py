@@ -1,4 +1,4 @@
-"""All that one command changes in a run's record and history, committed by a single write.
+"""All that one command changes in a run's or a sweep's records, committed by a single write.
 
 That write is a journal, which holds the new files and names any roll-back. Whoever owns the run
 carries the journal out and then deletes it. So after a kill the command is either not begun, or is
@@ -7,7 +7,8 @@ finished by the next one.
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import xxhash
@@ -32,10 +33,12 @@ _AS_TEXT = "latin-1"  # gives any bytes back as they were
 @dataclass(frozen=True)
 class Revision:
     files: dict[str, bytes]  # those that differ from the stored ones, in the order of writing
-    roll_back: RollBack | None
-    last_attempt: int  # its number, when the revision was made
-    old_config: dict[str, str]  # a digest of each value in config.yaml, to tell later edits by
+    roll_back: RollBack | None = None
+    last_attempt: int = 0  # its number, when the revision was made
+    # A digest of each value in config.yaml, to tell later edits by.
+    old_config: dict[str, str] = field(default_factory=dict)
     keeps_old_record: bool = False  # in damaged/, as it could not be read
+    obsolete: Sequence[str] = ()  # files to delete
 
     @classmethod
     def of(
@@ -61,7 +64,7 @@ class Revision:
         return bool(self.roll_back) or folder.read_if_present(RECORD) != self.files[RECORD]
 
     def commit(self, folder: Folder, ticket: str, report: EventSink) -> None:
-        if not (self.files or self.roll_back):
+        if not (self.files or self.roll_back or self.obsolete):
             return
         guard = Fence(folder, ticket).guard
         texts = {name: content.decode(_AS_TEXT) for name, content in self.files.items()}
@@ -83,7 +86,8 @@ class Revision:
         with guard():
             for name, content in self.files.items():
                 folder.write(name, self._with_edits(folder, content) if name == CONFIG else content)
-            folder.delete(JOURNAL)
+            for name in (*self.obsolete, JOURNAL):
+                folder.delete(name)
 
     def _with_edits(self, folder: Folder, config: bytes) -> bytes:
         """config.yaml may have been edited since the plan. The next resume takes those edits."""
