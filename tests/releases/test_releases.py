@@ -32,7 +32,7 @@ from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Settings
 from unbroken.sweeps.plan import plan_sweep
 from unbroken.sweeps.space import read_space
-from unbroken.sweeps.sweep import find_unfinished, write_sweep_record
+from unbroken.sweeps.sweep import find_unfinished, sweep_record
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("releases")]
 among_its_runs = pytest.mark.usefixtures("_among_its_runs")
@@ -201,7 +201,7 @@ def test_a_sweep_of_a_built_in_goes_on_until_the_user_edits_its_file(release, mo
     for name, space in spaces.items():
         plan = plan_sweep(read_space(space), {})
         assert find_unfinished(plan, name)
-        write_sweep_record(find_unfinished(plan, name), plan)
+        find_unfinished(plan, name).write("sweep.json", sweep_record(plan).encode())
         assert find_unfinished(plan, name)
     monkeypatch.setattr("inspect.getsource", lambda module: "an edit")
     assert not find_unfinished(plan, name)

@@ -13,7 +13,7 @@ from unbroken.sweeps.checks import ema_warning
 from unbroken.sweeps.plan import plan_sweep
 from unbroken.sweeps.records import Trial
 from unbroken.sweeps.space import read_space
-from unbroken.sweeps.sweep import find_unfinished, write_sweep_record
+from unbroken.sweeps.sweep import find_unfinished, sweep_record
 
 
 def make_plan(space, overrides=(), **keys):
@@ -101,7 +101,7 @@ def test_which_sweep_the_same_command_resumes():
 
     Path("recipe.py").write_text(Path(AWKWARD).read_text())
     folder = open_folder("runs/001-sweep")
-    write_sweep_record(folder, sweep())
+    folder.write("sweep.json", sweep_record(sweep()).encode())
     folder.write("results.parquet", b"")
     for status, is_left in [("finished", False), ("failed", True), ("unfinished", True)]:
         trial = Trial(number=1, values={"lr": 1}, status=status)

@@ -252,7 +252,7 @@ class ObjectFolder(Folder):
             _retried(delete_if_present)
 
     def move(self, source: str, target: str) -> None:
-        for name in self.list(source):  # S3's own copy stops at 5 GB
+        for name in self.child(source).walk(lambda _: False):  # S3's own copy stops at 5 GB
             self.write(f"{target}/{name}", self.read(f"{source}/{name}"))
         self.delete_folder(source)
 

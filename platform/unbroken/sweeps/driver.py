@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from unbroken.launch.on_ray.roster import Roster
 from unbroken.launch.on_ray.trainer import in_background
 from unbroken.launch.options import Hardware, LaunchOptions, WorkerRange
 from unbroken.launch.watchdog.stalls import WakingTime
-from unbroken.monitoring.events import Info, Saved, Warned
+from unbroken.monitoring.events import EventSink, Info, Saved, Warned
 from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.trainable import TrialActor, TrialContext
@@ -35,18 +36,28 @@ _DEFAULT_CONCURRENCY = 64  # for a cluster that does not say how far it can grow
 _DRIVER_ONLY = {private.HEAD_NODE: 0.001}
 
 
+@contextlib.contextmanager
+def on_cluster(
+    plan: SweepPlan, address: str | None, report: EventSink
+) -> Iterator[tuple[Capacity, Resources]]:
+    """A cluster that can hold a trial, and what each worker gets. Nested calls share one Ray."""
+    space = plan.space
+    threads = max(plan.config(values).settings.threads for values in plan.trainings)
+    trials = min(space.concurrency or 1, plan.trial_count)  # Ray starts a process for each CPU
+    cpus = trials * space.workers * (space.cpus_per_worker or threads)
+    with connect(address, embedded_cpus(cpus), report):
+        capacity = Capacity.of_cluster()
+        resources = capacity.worker_resources(space.hardware, threads)
+        capacity.require(space.workers, resources)
+        yield capacity, resources
+
+
 def run_trials(
     manager: TrialManager, launch: str, address: str | None, display: SweepDisplay
 ) -> None:
     plan, space = manager.plan, manager.plan.space
-    threads = max(plan.config(values).settings.threads for values in plan.trainings)
-    trials = min(space.concurrency or 1, plan.trial_count)  # Ray starts a process for each CPU
-    cpus = trials * space.workers * (space.cpus_per_worker or threads)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(connect(address, embedded_cpus(cpus), display))
-        capacity = Capacity.of_cluster()
-        resources = capacity.worker_resources(space.hardware, threads)
-        capacity.require(space.workers, resources)
+        capacity, resources = stack.enter_context(on_cluster(plan, address, display))
         # Tune cannot see the workers of a TorchTrainer, so we limit the concurrency ourselves.
         room = int(min(capacity.room_at_most(resources), 10**6)) // space.workers
         at_once = min(space.concurrency or _DEFAULT_CONCURRENCY, room, manager.trials_left)

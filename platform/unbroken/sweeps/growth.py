@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unbroken.errors import InputError
@@ -29,7 +29,7 @@ from unbroken.sweeps.ranking import SEED
 from unbroken.sweeps.records import (
     SWEEP_RECORD,
     SweepRecord,
-    TrialStore,
+    Trial,
     Values,
     identify,
     read_trials,
@@ -106,20 +106,20 @@ def refuse_new_credentials(folder: Folder | None, plan: SweepPlan) -> None:
     refuse_credentials(values, stored)
 
 
-def grow_trials(folder: Folder, plan: SweepPlan, store: TrialStore) -> None:
-    """Bring the stored trials up to the plan. This comes before its record, and can be repeated."""
+def grown_trials(folder: Folder, plan: SweepPlan) -> Iterator[Trial]:
+    """The stored trials that the plan changes, as they will be."""
     try:
         stored = record.identity if (record := SweepRecord.read(folder)) else {}
     except DamagedRecordError:
         return
     is_longer = stored.get(_LENGTH, 0) < identity(plan).get(_LENGTH, 0)
-    for trial in store.trials().values():
+    for trial in read_trials(folder, ignore).values():
         values = trial.values | {
             k: v for k, v in _newly_swept(stored, plan).items() if k not in trial.values
         }
         status = "unfinished" if is_longer and trial.status == "finished" else trial.status
         if (values, status) != (trial.values, trial.status):
-            store.save(trial, values=values, status=status)
+            yield trial.model_copy(update={"values": values, "status": status})
 
 
 def _val_batch_size(stored: Mapping[str, Any]) -> int | None:

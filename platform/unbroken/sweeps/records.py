@@ -75,8 +75,8 @@ class SweepRecord:
             raise InputError(f"{path} is not the record of a sweep.")
         return None
 
-    def write(self, folder: Folder) -> None:
-        folder.write(SWEEP_RECORD, seal({"format_version": _FORMAT_VERSION, **asdict(self)}))
+    def encode(self) -> bytes:
+        return seal({"format_version": _FORMAT_VERSION, **asdict(self)})
 
     def ema_variants(self) -> EmaVariants:
         emas = Settings(**{key: self.identity[f"settings.{key}"] for key in EMA_SETTINGS})
@@ -100,6 +100,9 @@ class Trial(BaseModel):
     def is_settled(self) -> bool:
         """Whether it has ended for good. A failed trial is retried whenever the sweep starts."""
         return self.status not in ("unfinished", "failed")
+
+    def encode(self) -> bytes:
+        return seal(json.loads(self.model_dump_json()))
 
 
 def identify(values: Values) -> str:
@@ -168,7 +171,7 @@ class TrialStore:
     def save(self, trial: Trial, **changes: Any) -> Trial:
         trial = trial.model_copy(update=changes)
         with self._guard():
-            self._folder.write(ledger_path(trial.number), seal(json.loads(trial.model_dump_json())))
+            self._folder.write(ledger_path(trial.number), trial.encode())
         with self._lock:
             self._trials[trial.number] = trial
         return trial

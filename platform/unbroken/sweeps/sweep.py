@@ -18,6 +18,7 @@ from unbroken.monitoring.events import EventSink, Info, Warned, ignore
 from unbroken.run import ownership
 from unbroken.run.claims import forget_claims
 from unbroken.run.layout import next_numbered, set_aside
+from unbroken.run.revision import finish_revision, settle
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.run.stop_request import ASKED
 from unbroken.storage import open_folder
@@ -27,8 +28,8 @@ from unbroken.sweeps.choosing_code import recipe_digest, recipe_has_changed
 from unbroken.sweeps.damage import deleted_trials
 from unbroken.sweeps.direction import with_sound_ranking
 from unbroken.sweeps.display import SweepDisplay
-from unbroken.sweeps.driver import run_trials
-from unbroken.sweeps.growth import grow_trials, identity, match_stored, refuse_new_credentials
+from unbroken.sweeps.driver import on_cluster, run_trials
+from unbroken.sweeps.growth import identity, match_stored, refuse_new_credentials
 from unbroken.sweeps.listing import print_plan, print_trials
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.records import (
@@ -43,6 +44,7 @@ from unbroken.sweeps.records import (
 )
 from unbroken.sweeps.recovery import restore_ledger
 from unbroken.sweeps.results import SweepResult, print_summary, rank_trials, write_results
+from unbroken.sweeps.revising import has_only_false_starts, revision_of_sweep
 from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
 from unbroken.sweeps.unused import require_effect
 from unbroken.tracking.following import following
@@ -75,19 +77,26 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
     stop_flag = StopFlag(plan.space.time_budget)
     with contextlib.ExitStack() as stack:
         with using_storage(folder or "./runs"):
-            folder = folder or find_unfinished(plan, name)
-            plan = with_sound_ranking(match_stored(folder, plan) if folder else plan, folder)
-            refuse_new_credentials(folder, plan)
-            if not (folder and holds_a_sweep(folder)):
+            if folder := folder or find_unfinished(plan, name):
+                settle(folder)
+            stored = None if folder and has_only_false_starts(folder) else folder
+            plan = with_sound_ranking(match_stored(stored, plan) if stored else plan, stored)
+            refuse_new_credentials(stored, plan)
+            if not (stored and holds_a_sweep(stored)):
                 require_effect(plan, can_load_data=will_embed(address))
             plan = _with_lineage(plan, address, SweepDisplay(plan))
             folder = folder or next_numbered(name)
             launch = stack.enter_context(own_until_stopped(folder, stop_flag))
-            plan = match_stored(folder, plan)  # another command may have written there meanwhile
+            finish_revision(folder, launch)  # another command may have written there meanwhile
+            starts_over = has_only_false_starts(folder)
+            plan = plan if starts_over else match_stored(folder, plan)
             display = stack.enter_context(contextlib.closing(SweepDisplay(plan)))
+            revision = revision_of_sweep(folder, plan, sweep_record(plan), starts_over)
+            if _changes_trials(folder, plan) and not will_embed(address):  # the cluster may refuse
+                stack.enter_context(on_cluster(plan, address, display))
+            _note_old_record(folder, plan, display)
+            revision.commit(folder, launch, display)
             store = TrialStore(folder, ownership.Fence(folder, launch).guard, display)
-            grow_trials(folder, plan, store)
-            _renew_record(folder, plan, display)
             restore_ledger(folder, plan, store, display)
             for warning in deleted_trials(folder, store.trials().values()):
                 display(Warned(warning))
@@ -151,7 +160,14 @@ def _with_lineage(plan: SweepPlan, address: str | None, report: EventSink) -> Sw
     return dataclasses.replace(plan, lineage=fork.lineage)
 
 
-def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
+def _changes_trials(folder: Folder, plan: SweepPlan) -> bool:
+    with contextlib.suppress(DamagedRecordError):
+        if old := SweepRecord.read(folder):
+            return dataclasses.replace(sweep_record(plan), release=old.release) != old
+    return False
+
+
+def _note_old_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
     try:
         if recipe_has_changed(folder, plan.recipe):
             report(Warned("The recipe's code has changed. Earlier trials keep their scores."))
@@ -159,11 +175,10 @@ def _renew_record(folder: Folder, plan: SweepPlan, report: EventSink) -> None:
         if unreadable := folder.read_if_present(SWEEP_RECORD):
             set_aside(folder, SWEEP_RECORD, [unreadable])
         report(Warned(f"{folder.show(SWEEP_RECORD)} was damaged or missing, and is written again."))
-    write_sweep_record(folder, plan)
 
 
-def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
-    SweepRecord(
+def sweep_record(plan: SweepPlan) -> SweepRecord:
+    return SweepRecord(
         identity=identity(plan),
         code=recipe_digest(plan.recipe),
         trainings=plan.trial_count,
@@ -171,7 +186,7 @@ def write_sweep_record(folder: Folder, plan: SweepPlan) -> None:
         first_rung=plan.first_rung or plan.first_rung_for(plan.max_steps),
         lineage=plan.lineage.stored() if plan.lineage else None,
         kept_defaults=plan.kept_defaults,
-    ).write(folder)
+    )
 
 
 def find_unfinished(plan: SweepPlan, name: str) -> Folder | None:
