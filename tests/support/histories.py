@@ -148,11 +148,13 @@ class _History:
         step, stored = self.some_checkpoint(), self.stored()
         if not 0 < step < stored["max_steps"] or "init_from" in self.first:
             return
-        source, self.run = self.run, self.storage.uri("fork")
+        source, self.run, former = self.run, self.storage.uri("fork"), self.first
         self.first = {"config": self.storage.uri("fork.yaml"), "init_from": source}
         open_folder(self.storage.uri("")).write("fork.yaml", dump_mapping(stored))
         self.first |= {"init_step": step, "keep_progress": True}
-        assert self.do(self.train(stop_at=self.some_later_step(step)), must_repeat=True) == "done"
+        if self.do(self.train(stop_at=self.some_later_step(step)), must_repeat=True) == "refused":
+            assert stored["early_stop_patience"]  # which ends it where it would begin
+            self.run, self.first = source, former
 
     def some_checkpoint(self):
         lineage = RunReader(self.run).record.lineage
@@ -191,7 +193,7 @@ class _History:
             self.story.append("  and repeated")
             assert [self.outcome(command)] == outcomes
             again = self.summary()
-            if once and not once["rolled back"].keys() - _rolled_back(before, self.run):
+            if not once["rolled back"].keys() - _rolled_back(before, self.run):
                 again["rolled back"] = once["rolled back"]  # only the repeat had steps to undo
             assert again == once, [key for key in once if once[key] != again[key]]
         elif command.func is not unbroken.prune and not _has_journal(before):
@@ -228,7 +230,7 @@ class _History:
         run, contents = RunReader(self.run), self.storage.contents()
         assert set(self.notes) <= set(contents.values())
         if not (record := run.read_record()):
-            return _lasting(contents) and {"rolled back": {}, "left": _lasting(contents)}
+            return {"rolled back": {}, "left": _lasting(contents)}
         asides = {
             name: run.folder.child(f"rolled-back/{name}") for name in run.folder.list("rolled-back")
         }

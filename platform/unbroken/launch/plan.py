@@ -28,6 +28,7 @@ from unbroken.launch.resuming import (
     ResumeFlags,
     check_new_length,
     find_resume_point,
+    has_history,
     refuse_change_from_zero,
     split_given,
 )
@@ -155,9 +156,7 @@ def plan_train(
             )
     plan = _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
     with using_storage(folder):
-        run = RunReader(folder)
-        has_history = run.checkpoints.folders() or any(each.ended for each in run.attempts())
-    is_first_start = not (has_history or plan.differences)
+        is_first_start = not (plan.differences or has_history(RunReader(folder), record))
     return dataclasses.replace(plan, chosen=chosen, is_first_start=is_first_start)
 
 

@@ -148,6 +148,14 @@ def _checkpoint_at(run: RunReader, record: RunRecord, step: int) -> Manifest | N
     )
 
 
+def has_history(run: RunReader, record: RunRecord) -> bool:
+    """False if each earlier command was killed or refused before it had anything to keep."""
+    if any(step or record.lineage for step in run.checkpoints.folders()):
+        return True
+    ended = (attempt for attempt in run.attempts() if attempt.ended)
+    return any(each.status != "failed" or each.reason != InputError.__name__ for each in ended)
+
+
 def refuse_change_from_zero(recipe_type: type[Recipe], config: Config) -> None:
     """A change scales the rates of a recipe's own optimizer, which cannot work if they are 0."""
     if not any(overrides(recipe_type, hook) for hook in ("build_optimizer", "build_phases")):

@@ -26,17 +26,16 @@ _OWN = {
 def discard(folder: Folder) -> None:
     """The caller owns the run. A kill on the way leaves one that the same command starts again."""
     run = RunReader(folder)
+    _delete_own(folder, ATTEMPTS)  # first, as they vouch for checkpoints, and those for the logs
+    for reader in (run.checkpoints, run.snapshots):
+        for step in reader.folders():
+            commit_strategy(folder)(folder, contextlib.nullcontext).remove(reader.path(step))
     for path in itertools.chain(*stored_previews(folder).values()):
         folder.delete(path)
     for name in (LOG, TRAIN_LOG):
         folder.delete_folder(segments_folder(name))
-    for parent, pattern in _OWN.items():
-        for name in folder.list(parent):
-            if re.fullmatch(pattern, name):
-                folder.delete(f"{parent}/{name}".lstrip("/"))
-    for reader in (run.snapshots, run.checkpoints):
-        for step in reader.folders():
-            commit_strategy(folder)(folder, contextlib.nullcontext).remove(reader.path(step))
+    for parent in _OWN:
+        _delete_own(folder, parent)
     for parent in (*_OWN, SAMPLES, run.snapshots.name, run.checkpoints.name):
         folder.clear_unfinished(parent)
         if parent and not folder.list(parent):
@@ -45,3 +44,9 @@ def discard(folder: Folder) -> None:
     for name in (JOURNAL, CONFIG, RECORD):
         folder.delete(name)
     forget_claims(folder)
+
+
+def _delete_own(folder: Folder, parent: str) -> None:
+    for name in folder.list(parent):
+        if re.fullmatch(_OWN[parent], name):
+            folder.delete(f"{parent}/{name}".lstrip("/"))
