@@ -58,14 +58,15 @@ if __name__ == "__main__":
         from ray.train import FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
 
-        TorchTrainer(
-            train,
-            train_loop_config=config,
-            scaling_config=ScalingConfig(
-                num_workers=arguments.workers, resources_per_worker={"CPU": 0.5}
-            ),
-            run_config=RunConfig(failure_config=FailureConfig(max_failures=3)),
-        ).fit()
+        # Ray would otherwise start itself, and listen on every network interface.
+        with unbroken.ray_session(cpus=arguments.workers) as torch_config:
+            TorchTrainer(
+                train,
+                train_loop_config=config,
+                torch_config=torch_config,
+                scaling_config=ScalingConfig(num_workers=arguments.workers),
+                run_config=RunConfig(failure_config=FailureConfig(max_failures=3)),
+            ).fit()
     else:
         train(config)
     print(f"Step {arguments.steps} is saved in {arguments.directory}")

@@ -30,6 +30,7 @@ _ISSUED = re.compile(
     r"|AccountKey=[\w+/]{20,}"
     r")|-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\s|\\n)+[\w+/]{20}[^-]*"
 )
+_STAND_IN = re.compile(r"x{8}|X{8}|EXAMPLE|YOUR_|your[_-]")
 # The last words of a name. `key` and `token` alone mean other things in machine learning.
 _NAMED = re.compile(
     r"(?:^|_)(?:password|passwd|passphrase|secret|credential|authorization"
@@ -54,13 +55,14 @@ def without_credentials(text: str) -> str:
     return _SECRET_PARAMETER.sub("", _USER_AND_PASSWORD.sub("", text))
 
 
-def has_issued_token(text: str) -> bool:
-    return _ISSUED.search(text) is not None
+def issued_tokens(text: str) -> list[str]:
+    """Without the stand-ins of manuals and comments, such as hf_xxxx... or YOUR_TOKEN."""
+    return [token for token in _ISSUED.findall(text) if not _STAND_IN.search(token)]
 
 
 def is_credential(name: str, text: str) -> bool:
     """Whether `text` is plainly a credential, by its shape or by the `name` that it is under."""
-    if has_issued_token(text) or without_credentials(text) != text:
+    if issued_tokens(text) or without_credentials(text) != text:
         return True
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
     if _NAMED.search(words):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -47,7 +48,11 @@ def leaks(*folders):
 def test_every_command_takes_a_secret_again_and_none_stores_it(monkeypatch, capsys):
     unbroken.train("gated.py", GIVEN, run_dir="run", local=True, stop_at=1)
     assert noted() == [[TOKEN, KEY]]
-    for attempt in (lambda: unbroken.resume("run", local=True), lambda: unbroken.sample("run")):
+    for attempt in (
+        lambda: unbroken.resume("run", local=True),
+        lambda: unbroken.train("gated.py", run_dir="run", local=True),
+        lambda: unbroken.evaluate("run"),
+    ):
         with pytest.raises(InputError, match="Set GATE_TOKEN and STORE__KEYS__0 in the env"):
             attempt()
 
@@ -102,6 +107,8 @@ def test_a_sweep_gives_its_trials_the_secret(without_ray, monkeypatch, capsys):
     space = {"recipe": "gated.py", "space": {"lr": [0.1]}, "settings": {"notes": "notes"}}
     unbroken.sweep(space, {"gate_token": TOKEN}, run_dir="sweep")
     assert noted() == [[TOKEN]]
+    with pytest.raises(InputError, match="Set GATE_TOKEN"):
+        unbroken.sweep(space, {"lr": [0.1, 0.2]}, run_dir="sweep")
     monkeypatch.setenv("GATE_TOKEN", OTHER)
     unbroken.sweep(space, {"lr": [0.1, 0.2]}, run_dir="sweep")
     assert noted() == [[OTHER]]
@@ -211,6 +218,7 @@ def test_what_is_plainly_a_credential(name, text):
         ("cache_key", "0123456789abcdef0123456789abcdef"),
         ("revision", "0123456789abcdef0123456789abcdef01234567"),
         ("image_key", "jpg"),
+        ("hint", "hf_" + "x" * 34),
         ("api_key", "EMPTY"),
         ("api_key_env", "MY_KEY"),
         ("credentials", "~/keys/service.json"),
@@ -242,10 +250,30 @@ def test_other_credentials_are_refused(arguments):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("text", [TOKEN, ISSUED])
+def test_a_secret_in_a_module_is_not_copied_into_the_run(text):
+    Path("keyring_of_mine.py").write_text(f"TOKEN = {text!r}")
+    Path("gated.py").write_text(f"{Path('gated.py').read_text()}import keyring_of_mine\n")
+    with pytest.raises(InputError, match=r"keyring_of_mine\.py holds a secret"):
+        unbroken.train("gated.py", GIVEN, run_dir="run", local=True)
+    assert not Path("run").exists()
+
+
+def test_a_run_stores_nothing_of_a_git_remote():
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    remote = ["remote", "add", "origin", f"https://{TOKEN}@127.0.0.1/repo"]
+    for words in (["init"], remote, ["add", "gated.py"], ["commit", "-m", "Begin"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    unbroken.train("gated.py", run_dir="run", local=True, stop_at=1)
+    assert '"commit"' in next(Path("run/code").glob("*.json")).read_text()
+    assert not leaks("run")
+
+
 def test_a_run_that_has_stored_a_credential_goes_on(monkeypatch):
     settings = {"label": f"https://{CANARY}@127.0.0.1/x"}
+    Path("gated.py").write_text(f"{Path('gated.py').read_text()}# {ISSUED}\n")
     with monkeypatch.context() as earlier:
-        earlier.setattr("unbroken.launch.plan.refuse_credentials", lambda *_: None)
+        earlier.setattr("unbroken.launch.plan.refuse_leaks", lambda *_: None)
         unbroken.train("gated.py", settings, run_dir="run", local=True, stop_at=1)
     unbroken.train("gated.py", settings, run_dir="run", local=True, stop_at=2)
     assert unbroken.resume("run", local=True).status == "finished"

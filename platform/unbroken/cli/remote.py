@@ -9,13 +9,18 @@ import typer
 from unbroken.credentials import is_credential
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, parse_init
+from unbroken.launch.leaks import refuse_leaks_in_upload
 from unbroken.launch.on_ray.connection import cluster_address, submit
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.code import SCRIPT, Code, code_of_script
 from unbroken.recipes.reference import RecipeReference, find_recipe
 from unbroken.settings.config import Config, unambiguous_setting
-from unbroken.settings.plain import Masked, walk
-from unbroken.settings.secret_options import credentials_in, refuse_credentials, revealed
+from unbroken.settings.secret_options import (
+    credentials_in,
+    refuse_credentials,
+    revealed,
+    secrets_in,
+)
 from unbroken.settings.text import parse_assignments, read_mapping, show_value
 from unbroken.storage.location import is_uri, local_path
 
@@ -57,15 +62,12 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         config = plan.config(plan.trainings[0])
         refuse_credentials(config.values() | {axis.key: axis.values for axis in plan.axes}, {})
         unrecorded = _secrets(config)
-        for key in unrecorded.keys() & space.settings.keys() if not space.folder else ():
-            raise InputError(
-                f"{flags['space']} has the secret {key}, and a job's files are stored on the "
-                f"cluster. Take it out, and give {key}=VALUE with the command."
-            )
         flags["recipe"] = upload.recipe(plan.recipe)
         subject = upload.file(path := flags.pop("space"))
         if space.folder:
             upload.code(code_of_script(Path(local_path(path))), Path(subject).parent)
+        texts = {str(file): data.decode(errors="replace") for file, data in upload.files.items()}
+        refuse_leaks_in_upload(config, texts)
     else:
         subject = flags.pop("run_dir")
         # The recipe is not at hand, so any of its options may be a secret.
@@ -89,8 +91,7 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
 
 def _secrets(config: Config) -> dict[str, Any]:
     """The options that have one, also from this machine's environment."""
-    values = config.values().items()
-    return {k: revealed(v) for k, v in values if any(isinstance(x, Masked) for _, x in walk(v))}
+    return {key: revealed(value) for key, value in config.values().items() if secrets_in(value)}
 
 
 class _Upload:

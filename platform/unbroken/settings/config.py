@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,7 +32,7 @@ from unbroken.settings.schema import (
     default_of,
     is_declared_changeable,
 )
-from unbroken.settings.secret_options import for_showing, secret_keys, with_found_secrets
+from unbroken.settings.secret_options import for_showing, has_mask, secret_keys, with_found_secrets
 from unbroken.settings.text import NumberKey, show_value
 from unbroken.storage.location import portable_path
 from unbroken.wording import did_you_mean, listed, shortened
@@ -152,7 +152,7 @@ def _unchecked(options_type: type[Options], values: Mapping[str, Any]) -> dict[s
         with contextlib.suppress(ValueError):
             stored[key] = plain(default_of(options_type.model_fields[key]))
     for key in secret_keys(options_type) & values.keys():
-        if values[key] and not any(part == MASK for _, part in walk(values[key])):
+        if values[key] and not has_mask(values[key]):
             stored[key] = Masked.of(values[key])
     return stored
 
@@ -239,7 +239,10 @@ def _build(model: type[Model], values: dict[str, Any]) -> Model:
 
 
 def _describe(
-    error: ValidationError, keys: Mapping[str, str], values: Mapping[str, Any], secret: set[str]
+    error: ValidationError,
+    keys: Mapping[str, str],
+    values: Mapping[str, Any],
+    secret: Collection[str],
 ) -> str:
     problems = error.errors(include_url=False, include_context=False, include_input=False)
     place = problems[0]["loc"]

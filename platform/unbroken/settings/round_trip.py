@@ -44,7 +44,11 @@ def stored_form(
     dump = {}
     with contextlib.suppress(ValueError):
         dump = options.model_dump(mode="json", by_alias=False, warnings=False, fallback=repr)
-    secrets = [str(x.get_secret_value()) for _, x in walk(options) if isinstance(x, SECRET_TYPES)]
+    parts = [part for _, part in walk(options)]
+    secrets = [str(part.get_secret_value()) for part in parts if isinstance(part, SECRET_TYPES)]
+    is_ordinary = not secrets and not any(map(has_unsteady_order, parts))
+    if is_ordinary and len(inputs) == len(fields) and is_same(stored := plain(dump), inputs):
+        return stored, options  # the inputs were in that form already
     forms = {}
     for name, field in fields.items():
         found = _forms(name, field, getattr(options, name), dump, inputs)

@@ -4,6 +4,7 @@ A run stores a mask where such an option has a secret. A later command finds the
 its own arguments, in the environment or in the option's default.
 """
 
+import functools
 import itertools
 import os
 import re
@@ -14,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from unbroken.credentials import MASK, has_issued_token, is_credential
+from unbroken.credentials import MASK, is_credential
 from unbroken.errors import InputError
 from unbroken.settings.plain import SECRET_TYPES, Masked, plain, walk
 from unbroken.settings.schema import Options, default_of
@@ -55,10 +56,38 @@ def _is_secret_type(each: Any) -> bool:
     return isinstance(each, type) and issubclass(each, SECRET_TYPES)
 
 
-def secret_keys(options_type: type[Options]) -> set[str]:
+@functools.lru_cache(maxsize=8)  # a sweep resolves its settings many thousand times
+def secret_keys(options_type: type[Options]) -> frozenset[str]:
     """The options that can hold a secret, at any depth."""
     fields = options_type.model_fields.items()
-    return {key for key, field in fields if any(map(_is_secret_type, types_in(field.annotation)))}
+    types = {key: types_in(field.annotation) for key, field in fields}
+    return frozenset(key for key, own in types.items() if any(map(_is_secret_type, own)))
+
+
+def secrets_in(value: Any) -> set[str]:
+    return {str(part.secret) for _, part in walk(value) if isinstance(part, Masked)}
+
+
+def stand_ins_of(options_type: type[Options]) -> set[str]:
+    """Declared defaults that are mere words, such as "changeme"."""
+    defaults = [_plain_default(options_type.model_fields[key]) for key in secret_keys(options_type)]
+    return {text for text in secrets_in(defaults) if not any(map(str.isdigit, text))}
+
+
+def left_out(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for which a run had a secret, and a repeat of its command has none.
+
+    Laid over the command's values, they have the secret looked up, or the command refused.
+    """
+    return {
+        key: value
+        for key, value in stored.items()
+        if has_mask(value) and key in values and not has_mask(values[key])
+    }
+
+
+def has_mask(value: Any) -> bool:
+    return any(isinstance(part, str) and part == MASK for _, part in walk(value))
 
 
 def split_secrets(
@@ -157,11 +186,3 @@ def refuse_credentials(values: Mapping[str, Any], stored: Mapping[str, Any]) -> 
                 "environment, where the cloud's own tools look for them, or in an option that is "
                 "declared as `NAME: pydantic.SecretStr`. If they are none, rename the option."
             )
-
-
-def refuse_credentials_in_code(path: str, source: str) -> None:
-    if has_issued_token(source):
-        raise InputError(
-            f"{path} holds an access token or a private key, and a run keeps a copy of its code. "
-            "Read it from os.environ, or from an option declared as `NAME: pydantic.SecretStr`."
-        )

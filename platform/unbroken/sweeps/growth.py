@@ -13,6 +13,7 @@ from typing import Any
 
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
+from unbroken.launch.leaks import refuse_leaks_in_code
 from unbroken.monitoring.events import ignore
 from unbroken.run.layout import require_durable, require_vacant
 from unbroken.run.run import RunReader
@@ -21,7 +22,7 @@ from unbroken.settings.changes import Change, is_free
 from unbroken.settings.course import extension_step, shared_steps
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
-from unbroken.settings.secret_options import differ, refuse_credentials
+from unbroken.settings.secret_options import differ, left_out, refuse_credentials
 from unbroken.settings.text import parse_mapping
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.plan import SweepPlan
@@ -81,6 +82,9 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     if plan.has_chosen_val_batch_size and (size := _val_batch_size(stored)):
         plan = dataclasses.replace(plan, fixed=plan.fixed | {"val_batch_size": size})
         stored = stored | {"settings.val_batch_size": size}
+    lacking = left_out(stored, identity(plan)).items()
+    secrets = {key.removeprefix("settings."): value for key, value in lacking}
+    plan = dataclasses.replace(plan, fixed=secrets | plan.fixed)
     changes = _differences(stored, identity(plan))
     if refused := [c for c in changes if not (may_grow and _is_growth(c, stored, plan, folder))]:
         advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
@@ -94,16 +98,18 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
 def refuse_new_credentials(folder: Folder | None, plan: SweepPlan) -> None:
     """Those that a sweep of an earlier release has stored may stay."""
     stored: dict[str, Any] = {}
+    trial, first = folder and folder.child(trial_path(1)), None
     with contextlib.suppress(InputError):
-        if folder and (record := SweepRecord.read(folder)):
+        if folder and trial and (record := SweepRecord.read(folder)):
             stored = record.identity
-            stored = stored | RunReader(folder.child(trial_path(1))).record.settings
-    values = plan.config(plan.trainings[0]).values()
+            first = RunReader(trial).read_record()
+    config = plan.config(plan.trainings[0])
+    values = config.values()
     for axis in plan.axes:
-        values[axis.key] = (
-            None if stored.get(f"space.{axis.key}") == axis.describe() else axis.values
-        )
-    refuse_credentials(values, stored)
+        is_stored = stored.get(f"space.{axis.key}") == axis.describe()
+        values[axis.key] = None if is_stored else axis.values
+    refuse_credentials(values, stored | (first.settings if first else {}))
+    refuse_leaks_in_code(config, plan.recipe.code, trial, first)
 
 
 def grown_trials(folder: Folder, plan: SweepPlan) -> Iterator[Trial]:
