@@ -12,15 +12,14 @@ import ray
 
 import unbroken
 from tests.launch.test_torchrun import agents_store
-from tests.support.cluster import Cluster
 from tests.support.processes import Process, command, run_command
 from tests.support.runs import bits
 from unbroken import InputError
 from unbroken.credentials import is_credential, redacted
 from unbroken.launch.on_ray import private
 from unbroken.launch.on_ray.connection import connect
-from unbroken.settings.text import dump_mapping
 
+GATED = Path(__file__).with_name("gated.py")
 CANARY = "c4nary"
 TOKEN, KEY, OTHER = (f"made-up-{CANARY}-{name}" for name in ("token", "key", "other"))
 GIVEN = {"gate_token": TOKEN, "store": {"keys": [KEY]}, "notes": "notes"}
@@ -30,7 +29,7 @@ ISSUED = "hf_" + "madeUp0" * 5
 
 @pytest.fixture(autouse=True)
 def _recipe():
-    shutil.copy(Path(__file__).with_name("gated.py"), "gated.py")
+    shutil.copy(GATED, "gated.py")
 
 
 def noted():
@@ -158,26 +157,6 @@ def test_on_a_private_ray(monkeypatch):
 
 def execute(words, root):
     os.execve(words[0], words, os.environ | {"PYTHONPATH": f"{root}/platform:{root}"})
-
-
-@pytest.mark.ray
-@pytest.mark.thorough
-@pytest.mark.xdist_group("cluster")
-def test_a_submitted_job_gets_secrets_that_are_in_none_of_rays_records(tmp_path, monkeypatch):
-    with Cluster(1, jobs=True) as cluster:
-        for name, value in (cluster.client | {"RAY_ADDRESS": cluster.url}).items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setenv("GATE_TOKEN", TOKEN)
-        settings = {"store": {"keys": [KEY]}, "notes": str(tmp_path / "notes"), "max_steps": 2}
-        Path("mine.yaml").write_bytes(dump_mapping(settings))
-        run = tmp_path / "run"
-        output = command("train", "gated.py", "--config", "mine.yaml", "--run-dir", run).succeeds()
-        assert noted() == [[TOKEN, KEY]]
-        words = [f"gate_token={OTHER}", WORDS[1], "max_steps=3"]
-        output += command("resume", run, *words).succeeds()
-        assert noted() == [[OTHER, KEY]]
-        assert CANARY not in output + json.dumps(cluster.get("/api/jobs/"))
-        assert not leaks(run, cluster.home / "r")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ _ABSENT = object()
 
 def types_in(annotation: Any) -> list[Any]:
     """All that an annotation names, also in the fields of its models."""
-    found, waiting = [], [annotation]
+    found: list[Any] = []
+    waiting = [annotation]
     while waiting:
         each = waiting.pop()
         if any(each is other for other in found):
