@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from unbroken.api.precomputing import precompute as precompute
     from unbroken.api.pruning import PruneResult as PruneResult
     from unbroken.api.pruning import prune as prune
+    from unbroken.api.ray_session import ray_session as ray_session
     from unbroken.api.sampling import sample as sample
     from unbroken.api.scoring import evaluate as evaluate
     from unbroken.api.training import resume as resume
@@ -79,6 +80,7 @@ _HOMES = {
     "open_run": "reports.opened",
     "precompute": "api.precomputing",
     "prune": "api.pruning",
+    "ray_session": "api.ray_session",
     "reseed": "determinism.randomness",
     "resume": "api.training",
     "sample": "api.sampling",

@@ -1,15 +1,18 @@
 """The real `ray job submit`, against a real head with its jobs server."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.settings.test_secrets import CANARY, GATED, KEY, OTHER, TOKEN, WORDS, leaks, noted
 from tests.support.cluster import Cluster, clone
 from tests.support.looking import status
 from tests.support.processes import command, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
+from unbroken.settings.text import dump_mapping
 from unbroken.storage import open_folder
 
 pytestmark = [pytest.mark.ray, pytest.mark.thorough, pytest.mark.xdist_group("cluster")]
@@ -106,3 +109,20 @@ def test_from_a_laptop_a_recipe_and_its_neighbours_are_sent_along(
     too_many = command("train", "edm", "--workers", 3, "--run-dir", tmp_path / "other")
     assert too_many.wait() == 2
     assert "It has 2 CPU of the 3 needed" in too_many.output
+
+
+def test_secrets_reach_a_job_and_none_of_rays_records(cluster, tmp_path, monkeypatch):
+    shutil.copy(GATED, "gated.py")
+    for name, value in (cluster.client | {"RAY_ADDRESS": cluster.url}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("GATE_TOKEN", TOKEN)
+    settings = {"store": {"keys": [KEY]}, "notes": str(tmp_path / "notes"), "max_steps": 2}
+    Path("mine.yaml").write_bytes(dump_mapping(settings))
+    run = tmp_path / "run"
+    output = command("train", "gated.py", "--config", "mine.yaml", "--run-dir", run).succeeds()
+    assert noted() == [[TOKEN, KEY]]
+    words = [f"gate_token={OTHER}", WORDS[1], "max_steps=3"]
+    output += command("resume", run, *words).succeeds()
+    assert noted() == [[OTHER, KEY]]
+    assert CANARY not in output + json.dumps(cluster.get("/api/jobs/"))
+    assert not leaks(run, cluster.home / "r")

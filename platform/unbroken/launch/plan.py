@@ -21,6 +21,7 @@ from unbroken.interop.init_from.lineage import InitOptions, Lineage
 from unbroken.interop.init_from.transfer import StateTransfer
 from unbroken.interop.source import Source
 from unbroken.launch.given import given_to_resume
+from unbroken.launch.leaks import refuse_leaks
 from unbroken.launch.on_ray.connection import will_embed
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.resuming import (
@@ -49,7 +50,7 @@ from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import Change, changes_between, is_free, refused_on_resume
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
 from unbroken.settings.schema import Options
-from unbroken.settings.secret_options import refuse_credentials, split_secrets
+from unbroken.settings.secret_options import left_out, refuse_credentials, split_secrets
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
 from unbroken.training.state import State
@@ -125,7 +126,7 @@ def plan_train(
         if folder and not record:
             require_vacant(folder)
     if not is_trial:  # a sweep asks for all its trials, and knows what it has stored
-        refuse_credentials(config.values(), record.settings if record else {})
+        refuse_leaks(config, recipe.code, folder, record or None)
     if "microbatches" not in given and (record or "microbatches" not in recipe_type.defaults):
         # The default is one per worker for a new run, and the stored count for an existing one.
         for_new_run = min(workers or 1, config.settings.batch_size)
@@ -172,6 +173,8 @@ def _added_by_resumes(
     changes, skips = config.key("changes"), config.key("skip_steps")
     has_more = {*(config.settings.skip_steps or ())} < {*(record.settings.get(skips) or ())}
     added = {skips: record.settings[skips]} if has_more else {}
+    secrets = left_out(record.settings, config.values())
+    added |= {key: value for key, value in secrets.items() if key not in given}
     is_as_planned = (config.values()[changes] or {}) == record.planned_changes
     if record.settings.get(changes) and (is_as_planned or changes not in given):
         added[changes] = record.settings[changes]
@@ -202,7 +205,7 @@ def plan_resume(
         entry, flags = {}, ResumeFlags(change=True)
         warnings.append("This --change was the run's last one already, so it is not made again.")
     config = resolve(recipe.load().Options, edited.values(), given)
-    refuse_credentials(config.values(), record.settings)
+    refuse_leaks(config, recipe.code, folder, record)
     check_preview_prompts(recipe.load(), config.settings)
     plan = _plan_existing_run(folder, record, recipe, config, flags, entry)
     plan = dataclasses.replace(plan, given=given_to_resume(record.settings, plan.config))

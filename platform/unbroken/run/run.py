@@ -21,6 +21,7 @@ from unbroken.settings.bounds import check_counts
 from unbroken.settings.changes import refused_on_reading
 from unbroken.settings.config import Config, resolve
 from unbroken.settings.schema import Options
+from unbroken.settings.secret_options import refuse_credentials
 from unbroken.storage import open_folder, open_parent
 from unbroken.storage.folder import Folder, read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -84,6 +85,7 @@ class RunReader:
         """The run's settings, with `changes` that leave training alone."""
         stored = resolve(options_type, {}, self.record.settings).values()
         config = resolve(options_type, stored, changes)
+        refuse_credentials(config.values(), stored)
         if refused := refused_on_reading(stored, config):
             raise InputError(f"{refused[0].key} shaped the training, so it cannot change now.")
         check_counts(config.settings, stored)
