@@ -28,8 +28,6 @@ class Timed(Autoencoder):
     class Options(Autoencoder.Options):
         times: Path
 
-    uses_microbatch_statistics = False  # so that audits include the check of the cut
-
     def __init__(self) -> None:
         super().__init__()
         self._times: dict[int, float] = {}

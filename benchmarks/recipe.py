@@ -21,8 +21,6 @@ class Autoencoder(unbroken.Recipe):
         clock: unbroken.Free[Path | None] = None
         timed_steps: unbroken.Free[int] = 0  # a recipe that read max_steps could share no trial
 
-    uses_microbatch_statistics = True  # only so that no check of the cut makes the clock tick
-
     def __init__(self) -> None:
         self._work = Work(self.options.width, self.options.depth, 1, 1, unet=self.options.unet)
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
@@ -35,7 +33,7 @@ class Autoencoder(unbroken.Recipe):
         return self._work.model()
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        if model.training:
+        if model.training and torch.is_grad_enabled():  # the check of the cut takes no gradients
             self._clock.tick()
         return loss_of(model, batch[0])
 

@@ -54,6 +54,8 @@ class Noisy(unbroken.Recipe):
 
 
 class Counted(Noisy):
+    uses_microbatch_statistics = True  # the counts only vary the weights
+
     def count_targets(self, batch):
         return (batch[0] > 0).sum()
 
