@@ -1,6 +1,7 @@
 """Refusing a new sweep with a setting or an axis that would have no effect in any trial."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection
 
 from unbroken.determinism.numerics import numerics
@@ -52,7 +53,9 @@ def _observed(
 ) -> Usage:
     """Build the data, then the state, and then take a small step, until all `doubts` are read."""
     tiny = {"batch_size": 2, "microbatches": 1, "loader_workers": 0, "compile": False}
-    config = Config(config.settings.model_copy(update=tiny), config.options)
+    config = dataclasses.replace(
+        config, settings=config.settings.model_copy(update=tiny), stages=()
+    )
     with numerics(config.settings, CPU):
         setup, group = Setup(recipe_type, config, CPU), WorkerGroup.single(CPU)
         if setup.reads.found.keys() >= {*doubts}:
