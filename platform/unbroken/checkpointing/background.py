@@ -1,5 +1,6 @@
 """Saving checkpoints on a background thread, one at a time, with retries."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -51,6 +52,20 @@ class BackgroundWriter:
         self.end_previous_save()
         attempt = functools.partial(write, self._staging.copy(parts))
         self._thread = threading.Thread(target=self._run, args=(step, attempt, then), name=_THREAD)
+        self._thread.start()
+
+    def amend(self, step: int, write: Callable[[], object]) -> None:
+        """Call `write` once the save of `step` is committed, and return now. It may fail."""
+        saving = self._thread
+
+        def run() -> None:
+            if saving:
+                saving.join()
+            if self.committed == step:
+                with contextlib.suppress(OSError, UnbrokenError):
+                    write()
+
+        self._thread = threading.Thread(target=run, name=_THREAD)
         self._thread.start()
 
     def end_previous_save(self) -> None:

@@ -50,6 +50,18 @@ class Provenance(BaseModel):
         return {key: value for key, value in self.environment.items() if key != "unbroken"}
 
 
+class Witness(BaseModel):
+    """One microbatch, which a resume computes again. None stands for a value that is not finite."""
+
+    model_config = ConfigDict(frozen=True)
+
+    step: int  # at which it was taken, which may be before the checkpoint's
+    inputs: str  # a digest
+    projection: float  # of the inputs, to tell rounding from other values
+    results: dict[str, tuple[float | None, float | None]] = {}  # by phase: loss, gradient norm
+    draws: bool = False  # whether a loss drew from the device's random generator
+
+
 class Details(Provenance):
     """What a run's checkpoint says about itself, so that nobody has to load tensors to learn it."""
 
@@ -67,6 +79,7 @@ class Details(Provenance):
     elapsed_s: float
     metrics: dict[str, float | None]  # of this step's validation; None if not finite
     plateau: Plateau | None = None  # of the validations so far
+    witness: Witness | None = None
     score_metric: str | None = None  # the metric that the manifest's score comes from
     only_at_end: bool = False  # validated only because the run ended here
     former_best: bool = False  # best by a metric that the run used earlier, so never pruned

@@ -5,11 +5,12 @@ No generator's state is carried from step to step, so a resume on any worker dra
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import logging
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ T = TypeVar("T")
 CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _SCALARS = (str, int, float, type(None))
+_SEARCHED_ITEMS, _SEARCHED_DEPTH = 1000, 16
 
 # torch and NumPy use Mersenne Twisters. torch's `manual_seed` keeps only 32 bits, so hashed seeds
 # would repeat within some 100,000 microbatches. We therefore set all 624 words of each state. We
@@ -99,9 +101,54 @@ def reseed(holder: T) -> T:
     """
     if not (generators := list(_generators_in(holder, set()))):
         raise InputError(f"reseed() found no random generator in a {type(holder).__name__}.")
-    key = random.getrandbits(128)
+    _seed_each(generators, (random.getrandbits(128),))
+    return holder
+
+
+def private_generators(holder: Any) -> list[Any]:
+    """Those that a data set holds, also in the functions that it holds."""
+    found = _generators_in(holder, set(), is_search=True)
+    return [each for each in found if not is_global(each)]
+
+
+def is_global(generator: Any) -> bool:
+    """Whether `seed_generators` seeds it. A method such as `random.choice` leads to one."""
+    methods: list[Any] = [random.seed, np.random.rand]
+    known = [*(method.__self__ for method in methods), torch.default_generator, *_cuda_generators()]
+    return any(generator is each for each in known)
+
+
+@contextlib.contextmanager
+def keyed(generators: Sequence[Any], key: tuple[int | str, ...] | None) -> Iterator[None]:
+    """Meanwhile they draw the streams of `key`, if there is one. Then they are as they were."""
+    keepers = [*map(state_keeper, generators)]
+    try:
+        if key:
+            _seed_each(generators, key)
+        yield
+    finally:
+        for keeper in keepers:
+            keeper()
+
+
+def state_keeper(generator: Any) -> Callable[[], None]:
+    """A function that gives a private generator the state that it has now."""
+    match generator:
+        case random.SystemRandom():
+            return lambda: None
+        case random.Random():
+            return functools.partial(generator.setstate, generator.getstate())
+        case np.random.Generator():
+            bits = generator.bit_generator
+            return functools.partial(setattr, bits, "state", bits.state)
+        case np.random.RandomState():
+            return functools.partial(generator.set_state, generator.get_state(legacy=False))
+    return functools.partial(generator.set_state, generator.get_state())
+
+
+def _seed_each(generators: Sequence[Any], key: tuple[int | str, ...]) -> None:
     for index, generator in enumerate(generators):
-        seed = int.from_bytes(key_bytes((key, index), 16), "little")
+        seed = int.from_bytes(key_bytes((*key, index), 16), "little")
         match generator:
             case random.Random():
                 generator.seed(seed)
@@ -112,11 +159,15 @@ def reseed(holder: T) -> T:
             case np.random.RandomState():
                 fresh = np.random.RandomState(type(generator._bit_generator)(seed))
                 generator.set_state(fresh.get_state(legacy=False))
-    return holder
 
 
-def _generators_in(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Through attributes, lists, tuples and dicts, in an order that every process shares."""
+def _generators_in(
+    value: Any, seen: set[int], is_search: bool = False, depth: int = 0
+) -> Iterator[Any]:
+    """Through attributes, lists, tuples and dicts, in an order that every process shares.
+
+    A search, which nobody has asked for, also enters functions, and leaves out lists of examples.
+    """
     if id(value) in seen or isinstance(value, type | types.ModuleType | logging.Logger):
         return
     seen.add(id(value))
@@ -124,11 +175,32 @@ def _generators_in(value: Any, seen: set[int]) -> Iterator[Any]:
         yield value
         return
     held = list(getattr(value, "__dict__", {}).values())
-    if isinstance(value, dict | list | tuple):
+    is_container = isinstance(value, dict | list | tuple)
+    if is_container and not (is_search and len(value) > _SEARCHED_ITEMS):
         held += value.values() if isinstance(value, dict) else value
+    if is_search:
+        held = held + _bound_in(value) if depth < _SEARCHED_DEPTH else []
     for item in held:
         if not isinstance(item, _SCALARS):
-            yield from _generators_in(item, seen)
+            yield from _generators_in(item, seen, is_search, depth + 1)
+
+
+def _bound_in(function: Any) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if isinstance(function, types.MethodType):
+        return [function.__self__]
+    bound = []
+    for cell in (function.__closure__ or ()) if isinstance(function, types.FunctionType) else ():
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            bound.append(cell.cell_contents)
+    return bound
+
+
+def state_of_generator(device: torch.device) -> bytes:
+    """Of torch's global one for the device."""
+    on_gpus = _cuda_generators() if device.type == "cuda" else ()
+    return b"".join(g.get_state().numpy().tobytes() for g in on_gpus or [torch.default_generator])
 
 
 def generator_states() -> dict[str, Any]:

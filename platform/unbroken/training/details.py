@@ -39,4 +39,5 @@ def changing_details(
         "metrics": finite_or_none(metrics),
         **state.optimizer_details(),
         **({"plateau": state.plateau} if state.plateau else {}),
+        **({"witness": state.witness} if state.witness else {}),
     }

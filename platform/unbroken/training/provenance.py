@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from unbroken.checkpointing.manifest import Details, Manifest, Provenance
+from unbroken.datasets.batches import BatchRequest
 from unbroken.determinism.numerics import describe_environment
 from unbroken.errors import InputError
 from unbroken.migrations.corrections import added_parts, changed_kernels
-from unbroken.monitoring.events import EventSink, Warned
 from unbroken.recipes.reads import settings_read
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import changes_in_fork, refused_by_checkpoint
 from unbroken.settings.config import Config
 from unbroken.training.corrected import corrected_training
 from unbroken.training.state import State
-
-_NO_PROMISE = "Training goes on, but the same bits are not promised."
 
 
 def provenance_of(setup: Setup) -> Provenance:
@@ -26,8 +24,9 @@ def provenance_of(setup: Setup) -> Provenance:
     )
 
 
-def check_workers(everyone: list[Provenance], report: EventSink) -> None:
-    first = everyone[0]
+def check_workers(everyone: list[Provenance]) -> str:
+    """Refuses other data. Returns how the workers' machines differ, if they do."""
+    first, unlike = everyone[0], ""
     for rank, own in enumerate(everyone):
         if difference := _difference(_data_of(first), _data_of(own)):
             raise InputError(
@@ -35,16 +34,22 @@ def check_workers(everyone: list[Provenance], report: EventSink) -> None:
                 "Give every node the same copy."
             )
         if difference := _difference(first.environment, own.environment):
-            report(Warned(f"Worker {rank} is unlike worker 0 ({difference}). {_NO_PROMISE}"))
+            unlike = unlike or f"worker {rank} is unlike worker 0 ({difference})"
+    return unlike
 
 
-def check_checkpoint(manifest: Manifest, setup: Setup, report: EventSink) -> None:
+def check_checkpoint(manifest: Manifest, setup: Setup, inexact: bool) -> list[str]:
+    """Refuses another run's settings or data. Returns what else may change the bits."""
     step, stored = manifest.step, manifest.run_details
     require_same_settings(manifest, setup.config)
     here = provenance_of(setup)
-    require_same_data(stored, here, step)
-    if difference := _difference(stored.machine, here.machine):
-        report(Warned(f"Step {step} was saved elsewhere ({difference}). {_NO_PROMISE}"))
+    require_same_data(stored, here, step, inexact)
+    changed, moved = _changed_data(stored, here, step), machine_change(stored, here)
+    return [*filter(None, [changed, moved and f"step {step} was saved elsewhere ({moved})"])]
+
+
+def machine_change(stored: Provenance, here: Provenance) -> str:
+    return _difference(stored.machine, here.machine)
 
 
 def require_same_settings(manifest: Manifest, config: Config) -> None:
@@ -53,18 +58,24 @@ def require_same_settings(manifest: Manifest, config: Config) -> None:
         raise InputError(f"The checkpoint of step {step} belongs to another run ({foreign[0]}).")
 
 
-def require_same_data(stored: Provenance, here: Provenance, step: int) -> None:
+def require_same_data(
+    stored: Provenance, here: Provenance, step: int, inexact: bool = False
+) -> None:
     if stored.train_size != here.train_size:
         raise InputError(
             f"The run was trained on {stored.train_size} examples, and the data now has "
             f"{here.train_size}. Restore the data, or start a new run."
         )
+    if not inexact and (changed := _changed_data(stored, here, step)):
+        raise InputError(f"T{changed[1:]}. Restore the data, or start a new run.")
+
+
+def _changed_data(stored: Provenance, here: Provenance, step: int) -> str:
     for role, old in stored.fingerprints.items():
         if (new := here.fingerprints.get(role, old)) != old:
-            raise InputError(
-                f"The {role} data has changed since step {step} was saved (fingerprint {old} -> "
-                f"{new}). Restore the data, or start a new run."
-            )
+            since = f"since step {step} was saved"
+            return f"the {role} data has changed {since} (fingerprint {old} -> {new})"
+    return ""
 
 
 def corrections_since(manifest: Manifest, state: State) -> list[str]:
@@ -75,6 +86,9 @@ def corrections_since(manifest: Manifest, state: State) -> list[str]:
         found.append("microbatches are weighted by count_targets()")
     if stored.settings_read is None:
         found += corrected_training(state, has_masters="master" in manifest.parts)
+        data = state.setup.data
+        if data.train.draws_privately(BatchRequest((0,), data.order.batch(manifest.step))):
+            found.append("the data set's own random generators are seeded for each microbatch")
     return found + changed_kernels(stored.environment.get("unbroken", ""), state.model)
 
 

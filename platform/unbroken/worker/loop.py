@@ -37,11 +37,13 @@ from unbroken.training.step import Stepper
 from unbroken.wording import counted, listed
 from unbroken.worker.audit.auditor import Auditor, Mismatch
 from unbroken.worker.audit.cut import CutCheck
+from unbroken.worker.audit.witness import Witnesses
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.meter import Meter
 from unbroken.worker.metric_check import require_coming_metrics
 from unbroken.worker.rescue import Rescue
 from unbroken.worker.saver import Saver
+from unbroken.worker.skips import Skips
 from unbroken.worker.votes import Ballot, Votes
 
 T = TypeVar("T")
@@ -59,6 +61,8 @@ class Loop:
     evaluator: Evaluator
     auditor: Auditor
     cut_check: CutCheck
+    witnesses: Witnesses
+    skips: Skips
     saver: Saver
     rescue: Rescue
     ballot: Ballot
@@ -68,6 +72,7 @@ class Loop:
     sweep_metric: str | None = None  # by which a sweep will rank the run
     observer: Observer | None = None  # of the steps that are not audited
     metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
+    was_stopped: bool = False  # by a signal or the like, so that time may be short
     _has_advised: bool = False
 
     def run(self, last_step: int) -> Outcome:
@@ -83,6 +88,7 @@ class Loop:
 
         if stop:
             # Time may be short, so the resume does the logging and validation of this step.
+            self.was_stopped = True
             self._save(is_logged=False)
             return Outcome.stopped(stop, progress.step)
         if divergence := self.divergence():
@@ -106,7 +112,9 @@ class Loop:
         if was_due.ends_epoch:
             progress.this_epoch = Window()
 
-        result = self.rescue.step(self.auditor.before_step() or self.observer)
+        observer = self.auditor.before_step() or self.observer
+        result = self.rescue.step(observer, self.witnesses.before_step())
+        self.skips.after_step()
         self.cut_check.after_step()
         votes = self.ballot.count()
         self.metrics = {}
@@ -116,6 +124,8 @@ class Loop:
         if damaged := self.stepper.feed.damaged:
             self._name_damaged(damaged)
         self.auditor.after_step()
+        if not votes.stop:
+            self.witnesses.after_step()
         self.saver.check()
         return votes
 
@@ -291,6 +301,7 @@ class Loop:
             self.group.clock.enter(Activity.SAVE)
             self.auditor.compare_replicas()
             self.saver.save(is_logged)
+            self.witnesses.note_save()
         if self.meter.timing:
             self.meter.read()
             self._note_timing()
@@ -322,7 +333,7 @@ class Loop:
         # A short run may end before diverge_after_skips is reached, and must not count as finished.
         has_ended = progress.step == settings.max_steps
         if not (has_ended or progress.skipped_in_a_row or progress.failing_phases):
-            return None
+            return self.skips.excess(limit)
         never_updated = has_ended and progress.skipped == progress.step
         # A phase that runs only in some steps fails in a row of its own.
         rows = {f" of {name}": row[:2] for name, row in progress.failing_phases.items()}
@@ -334,12 +345,14 @@ class Loop:
         if has_ended and not math.isfinite(self.metrics.get("train_eval_loss", 0.0)):
             first = progress.step - max(progress.skipped_in_a_row - 1, 0)
             return "the final weights give a loss that is not finite", first
-        return None
+        return self.skips.excess(limit)
 
     def _diverge(self, reason: str, first: int) -> Outcome:
         progress = self.state.progress
         self.auditor.compare_replicas()  # a flipped bit can also make steps that are not finite
         if not progress.skipped_in_a_row:  # the fault may lie in the evaluation, not the weights
             self._save(is_logged=False)
+        if culprits := self.skips.culprits():
+            reason = f"{reason}. {culprits}"
         self._log("diverged", {"first_bad_step": first})
         return Outcome("diverged", progress.step, reason, first_bad_step=first)

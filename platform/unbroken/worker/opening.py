@@ -1,10 +1,9 @@
-"""How workers open a run. Rank 0 becomes its writer and picks the checkpoint, and all load that."""
+"""How workers open a run: all read and check its newest whole checkpoint, and only then write."""
 
 import contextlib
 import functools
 import itertools
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from unbroken.checkpointing.commit import Guard
@@ -13,14 +12,11 @@ from unbroken.checkpointing.manifest import Manifest, Provenance
 from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
-from unbroken.errors import DamageError, UnbrokenError
-from unbroken.interop.init_from.commit import (
-    commit_first_checkpoint,
-    contribute_first_shard,
-    load_source,
-)
+from unbroken.errors import DamageError, InputError, UnbrokenError
+from unbroken.interop.init_from.commit import commit_first_checkpoint, contribute_first_shard
+from unbroken.interop.init_from.lineage import Lineage
 from unbroken.interop.init_from.scores import copy_best_checkpoints
-from unbroken.monitoring.events import EventSink, Info, Started, ignore
+from unbroken.monitoring.events import EventSink, Info, Started, Warned
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import Attempt, Audits
 from unbroken.run.ownership import Fence, require_launch
@@ -30,9 +26,13 @@ from unbroken.training.provenance import (
     check_checkpoint,
     check_workers,
     corrections_since,
+    machine_change,
     provenance_of,
 )
 from unbroken.training.state import State
+from unbroken.training.trial import Trial
+from unbroken.wording import printable
+from unbroken.worker.audit.witness import Deviation, check_witness
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.frozen import frozen_weights, saving_advice
 from unbroken.worker.job import Job
@@ -42,107 +42,171 @@ from unbroken.worker.shard_writer import ShardWriter
 from unbroken.worker.standby import Standby
 
 
-def open_for_training(
-    job: Job, state: State, group: WorkerGroup, cleanup: contextlib.ExitStack, report: EventSink
-) -> tuple[Saver, Audits]:
-    """Restore the state. Returns this worker's saver, and the audits' verdicts so far."""
-    opener = _Opener(job, RunReader(job.location), state, group, cleanup, report)
-    provenances = group.gather(provenance_of(state.setup))
-    if job.revision or job.is_dry:
-        return opener.try_out(provenances)
-    return opener.follow() if group.rank else opener.lead(provenances)
+class Opening:
+    """Every worker calls `read`, `check` and `write`. A refusal leaves the run as it was."""
 
+    def __init__(
+        self,
+        job: Job,
+        state: State,
+        group: WorkerGroup,
+        cleanup: contextlib.ExitStack,
+        report: EventSink,
+    ) -> None:
+        self.job, self.run, self.state, self.group = job, RunReader(job.location), state, group
+        self.cleanup, self.report = cleanup, report
+        self._provenances = group.gather(provenance_of(state.setup))
+        self.unlike_workers = check_workers(self._provenances)
+        self._leads = not (group.rank or job.revision)  # in a try-out, nobody writes
+        # The others only ever write a file that is named by its content, so they need no guard.
+        self._guard: Guard = contextlib.nullcontext
+        if self._leads:  # before it reads, so that no earlier writer adds a checkpoint after that
+            self._guard = Fence(self.run.folder, job.ticket).guard
+        else:
+            require_launch(self.run.folder, job.ticket)  # so that no write recreates a moved run
+        self._checkpoints = CheckpointWriter(self.run.checkpoints, self._guard)
+        self._frozen = frozen_weights(state, self.run.folder, self._guard)
+        self._earlier: Any = group.from_rank_0(None if group.rank else self.run.last_attempt())
+        self._resumed: Manifest | None = None
+        self._findings = [self.unlike_workers] if self.unlike_workers else []  # why it is not exact
 
-@dataclass
-class _Opener:
-    job: Job
-    run: RunReader
-    state: State
-    group: WorkerGroup
-    cleanup: contextlib.ExitStack
-    report: EventSink
+    def read(self) -> None:
+        """Restore the state. After --init-from, a new run makes its first checkpoint for that."""
+        job, state, group = self.job, self.state, self.group
+        checkpoint = self._choose()
+        if not checkpoint and self._earlier and not job.revision:
+            self._require_none_lost()
+        if not checkpoint and job.lineage and not job.revision:
+            self._commit_first(job.lineage)
+            checkpoint = self._choose()  # read it back, as a resume will
+        if checkpoint:
+            self._findings += check_checkpoint(checkpoint.manifest, state.setup, job.inexact)
+            self._resumed = _load(checkpoint, state)
+        else:  # a recipe state that cannot be saved should fail now, not at the first save
+            Staging().copy({"state_dict()": state.setup.recipe.state_dict()})
+        is_standby = group.rank == group.size - 1 and not state.is_sharded
+        if not job.revision and (self._leads or is_standby):
+            self._frozen.begin(checkpoint)
 
-    def lead(self, provenances: list[Provenance]) -> tuple[Saver, Audits]:
-        run, state, group = self.run, self.state, self.group
-        check_workers(provenances, self.report)
-        guard = Fence(run.folder, self.job.ticket).guard
-        checkpoints, earlier = CheckpointWriter(run.checkpoints, guard), run.last_attempt()
+    def check(self, trial: Trial) -> None:
+        """Compute the checkpoint's witness again, and refuse what differs by more than rounding."""
+        if not (self._resumed and (witness := self.state.witness)):
+            return
+        if self._earlier.audits.tensor:  # the loss is known to differ from one try to the next
+            witness = witness.model_copy(update={"results": {}})
+        stored = self._resumed.run_details
+        moved = machine_change(stored, self._provenances[0]) or self.unlike_workers
+        devices = {each.environment["device"] for each in (stored, *self._provenances)}
+        found = check_witness(witness, self.state, self.group, trial, devices, bool(moved))
+        if not found:
+            return
+        if found.is_beyond_rounding and not self.job.inexact:
+            raise InputError(
+                f"The run does not compute what it did at step {witness.step}: {found.what}.\n"
+                f"Likely cause: {self._cause(found, moved, trial)}\n"
+                "Undo that, or start a new run with --init-from. To go on all the same, and record "
+                "that the run is not exact, add --inexact."
+            )
+        size = "beyond" if found.is_beyond_rounding else "within"
+        self._findings.append(f"the witness differs {size} rounding ({found.what})")
+        self.state.witness = None  # so that this step gets a new one if it is saved again
+
+    def write(self) -> tuple[Saver, Audits]:
+        """Returns this worker's saver, and the audits' verdicts so far."""
+        if self.job.revision:
+            return ReplicatedSaver(self.state, self.group, self._resumed), self._earlier.audits
+        return self._lead() if self._leads else self._follow()
+
+    def _cause(self, found: Deviation, moved: str, trial: Trial) -> str:
+        if found.is_in_inputs:
+            causes = ["the data, its transforms or collate() have changed"]
+        else:
+            causes = ["the loss, the model or something that they read has changed"]
+            causes += ["before_step() keeps state that state_dict() omits"] * trial.has_before_step
+        causes += [f"the machine is another ({moved})" if moved else "a library was upgraded"]
+        causes += [f"the recipe depends on {note}" for note in self.job.change_notes[:1]]
+        return f"{', or '.join(causes)}."
+
+    def _lead(self) -> tuple[Saver, Audits]:
+        job, state, group, resumed = self.job, self.state, self.group, self._resumed
+        earlier, here = self._earlier, self._provenances[0]
         if not earlier and (advice := saving_advice(state)):
             self.report(Info(advice))
-        frozen = frozen_weights(state, run.folder, guard)
-        frozen.remove_unfinished()
-        resumed = self._restore(checkpoints, frozen, earlier)
-        noted = {"changes": self.job.change_notes, "code": code_path(self.job.recipe.code)}
-        attempt = _attempt(resumed, group.size, provenances[0], earlier, **noted)
+        self._frozen.remove_unfinished()
+        self._checkpoints.go_on_from(resumed, self.report)
+        if job.lineage and not earlier:
+            copy_best_checkpoints(job.lineage, state.setup, self._checkpoints, self.report)
+        attempt = _attempt(resumed, group.size, here, earlier, changes=job.change_notes, code=code_path(job.recipe.code))
+        audits, since = attempt.audits, f"from step {state.step + 1} on"
         if resumed and (found := corrections_since(resumed, state)):
-            note = f"from step {resumed.step + 1} on, {' and '.join(found)}"
+            audits = audits.not_exact(note := f"{since}, {' and '.join(found)}")
             self.report(Info(f"The run's arithmetic changes: {note}."))
-            attempt = attempt.model_copy(update={"audits": _not_exact(attempt.audits, note)})
+        if self._findings:
+            audits = audits.not_exact(note := f"{since}, {' and '.join(self._findings)}")
+            self.report(Warned(f"Training goes on, but is not exact: {printable(note)}."))
+        attempt = attempt.model_copy(update={"audits": audits})
         if earlier:
-            lost = earlier.cost_of_restart(self.job.launched_at, attempt.elapsed_s)
+            lost = earlier.cost_of_restart(job.launched_at, attempt.elapsed_s)
             attempt = attempt.model_copy(update={"lost_s": round(lost, 3)})
-        run_writer = self._run_writer(guard, checkpoints, frozen, resumed, attempt)
-        group.gather((run_writer.attempt.number, attempt.audits))
+        writer = self._run_writer(self._guard, self._checkpoints, self._frozen, resumed, attempt)
+        group.gather((writer.attempt.number, audits))
         device = attempt.environment["device"]
         self.report(Started(state.step, state.setup.settings.max_steps, group.size, device))
         saver = ShardedSaver if state.is_sharded else ReplicatedSaver
-        return saver(state, group, resumed, run_writer), attempt.audits
+        return saver(state, group, resumed, writer), audits
 
-    def follow(self) -> tuple[Saver, Audits]:
-        state, group = self.state, self.group
-        require_launch(self.run.folder, self.job.ticket)  # so that no write recreates a moved run
-        # It only ever writes a file that is named by its content, so it needs no guard.
-        frozen = frozen_weights(state, self.run.folder, contextlib.nullcontext)
-        checkpoint = self._read_as_told()
-        if not checkpoint and self.job.lineage:
-            if state.is_sharded:
-                contribute_first_shard(self.job.lineage, state, group, self.run)
-            checkpoint = self._read_as_told()
+    def _follow(self) -> tuple[Saver, Audits]:
+        state, group, resumed = self.state, self.group, self._resumed
         from_rank_0: Any = group.gather(None)[0]
         attempt, audits = from_rank_0
-        resumed = _load(checkpoint, state) if checkpoint else None
         if state.is_sharded:
             shard_writer = ShardWriter(self.run, state, group.rank, resumed, self.report)
             self.cleanup.enter_context(shard_writer)
             return ShardedSaver(state, group, resumed, shard_writer=shard_writer), audits
         if group.rank < group.size - 1:
             return ReplicatedSaver(state, group, resumed), audits
-        frozen.begin(checkpoint)
-        take_over = functools.partial(self._take_over, frozen)
-        standby = Standby(self.run, state, frozen, resumed, attempt, take_over)
+        take_over = functools.partial(self._take_over, self._frozen)
+        standby = Standby(self.run, state, self._frozen, resumed, attempt, take_over)
         return ReplicatedSaver(state, group, resumed, standby=standby), audits
 
-    def try_out(self, provenances: list[Provenance]) -> tuple[Saver, Audits]:
-        """Load and check what `lead` and `follow` will after the revision, and write nothing."""
-        state, group, revision = self.state, self.group, self.job.revision
-        check_workers(provenances, self.report)
-        if revision and revision.roll_back:
+    def _choose(self) -> Checkpoint | None:
+        """The newest checkpoint of which every worker can read what it needs."""
+        if (revision := self.job.revision) and revision.roll_back:
             step = revision.roll_back.step
-            checkpoint = self._read_together(step) if step in self.run.checkpoints.steps() else None
-        else:
-            checkpoint = self._read_as_told() if group.rank else self._recover(None)
-        if checkpoint:
-            check_checkpoint(checkpoint.manifest, state.setup, self.report)
-        elif self.job.lineage:
-            load_source(self.job.lineage, state, ignore if group.rank else self.report)
-        resumed = _load(checkpoint, state) if checkpoint else None
-        return ReplicatedSaver(state, group, resumed), self.run.last_attempt().audits
-
-    def _recover(self, checkpoints: CheckpointWriter | None) -> Checkpoint | None:
-        """On rank 0: find the newest checkpoint of which every worker can read what it needs."""
+            return self._read_together(step) if step in self.run.checkpoints.steps() else None
+        if self.group.rank:
+            return self._read_as_told()
 
         def propose(step: int) -> Checkpoint:
             self.run.checkpoints.manifest(step)  # if it has none, nobody else need try
             self.group.gather(step)
             return self._read_together(step)
 
-        find = checkpoints.recover if checkpoints else self.run.checkpoints.load_newest_intact
-        checkpoint = find(self.report, load=propose)
+        checkpoint = self.run.checkpoints.load_newest_intact(self.report, load=propose)
         self.group.gather(None)  # which ends the others' loop in `_read_as_told`
         return checkpoint
 
+    def _require_none_lost(self) -> None:
+        if (step := self._earlier.checkpoint) is not None:
+            raise UnbrokenError(
+                f"The run had a checkpoint at step {step}, but {self.run.folder.show(CHECKPOINTS)} "
+                "holds none now. Restore it, or train in a new --run-dir."
+            )
+        if self._leads:
+            self.report(Info("The run has no checkpoint yet, so it starts again from step 0."))
+
+    def _commit_first(self, lineage: Lineage) -> None:
+        state, group, report = self.state, self.group, self.report
+        if self._leads:
+            self._checkpoints.go_on_from(None, report)
+        group.gather(None)  # or that could clear away another worker's shard
+        if self._leads:
+            commit_first_checkpoint(lineage, state, group, self._checkpoints, self._frozen, report)
+        elif state.is_sharded:
+            contribute_first_shard(lineage, state, group, self.run)
+
     def _read_as_told(self) -> Checkpoint | None:
-        """The other workers' side of `_recover`."""
+        """The other workers' side of `_choose`."""
         checkpoint = None
         while (step := self.group.gather(None)[0]) is not None:
             with contextlib.suppress(DamageError):  # rank 0 names it, and proposes an older one
@@ -201,48 +265,13 @@ class _Opener:
         )
         return self.cleanup.enter_context(run_writer)
 
-    def _restore(
-        self, checkpoints: CheckpointWriter, frozen: FrozenWeights, earlier: Attempt
-    ) -> Manifest | None:
-        """Load the newest whole checkpoint into the state. After --init-from, make the first."""
-        state, report = self.state, self.report
-        checkpoint = self._recover(checkpoints)
-        if not checkpoint and earlier:
-            if earlier.checkpoint is not None:
-                raise UnbrokenError(
-                    f"The run had a checkpoint at step {earlier.checkpoint}, but "
-                    f"{self.run.folder.show(CHECKPOINTS)} holds none now. "
-                    "Restore it, or train in a new --run-dir."
-                )
-            report(Info("The run has no checkpoint yet, so it starts again from step 0."))
-        if not checkpoint and self.job.lineage:
-            commit_first_checkpoint(
-                self.job.lineage, state, self.group, checkpoints, frozen, report
-            )
-            checkpoint = self._recover(checkpoints)  # read it back, as a resume will
-        if self.job.lineage and not earlier:
-            copy_best_checkpoints(self.job.lineage, state.setup, checkpoints, report)
-        if checkpoint:
-            check_checkpoint(checkpoint.manifest, state.setup, report)
-            _load(checkpoint, state)
-        else:  # a recipe state that cannot be saved should fail now, not at the first save
-            Staging().copy({"state_dict()": state.setup.recipe.state_dict()})
-        frozen.begin(checkpoint)
-        return checkpoint.manifest if checkpoint else None
-
 
 def _load(checkpoint: Checkpoint, state: State) -> Manifest:
     state.load_details(checkpoint.manifest.run_details)
     state.load_state_dict(checkpoint.parts)
     state.plateau = checkpoint.manifest.run_details.plateau
+    state.witness = checkpoint.manifest.run_details.witness
     return checkpoint.manifest
-
-
-def _not_exact(audits: Audits, finding: str) -> Audits:
-    """No unbroken run, of this release or of the earlier one, has the bits that the run gets."""
-    if audits.finding:
-        finding = audits.finding if finding in audits.finding else f"{audits.finding}; {finding}"
-    return audits.model_copy(update={"exact": False, "finding": finding})
 
 
 def _attempt(

@@ -27,9 +27,10 @@ class Rescue:
         self._collectives_at_start = group.recipes_collectives()
         self._lost: WorkerLostError | None = None
 
-    def step(self, observer: Observer | None) -> StepResult:
+    def step(self, observer: Observer | None, after_begin: Callable[[], None]) -> StepResult:
         """Half a step cannot be saved or undone. So if a worker is lost, a survivor finishes it."""
         self._stepper.begin(self._or_alone)
+        self._or_alone(after_begin)
         result = self._or_alone(lambda: self._stepper.finish(None if self._lost else observer))
         if self._lost:
             raise self._lost

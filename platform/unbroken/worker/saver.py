@@ -12,7 +12,7 @@ from typing import Any
 
 from unbroken.checkpointing.frozen import without_weights
 from unbroken.checkpointing.joint_save import JointSave
-from unbroken.checkpointing.manifest import Manifest
+from unbroken.checkpointing.manifest import Manifest, Witness
 from unbroken.errors import WorkerLostError
 from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Info, Outcome
@@ -55,6 +55,10 @@ class Saver(ABC):
     def record_preview(self, samples: Samples) -> None:
         if self._writer_or_standby:
             self._writer_or_standby.record_preview(self._state.step, samples)
+
+    def add_witness(self, witness: Witness) -> None:
+        if self.writer:
+            self.writer.add_witness(witness)
 
     def check(self) -> None:
         """Raise what went wrong in the background."""

@@ -18,14 +18,17 @@ from unbroken.settings.config import resolve
 from unbroken.training.first_step import FirstStepCheck
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
+from unbroken.training.trial import Trial
 from unbroken.worker.audit.auditor import Auditor, Mismatch, Suspicion
 from unbroken.worker.audit.cut import CutCheck
+from unbroken.worker.audit.witness import Witnesses
 from unbroken.worker.cadence import Cadence
 from unbroken.worker.job import Job, Worker
 from unbroken.worker.loop import Loop
 from unbroken.worker.meter import Meter
-from unbroken.worker.opening import open_for_training
+from unbroken.worker.opening import Opening
 from unbroken.worker.rescue import Rescue
+from unbroken.worker.skips import Skips
 from unbroken.worker.try_out import try_out_and_commit
 from unbroken.worker.votes import Ballot
 
@@ -79,8 +82,8 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         nodes = group.connect(worker.node)
         setup = Setup(recipe_type, config, worker.device)
         state = State(setup, group)
-        saver, audits = open_for_training(job, state, group, cleanup, report)
-        observer = worker.observe(state) if worker.observe else None
+        opening = Opening(job, state, group, cleanup, report)
+        opening.read()
 
         last = settings.max_steps if job.stop_at is None else min(settings.max_steps, job.stop_at)
         if job.revision:  # a try-out
@@ -93,6 +96,10 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         # Only after the restore: it keeps the optimizers' groups, which loading replaces.
         stepper = Stepper(state, group, last, report, first_step)
         cleanup.callback(stepper.close)
+        opening.check(trial := Trial(state, group, stepper))
+        saver, audits = opening.write()
+        observer = worker.observe(state) if worker.observe else None
+
         check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
         attempt = saver.writer.attempt if saver.writer else None
         auditor = Auditor(
@@ -106,6 +113,8 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             attempt,
             report_once,
             stepper.graphs,
+            trial,
+            may_be_inexact=job.inexact or bool(opening.unlike_workers),
         )
         evaluator = Evaluator(
             setup, group, worker.should_stop, layout=state.layout, report=report_once
@@ -118,6 +127,8 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             evaluator=evaluator,
             auditor=auditor,
             cut_check=CutCheck(state, group, run, first, job.is_cut_by_workers, report_once),
+            witnesses=Witnesses(state, group, trial, saver.add_witness),
+            skips=Skips(state, group, trial),
             saver=saver,
             rescue=Rescue(state, group, stepper, saver, report),
             ballot=Ballot(group, worker.should_stop, saver.writer),
@@ -134,4 +145,6 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             stop = None if (stop := worker.should_stop()) == REGROUPING else stop
             loop.rescue.after_loss(cause, stop, has_diverged=bool(loop.divergence()))
             raise
+        if not job.revision:
+            loop.witnesses.after_last_save(is_hurried=loop.was_stopped)
     return outcome

@@ -2,7 +2,7 @@
 
 After a mismatch, the workers build everything anew and run the steps since the last checkpoint
 again. If the mismatch is gone, a machine made it, and the run now has the right bits. If it comes
-back, the recipe or a kernel makes it, and the run trains on without its promise.
+back, the recipe or a kernel makes it, and the run is refused, unless its user has allowed that.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,12 +15,15 @@ from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Info, MachineFailed, Warned
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import AttemptWriter, Audits, MachineFault
+from unbroken.training.attributes import Attributes
 from unbroken.training.cuda_graphs import CudaGraphs
 from unbroken.training.state import State
-from unbroken.wording import printable
+from unbroken.training.trial import Trial
+from unbroken.wording import listed, printable
 from unbroken.worker.audit.comparison import Checksums, Difference
-from unbroken.worker.audit.microbatch import MicrobatchAudit
+from unbroken.worker.audit.microbatch import CHANGED_INPUT, MicrobatchAudit
 from unbroken.worker.audit.replicas import Replicas
+from unbroken.worker.audit.unsaved_state import UnsavedState
 
 # The gap shows a generator whose copies in a loader worker and here would otherwise stay in step.
 _EARLY_STEPS = (0, 1, 3)
@@ -37,6 +40,10 @@ _ABOUT_MEMORY = (
 _ABOUT_REPLICAS = (
     "before_step(), the optimizer or a forward pass changes it differently on each worker: "
     "through a random generator of its own, the rank or the clock."
+)
+_ABOUT_UNSAVED = (
+    "before_step() keeps it from one step to the next, and the results depend on it. Return it "
+    "from state_dict() and restore it in load_state_dict(), or compute it from self.step."
 )
 
 
@@ -74,6 +81,8 @@ class Auditor:
     attempt: AttemptWriter | None  # on rank 0
     report: EventSink
     graphs: CudaGraphs | None
+    trial: Trial
+    may_be_inexact: bool
 
     def __post_init__(self) -> None:
         self._every = self.state.setup.settings.audit_every_updates
@@ -83,6 +92,9 @@ class Auditor:
         # The first step by which a graph is captured, and the last, so that no run ends unchecked.
         self._steps_with_graphs = (self._resumed_at + 3, self.state.setup.settings.max_steps - 1)
         self._memory_errors = swallowed_memory_errors(self.group.device)
+        is_repeatable = self.state.setup.settings.deterministic or not self.group.has_gpus
+        has_state = self._every and is_repeatable and self.trial.has_before_step
+        self._unsaved = UnsavedState(self.state, self.group, self.trial) if has_state else None
 
     def before_step(self) -> MicrobatchAudit | None:
         """If an audit is due, compare the replicas, and return the audit of the coming step."""
@@ -97,7 +109,8 @@ class Auditor:
             return None
         turn = sum(divmod(step, self._every))
         self.compare_replicas()
-        if self._every is None:  # that comparison ended the audits
+        self._find_unsaved_state()
+        if self._every is None:  # one of those ended the audits
             return None
         return MicrobatchAudit(self.state, self.group, turn, self._judge_microbatch)
 
@@ -116,6 +129,13 @@ class Auditor:
             self._suspect(Comparison(before=before), difference, finding, _ABOUT_REPLICAS)
         else:
             self._acquit(Comparison(before=before), replicas.truth)
+
+    def _find_unsaved_state(self) -> None:
+        if not (self._unsaved and self._every and self.state.step > self._resumed_at):
+            return
+        if names := self._unsaved.find():
+            finding = f"by step {self.state.step}, a resume would lose {listed(names, 4)}"
+            self._refuse(names[0], finding, _ABOUT_UNSAVED)
 
     def _check_memory(self) -> None:
         if self._every is None or not (
@@ -169,7 +189,12 @@ class Auditor:
         if self.group.has_gpus and not self.state.setup.settings.deterministic:
             self._give_up(difference.name, finding, "deterministic=false allows such kernels.")
         elif came_back or len(earlier) + 1 == _MOST_TRIES:
-            self._give_up(difference.name, finding, cause)
+            if cause != CHANGED_INPUT:
+                self._refuse(difference.name, finding, cause + self._about_generators())
+            elif self.group.size > 1:  # each worker would go on to train a model of its own
+                self._refuse(difference.name, finding, cause)
+            else:
+                self._give_up(difference.name, finding, cause)
         else:
             self.suspicions.append(Suspicion(self.state.step, comparison, difference))
             again = "The steps since the last checkpoint run again, to see if it comes back"
@@ -191,14 +216,30 @@ class Auditor:
             mended = "The mismatch did not come back, and the run goes on with the right bits"
             self.report(MachineFailed(f"A machine made a fault: {fault}. {mended}."))
 
+    def _about_generators(self) -> str:
+        if not (names := Attributes(self.state).generators()):
+            return ""
+        return f" Generators that the run does not seed: {listed(names, 4)}."
+
+    def _refuse(self, tensor: str, finding: str, cause: str) -> None:
+        """Returns if the user has allowed a run that is not exact, now or earlier."""
+        is_deterministic = self.state.setup.settings.deterministic
+        if self.may_be_inexact or self.audits.tensor or not is_deterministic:
+            self._give_up(tensor, finding, cause)
+            return
+        self._update(**dict(self.audits.not_exact(finding)))
+        raise InputError(
+            f"The run cannot be exact: {printable(finding)}.\nLikely cause: {printable(cause)}\n"
+            "To train all the same, add --inexact."
+        )
+
     def _give_up(self, tensor: str, finding: str, cause: str) -> None:
         """Audits cannot tell a machine's faults from the recipe's, so they end until a resume."""
         self._every = None
         self.suspicions.clear()
         if self.audits.tensor:  # it has been said
             return
-        earlier = f"{self.audits.finding}; " if self.audits.finding else ""
-        self._update(exact=False, tensor=tensor, finding=earlier + finding)
+        self._update(**dict(self.audits.not_exact(finding)) | {"tensor": tensor})
         self.report(
             Warned(
                 f"The run is not exact: {printable(finding)}. Training goes on, but a resume or "

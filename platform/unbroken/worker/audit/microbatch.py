@@ -15,17 +15,17 @@ from unbroken.worker.audit.comparison import Checksums, Difference, compare
 from unbroken.worker.audit.inputs import Inputs
 
 _DATA = (
-    "The data set gives other examples for the same indices. If an augmenter has a random "
-    "generator of its own, call unbroken.reseed() on it before each use."
+    "The data set gives other examples for the same indices. If it uses a random generator that "
+    "it does not hold from its start, call unbroken.reseed() on it before each use."
 )
-_CHANGED_INPUT = (
+CHANGED_INPUT = (
     "The forward pass changes this, as ActNorm changes its weights on its first batch. "
     "Move that to before_step()."
 )
 _COMPUTATION = (
-    "loss() or a layer has a random generator of its own (see unbroken.reseed), keeps state "
-    "between calls, or depends on the rank. Or a kernel is not deterministic, or the workers' "
-    "hardware differs."
+    "loss() or a layer has a random generator of its own: call unbroken.reseed() on it before "
+    "each use. Or it keeps state between calls or depends on the rank, or a kernel is not "
+    "deterministic."
 )
 
 # Gets the phase, any difference, its likely cause, and this worker's checksums.
@@ -96,7 +96,7 @@ class MicrobatchAudit(Observer):
 
         mine = dict(item for own in (*self._after_each, *self._results) for item in own.items())
         if difference := compare(self._group, self._after_each):
-            self._judge(phase, difference, _CHANGED_INPUT, mine)
+            self._judge(phase, difference, CHANGED_INPUT, mine)
         elif difference := compare(self._group, self._results):
             # The batch counts only now, since it may hold something harmless such as a time.
             batches = {batch for own in self._group.gather(self._batches) for batch in own}

@@ -1,0 +1,258 @@
+"""A checkpoint's witness, by which a resume proves that it computes the same function.
+
+It describes one microbatch: its inputs, and its loss and gradient norm at the saved state. The loss
+is taken after the next `before_step`, which may set values that no checkpoint holds. So the witness
+is added to a checkpoint after its save, and delays none. Until then, or if there is no time for it,
+the checkpoint has the witness before, of which only the inputs can be checked.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unbroken.checkpointing.manifest import Witness
+from unbroken.determinism.digests import dense, digest, is_plain, joint_digest, leaves
+from unbroken.determinism.randomness import seed_generators
+from unbroken.monitoring.activity import Activity
+from unbroken.parallel.group import WorkerGroup
+from unbroken.training.state import State
+from unbroken.training.trial import Results, Trial
+from unbroken.training.undo import undone
+
+# The witnesses of a launch may take these seconds, and this share of its time.
+_FREE_SECONDS, _SHARE = 1.0, 0.002
+_COPIED_BYTES_A_SECOND = 1e9
+# How far one product may be off. fp32 gets more than its last bit, for long sums and other kernels.
+_FP32_ERROR, _TF32_ERROR = 2.0**-18, 2.0**-10
+_ERRORS = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-10}
+_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MARGINS = (4, 16)  # for the loss and for the gradient norm
+_INPUT_ERROR = 0.01  # of the projection, whose own size is about 1
+
+
+class Deviation(NamedTuple):
+    what: str
+    is_beyond_rounding: bool
+    is_in_inputs: bool = False
+
+
+class Witnesses:
+    """Takes the witnesses of a launch's checkpoints. All workers call it alike."""
+
+    def __init__(
+        self, state: State, group: WorkerGroup, trial: Trial, store: Callable[[Witness], None]
+    ) -> None:
+        self._state, self._group, self._trial, self._store = state, group, trial, store
+        self._started, self._spent, self._longest_before_step = time.monotonic(), 0.0, 0.0
+        self._saved_step = -1
+
+    def note_save(self) -> None:
+        self._saved_step = self._state.step
+
+    def before_step(self) -> Callable[[], None]:
+        """Returns what to call after the recipe's `before_step`. It takes a witness that is due."""
+        started, course = time.monotonic(), self._course() if self._is_due else None
+
+        def take() -> None:
+            self._longest_before_step = max(self._longest_before_step, time.monotonic() - started)
+            # A resume could not compute it alike in a step that changes how the run trains.
+            if course and course == self._course() and self._can_afford(self._pass_seconds):
+                self._take(with_before_step=False)
+
+        return take
+
+    def after_step(self) -> None:
+        """So that even the first checkpoint has inputs to check."""
+        state = self._state
+        if state.witness is None and (step := self._trial.latest_step(state.step)) >= 0:
+            state.witness = _witness(state.step, self._trial.fetch(self._trial.request(step)), {})
+
+    def after_last_save(self, is_hurried: bool) -> None:
+        """Call it once the run is closed. No step follows, so nothing here may fail the run."""
+        if not self._is_due:
+            return
+        seconds = self._longest_before_step + is_hurried * self._pass_seconds
+        if is_hurried and self._trial.has_before_step:
+            size = sum(w.numel() * w.itemsize for w in self._state.model.parameters())
+            seconds += size / _COPIED_BYTES_A_SECOND
+        self._spent = 0.0
+        if is_hurried:
+            self._started = time.monotonic()
+        with contextlib.suppress(Exception):  # the recipe need not be ready for another step
+            if self._can_afford(seconds):
+                self._take(with_before_step=True)
+
+    @property
+    def _is_due(self) -> bool:
+        step, witness = self._state.step, self._state.witness
+        has_one = witness is not None and witness.step == step and bool(witness.results)
+        return self._saved_step == step > 0 and not has_one
+
+    @property
+    def _pass_seconds(self) -> float:
+        reading = self._group.clock.read()
+        return reading.microbatch_seconds / max(reading.microbatches, 1)
+
+    def _course(self) -> tuple[Any, ...]:
+        state = self._state
+        return id(state.setup.settings), [w.requires_grad for w in state.model.parameters()]
+
+    def _can_afford(self, seconds: float) -> bool:
+        allowed = _FREE_SECONDS + _SHARE * (time.monotonic() - self._started)
+        return self._group.from_rank_0(self._spent + seconds <= allowed)
+
+    def _take(self, with_before_step: bool) -> None:
+        started = time.monotonic()
+        witness = _observe(self._state, self._trial, with_before_step)
+        self._spent += time.monotonic() - started
+        if witness:
+            self._state.witness = witness
+            self._store(witness)
+
+
+def check_witness(
+    stored: Witness,
+    state: State,
+    group: WorkerGroup,
+    trial: Trial,
+    devices: set[str],
+    is_moved: bool,
+) -> Deviation | None:
+    """Compute it again at the restored state. Every worker gets the worst that any has found.
+
+    `devices` are the checkpoint's and this launch's. If it `is_moved`, the machine is another.
+    """
+
+    def observe(blur: float = 0.0, seed: int = 0) -> Witness | None:
+        if stored.step == state.step and stored.results:
+            with contextlib.suppress(torch.OutOfMemoryError):  # on a smaller GPU
+                return _observe(state, trial, True, blur, seed)
+        return _observe_inputs(stored.step, state, trial)
+
+    found = observe()
+    group.clock.enter(Activity.START)
+    if found is None or all(group.gather(_agree(stored, found))):
+        return None
+    again = observe() or found  # a machine may have made a fault
+    worst: Deviation | None = None
+    if again.inputs == found.inputs != stored.inputs:  # or they hold something like the time
+        is_near = is_moved and abs(again.projection - stored.projection) < _INPUT_ERROR
+        worst = Deviation("the same examples give other inputs", not is_near, is_in_inputs=True)
+    error = _rounding_error(state, devices)
+    blurred = [each.results for seed in (1, 2) if (each := observe(error, seed))]
+    group.clock.enter(Activity.START)
+    has_other_noise = len(devices) > 1 and (stored.draws or again.draws)  # GPUs differ in that
+    if not (worst and worst.is_beyond_rounding):
+        worst = _compare(stored.results, again.results, blurred, error) or worst
+        if worst and has_other_noise:
+            worst = Deviation("this device draws other random numbers", False)
+    everyone = [each for each in group.gather(worst) if each]
+    return max(everyone, key=lambda each: each.is_beyond_rounding, default=None)
+
+
+def _agree(stored: Witness, found: Witness) -> bool:
+    return stored.inputs == found.inputs and found.results in ({}, stored.results)
+
+
+def _compare(
+    stored: dict[str, Any], found: dict[str, Any], blurred: list[dict[str, Any]], error: float
+) -> Deviation | None:
+    """How far rounding moves a value depends on the loss, so `blurred` weights have shown it."""
+    if found and found.keys() != stored.keys():
+        return Deviation("other phases run", True)
+    deviations = []
+    for phase in found:
+        for index, name in enumerate(("loss", "gradient norm")):
+            old, new = stored[phase][index], found[phase][index]
+            if old == new:
+                continue
+            what = (
+                f"the {name} {f'of {phase} ' if phase else ''}is {_shown(new)}, not {_shown(old)}"
+            )
+            if old is None or new is None:  # in fp16, a gradient is always near its overflow
+                deviations.append(Deviation(what, name == "loss"))
+                continue
+            near = (each[phase][index] for each in blurred if phase in each)
+            spread = max((abs(value - new) for value in near if value is not None), default=0.0)
+            allowed = _MARGINS[index] * max(spread, error * abs(old))
+            deviations.append(Deviation(what, abs(new - old) > allowed))
+    return max(deviations, key=lambda each: each.is_beyond_rounding, default=None)
+
+
+def _shown(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.9g}"
+
+
+def _rounding_error(state: State, devices: set[str]) -> float:
+    precision = state.setup.settings.precision
+    dtypes = {_PRECISIONS.get(precision), *(weight.dtype for weight in state.model.parameters())}
+    least = _TF32_ERROR if precision == "tf32" and devices != {"cpu"} else _FP32_ERROR
+    return max([least, *(error for dtype, error in _ERRORS.items() if dtype in dtypes)])
+
+
+def _observe(
+    state: State, trial: Trial, with_before_step: bool, blur: float = 0.0, seed: int = 0
+) -> Witness | None:
+    """`blur` moves each weight by about that share of its value."""
+    if trial.latest_step(state.step) < 0:
+        return None
+    with undone(state, is_thorough=bool(blur) or (with_before_step and trial.has_before_step)):
+        if with_before_step:
+            trial.before_step()
+        seed_generators("blur", seed)
+        for weight in state.model.parameters() if blur else ():
+            if weight.is_floating_point() and is_plain(weight) and weight.itemsize > 1:
+                weight.data.addcmul_(weight.data, torch.randn_like(weight), value=blur)
+        batch, results = trial.measure_latest()
+        return _witness(state.step, batch, results, trial.has_drawn)
+
+
+def _observe_inputs(step: int, state: State, trial: Trial) -> Witness:
+    """As the recipe's `collate` made them after `step`."""
+    setup = state.setup
+    setup.recipe.step = step
+    setup.enter_stage(step - 1)
+    try:
+        return _witness(step, trial.fetch(trial.request(trial.latest_step(step))), {})
+    finally:
+        setup.recipe.step = state.step
+        setup.enter_stage(state.step - 1)
+
+
+def _witness(step: int, batch: Any, results: Results, draws: bool = False) -> Witness:
+    inputs = [leaf for _, leaf in leaves(batch) if not _is_path(leaf)]
+    finite = {
+        phase: tuple(value if math.isfinite(value) else None for value in values)
+        for phase, values in results.items()
+    }
+    return Witness(
+        step=step,
+        inputs=joint_digest([*map(digest, inputs)]),
+        projection=math.fsum(map(_projection, inputs)),
+        results=finite,
+        draws=draws,
+    )
+
+
+def _is_path(leaf: Any) -> bool:
+    """The data may lie elsewhere after a resume."""
+    return isinstance(leaf, str) and os.sep in leaf and not any(map(str.isspace, leaf))
+
+
+def _projection(leaf: Any) -> float:
+    """A number that rounding barely changes, and other values change altogether."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iuf":
+        leaf = torch.from_numpy(leaf.astype(np.float64))
+    if not isinstance(leaf, Tensor) or not is_plain(leaf) or leaf.is_complex():
+        return 0.0
+    flat = dense(leaf).flatten()
+    values = flat[:: len(flat) // 2**16 + 1].double().nan_to_num(0.0, 0.0, 0.0)
+    direction = torch.arange(len(values), dtype=torch.float64, device="cpu").square().cos()
+    return float((values @ direction / values.norm()).nan_to_num(0.0, 0.0, 0.0))
