@@ -1,6 +1,7 @@
 """Audits pass sound runs untouched, name unsound recipes once, and mend a machine's faults."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from torch.utils.data import Dataset, TensorDataset
 
 import unbroken
 from tests.support.adversarial import Adversarial
-from tests.support.processes import command, train_on_gloo
+from tests.support.processes import command, gloo_workers, train_on_gloo
 from tests.support.recipes import Awkward
-from tests.support.runs import AWKWARD, bits, train
+from tests.support.runs import AWKWARD, bits, steps, train
 from unbroken.determinism.digests import checksums
 from unbroken.reports.status import read_status
+
+_OUT_OF_REACH = np.random.default_rng(3)
 
 
 class Small(unbroken.Recipe):
@@ -49,7 +52,7 @@ class Jittered(Dataset):
 
 class OwnGenerator(Small):
     def datasets(self):
-        return Jittered(lambda generator: generator), None
+        return Jittered(lambda _: _OUT_OF_REACH), None
 
 
 class Reseeded(Small):
@@ -250,7 +253,11 @@ def test_nor_on_several_workers(recipe):
     ],
 )
 def test_an_unsound_recipe_is_named_once_and_trains_on(recipe, settings, tensor, cause, capsys):
-    train("run", recipe, stop_at=5, **settings)
+    inexact = recipe in (OwnGenerator, NoisyLoss)  # a generator is refused without it
+    if inexact:
+        with pytest.raises(unbroken.InputError, match=f"(?s){tensor}.*{re.escape(cause)}"):
+            train("refused", recipe, **settings)
+    unbroken.train(recipe, settings, run_dir="run", local=True, stop_at=5, inexact=inexact)
     assert train("run", recipe, **settings).status == "finished"
     warnings = capsys.readouterr().err
     assert warnings.count("The run is not exact") == 1
@@ -262,7 +269,7 @@ def test_an_unsound_recipe_is_named_once_and_trains_on(recipe, settings, tensor,
 
 @pytest.mark.slow
 def test_the_verdict_is_shown_and_its_command_finds_the_fault(capsys):
-    train("run", OwnGenerator)
+    unbroken.train(OwnGenerator, run_dir="run", local=True, inexact=True)
     advice = capsys.readouterr().err.partition("To find out more: unbroken ")[2].splitlines()[0]
     check = command(*shlex.split(advice))
     assert json.loads(command("status", "run", "--json").succeeds())["exact"] is False
@@ -291,8 +298,10 @@ def test_a_collective_in_the_recipe_is_named_and_answered_in_uneven_steps(
 
 
 def test_replicas_that_differ_again_are_the_recipes_fault():
-    first, _ = train_on_gloo(2, "run", RankInBeforeStep)
-    assert first.count("The run is not exact") == 1
+    with gloo_workers(2, "run", RankInBeforeStep, None) as (first, _):
+        assert first.wait() != 0
+    assert "The run cannot be exact" in first.output
+    assert steps("run") == []
     assert "0.bias" in audits().finding
     assert audits().faults == ()
 
@@ -329,8 +338,10 @@ def test_a_fault_between_a_validation_and_its_commit_is_not_committed():
 
 
 def test_a_single_worker_mends_a_fault_in_an_audited_step(unbroken_bits):
-    train("run", stop_at=7)
-    train("run", trouble="glitch@8")  # the first step after a resume, whose turn is microbatch 0
+    Path("glitch@8").touch()  # not yet
+    train("run", stop_at=7, trouble="glitch@8")
+    Path("glitch@8").unlink()
+    train("run", trouble="glitch@8")  # in the first pass after a resume
     assert bits("run") == unbroken_bits
     assert [fault.step for fault in audits().faults] == [8]
 
@@ -348,9 +359,10 @@ def test_every_flipped_bit_changes_a_checksum(dtype, length):
 
 
 class Albumented(Dataset):
-    def __init__(self):
+    def __init__(self, prepare=unbroken.reseed):
         import albumentations as a
 
+        self.prepare = prepare
         flips = a.OneOf([a.HorizontalFlip(), a.VerticalFlip()])
         self.augment = a.Compose([flips, a.GaussNoise(p=0.8), a.RandomBrightnessContrast()])
 
@@ -359,13 +371,14 @@ class Albumented(Dataset):
 
     def __getitem__(self, index):
         image = np.arange(index, index + 4, dtype="float32").reshape(2, 2, 1) / 30
-        return (unbroken.reseed(self.augment)(image=image)["image"].flatten(),)
+        return (self.prepare(self.augment)(image=image)["image"].flatten(),)
 
 
-def test_reseed_makes_albumentations_exact():
+@pytest.mark.parametrize("prepare", [unbroken.reseed, lambda augment: augment])
+def test_albumentations_is_exact_with_reseed_and_without(prepare):
     class Recipe(Small):
         def datasets(self):
-            return Albumented(), None
+            return Albumented(prepare), None
 
     train("plain", Recipe)
     train("run", Recipe, stop_at=3, loader_workers=2)

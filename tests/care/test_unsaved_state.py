@@ -181,6 +181,7 @@ def test_what_changes_no_result_is_sound_and_the_search_changes_no_bit(recipe):
     assert (bits("run"), read_status("run").audits.exact) == (bits("plain"), True)
 
 
+@pytest.mark.thorough
 def test_the_search_works_on_a_split_model():
     train("plain", Caches, sharding="model", audit_every_updates=None)
     train_on_gloo(2, "run", Caches, sharding="model")

@@ -170,7 +170,9 @@ def test_another_machine_is_never_called_exact(monkeypatch):
     assert (audits().exact, "saved elsewhere" in audits().finding) == (False, True)
 
 
-@pytest.mark.parametrize("recipe", [Derived, Awkward, Adversarial])
+@pytest.mark.parametrize(
+    "recipe", [Derived, Awkward, pytest.param(Adversarial, marks=pytest.mark.thorough)]
+)
 def test_witnesses_change_no_bit_and_hold_at_every_step(recipe, monkeypatch):
     settings = {"checkpoint_every_updates": 1, "keep_last": None, "max_steps": 6}
     with monkeypatch.context() as without:
@@ -215,7 +217,9 @@ def test_a_batch_may_hold_a_path_or_a_time():
         assert audits(run).exact
 
 
-@pytest.mark.parametrize("sharding", ["optimizer", "model"])
+@pytest.mark.parametrize(
+    "sharding", [pytest.param("optimizer", marks=pytest.mark.thorough), "model"]
+)
 def test_the_witness_holds_on_any_number_of_workers(sharding):
     settings = {"sharding": sharding, "checkpoint_every_updates": 2, "keep_last": None}
     train("plain", Derived, **settings)

@@ -35,7 +35,7 @@ from unbroken.training.progress import SPIKE, Window
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
 from unbroken.wording import counted, listed
-from unbroken.worker.audit.auditor import Auditor, Mismatch
+from unbroken.worker.audit.auditor import Auditor, Mismatch, NotExactError
 from unbroken.worker.audit.cut import CutCheck
 from unbroken.worker.audit.witness import Witnesses
 from unbroken.worker.cadence import Cadence
@@ -48,6 +48,7 @@ from unbroken.worker.votes import Ballot, Votes
 
 T = TypeVar("T")
 
+_SIGNS_OF_UNSOUND_WEIGHTS = (FrozenWeightChanged, Mismatch, NotExactError, WorkerLostError)
 _NAMED_DAMAGED = 20
 _SOON = 10  # steps. What is due by then needs no rehearsal.
 
@@ -178,8 +179,8 @@ class Loop:
         except EvaluationInterrupted as interruption:
             return interruption.stop
         except Exception as error:
-            if not isinstance(error, FrozenWeightChanged | Mismatch | WorkerLostError):
-                self.rescue.after_error()  # after those, the weights may not be sound
+            if not isinstance(error, _SIGNS_OF_UNSOUND_WEIGHTS):
+                self.rescue.after_error()
             raise
         self.state.release_recipe_state()
         self.state.plateau = plateau

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from unbroken.checkpointing.commit import Guard
@@ -18,7 +19,7 @@ from unbroken.interop.init_from.lineage import Lineage
 from unbroken.interop.init_from.scores import copy_best_checkpoints
 from unbroken.monitoring.events import EventSink, Info, Started, Warned
 from unbroken.parallel.group import WorkerGroup
-from unbroken.run.attempts import Attempt, Audits
+from unbroken.run.attempts import Attempt, Audits, MachineFault
 from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import RunReader
 from unbroken.run.stored_code import code_path
@@ -68,6 +69,7 @@ class Opening:
         self._frozen = frozen_weights(state, self.run.folder, self._guard)
         self._earlier: Any = group.from_rank_0(None if group.rank else self.run.last_attempt())
         self._resumed: Manifest | None = None
+        self._faults: list[MachineFault] = []
         self._findings = [self.unlike_workers] if self.unlike_workers else []  # why it is not exact
 
     def read(self) -> None:
@@ -88,16 +90,30 @@ class Opening:
         if not job.revision and (self._leads or is_standby):
             self._frozen.begin(checkpoint)
 
-    def check(self, trial: Trial) -> None:
+    def check(self, trial: Trial, nodes: Sequence[str]) -> None:
         """Compute the checkpoint's witness again, and refuse what differs by more than rounding."""
-        if not (self._resumed and (witness := self.state.witness)):
+        if not self._resumed:
+            return
+        witness, step = self.state.witness, self.state.step
+        has_loss = witness and witness.step == step and witness.results
+        if (
+            step
+            and not has_loss
+            and self._earlier.code not in (None, code_path(self.job.recipe.code))
+        ):
+            self._findings.append("the code is new, and the checkpoint has no loss to check it by")
+        if not witness:
             return
         if self._earlier.audits.tensor:  # the loss is known to differ from one try to the next
             witness = witness.model_copy(update={"results": {}})
         stored = self._resumed.run_details
         moved = machine_change(stored, self._provenances[0]) or self.unlike_workers
         devices = {each.environment["device"] for each in (stored, *self._provenances)}
-        found = check_witness(witness, self.state, self.group, trial, devices, bool(moved))
+        found, faulty = check_witness(witness, self.state, self.group, trial, devices, bool(moved))
+        self.group.clock.restart()  # the first step still gets the time that a first one may take
+        if faulty:
+            workers = {rank: nodes[rank] for rank in faulty}
+            self._faults.append(MachineFault(step=step + 1, tensor="the witness", workers=workers))
         if not found:
             return
         if found.is_beyond_rounding and not self.job.inexact:
@@ -136,7 +152,14 @@ class Opening:
         self._checkpoints.go_on_from(resumed, self.report)
         if job.lineage and not earlier:
             copy_best_checkpoints(job.lineage, state.setup, self._checkpoints, self.report)
-        attempt = _attempt(resumed, group.size, here, earlier, changes=job.change_notes, code=code_path(job.recipe.code))
+        attempt = _attempt(
+            resumed,
+            group.size,
+            here,
+            earlier,
+            changes=job.change_notes,
+            code=code_path(job.recipe.code),
+        )
         audits, since = attempt.audits, f"from step {state.step + 1} on"
         if resumed and (found := corrections_since(resumed, state)):
             audits = audits.not_exact(note := f"{since}, {' and '.join(found)}")
@@ -144,6 +167,7 @@ class Opening:
         if self._findings:
             audits = audits.not_exact(note := f"{since}, {' and '.join(self._findings)}")
             self.report(Warned(f"Training goes on, but is not exact: {printable(note)}."))
+        audits = audits.model_copy(update={"faults": (*audits.faults, *self._faults)})
         attempt = attempt.model_copy(update={"audits": audits})
         if earlier:
             lost = earlier.cost_of_restart(job.launched_at, attempt.elapsed_s)

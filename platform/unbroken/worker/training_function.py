@@ -96,7 +96,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         # Only after the restore: it keeps the optimizers' groups, which loading replaces.
         stepper = Stepper(state, group, last, report, first_step)
         cleanup.callback(stepper.close)
-        opening.check(trial := Trial(state, group, stepper))
+        opening.check(trial := Trial(state, group, stepper), nodes)
         saver, audits = opening.write()
         observer = worker.observe(state) if worker.observe else None
 

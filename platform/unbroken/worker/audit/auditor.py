@@ -51,6 +51,10 @@ class Mismatch(Exception):
     """Raised on all workers at once. They must start again from the last checkpoint."""
 
 
+class NotExactError(InputError):
+    """Raised on all workers at once. Their state must not be saved."""
+
+
 class Comparison(NamedTuple):
     """One of those that a step can have. Only the same one can clear a mismatch."""
 
@@ -228,7 +232,7 @@ class Auditor:
             self._give_up(tensor, finding, cause)
             return
         self._update(**dict(self.audits.not_exact(finding)))
-        raise InputError(
+        raise NotExactError(
             f"The run cannot be exact: {printable(finding)}.\nLikely cause: {printable(cause)}\n"
             "To train all the same, add --inexact."
         )

@@ -7,6 +7,7 @@ the checkpoint has the witness before, of which only the inputs can be checked.
 """
 
 import contextlib
+import itertools
 import math
 import os
 import time
@@ -20,7 +21,6 @@ from torch import Tensor
 from unbroken.checkpointing.manifest import Witness
 from unbroken.determinism.digests import dense, digest, is_plain, joint_digest, leaves
 from unbroken.determinism.randomness import seed_generators
-from unbroken.monitoring.activity import Activity
 from unbroken.parallel.group import WorkerGroup
 from unbroken.training.state import State
 from unbroken.training.trial import Results, Trial
@@ -102,7 +102,7 @@ class Witnesses:
 
     def _course(self) -> tuple[Any, ...]:
         state = self._state
-        return id(state.setup.settings), [w.requires_grad for w in state.model.parameters()]
+        return id(state.setup.settings), len(state.modes.unfrozen)
 
     def _can_afford(self, seconds: float) -> bool:
         allowed = _FREE_SECONDS + _SHARE * (time.monotonic() - self._started)
@@ -124,49 +124,49 @@ def check_witness(
     trial: Trial,
     devices: set[str],
     is_moved: bool,
-) -> Deviation | None:
-    """Compute it again at the restored state. Every worker gets the worst that any has found.
+) -> tuple[Deviation | None, list[int]]:
+    """Compute it again at the restored state. Every worker gets the same answer.
 
+    That is the worst deviation on any worker, and the ranks that were wrong only in a first try.
     `devices` are the checkpoint's and this launch's. If it `is_moved`, the machine is another.
     """
 
-    def observe(blur: float = 0.0, seed: int = 0) -> Witness | None:
+    def observe(blur: float = 0.0, seed: int = 0) -> Witness:
+        found = None
         if stored.step == state.step and stored.results:
             with contextlib.suppress(torch.OutOfMemoryError):  # on a smaller GPU
-                return _observe(state, trial, True, blur, seed)
-        return _observe_inputs(stored.step, state, trial)
+                found = _observe(state, trial, True, blur, seed)
+        return found or _observe_inputs(stored.step, state, trial)
 
-    found = observe()
-    group.clock.enter(Activity.START)
-    if found is None or all(group.gather(_agree(stored, found))):
-        return None
-    again = observe() or found  # a machine may have made a fault
-    worst: Deviation | None = None
-    if again.inputs == found.inputs != stored.inputs:  # or they hold something like the time
-        is_near = is_moved and abs(again.projection - stored.projection) < _INPUT_ERROR
-        worst = Deviation("the same examples give other inputs", not is_near, is_in_inputs=True)
-    error = _rounding_error(state, devices)
-    blurred = [each.results for seed in (1, 2) if (each := observe(error, seed))]
-    group.clock.enter(Activity.START)
-    has_other_noise = len(devices) > 1 and (stored.draws or again.draws)  # GPUs differ in that
-    if not (worst and worst.is_beyond_rounding):
-        worst = _compare(stored.results, again.results, blurred, error) or worst
-        if worst and has_other_noise:
-            worst = Deviation("this device draws other random numbers", False)
-    everyone = [each for each in group.gather(worst) if each]
-    return max(everyone, key=lambda each: each.is_beyond_rounding, default=None)
+    def wrong_ranks(found: Witness) -> list[int]:
+        everyone = group.gather(found.results not in ({}, stored.results))
+        return [rank for rank, is_wrong in enumerate(everyone) if is_wrong]
 
-
-def _agree(stored: Witness, found: Witness) -> bool:
-    return stored.inputs == found.inputs and found.results in ({}, stored.results)
+    wrong = wrong_ranks(first := observe())
+    if not (wrong or any(group.gather(first.inputs != stored.inputs))):
+        return None, []
+    still_wrong = wrong_ranks(second := observe())
+    own = []
+    if second.inputs == first.inputs != stored.inputs:  # or they hold something like the time
+        is_near = is_moved and abs(second.projection - stored.projection) < _INPUT_ERROR
+        own.append(Deviation("the same examples give other inputs", not is_near, True))
+    if still_wrong and len(devices) > 1 and (stored.draws or any(group.gather(second.draws))):
+        own.append(Deviation("this device draws other random numbers", False))
+    elif still_wrong:
+        error = _rounding_error(state, devices)
+        blurred = [observe(error, seed).results for seed in (1, 2)]
+        own += _compare(stored.results, second.results, blurred, error)
+    everyone = itertools.chain(*group.gather(own))
+    worst = max(everyone, key=lambda each: each.is_beyond_rounding, default=None)
+    return worst, [] if still_wrong or not state.setup.settings.deterministic else wrong
 
 
 def _compare(
     stored: dict[str, Any], found: dict[str, Any], blurred: list[dict[str, Any]], error: float
-) -> Deviation | None:
+) -> list[Deviation]:
     """How far rounding moves a value depends on the loss, so `blurred` weights have shown it."""
     if found and found.keys() != stored.keys():
-        return Deviation("other phases run", True)
+        return [Deviation("other phases run", True)]
     deviations = []
     for phase in found:
         for index, name in enumerate(("loss", "gradient norm")):
@@ -183,7 +183,7 @@ def _compare(
             spread = max((abs(value - new) for value in near if value is not None), default=0.0)
             allowed = _MARGINS[index] * max(spread, error * abs(old))
             deviations.append(Deviation(what, abs(new - old) > allowed))
-    return max(deviations, key=lambda each: each.is_beyond_rounding, default=None)
+    return deviations
 
 
 def _shown(value: float | None) -> str:
