@@ -14,10 +14,14 @@ from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
 from unbroken.errors import DamageError, InputError, UnbrokenError
-from unbroken.interop.init_from.commit import commit_first_checkpoint, contribute_first_shard
+from unbroken.interop.init_from.commit import (
+    commit_first_checkpoint,
+    contribute_first_shard,
+    load_source,
+)
 from unbroken.interop.init_from.lineage import Lineage
 from unbroken.interop.init_from.scores import copy_best_checkpoints
-from unbroken.monitoring.events import EventSink, Info, Started, Warned
+from unbroken.monitoring.events import EventSink, Info, Started, Warned, ignore
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import Attempt, Audits, MachineFault
 from unbroken.run.ownership import Fence, require_launch
@@ -58,12 +62,13 @@ class Opening:
         self.cleanup, self.report = cleanup, report
         self._provenances = group.gather(provenance_of(state.setup))
         self.unlike_workers = check_workers(self._provenances)
-        self._leads = not (group.rank or job.revision)  # in a try-out, nobody writes
+        self._writes = not (job.revision or job.is_dry)  # in a try-out, nobody does
+        self._leads = self._writes and not group.rank
         # The others only ever write a file that is named by its content, so they need no guard.
         self._guard: Guard = contextlib.nullcontext
         if self._leads:  # before it reads, so that no earlier writer adds a checkpoint after that
             self._guard = Fence(self.run.folder, job.ticket).guard
-        else:
+        elif self._writes:
             require_launch(self.run.folder, job.ticket)  # so that no write recreates a moved run
         self._checkpoints = CheckpointWriter(self.run.checkpoints, self._guard)
         self._frozen = frozen_weights(state, self.run.folder, self._guard)
@@ -76,18 +81,20 @@ class Opening:
         """Restore the state. After --init-from, a new run makes its first checkpoint for that."""
         job, state, group = self.job, self.state, self.group
         checkpoint = self._choose()
-        if not checkpoint and self._earlier and not job.revision:
+        if not checkpoint and self._earlier and self._writes:
             self._require_none_lost()
-        if not checkpoint and job.lineage and not job.revision:
+        if not checkpoint and job.lineage and self._writes:
             self._commit_first(job.lineage)
             checkpoint = self._choose()  # read it back, as a resume will
+        elif not checkpoint and job.lineage:
+            load_source(job.lineage, state, ignore if group.rank else self.report)
         if checkpoint:
             self._findings += check_checkpoint(checkpoint.manifest, state.setup, job.inexact)
             self._resumed = _load(checkpoint, state)
         else:  # a recipe state that cannot be saved should fail now, not at the first save
             Staging().copy({"state_dict()": state.setup.recipe.state_dict()})
         is_standby = group.rank == group.size - 1 and not state.is_sharded
-        if not job.revision and (self._leads or is_standby):
+        if self._leads or (self._writes and is_standby):
             self._frozen.begin(checkpoint)
 
     def check(self, trial: Trial, nodes: Sequence[str]) -> None:
@@ -129,7 +136,7 @@ class Opening:
 
     def write(self) -> tuple[Saver, Audits]:
         """Returns this worker's saver, and the audits' verdicts so far."""
-        if self.job.revision:
+        if not self._writes:
             return ReplicatedSaver(self.state, self.group, self._resumed), self._earlier.audits
         return self._lead() if self._leads else self._follow()
 

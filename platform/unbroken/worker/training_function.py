@@ -145,6 +145,6 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             stop = None if (stop := worker.should_stop()) == REGROUPING else stop
             loop.rescue.after_loss(cause, stop, has_diverged=bool(loop.divergence()))
             raise
-        if not job.revision:
+        if not (job.revision or job.is_dry):
             loop.witnesses.after_last_save(is_hurried=loop.was_stopped)
     return outcome
