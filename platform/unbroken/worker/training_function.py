@@ -90,7 +90,6 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             last = min(settings.max_steps, state.step + 1)
         elif job.is_dry:
             last = min(settings.max_steps, state.step + _DRY_STEPS)
-            saver.note_logged({})  # which spares a whole validation before the first step
         first = job.lineage.first_step if job.lineage else 0
         first_step = FirstStepCheck(state, group, job.given, is_new=state.step == first)
         # Only after the restore: it keeps the optimizers' groups, which loading replaces.
@@ -98,6 +97,8 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         cleanup.callback(stepper.close)
         opening.check(trial := Trial(state, group, stepper), nodes)
         saver, audits = opening.write()
+        if job.is_dry:
+            saver.note_logged({})  # which spares a whole validation before the first step
         observer = worker.observe(state) if worker.observe else None
 
         check = ["unbroken", "check", job.recipe.argument, "--config", run.folder.uri(CONFIG)]
