@@ -51,6 +51,7 @@ def train(
     new_code: bool = False,
     dry_run: bool = False,
     workers: int | tuple[int, int] | str | None = None,
+    inexact: bool = False,
     local: bool = False,
     stop_at: int | None = None,
     stop_after: str | float | timedelta | None = None,
@@ -70,7 +71,9 @@ def train(
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
-    options = LaunchOptions(count, local, stop_at, seconds, max_failures, address, hardware)
+    options = LaunchOptions(
+        count, local, stop_at, seconds, max_failures, address, hardware, inexact
+    )
     init = parse_init(
         *(init_from, init_step, init_weights, init_ema),
         *(init_partial, keep_progress, init_key, init_prefix),
@@ -101,6 +104,7 @@ def resume(
     from_step: int | None = None,
     new_code: bool = False,
     workers: int | tuple[int, int] | str | None = None,
+    inexact: bool = False,
     local: bool = False,
     stop_at: int | None = None,
     stop_after: str | float | timedelta | None = None,
@@ -116,12 +120,15 @@ def resume(
     With `change`, they are added to `changes`, and hold from that checkpoint on. `from_step` rolls
     the run back to an earlier checkpoint first. `recipe` is for a class that the run cannot find
     itself, such as one from a notebook's cell. `new_code` goes on with the files as they are now,
-    in place of the run's own copy.
+    in place of the run's own copy. With `inexact`, a run goes on although it does not compute what
+    it did before, and records that.
     """
     refuse_while_importing_a_recipe()
     count, seconds = parse_workers(workers), parse_duration(stop_after)
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
-    options = LaunchOptions(count, local, stop_at, seconds, max_failures, address, hardware)
+    options = LaunchOptions(
+        count, local, stop_at, seconds, max_failures, address, hardware, inexact
+    )
     folder, flags = open_folder(run_dir), ResumeFlags(change, from_step)
 
     def make_plan(_most_workers: int) -> Plan:

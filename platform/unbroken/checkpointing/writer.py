@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,22 +71,24 @@ class CheckpointWriter:
         self._strategy = commit_strategy(reader.folder)(reader.folder, guard)
         self._known: dict[int, Manifest] = {}
 
-    def recover(
-        self, report: EventSink, load: Callable[[int], Checkpoint] | None = None
-    ) -> Checkpoint | None:
+    def recover(self, report: EventSink) -> Checkpoint | None:
         """Load the newest whole checkpoint, set newer ones aside, and clear what kills left."""
-        checkpoint = self._reader.load_newest_intact(report, load=load)
+        checkpoint = self._reader.load_newest_intact(report)
+        self.go_on_from(checkpoint.manifest if checkpoint else None, report)
+        return checkpoint
+
+    def go_on_from(self, manifest: Manifest | None, report: EventSink) -> None:
+        """The writes of `recover`, for a caller that has read the newest whole checkpoint."""
         newest = -1
-        if checkpoint:
-            newest = checkpoint.manifest.step
-            self._known[newest] = checkpoint.manifest
+        if manifest:
+            newest = manifest.step
+            self._known[newest] = manifest
         self.remove_unfinished()
         for step in self._reader.folders():
             if step > newest:
                 report(Warned(f"Step {step} is set aside as {self._set_aside(step)}."))
             elif step == newest:
                 self._clear_leftovers(self._known[step])
-        return checkpoint
 
     def _clear_leftovers(self, manifest: Manifest) -> None:
         """In a bucket, the shard of a worker that was replaced may land after a commit."""

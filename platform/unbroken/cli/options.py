@@ -70,6 +70,7 @@ Workers = Annotated[
     option("N|MIN:MAX", "How many Ray workers. A range is elastic. By default one per microbatch."),
 ]
 Local = Annotated[bool, flag("--local", "Run in this process, or in torchrun's, without Ray.")]
+Inexact = Annotated[bool, flag("--inexact", "Go on where the run cannot be exact, and say so.")]
 StopAt = Annotated[int | None, option("STEP", "Save and stop at this step. No schedule changes.")]
 StopAfter = Annotated[str | None, option("TIME", "Save and stop after this long, such as 3h50m.")]
 MaxFailures = Annotated[int, option("N", "Restarts allowed after workers die; -1 for no limit.")]

@@ -13,7 +13,8 @@ from unbroken.datasets.loader_workers import BATCHES_AHEAD, prefetched
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import arrangement_of, groups_of, items_of
 from unbroken.datasets.prefetch import with_blocks_fetched
-from unbroken.determinism.randomness import CPU, seed_generators
+from unbroken.determinism.digests import joint_digest
+from unbroken.determinism.randomness import CPU, keyed, private_generators, seed_generators
 from unbroken.errors import DamagedExampleError
 from unbroken.monitoring.events import EventSink, ignore
 
@@ -49,6 +50,7 @@ class Batches(Dataset[Loaded]):
     ) -> None:
         self.dataset, self.arrangement = dataset, arrangement_of(dataset, role)
         self._collate, self._skips_damaged = collate, skips_damaged
+        self._generators, self._has_fetched = private_generators(dataset), False
 
     def __getitem__(self, request: BatchRequest) -> Loaded:
         dataset = self.dataset
@@ -67,6 +69,25 @@ class Batches(Dataset[Loaded]):
         return (self._collate or default_collate)(examples)
 
     def examples(self, request: BatchRequest) -> tuple[list[Any], tuple[Damaged, ...]]:
+        """The data set's private generators are seeded by the request, as the global ones are."""
+        if not self._generators:
+            return self._examples(request)
+        if not self._has_fetched:  # a table that it draws on first use must not depend on a key
+            with keyed(self._generators, None):
+                self._examples(request._replace(indices=request.indices[:1]))
+            self._has_fetched = True
+        with keyed(self._generators, (*request.key, "private")):
+            return self._examples(request)
+
+    def draws_privately(self, request: BatchRequest) -> bool:
+        """Whether the examples depend on those seeds, which a call of `reseed` replaces."""
+        if not self._generators:
+            return False
+        usual = joint_digest(self.examples(request))
+        with keyed(self._generators, request.key):
+            return joint_digest(self._examples(request)) != usual
+
+    def _examples(self, request: BatchRequest) -> tuple[list[Any], tuple[Damaged, ...]]:
         seed_generators(*request.key)
         try:
             return items_of(self.dataset, request.indices.tolist()), ()

@@ -115,6 +115,7 @@ def execute_plan(
                 send_to_trackers(folder, True)
             report(event)
 
+        job = dataclasses.replace(job, inexact=launcher.options.inexact)
         return launcher.train(run_job, job, plan.config, report_and_follow, stop_flag)
 
     try:

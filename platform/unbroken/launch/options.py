@@ -58,6 +58,7 @@ class LaunchOptions:
     max_failures: int = DEFAULT_MAX_FAILURES
     address: str | None = None
     hardware: Hardware = Hardware()
+    inexact: bool = False
 
     def __post_init__(self) -> None:
         limits.WORKERS.check(self.workers.most if self.workers else 0, "--workers")

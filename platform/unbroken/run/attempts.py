@@ -46,6 +46,11 @@ class Audits(BaseModel):
     tensor: str | None = None  # the one that the finding is about
     faults: tuple[MachineFault, ...] = ()
 
+    def not_exact(self, finding: str) -> "Audits":
+        if self.finding:
+            finding = self.finding if finding in self.finding else f"{self.finding}; {finding}"
+        return self.model_copy(update={"exact": False, "finding": finding})
+
     def faulty_nodes(self) -> set[str]:
         """Those that were the only suspect in at least two faults."""
         blamed = (set(fault.workers.values()) for fault in self.faults)

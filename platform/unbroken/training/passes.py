@@ -81,6 +81,15 @@ class Passes:
             self._buffers.restore()  # so that the last whole step can still be saved
             raise
 
+    def run_aside(
+        self, phase: TrainingPhase, fetch: Callable[[], Any], observer: Observer, is_odd: bool
+    ) -> None:
+        """Compute a batch between two steps, for the `observer` alone."""
+        compiles = self._setup.settings.compile
+        stance = self._compiler_stance(is_odd) if compiles else contextlib.nullcontext()
+        with stance, phase.all_passes(), phase.gradients.repeating():
+            self._compute(phase, Microbatch(0, 1, 1, fetch), observer)
+
     def _run(
         self, phase: TrainingPhase, microbatches: list[Microbatch], observer: Observer | None
     ) -> tuple[Losses, bool]:
@@ -155,13 +164,15 @@ class Passes:
             self._repeat(phase, number)
 
     @contextlib.contextmanager
-    def _compiler_stance(self) -> Iterator[None]:
+    def _compiler_stance(self, is_odd: bool | None = None) -> Iterator[None]:
         """Compile the shapes of every bucket and stage, and never a batch of an odd size.
 
         At its limit on recompilations torch turns to eager code, wherever this process then is.
         """
         data, stages = self._setup.data, self._setup.config.stages
-        self._is_uncompiled = data.order.is_ragged(self._state.step) or bool(self._feed.damaged)
+        if is_odd is None:
+            is_odd = data.order.is_ragged(self._state.step) or bool(self._feed.damaged)
+        self._is_uncompiled = is_odd
         with contextlib.ExitStack() as stance:
             turns = 1 + len(stages) + self._state.modes.switches
             if (kinds := (len(data.train.arrangement.key_names) or 1) * turns) > 1:

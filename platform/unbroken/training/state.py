@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from unbroken.checkpointing.manifest import Details
+from unbroken.checkpointing.manifest import Details, Witness
 from unbroken.checkpointing.metrics import Plateau
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import load_part, names_of, state_of
@@ -64,6 +64,7 @@ class State(Mapping[str, Any]):
         self.scaler = LossScaler(self.model, setup.device, setup.settings.precision == "fp16")
         self.progress = Progress()
         self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
+        self.witness: Witness | None = None  # the latest, which is kept there too
         self.is_midway = False  # from a step's first write until its end, it cannot be saved
         self.is_mutated_by_forward = False  # as far as any pass has shown
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0

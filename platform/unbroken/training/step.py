@@ -111,6 +111,14 @@ class Stepper:
         state.is_midway = False
         return result
 
+    def run_aside(self, fetch: Callable[[], Any], observer: Observer, is_odd: bool) -> None:
+        """Show the `observer` the coming step's passes on another batch. See training/trial.py."""
+        for phase in self._phases:
+            if phase.is_due(self._state.step):
+                self._state.model.zero_grad()
+                self._passes.run_aside(phase, fetch, observer, is_odd)
+        self._state.model.zero_grad()
+
     def _run_phase(
         self, phase: TrainingPhase, microbatches: list[Microbatch], observer: Observer | None
     ) -> StepResult:

@@ -37,6 +37,7 @@ class Job:
     is_cut_by_workers: bool = False  # a new run's `microbatches` is only its number of workers
     given: frozenset[str] = frozenset()  # the settings that must take effect
     is_dry: bool = False  # it takes a few steps, stores nothing, and does not own the run
+    inexact: bool = False  # go on where a check finds that the run cannot be exact
     launched_at: float = field(default_factory=time.time)
 
 

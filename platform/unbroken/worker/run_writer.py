@@ -10,7 +10,7 @@ from unbroken.checkpointing.background import AsyncCheckpointWriter
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.frozen import FrozenWeights
 from unbroken.checkpointing.joint_save import JointSave
-from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, best_first
+from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, Witness, best_first
 from unbroken.checkpointing.metrics import DEFAULT_RANKING, ranking_metric, score_of
 from unbroken.checkpointing.weight_sets import snapshot_emas, weights_part
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
@@ -161,6 +161,18 @@ class RunWriter:
         if details.metrics and not self._cadence.validates_at_any_length(step):
             details = details.model_copy(update={"only_at_end": True})
         self._checkpoints.commit(step, parts, *self._scored(details), frozen, self._joint)
+
+    def add_witness(self, witness: Witness) -> None:
+        """To the latest save, which may still be under way."""
+
+        def write() -> None:
+            manifest = self._checkpoints.manifests()[witness.step]
+            details = manifest.run_details.model_copy(update={"witness": witness})
+            self._checkpoints.commit(witness.step, {}, manifest.score, details)
+
+        self._background.amend(witness.step, write)
+        if self._is_closed:
+            self._background.wait()
 
     def _tidy(self, step: int) -> None:
         """On the background thread, whether or not the commit has succeeded."""

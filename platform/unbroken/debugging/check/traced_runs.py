@@ -56,7 +56,7 @@ class TracedRuns:
             with using_storage(self.scratch):
                 ticket = stack.enter_context(own(folder))
             for stop in (*experiment.stops, steps):
-                job = Job(folder.location, ticket, recipe, values, stop)
+                job = Job(folder.location, ticket, recipe, values, stop, inexact=True)
                 tracer = Tracer(place.child(f"to-{stop}").location, experiment.kill_in_step)
                 failure = self._train(self.launcher_for(experiment, timeout), tracer, job, config)
                 for worker_trace in tracer.traces():
