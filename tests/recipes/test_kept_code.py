@@ -167,6 +167,18 @@ def test_new_code_holds_from_its_step_and_earlier_steps_keep_theirs():
     assert not run_status(open_folder("run")).changes
 
 
+def test_new_code_with_another_loss_is_kept_only_if_the_resume_goes_on():
+    train("run", stop_at=2)
+    before = kept()[0]
+    Path(NUMBERS).write_text("TWO = 3")
+    with pytest.raises(unbroken.InputError, match="--inexact"):
+        train("run", new_code=True)
+    assert train("run", new_code=True, inexact=True, dry_run=True).step == 2
+    assert [*Path("run/code").glob("*/")] == [before] == [kept()[0]]
+    train("run", new_code=True, inexact=True)
+    assert kept()[0] != before
+
+
 def test_an_error_in_the_old_code_repeats_the_line():
     write({"fit.py": RECIPE.replace("[str(model.gain())] * count", "1 / 0")})
     train("run", stop_at=1)

@@ -31,7 +31,9 @@ def dry_run(plan: Plan, launcher: Launcher, report: EventSink, stop: StopFlag) -
     lines = [f"  {key}: {show_value(value)}" for key, value in values.items()]
     report(Info("\n".join(["Settings:", *lines])))
     with tempfile.TemporaryDirectory() as scratch, own(folder := open_folder(scratch)) as ticket:
-        job = dataclasses.replace(plan.job(folder, ticket), is_dry=True)
+        job = dataclasses.replace(
+            plan.job(folder, ticket), is_dry=True, inexact=launcher.options.inexact
+        )
         function = DryRun(plan.folder.location if plan.folder and plan.record else None)
         outcome = launcher.train(function, job, plan.config, without_progress, stop)
     if outcome.signal:
