@@ -158,7 +158,7 @@ def test_an_audit_finds_a_term_that_begins_later():
 def test_the_check_changes_no_bits(monkeypatch):
     class Caching(Normalised):
         def __init__(self):
-            self.scales, self.calls = {}, torch.zeros(())
+            self.scales = {}
 
         def loss(self, model, batch):
             scale = self.scales.setdefault(batch[0, 0].item(), model(batch).abs().mean().item())
@@ -171,6 +171,26 @@ def test_the_check_changes_no_bits(monkeypatch):
     assert bits("checked") == bits("plain")
 
 
+def as_if_by_an_earlier_release(run):
+    attempt = json.loads((path := Path(run, "attempts/0001.json")).read_text())
+    attempt["environment"]["unbroken"] = "0.2.0"
+    path.write_text(json.dumps(attempt))
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_a_sweep_of_an_earlier_release_gets_new_trials(monkeypatch):
+    def sweep(*rates):
+        space = {"recipe": Masked, "settings": {"microbatches": 2}, "space": {"lr": list(rates)}}
+        unbroken.sweep(space, run_dir="sweep")
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(CutCheck, "after_step", lambda self: None)
+        sweep(0.1, 0.2)
+    as_if_by_an_earlier_release("sweep/trials/0001")
+    sweep(0.1, 0.2, 0.3)
+    assert steps("sweep/trials/0003")[-1] == 2
+
+
 def test_a_run_of_an_earlier_release_goes_on_with_its_bits(monkeypatch, capsys):
     settings = {"microbatches": 2, "max_steps": 4}
     with monkeypatch.context() as earlier:
@@ -179,9 +199,7 @@ def test_a_run_of_an_earlier_release_goes_on_with_its_bits(monkeypatch, capsys):
         train("run", Masked, stop_at=2, **settings)
     with pytest.raises(unbroken.InputError, match="count_targets"):
         train("run", Masked, **settings)
-    attempt = json.loads((path := Path("run/attempts/0001.json")).read_text())
-    attempt["environment"]["unbroken"] = "0.2.0"
-    path.write_text(json.dumps(attempt))
+    as_if_by_an_earlier_release("run")
     train("run", Masked, **settings)
     assert "count_targets" in capsys.readouterr().err
     assert bits("run") == bits("straight")

@@ -32,6 +32,7 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.phase import Loss
 from unbroken.run.run import RunReader
 from unbroken.training.state import State
+from unbroken.worker.job import Job
 
 _MOST_STIR = 0.1
 
@@ -42,9 +43,8 @@ class CutCheck:
 
     state: State
     group: WorkerGroup
-    run: RunReader
+    job: Job
     first_step: int  # the steps that the run had when it began
-    is_cut_by_workers: bool  # whether `microbatches` is the worker count, and nobody chose it
     report: EventSink
 
     def __post_init__(self) -> None:
@@ -67,12 +67,18 @@ class CutCheck:
         self.group.clock.enter(Activity.START)
         if not (fault := self.group.gather(self._find_fault(step, is_first))[0]):
             return
-        attempts = self.run.attempts()
-        releases = [attempt.environment.get("unbroken", "") for attempt in attempts]
-        if count != setup.config.settings.microbatches or not predates_cut_check(releases):
+        if count != setup.config.settings.microbatches or not self._predates_the_check():
+            if step > self.first_step:
+                fault += "\nTo go on with an edited recipe, give --new-code."
             raise InputError(fault)
         self._has_warned = True
-        self.report(Warned(f"{fault}\nAn earlier release began this run, so it goes on as it was."))
+        self.report(Warned(f"{fault}\nAn earlier release began this, so it goes on as it was."))
+
+    def _predates_the_check(self) -> bool:
+        """A stored sweep's new trials must train as its old ones did."""
+        runs = map(RunReader, filter(None, (self.job.location, self.job.first_trial)))
+        attempts = (attempt for run in runs for attempt in run.attempts())
+        return predates_cut_check([each.environment.get("unbroken", "") for each in attempts])
 
     def _find_fault(self, step: int, is_first: bool) -> str | None:
         setup, layout = self.state.setup, self.state.layout
@@ -85,7 +91,9 @@ class CutCheck:
         if not (halves := self._halves(step, half_size(size if is_first else size // 4))):
             return None
         with small_batches(setup, self._stirred_weights(), layout, setup.data.train) as batches:
-            modes = [True] if self.is_cut_by_workers and batches.has_batch_norm else [True, False]
+            modes = (
+                [True] if self.job.is_cut_by_workers and batches.has_batch_norm else [True, False]
+            )
             for name, loss in losses_of(setup):
                 # A repeat of the check begins with one swap, to keep audits cheap.
                 quick = (Swaps(batches, loss, halves[:2], mode).differs() for mode in modes)
@@ -116,7 +124,7 @@ class CutCheck:
                 "tokens or a mask, count_targets(batch) must count exactly those terms. For "
                 f"in-batch negatives and other statistics of the batch, {choice}"
             )
-        if self.is_cut_by_workers and (batches.has_batch_norm or training.always_differs()):
+        if self.job.is_cut_by_workers and (batches.has_batch_norm or training.always_differs()):
             return (
                 f"{name} depends on which examples share a batch in training mode, as with "
                 f"BatchNorm, and {cut}. That count came from the number of workers, so other "
