@@ -53,6 +53,7 @@ from unbroken.settings.schema import Options
 from unbroken.settings.secret_options import left_out, refuse_credentials, split_secrets
 from unbroken.settings.text import show_value
 from unbroken.storage.folder import Folder
+from unbroken.storage.location import Location
 from unbroken.training.state import State
 from unbroken.wording import listed
 from unbroken.worker.job import Job
@@ -74,6 +75,7 @@ class Plan:
     last_change: str | None = None
     kept_steps: tuple[int, ...] = ()  # which a sweep cites, or where its other trials branch off
     sweep_metric: str | None = None
+    first_trial: Location | None = None
     chosen: frozenset[str] = frozenset()  # the keys that the user or the recipe gave a value
     given: frozenset[str] = frozenset()  # the settings that must take effect
     is_first_start: bool = True  # of a new run, or repeats one that was killed before it saved
@@ -97,6 +99,7 @@ class Plan:
             lineage=self.lineage,
             kept_steps=self.kept_steps,
             sweep_metric=self.sweep_metric,
+            first_trial=self.first_trial,
             given=self.given,
             is_cut_by_workers=self.is_cut_by_workers,
         )

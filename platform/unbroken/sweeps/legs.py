@@ -46,6 +46,7 @@ def train_leg(
             plan,
             lineage=plan.lineage or lineage,
             kept_steps=leg.kept_steps,
+            first_trial=sweep.child(trial_path(1)).location,
             chosen=plan.chosen if leg.has_chosen_cut else plan.chosen - {"microbatches"},
             # The driver cannot check the name if the recipe runs only on a trial's hardware.
             sweep_metric=None if known_mode(leg.metric) else leg.metric,

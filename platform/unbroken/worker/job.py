@@ -34,6 +34,7 @@ class Job:
     kept_steps: tuple[int, ...] = ()  # where a sweep's other trials branch off
     revision: Revision | None = None  # which rank 0 commits once a first step has shown no fault
     sweep_metric: str | None = None  # a recipe's own, by which a sweep will rank the run
+    first_trial: Location | None = None  # of its sweep, which shows what release began that
     is_cut_by_workers: bool = False  # a new run's `microbatches` is only its number of workers
     given: frozenset[str] = frozenset()  # the settings that must take effect
     is_dry: bool = False  # it takes a few steps, stores nothing, and does not own the run

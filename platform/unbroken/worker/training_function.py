@@ -127,7 +127,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             stepper=stepper,
             evaluator=evaluator,
             auditor=auditor,
-            cut_check=CutCheck(state, group, run, first, job.is_cut_by_workers, report_once),
+            cut_check=CutCheck(state, group, job, first, report_once),
             witnesses=Witnesses(state, group, trial, saver.add_witness),
             skips=Skips(state, group, trial),
             saver=saver,
