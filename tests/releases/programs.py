@@ -64,6 +64,29 @@ class Frozen(Plain):
         return model
 
 
+class Pretrained(Plain):
+    def build_model(self):
+        return nn.Sequential(super().build_model().eval(), nn.Linear(3, 3))
+
+
+class Distilled(Plain):
+    def build_model(self):
+        teacher = super().build_model().requires_grad_(False)
+        return nn.ModuleList([super().build_model(), teacher]).eval()
+
+    def loss(self, model, batch):
+        return (model[0](batch) - model[1](batch)).square().mean()
+
+
+class NarrowScheduleFree(SixteenBit, ScheduleFree):
+    pass
+
+
+class Unfreezing(Frozen):
+    def before_step(self, model):
+        model[0].requires_grad_(self.step >= 1)
+
+
 class Phases(Plain):
     def build_phases(self, model):
         first = torch.optim.AdamW(model[0].parameters(), self.settings.lr)

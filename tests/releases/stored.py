@@ -58,6 +58,10 @@ RUNS = {
         "counted-targets": (program("Counted"), {}),
         "master-weights": (program("SixteenBit"), {}),
         "schedule-free": (program("ScheduleFree"), {}),
+        "noisy-teacher": (program("Distilled"), {}),
+        "rounded-schedule-free": (program("NarrowScheduleFree"), {}),
+        "never-unfrozen": (program("Unfreezing"), {}),
+        "part-in-eval-mode": (program("Pretrained"), {}),
         "frozen-once": (program("Frozen"), {"save_frozen": "once"}),
         "sharded-optimizer": (AWKWARD, {"sharding": "optimizer", "max_steps": 6}),
         "sharded-model": (program("Plain"), {"sharding": "model", "max_grad_norm": 0.5}),
@@ -74,6 +78,7 @@ RUNS = {
 # These go on with other bits than the release's: its arithmetic was wrong, or the built-in
 # network now uses another kernel for attention.
 CORRECTED = {"rounded-updates", "uncounted-targets", "no-iterate"}
+CORRECTED |= {"noisy-teacher", "rounded-schedule-free", "never-unfrozen"}
 NEW_KERNELS = {"edm-unet", "seq", "flow"}
 
 _WSD = {"lr_schedule": "wsd", "lr_decay_fraction": 0.25}

@@ -52,7 +52,7 @@ def outcome(run):
 
 
 @among_its_runs
-@each_of(RUNS, lambda name: name not in CORRECTED | NEW_KERNELS)
+@each_of(RUNS, lambda name: name not in {*CORRECTED, *NEW_KERNELS, "part-in-eval-mode"})
 def test_a_run_goes_on_with_the_same_bits(name, release, tmp_path):
     recipe, settings = release.runs[name]
     run, whole = shutil.copytree(f"{name}/begun", tmp_path / "run"), f"{name}/whole"
@@ -68,6 +68,15 @@ def test_a_run_goes_on_with_the_same_bits(name, release, tmp_path):
     if "data" not in settings and recipe not in recipe_names():
         train(tmp_path / "today", recipe, **settings)
         assert outcome(tmp_path / "today") == outcome(whole)
+
+
+@among_its_runs
+@each_of(RUNS, lambda name: name == "part-in-eval-mode")
+def test_a_part_that_it_trained_in_eval_mode_stays_so(name, release, tmp_path):
+    run = shutil.copytree(f"{name}/begun", tmp_path / "run")
+    for stop in (4, None):
+        unbroken.resume(run, local=True, stop_at=stop)
+    assert values(run).items() > values(f"{name}/whole").items()  # it also has modes.th
 
 
 @among_its_runs

@@ -43,7 +43,7 @@ class Reads:
 
 
 class NotingSettings(Settings):
-    _reads: Reads = PrivateAttr()
+    _reads: Reads = PrivateAttr(default_factory=Reads)
 
     @classmethod
     def of(cls, settings: Settings, reads: Reads) -> Self:
@@ -54,20 +54,16 @@ class NotingSettings(Settings):
         return noting
 
     def __getattribute__(self, name: str) -> Any:
+        """A model may hold the settings, so torch.compile must be able to trace this."""
         if name in _NAMES:
-            _reads_of(self).note((name,))
+            self.__pydantic_private__["_reads"].note((name,))
         elif name in _READ_ALL or (name == "__dict__" and _is_called_by_the_recipe()):
-            _reads_of(self).note(_NAMES)
-        return object.__getattribute__(self, name)
+            self._reads.note(_NAMES)
+        return super().__getattribute__(name)
 
     def __iter__(self) -> Any:
-        _reads_of(self).note(_NAMES)
+        self._reads.note(_NAMES)
         return super().__iter__()
-
-
-def _reads_of(settings: NotingSettings) -> Reads:
-    """Quicker than `settings._reads`. A copy that the recipe validates anew has none."""
-    return object.__getattribute__(settings, "__pydantic_private__").get("_reads") or Reads()
 
 
 def _is_called_by_the_recipe() -> bool:

@@ -18,6 +18,7 @@ from unbroken.training.state import State
 from unbroken.training.step import Stepper
 
 _MOST_PROBES = 8
+_TINY = {"batch_size": 2, "microbatches": 1, "loader_workers": 0, "compile": False}
 
 
 def require_effect(plan: SweepPlan, can_load_data: bool) -> None:
@@ -38,8 +39,10 @@ def require_effect(plan: SweepPlan, can_load_data: bool) -> None:
     for number, alike in enumerate(by_options.values()):
         if not faults or number == _MOST_PROBES:
             return
+        settings = alike[0].settings.model_copy(update=_TINY)
+        tiny = dataclasses.replace(alike[0], settings=settings, stages=())
         try:
-            usage = _observed(recipe_type, alike[0], faults, swept)
+            usage = _observed(recipe_type, tiny, faults, swept)
         except Exception:  # noqa: BLE001 (it may need a GPU or the data; if not, its trial fails)
             return
         found = {name: [usage.fault(name, config) for config in alike] for name in faults}
@@ -52,10 +55,6 @@ def _observed(
     recipe_type: type[Recipe], config: Config, doubts: Collection[str], swept: Collection[str]
 ) -> Usage:
     """Build the data, then the state, and then take a small step, until all `doubts` are read."""
-    tiny = {"batch_size": 2, "microbatches": 1, "loader_workers": 0, "compile": False}
-    config = dataclasses.replace(
-        config, settings=config.settings.model_copy(update=tiny), stages=()
-    )
     with numerics(config.settings, CPU):
         setup, group = Setup(recipe_type, config, CPU), WorkerGroup.single(CPU)
         if setup.reads.found.keys() >= {*doubts}:

@@ -43,7 +43,7 @@ class Modes:
 
     def require_none_unfrozen(self) -> None:
         """After the passes, which each worker makes for other microbatches."""
-        if names := self._newly_unfrozen():
+        if self._frozen and (names := self._newly_unfrozen()):
             raise InputError(
                 f"The recipe has unfrozen {listed(names)} outside before_step(), where the "
                 "workers would not all do so. Call requires_grad_(True) in before_step()."

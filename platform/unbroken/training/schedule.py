@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from operator import ne
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
@@ -59,24 +59,27 @@ class Schedule:
             if stages[0].weight_decay and not any(self._decays):
                 raise InputError("The optimizer has no weight decay, so a change would do nothing.")
 
-    def apply(self, stepping: Iterable[Optimizer]) -> float:
+    def apply(self, stepping: list[Optimizer]) -> float:
         """Set all rates for the coming update. Returns the first of those in `stepping`, or NaN."""
         first, now = self._setup.config.settings, self._setup.settings
         total = self._total_examples() if now.lr_rampup_kimg else 0
         ours = lr_factor(now, self._progress.step, self._progress.examples, total)
         extra = self._setup.recipe.lr_factor()
-        self._require_untouched()
-        self._write(
-            _in_proportion(rate, first.lr, now.lr) * (extra if has_scheduler else ours * extra)
-            for rate, has_scheduler in zip(self._own_rates, self._has_scheduler, strict=True)
-        )
+        groups, expected = self._groups(), self._expected
+        if [group["lr"] for group in groups] != expected:
+            self._refuse_write()
+        for index, group in enumerate(groups):
+            rate = _in_proportion(self._own_rates[index], first.lr, now.lr)
+            factor = extra if self._has_scheduler[index] else ours * extra
+            group["lr"] = expected[index] = rate * factor
         if self._decays:
             for group, decay in zip(self._groups("weight_decay"), self._decays, strict=True):
                 if decay or not first.weight_decay:
                     group["weight_decay"] = _in_proportion(
                         decay, first.weight_decay, now.weight_decay
                     )
-        groups = _groups_with("lr", stepping)
+        if stepping != self._optimizers:
+            groups = _groups_with("lr", stepping)
         return groups[0]["lr"] if groups else math.nan
 
     def after_update(self) -> None:
@@ -104,9 +107,8 @@ class Schedule:
         each = zip(self._expected, self._own_rates, self._has_scheduler, strict=True)
         self._own_rates = [rate if has_scheduler else own for rate, own, has_scheduler in each]
 
-    def _require_untouched(self) -> None:
-        if (rates := self._rates_now()) == self._expected:
-            return
+    def _refuse_write(self) -> NoReturn:
+        rates = self._rates_now()
         if len(rates) != len(self._expected):
             raise InputError(
                 "The recipe has added or removed a parameter group, which a resume would not do. "
@@ -119,7 +121,12 @@ class Schedule:
         )
 
     def _rates_now(self) -> list[Any]:
-        return [group["lr"] for group in self._groups()]
+        return [
+            rate
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            if (rate := group.get("lr")) is not None
+        ]
 
     def _write(self, rates: Iterable[float]) -> None:
         self._expected = list(rates)
