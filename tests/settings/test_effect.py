@@ -52,6 +52,7 @@ def test_it_may_be_read_anywhere_or_hold_anyway():
     train("run", Penalised, weight_decay=0.5, lr=0.1, takes_betas=True, betas=[0.5, 0.9])
     train("later", Plain, lr_final_ratio=0.5, changes={3: {"lr_schedule": "linear"}})
     train("off", Own, data=None, sample_every_updates=None, ema_rate_warmup=False)
+    train("moot", Plain, lr_schedule="constant", lr_decay_fraction=0.5)
 
 
 def test_a_change_without_effect_leaves_the_run_untouched():

@@ -5,7 +5,7 @@ from typing import Any
 
 from unbroken.migrations.defaults import are_stored_settings
 from unbroken.recipes.recipe import Recipe
-from unbroken.recipes.unused import MAY_BE_UNUSED, settings_among
+from unbroken.recipes.unused import WATCHED, settings_among
 from unbroken.run.layout import RECORD, SWEEP_RECORD
 from unbroken.settings.config import Config, resolve, with_stored_keys
 from unbroken.storage import open_parent
@@ -43,7 +43,7 @@ def _chosen(recipe_type: type[Recipe], config: Config, given: Mapping[str, Any])
         return names
     if config.key("data_rules") not in given:  # an earlier release stored them, and refused none
         return set()
-    left_out = {*map(config.key, (*MAY_BE_UNUSED, "changes"))}
+    left_out = {*map(config.key, (*WATCHED, "changes"))}
     others = {key: value for key, value in config.values().items() if key not in left_out}
     defaults = resolve(recipe_type.Options, recipe_type.defaults, others).settings
     stages = config.every_settings()

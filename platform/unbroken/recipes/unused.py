@@ -1,6 +1,6 @@
 """Settings that the user has given, and that would have no effect."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from unbroken.errors import InputError
@@ -14,24 +14,19 @@ _OF_THE_SCHEDULE = (
     *("lr_schedule", "lr_final_ratio", "lr_decay_fraction", "lr_reference_steps"),
     *("warmup_steps", "lr_rampup_kimg"),
 )
-# The settings that we use only beside another.
-_NEEDS: dict[str, tuple[str, Callable[[Settings], object]]] = {
-    "lr_final_ratio": (
-        "lr_schedule=cosine, linear or wsd",
-        lambda settings: settings.lr_schedule in ("cosine", "linear", "wsd"),
-    ),
-    "lr_decay_fraction": ("lr_schedule=wsd", lambda settings: settings.lr_schedule == "wsd"),
-    "lr_reference_steps": (
-        "lr_schedule=inverse_sqrt",
-        lambda settings: settings.lr_schedule == "inverse_sqrt",
-    ),
-    "ema_rampup_ratio": ("ema_halflife_kimg", lambda settings: settings.ema_halflife_kimg),
-    "ema_rate_warmup": ("ema_rate", lambda settings: settings.ema_rate is not None),
-    "ema_snapshots": ("ema_sigma_rel", lambda settings: settings.ema_sigma_rel),
-    "shuffle_window": ("shuffle=true", lambda settings: settings.shuffle),
+# The settings that we use only beside another: that one, and its values for which we do, if not all.
+_NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "lr_final_ratio": ("lr_schedule", ("cosine", "linear", "wsd")),
+    "lr_decay_fraction": ("lr_schedule", ("wsd",)),
+    "lr_reference_steps": ("lr_schedule", ("inverse_sqrt",)),
+    "ema_rampup_ratio": ("ema_halflife_kimg", ()),
+    "ema_rate_warmup": ("ema_rate", ()),
+    "ema_snapshots": ("ema_sigma_rel", ()),
+    "shuffle_window": ("shuffle", ()),
 }
-MAY_BE_UNUSED = frozenset(
-    {*OF_THE_OPTIMIZER, *OF_THE_DATA, *_OF_THE_SCHEDULE, *_NEEDS, "sample_every_updates"}
+WATCHED = frozenset(
+    {*OF_THE_OPTIMIZER, *OF_THE_DATA, *_OF_THE_SCHEDULE, "sample_every_updates"}
+    | {*_NEEDS, *(other for other, _ in _NEEDS.values())}
 )
 
 
@@ -40,12 +35,13 @@ class Usage:
     """What a recipe has been seen to do with its settings."""
 
     recipe_type: type[Recipe]
+    given: Collection[str]
     read: Collection[str]
     has_scheduler: bool  # for every optimizer, so that our schedule is not used
     has_shards: bool = True
 
-    def require_effect(self, names: Iterable[str], config: Config) -> None:
-        faults = filter(None, (self.fault(name, config) for name in sorted(set(names))))
+    def require_effect(self, config: Config) -> None:
+        faults = filter(None, (self.fault(name, config) for name in sorted(self.given)))
         if text := "\n".join(faults):
             raise InputError(text)
 
@@ -76,8 +72,8 @@ class Usage:
                 f"{recipe}.build_scheduler() replaces our schedule. "
                 f"Read self.settings.{name} there, or leave the setting out."
             )
-        if name in _NEEDS and not any(map(_NEEDS[name][1], stages)):
-            return f"it needs {_NEEDS[name][0]}. Add that, or leave the setting out."
+        if name in _NEEDS and (lack := self._lack(*_NEEDS[name], stages)):
+            return f"it needs {lack}. Add that, or leave the setting out."
         if name == "shuffle_window" and not self.has_shards:
             return "the data does not come from shards. Leave the setting out."
         can_sample = any(overrides(self.recipe_type, hook) for hook in ("sample", "preview"))
@@ -85,10 +81,22 @@ class Usage:
             return f"{recipe} has no sample() method. Add one, or leave the setting out."
         return None
 
+    def _lack(self, other: str, choices: tuple[str, ...], stages: list[Settings]) -> str | None:
+        """Who turns the `other` setting off means its refinements to go with it."""
+        values = (getattr(each, other) for each in stages)
+        in_use = [
+            value for value in values if value is not False and value not in (None, "constant")
+        ]
+        if not in_use and other in self.given:
+            return None
+        if any(value in choices or not choices for value in in_use):
+            return None
+        return f"{other}={' or '.join(choices)}" if choices else other
+
 
 def settings_among(keys: Iterable[str], config: Config) -> set[str]:
-    """The names of those that may be unused. The key `changes` stands for the keys in it."""
+    """The names of the WATCHED ones. The key `changes` stands for the keys in it."""
     keys = set(keys)
     if config.key("changes") in keys:
         keys = keys.union(*(config.settings.changes or {}).values())
-    return {name for name in MAY_BE_UNUSED if config.key(name) in keys}
+    return {name for name in WATCHED if config.key(name) in keys}

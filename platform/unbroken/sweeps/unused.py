@@ -29,8 +29,9 @@ def require_effect(plan: SweepPlan, can_load_data: bool) -> None:
     has_own_optimizer = any(overrides(recipe_type, h) for h in ("build_optimizer", "build_phases"))
     read = [*(() if has_own_optimizer else OF_THE_OPTIMIZER)]
     read += () if can_load_data else OF_THE_DATA
-    assumed = Usage(recipe_type, read, overrides(recipe_type, "build_scheduler"))
-    doubts = {name for name in {*swept, *fixed} if all(assumed.fault(name, c) for c in configs)}
+    given = {*swept, *fixed}
+    assumed = Usage(recipe_type, given, read, overrides(recipe_type, "build_scheduler"))
+    doubts = {name for name in given if all(assumed.fault(name, c) for c in configs)}
 
     by_options: dict[str, list[Config]] = {}
     for config in configs:
@@ -42,7 +43,7 @@ def require_effect(plan: SweepPlan, can_load_data: bool) -> None:
         settings = alike[0].settings.model_copy(update=_TINY)
         tiny = dataclasses.replace(alike[0], settings=settings, stages=())
         try:
-            usage = _observed(recipe_type, tiny, faults, swept)
+            usage = Usage(recipe_type, given, *_observed(recipe_type, tiny, faults, swept))
         except Exception:  # noqa: BLE001 (it may need a GPU or the data; if not, its trial fails)
             return
         found = {name: [usage.fault(name, config) for config in alike] for name in faults}
@@ -53,16 +54,19 @@ def require_effect(plan: SweepPlan, can_load_data: bool) -> None:
 
 def _observed(
     recipe_type: type[Recipe], config: Config, doubts: Collection[str], swept: Collection[str]
-) -> Usage:
-    """Build the data, then the state, and then take a small step, until all `doubts` are read."""
+) -> tuple[Collection[str], bool]:
+    """The settings that are read, and whether the recipe has a scheduler.
+
+    It builds the data, then the state, and then takes a step, until all `doubts` are read.
+    """
     with numerics(config.settings, CPU):
         setup, group = Setup(recipe_type, config, CPU), WorkerGroup.single(CPU)
         if setup.reads.found.keys() >= {*doubts}:
-            return Usage(recipe_type, doubts, has_scheduler=False)
+            return [*doubts], False
         state = State(setup, group)
         if not setup.reads.found.keys() >= {*doubts}:
             with contextlib.closing(Stepper(state, group, last_step=1)) as stepper:
                 stepper.step()
     # That the optimizer happens to have one value of an axis does not make the others hold.
     read = {*setup.reads.found, *(state.settings_read().keys() - swept)}
-    return Usage(recipe_type, read, state.schedule.is_replaced)
+    return read, state.schedule.is_replaced

@@ -37,8 +37,10 @@ class FirstStepCheck:
         if self._given:  # a worker that had no microbatch has not seen the loss read any
             read = set().union(*self._group.gather(set(state.settings_read())))
             has_shards = setup.data.train.arrangement.has_blocks
-            usage = Usage(type(setup.recipe), read, state.schedule.is_replaced, has_shards)
-            usage.require_effect(self._given, setup.config)
+            usage = Usage(
+                type(setup.recipe), self._given, read, state.schedule.is_replaced, has_shards
+            )
+            usage.require_effect(setup.config)
 
     def _require_original_settings(self) -> None:
         if (setup := self._state.setup).has_replaced_settings:
