@@ -14,7 +14,7 @@ _OF_THE_SCHEDULE = (
     *("lr_schedule", "lr_final_ratio", "lr_decay_fraction", "lr_reference_steps"),
     *("warmup_steps", "lr_rampup_kimg"),
 )
-# The settings that we use only beside another: that one, and its values for which we do, if not all.
+# Settings that refine another, with the values of that one that use them, if not all do.
 _NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "lr_final_ratio": ("lr_schedule", ("cosine", "linear", "wsd")),
     "lr_decay_fraction": ("lr_schedule", ("wsd",)),
