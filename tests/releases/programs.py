@@ -84,7 +84,7 @@ class NarrowScheduleFree(SixteenBit, ScheduleFree):
 
 class Unfreezing(Frozen):
     def before_step(self, model):
-        model[0].requires_grad_(self.step >= 1)
+        model[0].requires_grad_(self.step >= 2)
 
 
 class Phases(Plain):

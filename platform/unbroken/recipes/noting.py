@@ -56,7 +56,8 @@ class NotingSettings(Settings):
     def __getattribute__(self, name: str) -> Any:
         """A model may hold the settings, so torch.compile must be able to trace this."""
         if name in _NAMES:
-            self.__pydantic_private__["_reads"].note((name,))
+            private: Any = self.__pydantic_private__  # far quicker than self._reads
+            private["_reads"].note((name,))
         elif name in _READ_ALL or (name == "__dict__" and _is_called_by_the_recipe()):
             self._reads.note(_NAMES)
         return super().__getattribute__(name)

@@ -15,3 +15,14 @@ def corrected_training(state: State, has_masters: bool) -> list[str]:
     if has_masters and any(w.requires_grad and w.itemsize == 2 for w in foreign):
         found.append("all 16-bit weights are updated through fp32 copies")
     return found
+
+
+def corrected_in_first_step(state: State) -> list[str]:
+    """Those that show only once the recipe has taken a step from the release's checkpoint."""
+    if not state.is_from_earlier_release:
+        return []
+    found = {
+        "the weights that before_step() has unfrozen are trained": state.modes.unfrozen,
+        "the rates that the optimizer writes are kept": state.schedule.is_written_by_optimizer,
+    }
+    return [text for text, applies in found.items() if applies]

@@ -67,7 +67,7 @@ class MasterWeights:
 
 
 @contextlib.contextmanager
-def _in_place(masters: Mapping[Tensor, Tensor], optimizer: Optimizer) -> Iterator[None]:
+def _in_place(masters: Mapping[nn.Parameter, Tensor], optimizer: Optimizer) -> Iterator[None]:
     rounded = {weight: weight.data for weight in masters}
     for weight, values in rounded.items():
         master, gradient = masters[weight], weight.grad

@@ -65,6 +65,7 @@ class State(Mapping[str, Any]):
         self.progress = Progress()
         self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
         self.witness: Witness | None = None  # the latest, which is kept there too
+        self.is_from_earlier_release = False  # whether the checkpoint that it has loaded is
         self.is_midway = False  # from a step's first write until its end, it cannot be saved
         self.is_mutated_by_forward = False  # as far as any pass has shown
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
@@ -122,8 +123,10 @@ class State(Mapping[str, Any]):
         hold_too(self.setup, self.optimizers.values(), unfrozen)
         with self.modes.all_trainable():
             self.scaler.require_scalable(self.model)
-            for part in (self.master, self.iterate, *self.emas.values()):
-                part.cover_trainable()
+            self.master.cover_trainable()
+            self.iterate.cover_trainable()
+            for ema in self.emas.values():
+                ema.cover_trainable()
 
     def state_dict(self) -> dict[str, Any]:
         """Each part's state dict. These hold the live tensors, apart from eval weights."""
@@ -168,6 +171,7 @@ class State(Mapping[str, Any]):
     def load_details(self, details: Details) -> None:
         """Take over what the manifest knows of the steps so far."""
         self.setup.reads.restore(settings_read(details.settings_read, type(self.setup.recipe)))
+        self.is_from_earlier_release = details.settings_read is None
         self._keep_former_modes(details)
 
     def take_over_modes(self, details: Details, parts: Mapping[str, Any]) -> None:
