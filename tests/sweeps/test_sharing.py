@@ -96,6 +96,18 @@ def test_a_recipe_that_reads_max_steps_shares_nothing_across_lengths(taken):
     assert_each_is_its_own_run(result, Annealing)
 
 
+class Secretive(Line):
+    def lr_factor(self):
+        return 1 - self.step / getattr(self.settings, "_".join(["max", "steps"]))
+
+
+def test_nor_does_one_whose_code_does_not_show_the_read():
+    assert_each_is_its_own_run(sweep({"max_steps": [8, 12]}, WSD, Secretive), Secretive)
+    sweep({"lr": [0.1]}, WSD | {"max_steps": 8}, Secretive, "grown")
+    with pytest.raises(unbroken.InputError, match="must not read max_steps"):
+        sweep({"lr": [0.1]}, WSD | {"max_steps": 12}, Secretive, "grown")
+
+
 def test_asha_judges_branches(taken):
     result = sweep({"max_steps": [16, 12], "lr": [0.1, 0.001]}, WSD, asha={"grace_steps": 2})
     assert [(row["trial"], row["step"]) for row in result.rows] == [

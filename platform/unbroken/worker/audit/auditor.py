@@ -16,6 +16,7 @@ from unbroken.monitoring.events import EventSink, Info, MachineFailed, Warned
 from unbroken.parallel.group import WorkerGroup
 from unbroken.run.attempts import AttemptWriter, Audits, MachineFault
 from unbroken.training.attributes import Attributes
+from unbroken.training.corrected import corrected_in_first_step
 from unbroken.training.cuda_graphs import CudaGraphs
 from unbroken.training.state import State
 from unbroken.training.trial import Trial
@@ -119,6 +120,11 @@ class Auditor:
         return MicrobatchAudit(self.state, self.group, turn, self._judge_microbatch)
 
     def after_step(self) -> None:
+        step = self.state.step
+        if step == self._resumed_at + 1 and (found := corrected_in_first_step(self.state)):
+            note = f"from step {step} on, {' and '.join(found)}"
+            self.report(Info(f"The run's arithmetic changes: {note}."))
+            self._update(**dict(self.audits.not_exact(note)))
         if self.group.recipe_communicates:
             self._give_up(_COLLECTIVE, _COLLECTIVE, _ABOUT_COLLECTIVES)
 
