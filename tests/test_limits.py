@@ -100,7 +100,7 @@ def test_settings_that_could_not_be_read_back_are_not_written():
 
 
 def test_an_assignment_is_held_to_the_same_limits():
-    assert refusal(parse_assignments, ["lr=" + "[" * 5000]).startswith("lr=[[[")
+    assert refusal(parse_assignments, ["lr=" + "[" * 5000]).startswith("lr=... is past")
     assert "200 digits" in refusal(parse_assignments, ["seed=" + "9" * 5000])
 
 
