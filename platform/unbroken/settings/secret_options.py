@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from unbroken.credentials import MASK, is_credential
 from unbroken.errors import InputError
+from unbroken.settings.bounds import check_extent
 from unbroken.settings.plain import SECRET_TYPES, Masked, plain, walk
 from unbroken.settings.schema import Options, default_of
 
@@ -180,6 +181,7 @@ def for_showing(key: str, value: Any) -> Any:
 
 def refuse_credentials(values: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
     """What a run has `stored` passes, so that one from an earlier release goes on."""
+    check_extent(values)  # they may come straight from a command
     for key, value in values.items():
         if (found := credentials_in(key, value)) and {*found} - {*credentials_in("", stored)}:
             raise InputError(
