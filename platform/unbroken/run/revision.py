@@ -84,6 +84,8 @@ class Revision:
                 Info(f"Rolled back to step {self.roll_back.step}. What came later is in {place}")
             )
         with guard():
+            for parent in {name.rpartition("/")[0] for name in self.files} - {""}:
+                folder.clear_unfinished(parent)  # what a kill left of an earlier try
             for name, content in self.files.items():
                 folder.write(name, self._with_edits(folder, content) if name == CONFIG else content)
             for name in (*self.obsolete, JOURNAL):
