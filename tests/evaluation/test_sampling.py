@@ -61,11 +61,12 @@ def test_bad_input_writes_nothing(run, arguments, message):
     assert all_files(".") == ["used/", "used/notes"]
 
 
-def test_data_may_have_moved_and_other_data_gets_a_warning(run):
+def test_data_may_have_moved_but_other_classes_are_refused(run):
     shutil.copytree(run.parent / "data", "moved")
     assert "Warning" not in sample(run, "data=moved", "--out", "x.png").succeeds()
     Path("moved/cat").rename("moved/kitten")
-    assert "Classes may differ" in sample(run, "data=moved", "--out", "x.png").succeeds()
+    refused = sample(run, "data=moved", "--out", "x.png")
+    assert (refused.wait(), "kitten" in refused.output) == (2, True)
 
 
 class Overflowing(Awkward):

@@ -20,11 +20,12 @@ from unbroken.monitoring.events import Event, EventSink, Warned
 from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference
-from unbroken.recipes.setup import Data, Setup
+from unbroken.recipes.setup import Setup
 from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.run import RunReader
 from unbroken.settings.config import resolve
 from unbroken.storage.location import LocationLike
+from unbroken.wording import listed
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class ModelLoader:
         with numerics(self.config.settings, device):
             setup = Setup(self.recipe_type, self.config, device, summary)
             if setup.has_read_data:
-                self._warn_of_other_data(setup.data, report)
+                self._check_data(setup, details and details.data_summary, report)
             load_part(setup.model, weights_part(weights), checkpoint.parts)
             self._mark_unfrozen(setup.model, checkpoint.manifest)
             step, saved = checkpoint.manifest.step, checkpoint.parts["recipe"]
@@ -132,10 +133,22 @@ class ModelLoader:
         for name in known.run_details.unfrozen if known else ():
             model.get_parameter(name).requires_grad_(True)
 
-    def _warn_of_other_data(self, data: Data, report: EventSink) -> None:
-        stored, now = self.run.last_attempt().provenance, (data.order.size, data.fingerprints)
-        if stored and (stored.train_size, stored.fingerprints) != now:
-            report(Warned("This is not the data that the run was trained on. Classes may differ."))
+    def _check_data(
+        self, setup: Setup, summary: Mapping[str, Any] | None, report: EventSink
+    ) -> None:
+        """Other data may be meant, but its labels must stand for the classes that were learned."""
+        stored, data = self.run.last_attempt().provenance, setup.data
+        now = data.order.size, data.fingerprints
+        if not stored or (stored.train_size, stored.fingerprints) == now:
+            return
+        learned = summary and summary.get("class_names")
+        found = learned and (setup.data_summary() or {}).get("class_names")
+        if learned and found and found != learned:
+            raise InputError(
+                f"The run has learned the classes {listed(learned)}, and this data has "
+                f"{listed(found)}. Give data=PATH with the run's own classes."
+            )
+        report(Warned("This is not the data that the run was trained on."))
 
 
 def _reopen(location: LocationLike, *arguments: Any) -> ModelLoader:
