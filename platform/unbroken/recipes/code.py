@@ -217,12 +217,15 @@ def _with_parents(name: str) -> list[str]:
     return list(itertools.accumulate(parts, lambda parent, part: f"{parent}.{part}"))
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(item)
+def _texts_in(settings: Any) -> Iterator[str]:
+    """They have not been checked yet, so a list may hold itself."""
+    queue, seen = [settings], set()
+    while queue:
+        if isinstance(value := queue.pop(), str):
+            yield value
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            queue += value.values() if isinstance(value, dict) else value
 
 
 class _Found(NamedTuple):
