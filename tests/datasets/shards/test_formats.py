@@ -240,3 +240,40 @@ def test_a_failing_transform_is_no_damage_and_its_example_is_named(capsys):
     assert (train[1], train.column("cls"), train.column("__key__")) == (1, [None, 1], ["0", "1"])
     with pytest.raises(KeyError, match=r"The example was 0 in a\.tar"):
         train[0]
+
+
+def test_packed_fields_arrive_as_webdataset_decodes_them():
+    stored = {"json.gz": [5, 6], "txt.gz": "é", "bin.gz": b"ab", "mp": {"a": [1]}, "index": 3}
+    stored |= {"npz": {"z": np.arange(3.0)}, "npy.gz": np.ones(2), "pth": {"t": torch.ones(2)}}
+    with webdataset.TarWriter("a.tar") as writer:
+        writer.write({"__key__": "0", **stored})
+    (theirs,) = webdataset.WebDataset("a.tar", shardshuffle=False).decode()
+    ours, former = (load_shards("a.tar", data_rules=version)[0][0] for version in (2, 1))
+    assert [repr(ours[field]) for field in stored] == [repr(theirs[field]) for field in stored]
+    assert {type(former[field]) for field in stored} == {bytes}
+
+
+class Runs:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_a_pth_field_runs_no_code():
+    torch.save(Runs(), file := io.BytesIO())
+    train, _ = load_shards(write("set", {"a.tar": tar_of([("0.pth", file.getvalue())])}))
+    with pytest.raises(InputError, match=r"more than tensors\. Name it in raw="):
+        train[0]
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(("dtype", "form"), [("uint16", "PNG"), (">u2", "TIFF"), ("f4", "TIFF")])
+def test_deep_images_keep_their_values(dtype, form):
+    depth = (500 + 1001 * np.arange(48).reshape(6, 8)).astype(dtype)
+    write("set", {"a.tar": tar_of([(f"0.{form}", encoded(depth, form))])})
+    field = form.lower()
+    assert load_shards("set")[0][0][field].tolist() == [depth.tolist()]
+    small = load_shards("set", image_size=3, channels=3)[0][0][field]
+    assert small.tolist() == [depth[1::2, 2:7:2].tolist()] * 3
+    if form == "PNG":
+        former = load_shards("set", data_rules=1)[0][0][field]
+        assert former.tolist() == [np.rint(depth / 257).tolist()]

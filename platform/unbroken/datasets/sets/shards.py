@@ -1,5 +1,6 @@
 """`unbroken.load_shards`, and the data sets that it returns."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -11,8 +12,11 @@ import torch.distributed as dist
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import Arranged, checked_indices, digest
 from unbroken.datasets.order.windows import InBlocks
-from unbroken.datasets.sources.fields import KEY, Decoder
-from unbroken.datasets.sources.listing import Listing, is_tar
+from unbroken.datasets.rules import Rules, rules_for
+from unbroken.datasets.sources.column_types import MIXED, ColumnType, common_type, type_name
+from unbroken.datasets.sources.fields import KEY, PLAIN, Decoder
+from unbroken.datasets.sources.listing import Listing, is_json, is_tar
+from unbroken.datasets.sources.partitions import partitions_of, without_partitions
 from unbroken.datasets.sources.pixels import checked_channels, height_and_width
 from unbroken.datasets.sources.precomputed import require_finished
 from unbroken.datasets.sources.shard_store import ShardStore
@@ -31,7 +35,7 @@ Transform = Callable[[dict[str, Any]], Any]
 
 
 class ShardSet(Arranged[Any]):
-    """The examples of tar or Parquet shards, in their stored order. `load_shards` makes these."""
+    """The examples of some shards, in their stored order. `load_shards` makes these."""
 
     fields: tuple[str, ...]
     """The extensions or columns."""
@@ -55,7 +59,7 @@ class ShardSet(Arranged[Any]):
         """One field of every example, such as the keys for `Buckets`, before any `transform`.
 
         A NumPy array if it holds numbers, or else a list, with None where an example lacks it.
-        The first call reads that column of Parquet shards, or the whole of tars, and keeps it.
+        The first call reads that column of Parquet shards, or the whole of others, and keeps it.
         """
         known = [*self.fields, KEY] if is_tar(self._store.names[0]) else self.fields
         if field not in known:
@@ -64,17 +68,14 @@ class ShardSet(Arranged[Any]):
         is_number = pyarrow.types.is_integer(stored.type) or pyarrow.types.is_floating(stored.type)
         if is_number and not stored.null_count:
             return stored.to_numpy()
-        values = [self._decoded_or_none(field, value) for value in stored.to_pylist()]
+        decoder = dataclasses.replace(self._decoder, types={})  # lists stay lists, to serve as keys
+        values = [_decoded_or_none(decoder, field, value) for value in stored.to_pylist()]
         return np.array(values) if all(type(value) is int for value in values) else values
 
-    def _decoded_or_none(self, field: str, stored: Any) -> Any:
-        try:
-            return self._decoder(field, stored)
-        except DamagedExampleError:
-            return None
-
     def _item(self, stored: dict[str, Any]) -> Any:
-        item = {field: self._decoder(field, value) for field, value in stored.items()}
+        item = dict.fromkeys(self._decoder.types)  # a column is None where a shard or line lacks it
+        for field, value in stored.items():
+            item[field] = self._decoder(field, value)
         return self._transform(item) if self._transform else item
 
     def _mapped(self, make: Callable[[dict[str, Any]], Any], indices: Indices) -> Iterator[Any]:
@@ -97,6 +98,13 @@ class ShardSet(Arranged[Any]):
         return f"<ShardSet of {len(self):,} examples in {shards}: {listed(self.fields)}>"
 
 
+def _decoded_or_none(decoder: Decoder, field: str, stored: Any) -> Any:
+    try:
+        return decoder(field, stored)
+    except DamagedExampleError:
+        return None
+
+
 def load_shards(
     location: LocationLike | None,
     transform: Transform | None = None,
@@ -105,14 +113,15 @@ def load_shards(
     image_size: int | tuple[int, int] | None = None,
     channels: int | None = None,
     raw: Collection[str] = (),
+    data_rules: int | None = None,
 ) -> tuple[ShardSet, ShardSet | None]:
-    """The training and validation examples in WebDataset tars or Parquet files.
+    """The training and validation examples in WebDataset tars, Parquet, Arrow or JSON Lines.
 
     `location` is a folder, a file, a glob or a brace pattern, on a disk, S3 or GCS. An item is a
     dict by extension or column, passed through `transform`. Images are uint8 C×H×W tensors, scaled
-    and cropped if `image_size` is given. The fields in `raw` are not decoded. `splits` names the
-    shards for "train" and "validation", where their own names do not say. Validation is None if no
-    shard is for that.
+    and cropped if `image_size` is given. The fields in `raw` stay as they are stored. `splits`
+    names the shards for "train" and "validation", where their own names do not say. Validation is
+    None if no shard is for that. `data_rules` is as for `load_images`.
     """
     if not location:
         raise InputError("There are no shards to load. Add data=PATH.")
@@ -122,13 +131,17 @@ def load_shards(
     checked_channels(channels)
     listing = Listing.of(location)
     notes: list[str] = []
-    stores = open_stores(listing, checked_splits(splits), notes)
+    rules = rules_for(data_rules, is_streamed=True)
+    stores = open_stores(listing, checked_splits(splits), notes, rules)
     if unknown := [field for field in raw if field not in stores[0].kinds]:
         raise InputError(f"raw names {listed(unknown)}. The shards have {listed(stores[0].kinds)}.")
 
+    types = _column_types(stores, raw) if rules.converts_values else {}
+
     def opened(store: ShardStore) -> ShardSet:
         kinds = {field: kind for field, kind in store.kinds.items() if field not in raw}
-        return ShardSet(store, Decoder(kinds, size, channels), transform)
+        decoder = Decoder(kinds, size, channels, rules.converts_values, types)
+        return ShardSet(store, decoder, transform)
 
     train, *validation = map(opened, stores)
     counts = [
@@ -143,17 +156,42 @@ def load_shards(
     return train, validation[0] if validation else None
 
 
-def open_stores(listing: Listing, splits: Splits | None, notes: list[str]) -> list[ShardStore]:
+def _column_types(stores: list[ShardStore], raw: Collection[str]) -> dict[str, ColumnType]:
+    """One for each column, in both splits. It is None for those that stay as they are stored."""
+    types = {}
+    for field in dict.fromkeys(field for store in stores for field in store.types):
+        types[field] = None
+        if field in raw or stores[0].is_precomputed:  # its tensors come back with their dtypes
+            continue
+        own = {name: kind for s in stores for name, kind in s.types.get(field, {}).items()}
+        types[field] = common_type(own.values())
+        is_file = any(store.kinds.get(field, PLAIN) != PLAIN for store in stores)
+        advice = f"Store it alike, or take it as it is with load_shards(raw=[{field!r}])."
+        if types[field] == MIXED and MIXED not in own.values() and not is_file:
+            named = {type_name(kind): name for name, kind in own.items() if kind is not None}
+            found = listed([f"as {kind} in {name}" for kind, name in named.items()])
+            raise InputError(printable_lines(f"The column {field!r} is stored {found}. {advice}"))
+        if len({dict(n).get(field) for store in stores for n in store.class_names} - {None}) > 1:
+            raise InputError(f"The shards name different classes in {field!r}. {advice}")
+    return types
+
+
+def open_stores(
+    listing: Listing, splits: Splits | None, notes: list[str], rules: Rules
+) -> list[ShardStore]:
     """The training shards and, if there are any, the validation shards."""
     root, names = listing.folder.location.without_query(), listing.shard_names()
-    require_finished(listing.folder, names)
+    is_precomputed = require_finished(listing.folder, names)
     groups = split_files(root, names, splits, notes)
-    if len(folders := folders_of(groups[0])) > 1 and not (splits or is_tar(names[0])):
+    partitions = partitions_of(names) if rules.converts_values and not is_tar(names[0]) else {}
+    folders = folders_of(map(without_partitions, groups[0]) if partitions else groups[0])
+    if len(folders) > 1 and not (splits or is_tar(names[0]) or is_json(names[0])):
         notes.append(
-            f"The Parquet files in {listed(folders)} of {root} are read as one set, and the "
+            f"The files in {listed(folders)} of {root} are read as one set, and the "
             "folders' names as no column. If those are versions of it, name one."
         )
-    stores = [ShardStore(listing.folder, {n: listing.stamps[n] for n in group}) for group in groups]
+    stamps = [{name: listing.stamps[name] for name in group} for group in groups]
+    stores = [ShardStore(listing.folder, own, rules, partitions, is_precomputed) for own in stamps]
     for store in stores:
         if not store.size:
             raise InputError(f"There are no examples in {listed(store.names)} of {root}.")

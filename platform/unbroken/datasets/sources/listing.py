@@ -1,5 +1,6 @@
 """Finding the files that a location stands for: a file, a folder, a glob or a brace pattern."""
 
+import json
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from unbroken.datasets.cache.folder import SUBFOLDERS
+from unbroken.datasets.sources.compression import without_ending
 from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.storage import open_folder, open_parent
@@ -16,6 +18,10 @@ from unbroken.wording import listed
 
 TARS = (".tar", ".tar.gz", ".tgz")
 _PARQUETS = (".parquet", ".pq")
+_ARROWS = (".arrow", ".arrows", ".feather")
+_JSONS = (".jsonl", ".ndjson", ".json")
+_HUB_RECORDS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_MAPPED = re.compile(r"cache-\w+\.arrow")  # what `datasets` has computed from the files beside it
 _IGNORED = (
     *("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("lost+found", "@eadir", *SUBFOLDERS),  # @eaDir holds the thumbnails of a Synology drive
@@ -31,6 +37,18 @@ def is_tar(name: str) -> bool:
 
 def is_parquet(name: str) -> bool:
     return name.lower().endswith(_PARQUETS)
+
+
+def is_arrow(name: str) -> bool:
+    return name.lower().endswith(_ARROWS)
+
+
+def is_json(name: str) -> bool:
+    return without_ending(name).lower().endswith(_JSONS)
+
+
+def is_shard(name: str) -> bool:
+    return is_tar(name) or is_parquet(name) or is_arrow(name) or is_json(name)
 
 
 def is_ignored(name: str) -> bool:
@@ -80,19 +98,45 @@ class Listing:
         return self.location.without_query()
 
     def shard_names(self) -> list[str]:
-        """The tars, or else the Parquet files, in sorted order."""
+        """The tars, or else the Parquet, Arrow or JSON files, in the order of their examples."""
         tars, parquets = (sorted(filter(own, self.stamps)) for own in (is_tar, is_parquet))
         if not tars and not parquets:
-            raise InputError(
-                f"{self} has no tar or Parquet shards, only {listed(sorted(self.stamps))}. "
-                "For image files, use load_images."
-            )
+            if not (names := self._arrow_names() or self._json_names()):
+                raise InputError(
+                    f"{self} has no tar, Parquet, Arrow or JSON Lines shards, only "
+                    f"{listed(sorted(self.stamps))}. For image files, use load_images."
+                )
+            return names
         if tars and not parquet_only_describes_tars(self.stamps):
             raise InputError(
                 f"{self} has shards of two kinds, such as {tars[0]} and {parquets[0]}. "
                 "Choose one with a pattern that ends in *.tar or *.parquet."
             )
         return tars or parquets
+
+    def _arrow_names(self) -> list[str]:
+        """`save_to_disk` lists its files in state.json, and may leave older ones beside them."""
+        by_folder: dict[str, list[str]] = {}
+        for name in sorted(filter(is_arrow, self.stamps)):
+            if self.file or not _MAPPED.fullmatch(name.rpartition("/")[2]):
+                by_folder.setdefault(name[: name.rfind("/") + 1], []).append(name)
+        for state in (name for name in self.stamps if name.rpartition("/")[2] == "state.json"):
+            with read_errors_as_input(where := self.folder.show(state)):
+                content = self.folder.read(state)
+            folder = state.removesuffix("state.json")
+            try:
+                names = [folder + own["filename"] for own in json.loads(content)["_data_files"]]
+            except (ValueError, LookupError, TypeError):  # it is some other program's
+                continue
+            if missing := [name for name in names if name not in self.stamps]:
+                raise InputError(f"{where} names {listed(missing)}, which must be restored.")
+            by_folder[folder] = names
+        return [name for folder in sorted(by_folder) for name in by_folder[folder]]
+
+    def _json_names(self) -> list[str]:
+        """Beside .jsonl or compressed files, a plain .json file is taken to describe them."""
+        names = sorted(n for n in self.stamps if is_json(n) and not n.endswith(_HUB_RECORDS))
+        return [name for name in names if not name.lower().endswith(".json")] or names
 
 
 def parquet_only_describes_tars(names: Collection[str]) -> bool:
@@ -151,7 +195,7 @@ def _matching(location: Location) -> tuple[Folder, dict[str, Stamp]]:
     stamps: dict[str, Stamp] = {}
     missing = []
     for parent, patterns in by_folder.items():
-        is_flat = all("/" not in p and (is_tar(p) or is_parquet(p)) for p in patterns)
+        is_flat = all("/" not in p and is_shard(p) for p in patterns)
         found = open_folder(Location(parent, location.query)).walk(is_ignored, is_flat)
         for pattern in patterns:
             own = [pattern] if pattern in found else matching_names(pattern, found)

@@ -94,11 +94,27 @@ def convert_image(example: Example, target: TargetFormat) -> bytes:
         return bytes(_resize(_upright(image, example.name), target.shape))
 
 
-def decode_image(content: bytes, size: Size | None, channels: int | None) -> Tensor:
+def decode_image(
+    content: bytes, size: Size | None, channels: int | None, keeps_depth: bool = False
+) -> Tensor:
     """A file's pixels as uint8 C×H×W. By default it keeps its size, and grey stays grey."""
-    image = _upright(_open(io.BytesIO(content), "it"), "it")
+    image = _open(io.BytesIO(content), "it")
+    if keeps_depth and image.mode.startswith(("I", "F")):
+        return _deep_pixels(image, size, channels)
+    image = _upright(image, "it")
     shape = channels or (3 if _has_colour(image) else 1), *(size or image.size[::-1])
     return torch.from_numpy(np.ndarray(shape, np.uint8, _resize(image, shape)))
+
+
+def _deep_pixels(image: Image.Image, size: Size | None, channels: int | None) -> Tensor:
+    """uint16, int32 or float32. Scaling picks pixels, since a mean of two depths is neither."""
+    dtype = np.uint16 if _has_16_bits(image) else np.int32 if image.mode == "I" else np.float32
+    turn = _UPRIGHT.get(_orientation(image))
+    image = Image.fromarray(np.asarray(image).astype(np.float32 if image.mode == "F" else np.int32))
+    image = image if turn is None else image.transpose(turn)
+    if size and size != image.size[::-1]:
+        image = ImageOps.fit(image, size[::-1], Image.Resampling.NEAREST)
+    return torch.from_numpy(np.asarray(image).astype(dtype)[None].repeat(channels or 1, 0))
 
 
 def looks_like_an_image(content: bytes) -> bool:
@@ -185,9 +201,13 @@ def _has_colour(image: Image.Image) -> bool:
     return not palette[0::3] == palette[1::3] == palette[2::3]
 
 
+def _has_16_bits(image: Image.Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+
+
 def _with_8_bits(image: Image.Image, name: str) -> Image.Image:
     """Scale 16-bit images here, since Pillow's own conversion would clip them at 255."""
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+    if _has_16_bits(image):
         return Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise InputError(f"{name} has 32-bit pixels, of no known range. Save it with 8 or 16 bits.")

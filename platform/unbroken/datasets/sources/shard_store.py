@@ -1,5 +1,6 @@
 """The stored examples of a set of shards, by index. Their blocks come through the node's cache."""
 
+import base64
 import functools
 import io
 import os
@@ -17,10 +18,14 @@ from unbroken.datasets.cache.blocks import FETCHING_THREADS, MOST_BYTES_UNDER_WA
 from unbroken.datasets.cache.entries import Found, entry_parts, find
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import digest, groups_of
-from unbroken.datasets.sources.fields import KEY
+from unbroken.datasets.rules import Rules
+from unbroken.datasets.sources.column_types import STRING, ColumnType, common_type, type_of_json
+from unbroken.datasets.sources.fields import KEY, PLAIN, kind_in_tar
 from unbroken.datasets.sources.formats.detection import shard_format
 from unbroken.datasets.sources.formats.shard_format import BlockSpan, block_bytes_for
 from unbroken.datasets.sources.hold_out import ShardLayout
+from unbroken.datasets.sources.listing import is_tar
+from unbroken.datasets.sources.partitions import Partition
 from unbroken.datasets.sources.shard_index import Index
 from unbroken.errors import InputError
 from unbroken.storage import open_folder
@@ -31,6 +36,8 @@ from unbroken.wording import printable
 _FORMAT = 2  # increase this whenever the same block would make another cache entry
 RETRY_WAITS = (0.5, 2.0, 10.0)  # seconds, on top of the retries of each request to a bucket
 
+Stored = tuple[Found, int]  # an example in the cache, and the number of its shard
+
 
 @functools.cache
 def _folder_in(process: int, location: Location) -> Folder:
@@ -39,13 +46,24 @@ def _folder_in(process: int, location: Location) -> Folder:
 
 
 class ShardStore:
-    def __init__(self, folder: Folder, stamps: Mapping[str, Stamp]) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        stamps: Mapping[str, Stamp],
+        rules: Rules,
+        partitions: Mapping[str, Partition],
+        is_precomputed: bool,
+    ) -> None:
+        self.is_precomputed = is_precomputed
         self._location = folder.location
         self._block_bytes = block_bytes_for(sum(stamp[0] for stamp in stamps.values()))
         shards = Index(folder, self._block_bytes).shards(stamps).values()
         self.names = list(stamps)
+        self._stored_values = shard_format(self.names[0]).stored_values
         self._sizes = np.array([shard.stamp[0] for shard in shards])
         self._footers = np.array([shard.description.footer for shard in shards])
+        schemas = {s.description.schema: base64.b64decode(s.description.schema) for s in shards}
+        self._schemas = [schemas[shard.description.schema] for shard in shards]
         self._blocks = np.concatenate([shard.blocks for shard in shards])
         self._shard_ends = np.cumsum([len(shard.blocks) for shard in shards])
         self.counts: Indices = self._blocks["examples"].copy()
@@ -55,12 +73,43 @@ class ShardStore:
 
         self.kinds: dict[str, str] = {}
         self.field_counts: dict[str, int] = {}
-        for description in (shard.description for shard in shards if len(shard.blocks)):
-            for field, count in description.counts.items():
-                self.kinds.setdefault(field, description.kinds[field])
+        # The types that each column has, each under the name of the first shard to have it.
+        self.types: dict[str, dict[str, ColumnType]] = {}
+        self._partitions: list[Partition] = []
+        seen = set()
+        for name, shard in zip(self.names, shards, strict=True):
+            own = shard.description
+            added = {k: v for k, v in partitions.get(name, {}).items() if k not in own.kinds}
+            self._partitions.append(added)
+            if not (examples := int(shard.blocks["examples"].sum())):
+                continue
+            for field, count in (own.counts | dict.fromkeys(added, examples)).items():
+                self._note_kind(field, own.kinds.get(field, PLAIN), rules)
                 self.field_counts[field] = self.field_counts.get(field, 0) + count
+            types = {field: type_of_json([value]) for field, value in added.items()}
+            for field, kind in {**own.types, **types}.items():
+                if (key := (field, repr(kind))) not in seen:
+                    seen.add(key)
+                    self.types.setdefault(field, {})[name] = kind
+        if any(self._partitions):
+            self.fingerprint = digest(self.fingerprint, repr(self._partitions))
         self.class_names = {tuple(shard.description.class_names.items()) for shard in shards}
         self.largest_cls = max(shard.description.largest_cls for shard in shards)
+
+    def _note_kind(self, field: str, kind: str, rules: Rules) -> None:
+        if not rules.converts_values:
+            self.kinds.setdefault(field, kind)
+        elif self.kinds.get(field, PLAIN) == PLAIN:  # a column may hold only nulls in some shards
+            self.kinds[field] = kind_in_tar(field) if is_tar(self.names[0]) else kind
+
+    def schema(self) -> pyarrow.Schema:
+        """That of the first shard, which is Parquet or Arrow, with the partitions' columns."""
+        with self.index.opened(name := self.names[0]) as file:
+            schema = shard_format(name).schema(file)  # type: ignore[attr-defined]
+        for field in self._partitions[0]:
+            is_text = common_type(self.types[field].values()) == STRING
+            schema = schema.append(pyarrow.field(field, "string" if is_text else "int64"))
+        return schema
 
     @property
     def folder(self) -> Folder:
@@ -77,7 +126,7 @@ class ShardStore:
     def block(self, number: int) -> "StoredBlock":
         return StoredBlock(self, number)
 
-    def records(self, indices: Indices) -> list[Found]:
+    def records(self, indices: Indices) -> list[Stored]:
         """Fetches the blocks that the cache lacks, several at a time."""
         numbers = self._ends.searchsorted(indices, "right")
         rows = indices - self._ends[numbers] + self.counts[numbers]
@@ -93,10 +142,12 @@ class ShardStore:
                 for (_, own), records in zip(wanted, fetched, strict=True):
                     for place, record in zip(own.tolist(), records, strict=True):
                         found[place] = record
-        return found  # type: ignore[return-value]
+        shards = self._shard_ends.searchsorted(numbers, "right").tolist()
+        return list(zip(found, shards, strict=True))  # type: ignore[arg-type]
 
-    def stored_values(self, found: Found) -> dict[str, Any]:
-        return shard_format(self.names[0]).stored_values(*found)
+    def stored_values(self, stored: Stored) -> dict[str, Any]:
+        found, shard = stored
+        return self._stored_values(*found) | self._partitions[shard]
 
     def describe(self, index: int, values: Mapping[str, Any]) -> str:
         """An example's key or row, and its shard. Not the folder, since the shards may move."""
@@ -106,9 +157,13 @@ class ShardStore:
         return printable(f"{values.get(KEY, f'row {row}')} in {self.names[shard]}")
 
     def column(self, field: str) -> pyarrow.ChunkedArray:
-        index = self.index
+        index, numbers = self.index, {name: number for number, name in enumerate(self.names)}
+        counts = np.diff(np.append(0, self._ends)[np.append(0, self._shard_ends)])
 
         def read(name: str) -> list[pyarrow.Table]:
+            if field in (partition := self._partitions[numbers[name]]):
+                value = pyarrow.scalar(partition[field])
+                return [pyarrow.table({"value": pyarrow.repeat(value, counts[numbers[name]])})]
             with index.opened(name) as file:
                 return [pyarrow.table({"value": a}) for a in shard_format(name).column(file, field)]
 
@@ -145,6 +200,7 @@ class ShardStore:
             try:
                 content = read(span.start, span.stop, size)
                 footer = read(footer_start, size, size) if footer_start < size else b""
+                footer = footer or self._schemas[shard]
             except (FileNotFoundError, PermissionError) as error:
                 reason = error.strerror or "it is gone"
                 raise InputError(f"Cannot read the shard {where}: {reason}. Restore it.") from None

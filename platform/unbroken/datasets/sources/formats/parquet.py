@@ -1,36 +1,35 @@
 """Reading Parquet: an example is a row, and a block is one or more whole row groups."""
 
-import functools
 import json
-import math
 import mmap
-import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow
-import pyarrow.ipc
-import xxhash
 from pyarrow import types
 from pyarrow.parquet import FileMetaData, ParquetFile, RowGroupMetaData
 
 from unbroken.datasets.cache.entries import Record
 from unbroken.datasets.order.arrangement import digest
+from unbroken.datasets.sources.column_types import type_of_arrow
 from unbroken.datasets.sources.fields import IMAGE, PLAIN, kind_by_name
-from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description
-from unbroken.datasets.sources.formats.tensors import is_list, is_tensor_column, tensor_of
+from unbroken.datasets.sources.formats.rows import damaged_record, records_of, sliceable
+from unbroken.datasets.sources.formats.rows import stored_values as stored_values
+from unbroken.datasets.sources.formats.shard_format import (
+    BlockSpan,
+    Description,
+    checksum_of,
+    refuse_lfs_pointer,
+)
+from unbroken.datasets.sources.formats.tensors import is_list
 from unbroken.datasets.sources.pixels import looks_like_an_image
 from unbroken.datasets.sources.splits import words_in
-from unbroken.errors import DamagedExampleError
+
+Sampler = Callable[[str], Iterable[pyarrow.RecordBatch]]  # small batches of one column
 
 _FOOTERS_IN_A_BLOCK = 16  # at least. The footer is fetched with each block, and must not dominate.
-_RECORD_BYTES = 2**14  # reading a row reads and checks its whole record
 _BATCH_ROWS, _COLUMN_ROWS = 1024, 2**16
 _BUFFER_BYTES = 2**20  # without a buffer, a whole row group is read at once
-_HASHED_BYTES = 2**22  # at a time
-_LFS_POINTER = b"version https://git-lfs"
-_HEAD = struct.Struct("<Q")  # the size of the schema, which a record has before its rows
-_DAMAGED = _HEAD.pack(0)  # starts a record that holds only why its rows cannot be read
 _IMAGE_WORDS = frozenset(("image", "images", "img"))
 _BINARIES = (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
@@ -41,10 +40,12 @@ def opened(file: Any) -> ParquetFile:
             file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
     except pyarrow.ArrowInvalid:
-        file.seek(0)
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError("it is only a Git LFS pointer. Run git lfs pull") from None
+        refuse_lfs_pointer(file)
         raise
+
+
+def schema(file: IO[bytes]) -> pyarrow.Schema:
+    return opened(file).schema_arrow
 
 
 def batches(
@@ -74,11 +75,14 @@ def class_names_in(schema: pyarrow.Schema, column: str | None) -> list[str]:
     return list(map(str, _feature_of(schema, column).get("names", [])))
 
 
-def _feature_of(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
-    """What Hugging Face's `datasets` says about a column, if it wrote the file."""
+def _features(schema: pyarrow.Schema) -> dict[Any, Any]:
+    """What Hugging Face's `datasets` says about the columns, if it wrote the file."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    feature = described.get("info", {}).get("features", {}).get(column)
-    return feature if isinstance(feature, dict) else {}
+    return described.get("info", {}).get("features", {})
+
+
+def _feature_of(schema: pyarrow.Schema, column: str | None) -> dict[str, Any]:
+    return feature if isinstance(feature := _features(schema).get(column), dict) else {}
 
 
 def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, list[BlockSpan]]:
@@ -87,17 +91,21 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
     footer = file.read()
     spans = []
     for span in blocks_of(table.metadata, size, block_bytes):
-        checksum = xxhash.xxh3_128()
-        file.seek(span.start)
-        for offset in range(span.start, span.stop, _HASHED_BYTES):
-            checksum.update(file.read(min(_HASHED_BYTES, span.stop - offset)))
+        checksum = checksum_of(file, span.start, span.stop)
         checksum.update(footer if span.stop < size else b"")
         spans.append(span._replace(checksum=checksum.digest()))
-    kinds = kinds_of(table)
-    counts = dict.fromkeys(kinds, sum(span.examples for span in spans))
-    names = {column: class_names_in(table.schema_arrow, column) for column in kinds}
+    examples = sum(span.examples for span in spans)
+    described = description(table.schema_arrow, examples, _sampler(table))
+    return described._replace(footer=footer_start), spans
+
+
+def description(schema: pyarrow.Schema, examples: int, sample: Sampler) -> Description:
+    kinds = {field.name: _kind(schema, field, sample) for field in schema}
+    names = {column: class_names_in(schema, column) for column in kinds}
     classes = {column: digest(own) for column, own in names.items() if own}
-    return Description(footer_start, kinds, counts, classes), spans
+    features = _features(schema)
+    own = {field.name: type_of_arrow(field, features.get(field.name)) for field in schema}
+    return Description(0, kinds, dict.fromkeys(kinds, examples), classes, types=own)
 
 
 def blocks_of(metadata: FileMetaData, size: int, block_bytes: int) -> list[BlockSpan]:
@@ -135,19 +143,23 @@ def _byte_range(group: RowGroupMetaData, footer_start: int) -> tuple[int, int]:
 
 
 def kinds_of(table: ParquetFile) -> dict[str, str]:
-    return {field.name: _kind(table, field) for field in table.schema_arrow}
+    return description(table.schema_arrow, 0, _sampler(table)).kinds
 
 
-def _kind(table: ParquetFile, field: pyarrow.Field) -> str:
+def _sampler(table: ParquetFile) -> Sampler:
+    return lambda column: batches(table, 16, [column])
+
+
+def _kind(schema: pyarrow.Schema, field: pyarrow.Field, sample: Sampler) -> str:
     """Only a column of files is decoded: by its name, or if its first value is an image."""
     if not holds_files(field.type):
         return PLAIN
     if (kind := kind_by_name(field.name)) != PLAIN:
         return kind
-    if (feature := _feature_of(table.schema_arrow, field.name).get("_type", "Value")) != "Value":
+    if (feature := _feature_of(schema, field.name).get("_type", "Value")) != "Value":
         return IMAGE if feature == "Image" else PLAIN
     try:
-        for batch in batches(table, 16, [field.name]):
+        for batch in sample(field.name):
             values = [v["bytes"] if isinstance(v, dict) else v for v in batch[0].to_pylist()]
             if values := list(filter(None, values)):
                 return IMAGE if any(map(looks_like_an_image, values)) else PLAIN
@@ -170,66 +182,17 @@ def records(span: BlockSpan, content: bytes, footer: bytes, size: int) -> Iterab
 
 
 def _records_of(table: ParquetFile, group: int, rows: int) -> list[Record]:
-    found = []
+    found: list[Record] = []
     try:
         for batch in batches(table, groups=[group]):
-            batch = _sliceable(batch)
-            schema = batch.schema.serialize().to_pybytes()
-            head = _HEAD.pack(len(schema)) + schema
-            length = math.ceil(_RECORD_BYTES * len(batch) / max(batch.nbytes, 1))
-            for start in range(0, len(batch), length):
-                some = batch.slice(start, length)
-                found.append(Record(head + some.serialize().to_pybytes(), len(some)))
+            found += records_of(batch)
         if (held := sum(record.rows for record in found)) != rows:
             raise ValueError(f"it declares {rows:,} rows, and holds {held:,}")
     except MemoryError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:  # no storage is involved
-        return [Record(_DAMAGED + f"its row group cannot be read ({error})".encode(), rows)]
+        return [damaged_record(f"its row group cannot be read ({error})", rows)]
     return found
-
-
-def _sliceable(batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
-    """Without what every record would repeat: metadata, dictionaries and the buffers of views."""
-    return batch.cast(pyarrow.schema(map(_plain, batch.schema))).replace_schema_metadata()
-
-
-def _plain(field: pyarrow.Field) -> pyarrow.Field:
-    kind = field.type
-    if types.is_dictionary(kind):
-        return _plain(field.with_type(kind.value_type))
-    if types.is_struct(kind):
-        kind = pyarrow.struct(map(_plain, kind))
-    elif types.is_list(kind) or types.is_large_list(kind):
-        kind = (pyarrow.list_ if types.is_list(kind) else pyarrow.large_list)(
-            _plain(kind.value_field)
-        )
-    elif types.is_binary_view(kind) or types.is_string_view(kind):
-        kind = pyarrow.large_binary() if types.is_binary_view(kind) else pyarrow.large_string()
-    return field.with_type(kind)
-
-
-def stored_values(record: bytes, place: int) -> dict[str, Any]:
-    if record.startswith(_DAMAGED):
-        raise DamagedExampleError(record[_HEAD.size :].decode())
-    rows_start = _HEAD.size + _HEAD.unpack_from(record)[0]
-    schema, fields = _parsed(record[_HEAD.size : rows_start])
-    batch = pyarrow.ipc.read_record_batch(pyarrow.py_buffer(record)[rows_start:], schema)
-    found = {}
-    for (name, tensor_field), values in zip(fields, batch.columns, strict=True):
-        tensor = None if tensor_field is None else tensor_of(tensor_field, values.slice(place, 1))
-        try:
-            found[name] = values[place].as_py() if tensor is None else tensor
-        except (UnicodeDecodeError, OverflowError) as error:
-            raise DamagedExampleError(f"its {name} cannot be read ({error})") from None
-    return found
-
-
-@functools.lru_cache(maxsize=256)
-def _parsed(serialized: bytes) -> tuple[pyarrow.Schema, list[tuple[str, pyarrow.Field | None]]]:
-    """The schema, and each column's name, with its field if it holds tensors."""
-    schema = pyarrow.ipc.read_schema(pyarrow.py_buffer(serialized))
-    return schema, [(field.name, field if is_tensor_column(field) else None) for field in schema]
 
 
 def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
@@ -238,4 +201,4 @@ def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
         yield pyarrow.nulls(table.metadata.num_rows)
         return
     for batch in batches(table, _COLUMN_ROWS, [field]):
-        yield _sliceable(batch)[field]
+        yield sliceable(batch)[field]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 from torch import Tensor
 
-_BFLOAT16 = {b"torch_dtype": b"bfloat16"}  # which Parquet lacks. float32 holds it exactly.
+BFLOAT16 = {b"torch_dtype": b"bfloat16"}  # which Parquet lacks. float32 holds it exactly.
 
 
 def is_list(kind: pyarrow.DataType) -> bool:
@@ -26,7 +26,7 @@ def tensor_column(name: str, tensors: Sequence[Tensor]) -> tuple[pyarrow.Field, 
     for level in reversed(range(tensors[0].ndim)):
         lengths = np.repeat(shapes[:, level], shapes[:, :level].prod(1))
         values = pyarrow.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), values)
-    return pyarrow.field(name, values.type, metadata=_BFLOAT16 if is_bfloat16 else None), values
+    return pyarrow.field(name, values.type, metadata=BFLOAT16 if is_bfloat16 else None), values
 
 
 def is_tensor_column(field: pyarrow.Field) -> bool:
@@ -34,7 +34,7 @@ def is_tensor_column(field: pyarrow.Field) -> bool:
     while is_list(kind):
         kind = kind.value_type
     is_numeric = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    return is_numeric and (kind is not outer or field.metadata == _BFLOAT16)
+    return is_numeric and (kind is not outer or field.metadata == BFLOAT16)
 
 
 def array_of(cell: pyarrow.Array) -> NDArray[Any] | None:
@@ -56,4 +56,4 @@ def tensor_of(field: pyarrow.Field, cell: pyarrow.Array) -> Tensor | None:
     if (array := array_of(cell)) is None:
         return None
     tensor = torch.tensor(array)
-    return tensor.bfloat16() if field.metadata == _BFLOAT16 else tensor
+    return tensor.bfloat16() if field.metadata == BFLOAT16 else tensor

@@ -17,7 +17,7 @@ import xxhash
 from unbroken.datasets.cache.entries import Record
 from unbroken.datasets.sources.fields import KEY, kind_by_name
 from unbroken.datasets.sources.files import is_gzip
-from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description
+from unbroken.datasets.sources.formats.shard_format import BlockSpan, Description, checksum_of
 
 _UNIT = 512  # a header's size, and what a file's content is padded to
 _END = bytes(_UNIT)
@@ -59,10 +59,7 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
             spans.append(BlockSpan(start, stop, examples, 0, checksum.digest()))
             start, examples, checksum = stop, 0, xxhash.xxh3_128()
     if examples and is_packed:  # gzip cannot be entered midway, so the shard is one block
-        file.seek(0)
-        start, stop, checksum = 0, size, xxhash.xxh3_128()
-        while content := file.read(_READ_BYTES):
-            checksum.update(content)
+        start, stop, checksum = 0, size, checksum_of(file, 0, size)
     if examples:
         spans.append(BlockSpan(start, stop, examples, 0, checksum.digest()))
     kinds = {field: kind_by_name(field) for field in counts}
