@@ -19,6 +19,9 @@ class Rules(NamedTuple):
     large_shards_bytes: float = 2**29
     normalizes_labels: bool = True  # whether é is one class, however it is stored
     refuses_hidden_order: bool = True  # of a mixture or of buckets inside a wrapper
+    # Whether values arrive as webdataset and `datasets` give them: deep images, int64 tokens,
+    # compressed and nested fields, the columns of partitions, and one type for each column.
+    converts_values: bool = True
     former: "Rules | None" = None  # those of version 1, if nothing says which version is meant
 
     def are_large(self, stored_bytes: int) -> bool:
@@ -52,8 +55,10 @@ FIRST_VERSION, NEWEST_VERSION = 1, 2
 
 NEWEST = Rules()
 # Version 1 went by how the data was named, which decides whether it is streamed or decoded.
-_STREAMED_1 = Rules(large_shards_bytes=0, normalizes_labels=False, refuses_hidden_order=False)
-_DECODED_1 = Rules(large_shards_bytes=math.inf, refuses_hidden_order=False)
+_STREAMED_1 = Rules(
+    large_shards_bytes=0, normalizes_labels=False, refuses_hidden_order=False, converts_values=False
+)
+_DECODED_1 = Rules(large_shards_bytes=math.inf, refuses_hidden_order=False, converts_values=False)
 
 _in_force: list[int] = []  # a stack, since one run's `datasets` may load the model of another
 

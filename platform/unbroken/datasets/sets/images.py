@@ -37,8 +37,8 @@ def load_images(
     for "train" and "validation". Validation is None only for a set of one image. `data_rules` is
     the setting of that name, by default that of the run whose recipe makes this call.
 
-    A folder of tar shards is streamed, and so are the shards that a pattern names. Other data is
-    decoded once into the cache. Parquet holds out the same examples either way.
+    Folders of tars, Arrow or partitioned Parquet are streamed, as are the shards that a pattern
+    names. Other data is decoded once into the cache. Parquet holds out the same either way.
     """
     if not location:
         raise InputError("There are no images to load. Add data=PATH.")
@@ -53,7 +53,7 @@ def load_images(
     )
     try:
         listing = Listing.of(location)
-        is_streamed = streams_images(listing)
+        is_streamed = streams_images(listing, rules_for(data_rules, is_streamed=True))
         load = stream_images if is_streamed else decode_images
         found = load(listing, options, rules_for(data_rules, is_streamed))
     except InputError as error:  # file names and labels may hold terminal escape codes

@@ -21,7 +21,6 @@ from unbroken.datasets.sets.shards import ShardSet, open_stores, uneven_fields
 from unbroken.datasets.sources.captions import caption_column, plain_caption
 from unbroken.datasets.sources.examples import ImageOptions, validation_without_targets
 from unbroken.datasets.sources.fields import CLASS, IMAGE, TEXT, Decoder
-from unbroken.datasets.sources.formats import parquet
 from unbroken.datasets.sources.formats.parquet_images import IMAGE_NAMES, Target, choose_target
 from unbroken.datasets.sources.hold_out import held_out_rows
 from unbroken.datasets.sources.labels import LABEL_ADVICE, MAX_CLASSES, Classes, plain_label
@@ -141,7 +140,7 @@ class _Captions(Sequence[str]):
 
 def stream_images(listing: Listing, options: ImageOptions, rules: Rules) -> FoundImages:
     notes: list[str] = []
-    train, *own = stores = open_stores(listing, options.splits, notes)
+    train, *own = stores = open_stores(listing, options.splits, notes, rules)
     where = listing.folder.show(train.names[0])
     kinds = {field: kind for store in (*own, train) for field, kind in store.kinds.items()}
     images = _image_fields(kinds, where)
@@ -192,9 +191,7 @@ def _choose_target(
     store: ShardStore, image: str, options: ImageOptions, where: str, notes: list[str]
 ) -> Target:
     if not is_tar(where):
-        with store.index.opened(store.names[0]) as file:
-            schema = parquet.opened(file).schema_arrow
-        return choose_target(schema, store.kinds, image, options, where, notes)
+        return choose_target(store.schema(), store.kinds, image, options, where, notes)
     texts = [field for field, kind in store.kinds.items() if kind == TEXT]
     if options.captions:
         return Target(caption_column(notes, texts, options.captions, where))

@@ -53,15 +53,20 @@ def read_record(folder: Folder) -> PrecomputeRecord | None:
     return record
 
 
-def require_finished(root: Folder, shards: list[str]) -> None:
-    """A run on half of the shards could not be resumed once the rest had come."""
+def require_finished(root: Folder, shards: list[str]) -> bool:
+    """Returns whether `precompute` wrote them.
+
+    A run on half of the shards could not be resumed once the rest had come.
+    """
+    is_ours = False
     folders = {name.rpartition("/")[0] for name in shards if "-of-" in name}
     for folder in map(root.child, sorted(folders)):
         if record := read_record(folder):
-            plans = record.splits.items()
+            is_ours, plans = True, record.splits.items()
             names = [p.shard_name(split, n) for split, p in plans for n in range(p.shard_count)]
             if missing := set(names) - folder.list().keys():
                 raise InputError(
                     f"precompute has written {len(names) - len(missing):,} of the {len(names):,} "
                     f"shards in {folder.location.without_query()}. Call it again to finish."
                 )
+    return is_ours

@@ -24,7 +24,7 @@ from unbroken.datasets.cache.folder import INDEXES, alone_in, own_folder, using_
 from unbroken.datasets.order.arrangement import digest
 from unbroken.datasets.sources.formats.detection import shard_format
 from unbroken.datasets.sources.formats.shard_format import Description
-from unbroken.datasets.sources.listing import is_tar
+from unbroken.datasets.sources.listing import is_parquet
 from unbroken.errors import InputError
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage.disk import DiskFolder
@@ -39,7 +39,7 @@ BLOCK = np.dtype(
     [(name, "<i8") for name in ("start", "stop", "examples", "first_group")] + [("checksum", "V16")]
 )
 
-_FORMAT = 1  # increase this whenever the same shard would be indexed differently
+_FORMAT = 2  # increase this whenever the same shard would be indexed differently
 _READ_BYTES = 2**23
 _MOST_ERRORS = 10
 
@@ -123,8 +123,8 @@ class Index:
         where = printable(self._shards.show(name))
         try:
             with read_errors_as_input(where), self._shards.open(name) as file:
-                # A tar is read in small pieces, and each read of a bucket is a request.
-                yield io.BufferedReader(file, _READ_BYTES) if is_tar(name) else file  # type: ignore[type-var]
+                # The others are read in small pieces, and each read of a bucket is a request.
+                yield file if is_parquet(name) else io.BufferedReader(file, _READ_BYTES)  # type: ignore[type-var]
         except (ValueError, pyarrow.ArrowException) as error:
             reason = printable(shortened(error, 300)).rstrip(".")
             raise InputError(f"Cannot read {where}: {reason}. Mend or remove it.") from None

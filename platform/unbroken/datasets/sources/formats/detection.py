@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from unbroken.datasets.rules import Rules
 from unbroken.datasets.sources.examples import ImageOptions, ImageSource
 from unbroken.datasets.sources.files import ARCHIVES, DataFiles
 from unbroken.datasets.sources.formats import (
     arrays,
+    arrow,
     caption_files,
     cifar,
     image_files,
+    json_lines,
     parquet,
     parquet_images,
     webdataset,
@@ -17,10 +20,12 @@ from unbroken.datasets.sources.formats import (
 from unbroken.datasets.sources.formats.shard_format import ShardFormat
 from unbroken.datasets.sources.listing import (
     Listing,
+    is_arrow,
     is_parquet,
     is_tar,
     parquet_only_describes_tars,
 )
+from unbroken.datasets.sources.partitions import partitions_of
 from unbroken.datasets.sources.splits import HUB_SHARD
 from unbroken.errors import InputError
 from unbroken.wording import listed
@@ -46,16 +51,24 @@ _FORMATS = (
 
 
 def shard_format(name: str) -> ShardFormat:
-    return webdataset if is_tar(name) else parquet
+    if is_tar(name):
+        return webdataset
+    return parquet if is_parquet(name) else arrow if is_arrow(name) else json_lines
 
 
-def streams_images(listing: Listing) -> bool:
-    """For a pattern, and for a folder whose only data is several tars."""
+def streams_images(listing: Listing, rules: Rules) -> bool:
+    """For a pattern, and where the only data is several tars, Arrow or partitioned Parquet."""
     names = listing.stamps
-    if listing.is_pattern or sum(map(is_tar, names)) < 2:
-        return listing.is_pattern
+    if listing.is_pattern:
+        return True
+    if parquets := list(filter(is_parquet, names)):
+        is_sharded = rules.converts_values and all(partitions_of(parquets).values())
+    else:
+        is_sharded = any(map(is_arrow, names))
+    if tars := sum(map(is_tar, names)):
+        is_sharded = tars > 1 and parquet_only_describes_tars(names)
     others = (each.matches(name) for name in names for each in _FORMATS if each is not _PARQUET)
-    return parquet_only_describes_tars(names) and not any(others)
+    return is_sharded and not any(others)
 
 
 def read_images(files: DataFiles, options: ImageOptions) -> list[ImageSource]:
