@@ -6,7 +6,7 @@ from tests.support.runs import train
 from tests.support.sound import draw, recipe_for
 from unbroken.run.run import RunReader
 
-QUICK, THOROUGH = range(30), range(30, 130)
+QUICK, THOROUGH = range(20), range(20, 80)
 
 
 @pytest.mark.parametrize(

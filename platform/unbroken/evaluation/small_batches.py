@@ -34,7 +34,7 @@ _AVERAGED_ROUNDING = 1 / 4  # what is left of the activations' rounding in a mea
 
 class Mean(NamedTuple):
     value: float  # NaN if the recipe cannot compute it
-    count: float  # of targets
+    targets: float
     rounding: float  # how far off `value` may be
 
 

@@ -91,7 +91,7 @@ class Swaps:
     def _usable(self) -> list[int]:
         """A half without a target has no mean."""
         means = [self._mean((number, number), 0, False) for number in range(self._count)]
-        return [n for n, mean in enumerate(means) if mean.count and math.isfinite(mean.value)]
+        return [n for n, mean in enumerate(means) if mean.targets and math.isfinite(mean.value)]
 
     @property
     def _pairs(self) -> list[tuple[int, int]]:
@@ -108,9 +108,9 @@ class Swaps:
         """Of the difference that swapping makes. 0 within rounding, and for a loss that is NaN."""
         a, b = pair
         means = [self._mean(numbers, seed, exact) for numbers in ((a, a), (b, b), (a, b), (b, a))]
-        sums = [mean.count * mean.value for mean in means]
+        sums = [mean.targets * mean.value for mean in means]
         difference = sums[0] + sums[1] - sums[2] - sums[3]
-        rounding = sum(mean.count * mean.rounding for mean in means)
+        rounding = sum(mean.targets * mean.rounding for mean in means)
         return (difference > rounding) - (difference < -rounding)
 
     def _keeps_sign(self, sign: Callable[[int], int]) -> bool:
