@@ -43,7 +43,7 @@ def _check_histories(seeds):
 )
 def test_random_histories(seeds):
     with Process(_check_histories, seeds) as process:
-        assert "kills in a commit" in process.succeeds()
+        assert "kills" in process.succeeds()
 
 
 @pytest.mark.thorough

@@ -133,9 +133,9 @@ def _decode(journal: bytes, folder: Folder) -> Revision:
             f"{folder.show(JOURNAL)} is damaged. Delete it, and repeat the run's last command."
         ) from None
     del content["format_version"]
-    files = {name: text.encode(_AS_TEXT) for name, text in content["files"].items()}
-    roll_back = content["roll_back"] and RollBack(**content["roll_back"])
-    return Revision(**content | {"files": files, "roll_back": roll_back})
+    content["files"] = {name: text.encode(_AS_TEXT) for name, text in content["files"].items()}
+    content["roll_back"] = content["roll_back"] and RollBack(**content["roll_back"])
+    return Revision(**content)
 
 
 def _last_attempt(folder: Folder) -> int:
