@@ -81,7 +81,8 @@ class Opening:
         """Restore the state. After --init-from, a new run makes its first checkpoint for that."""
         job, state, group = self.job, self.state, self.group
         checkpoint = self._choose()
-        if not checkpoint and self._earlier and self._writes:
+        goes_back = job.revision and job.revision.roll_back
+        if not checkpoint and self._earlier and not (goes_back or job.is_dry):
             self._require_none_lost()
         if not checkpoint and job.lineage and self._writes:
             self._commit_first(job.lineage)
