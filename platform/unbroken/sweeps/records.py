@@ -132,11 +132,11 @@ def _ledger_numbers(folder: Folder) -> list[int]:
 
 
 def read_trials(folder: Folder, report: EventSink) -> dict[int, Trial]:
-    trials = {}
-    for number in _ledger_numbers(folder):
-        path = ledger_path(number)
+    trials, numbers = {}, _ledger_numbers(folder)
+    paths = list(map(ledger_path, numbers))
+    for number, path, data in zip(numbers, paths, folder.each(folder.read, paths), strict=True):
         with contextlib.suppress(ValueError):  # pydantic's errors too
-            content = unseal(folder.read(path), folder.show(path))
+            content = unseal(data, folder.show(path))
             if has_every_trial_key(content) and content["number"] == number:
                 trials[number] = Trial.model_validate(content)
         if number not in trials:
