@@ -31,7 +31,7 @@ _SIGNS_OF_SHARING = (
 )
 _SET_BY_THE_PLATFORM = {*Recipe.__annotations__} - {"num_classes"}
 _SAVED_BY_A_LAYER = {"training", torch_private.PARAMETERS, torch_private.BUFFERS}
-CONTAINERS = (dict, list, set, collections.deque)
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 
 
 class Namespace(NamedTuple):
@@ -87,7 +87,7 @@ class Attributes:
     def digests(self) -> dict[str, str]:
         """Equal values give equal digests, as far as they are looked at."""
         return {
-            name: str(len(value)) if isinstance(value, CONTAINERS) else digest(sample_of(value))
+            name: str(len(value)) if isinstance(value, _CONTAINERS) else digest(sample_of(value))
             for name, value in self.values.items()
         }
 
@@ -162,4 +162,16 @@ def sample_of(value: Any) -> Any:
 
 
 def is_copied(container: Any) -> bool:
-    return isinstance(container, CONTAINERS) and len(container) <= _MOST_COPIED
+    return isinstance(container, _CONTAINERS) and len(container) <= _MOST_COPIED
+
+
+def plain_type(container: Any) -> Any:
+    """A subclass's own methods may refuse a change, or load its values."""
+    return next(each for each in _CONTAINERS if isinstance(container, each))
+
+
+def contents_of(container: Any) -> dict[Any, Any] | list[Any]:
+    plain = plain_type(container)
+    if isinstance(container, dict):
+        return dict(plain.items(container))
+    return list(plain.__iter__(container))

@@ -15,7 +15,14 @@ from unbroken.checkpointing.staging import Staging
 from unbroken.determinism.digests import element_bytes, is_plain, joint_digest, tensors_in
 from unbroken.determinism.randomness import GENERATORS, generators_preserved, state_keeper
 from unbroken.parallel.buffers import persistent_buffers
-from unbroken.training.attributes import Attributes, Namespace, is_copied, sample_of
+from unbroken.training.attributes import (
+    Attributes,
+    Namespace,
+    contents_of,
+    is_copied,
+    plain_type,
+    sample_of,
+)
 from unbroken.training.state import State
 
 _SMALL_MODEL_BYTES = 2**28
@@ -81,8 +88,7 @@ def _keeper(value: Any) -> Callable[[], None] | None:
     if isinstance(value, GENERATORS):
         return state_keeper(value)
     if is_copied(value):
-        items = dict(dict.items(value)) if isinstance(value, dict) else list(value)
-        return functools.partial(_refill_if_changed, value, items)
+        return functools.partial(_refill_if_changed, value, contents_of(value))
     if isinstance(value, Tensor | np.ndarray) and (sample := sample_of(value)) is not None:
         if isinstance(sample, Tensor):
             return _tensor_keeper(sample)
@@ -103,7 +109,7 @@ def _tensor_keeper(tensor: Tensor) -> Callable[[], None]:
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    if isinstance(first, dict) and not _are_same(dict.values(first), second.values()):
+    if isinstance(first, dict) and not _are_same(first.values(), second.values()):
         return False
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
@@ -114,11 +120,12 @@ def _write_if_changed(namespace: Namespace, entries: dict[str, Any]) -> None:
 
 
 def _refill_if_changed(container: Any, items: Any) -> None:
-    if _are_same(container, items):
+    if _are_same(contents_of(container), items):
         return
-    container.clear()
-    if isinstance(container, dict):
+    plain = plain_type(container)
+    plain.clear(container)
+    if isinstance(items, dict):
         for key, value in items.items():
-            container[key] = value
+            plain.__setitem__(container, key, value)
     else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+        (plain.update if plain is set else plain.extend)(container, items)

@@ -133,7 +133,7 @@ class Opening:
             )
         size = "beyond" if found.is_beyond_rounding else "within"
         self._findings.append(f"the witness differs {size} rounding ({found.what})")
-        self.state.witness = None  # so that this step gets a new one if it is saved again
+        self.state.witness = None  # which later checkpoints must not inherit
 
     def write(self) -> tuple[Saver, Audits]:
         """Returns this worker's saver, and the audits' verdicts so far."""

@@ -240,7 +240,7 @@ class Auditor:
         self._update(**dict(self.audits.not_exact(finding)))
         raise NotExactError(
             f"The run cannot be exact: {printable(finding)}.\nLikely cause: {printable(cause)}\n"
-            "To train all the same, add --inexact."
+            "To train all the same, add --inexact, or set deterministic=false in a new run."
         )
 
     def _give_up(self, tensor: str, finding: str, cause: str) -> None:

@@ -51,7 +51,7 @@ class Witnesses:
     ) -> None:
         self._state, self._group, self._trial, self._store = state, group, trial, store
         self._started, self._spent, self._longest_before_step = time.monotonic(), 0.0, 0.0
-        self._saved_step = -1
+        self._first_step = self._saved_step = state.step
 
     def note_save(self) -> None:
         self._saved_step = self._state.step
@@ -64,7 +64,7 @@ class Witnesses:
             self._longest_before_step = max(self._longest_before_step, time.monotonic() - started)
             # A resume could not compute it alike in a step that changes how the run trains.
             if course and course == self._course() and self._can_afford(self._pass_seconds):
-                self._take(with_before_step=False)
+                self._take_between_steps()
 
         return take
 
@@ -78,22 +78,21 @@ class Witnesses:
         """Call it once the run is closed. No step follows, so nothing here may fail the run."""
         if not self._is_due:
             return
-        seconds = self._longest_before_step + is_hurried * self._pass_seconds
-        if is_hurried and self._trial.has_before_step:
-            size = sum(w.numel() * w.itemsize for w in self._state.model.parameters())
-            seconds += size / _COPIED_BYTES_A_SECOND
-        self._spent = 0.0
+        state, seconds = self._state, self._longest_before_step
+        self._spent = 0.0  # most resumes begin here
         if is_hurried:
+            size = sum(weight.numel() * weight.itemsize for weight in state.model.parameters())
+            seconds += self._pass_seconds + size / _COPIED_BYTES_A_SECOND
             self._started = time.monotonic()
         with contextlib.suppress(Exception):  # the recipe need not be ready for another step
-            if self._can_afford(seconds):
-                self._take(with_before_step=True)
+            # An evaluation that was cut short may have changed the recipe since.
+            saved, now = state["recipe"].state_dict(), state.setup.recipe.state_dict()
+            if self._can_afford(seconds if joint_digest(saved) == joint_digest(now) else math.inf):
+                self._keep(_observe(state, self._trial, with_before_step=True))
 
     @property
     def _is_due(self) -> bool:
-        step, witness = self._state.step, self._state.witness
-        has_one = witness is not None and witness.step == step and bool(witness.results)
-        return self._saved_step == step > 0 and not has_one
+        return self._first_step < self._saved_step == self._state.step
 
     @property
     def _pass_seconds(self) -> float:
@@ -108,10 +107,16 @@ class Witnesses:
         allowed = _FREE_SECONDS + _SHARE * (time.monotonic() - self._started)
         return self._group.from_rank_0(self._spent + seconds <= allowed)
 
-    def _take(self, with_before_step: bool) -> None:
+    def _take_between_steps(self) -> None:
         started = time.monotonic()
-        witness = _observe(self._state, self._trial, with_before_step)
+        witness = _observe(self._state, self._trial, with_before_step=False)
+        # One that a machine's fault has spoilt would refuse a sound resume.
+        everyone = self._group.gather(witness and witness.results)
+        if all(results == everyone[0] for results in everyone):
+            self._keep(witness)
         self._spent += time.monotonic() - started
+
+    def _keep(self, witness: Witness | None) -> None:
         if witness:
             self._state.witness = witness
             self._store(witness)
