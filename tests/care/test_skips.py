@@ -42,8 +42,8 @@ def test_the_examples_are_named_although_their_values_are_finite(settings):
 
 
 def test_a_fault_that_begins_late_is_not_hidden_by_the_good_steps_before():
-    settings = {"start": 100, "val_every_updates": 50, "diverge_after_skips": 8, "max_steps": 999}
-    with pytest.raises(unbroken.DivergedError, match=r"8 of the last \d+ losses"):
+    settings = {"start": 300, "val_every_updates": 300, "max_steps": 999}
+    with pytest.raises(unbroken.DivergedError, match=r"25 of the last \d+ losses"):
         train("run", Spoilt, rows=[5, 41], **settings)
 
 

@@ -27,7 +27,8 @@ class Sharing(Awkward):
 
 def test_each_task_runs_once_and_the_bits_are_those_of_one_worker():
     train_on_gloo(3, "broken", Sharing, stop_at=1, max_steps=4)
-    assert sorted(path.read_text() for path in Path().glob("tasks-*")) == ["010", "231", "4"]
+    done = sorted(path.read_text() for path in Path().glob("tasks-*"))
+    assert done == [2 * "010", 2 * "231", 2 * "4"]  # in the step, and for the witness after it
     train("broken", Sharing, max_steps=4)
     train("whole", Sharing, max_steps=4)
     assert bits("broken") == bits("whole")

@@ -1,7 +1,6 @@
 """The Python values that a recipe and its model hold, outside the model's state dict."""
 
 import collections
-import contextlib
 import io
 import logging
 import threading
@@ -52,16 +51,35 @@ class Namespace(NamedTuple):
             self.owner.update({key: value}) if is_dict else setattr(self.owner, key, value)
 
 
+class Variable(NamedTuple):
+    """A closure's, as a namespace with one entry."""
+
+    name: str
+    cell: types.CellType
+
+    def read(self) -> dict[str, Any]:
+        try:
+            return {self.name: self.cell.cell_contents}
+        except ValueError:  # it has no value yet
+            return {}
+
+    def write(self, entries: dict[str, Any]) -> None:
+        if entries:
+            self.cell.cell_contents = entries[self.name]
+
+
 class Attributes:
     """All that can be reached from the recipe and the model, by name, as it is now.
 
-    `with_globals` adds the recipe's classes, and the variables that their methods name.
+    `with_globals` adds the recipe's classes, and the variables that its functions name.
     """
 
     def __init__(self, state: State, with_globals: bool = True) -> None:
         self.values: dict[str, Any] = {}
-        self.places: dict[str, tuple[Namespace, str]] = {}  # of those that are attributes
-        self._namespaces: list[Namespace] = []
+        self.places: dict[
+            str, tuple[Namespace | Variable, str]
+        ] = {}  # of those that are attributes
+        self._namespaces: list[Namespace | Variable] = []
         self.optimizers: list[Any] = []  # the run's own that the recipe holds, and their schedulers
         recipe, self._runs_optimizers = state.setup.recipe, [*map(id, state.optimizers.values())]
         self._layers = dict(state.model.named_modules(prefix="model"))
@@ -72,14 +90,20 @@ class Attributes:
             saved += [b for name, b in layer.named_buffers(recurse=False) if name not in unsaved]
         self._saved_memory = {each.untyped_storage().data_ptr() for each in saved if is_plain(each)}
 
+        classes = [each for each in type(recipe).__mro__ if each not in Recipe.__mro__]
+        classes = classes if with_globals else []
+        methods = (method for each in classes for method in vars(each).values())
+        self._globals = {id(m.__globals__) for m in methods if isinstance(m, types.FunctionType)}
+
         self._enter("self", Namespace(vars(recipe), lambda key: key not in _SET_BY_THE_PLATFORM))
         for path, layer in self._layers.items():
             unsaved = torch_private.non_persistent_buffers(layer)
             self._enter(path, Namespace(vars(layer), lambda key: key not in _SAVED_BY_A_LAYER))
             self._enter(path, Namespace(vars(layer)[torch_private.BUFFERS], unsaved.__contains__))
-        for owner in type(recipe).__mro__ if with_globals else ():
-            if owner not in Recipe.__mro__:
-                self._enter_class(owner)
+        for owner in classes:
+            self._enter(owner.__name__, Namespace(owner, _is_own_name))
+        for name, phase in state.setup.phases.items() if with_globals else ():
+            self._enter(name, phase.loss)
 
     def everything(self) -> list[Any]:
         return [*self._namespaces, *self.values.values()]
@@ -94,20 +118,16 @@ class Attributes:
     def generators(self) -> list[str]:
         return [name for name, value in self.values.items() if isinstance(value, GENERATORS)]
 
-    def _enter_class(self, owner: type) -> None:
-        self._enter(
-            owner.__name__, Namespace(owner, lambda key: not key.startswith(("__", "_abc")))
-        )
-        for method in vars(owner).values():
-            if isinstance(method, types.FunctionType):
-                code = method.__code__
-                self._enter("", Namespace(method.__globals__, code.co_names.__contains__))
-                for name, cell in zip(code.co_freevars, method.__closure__ or (), strict=True):
-                    with contextlib.suppress(ValueError):  # a variable that has no value yet
-                        self._enter(name, cell.cell_contents)
+    def _enter_function(self, function: types.FunctionType) -> None:
+        """One from the recipe's own files. A library's variables are none of its state."""
+        if id(function.__globals__) in self._globals:
+            code = function.__code__
+            self._enter("", Namespace(function.__globals__, code.co_names.__contains__))
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                self._enter(function.__name__, Variable(name, cell))
 
     def _enter(self, name: str, value: Any, depth: int = 0) -> None:
-        if isinstance(value, Namespace):
+        if isinstance(value, Namespace | Variable):
             self._namespaces.append(value)
             for key, item in value.read().items():
                 self.places[path := f"{name}.{key}".lstrip(".")] = value, key
@@ -117,6 +137,8 @@ class Attributes:
         elif id(value) not in self._seen and not self._is_saved(value):
             self._seen.add(id(value))
             self.values[name] = value
+            if isinstance(value, types.FunctionType):
+                self._enter_function(value)
             depth_of_members = 0 if isinstance(value, nn.Module) else depth + 1
             for suffix, item in _members(value) if depth < _MOST_DEPTH else ():
                 self._enter(name + suffix, item, depth_of_members)
@@ -132,6 +154,10 @@ class Attributes:
             self.optimizers.append(value)
             return True
         return False
+
+
+def _is_own_name(key: str) -> bool:
+    return not key.startswith(("__", "_abc"))
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:

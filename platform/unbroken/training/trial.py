@@ -74,6 +74,8 @@ class Trial:
         if (step := self.latest_step(self._state.step)) < 0:
             return None, {}
         batch = self.fetch(self.request(step))
+        if self._state.step in self._stepper.feed.steps_to_skip:  # where the loss may well fail
+            return batch, {}
         return batch, self.measure(batch, self._state.setup.data.order.is_ragged(step))
 
 

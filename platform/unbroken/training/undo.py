@@ -18,6 +18,7 @@ from unbroken.parallel.buffers import persistent_buffers
 from unbroken.training.attributes import (
     Attributes,
     Namespace,
+    Variable,
     contents_of,
     is_copied,
     plain_type,
@@ -83,7 +84,7 @@ def copy_of_recipe_state(state: State) -> dict[str, Any]:
 
 def _keeper(value: Any) -> Callable[[], None] | None:
     """A function that gives the value the contents that it has now."""
-    if isinstance(value, Namespace):
+    if isinstance(value, Namespace | Variable):
         return functools.partial(_write_if_changed, value, value.read())
     if isinstance(value, GENERATORS):
         return state_keeper(value)
@@ -114,7 +115,7 @@ def _are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _write_if_changed(namespace: Namespace, entries: dict[str, Any]) -> None:
+def _write_if_changed(namespace: Namespace | Variable, entries: dict[str, Any]) -> None:
     if not _are_same(namespace.read(), entries):
         namespace.write(entries)
 

@@ -118,6 +118,8 @@ class Loop:
         self.skips.after_step()
         self.cut_check.after_step()
         votes = self.ballot.count()
+        if not votes.stop:
+            self.witnesses.after_step()
         self.metrics = {}
         if self.meter.after_step():
             self._note_timing()
@@ -125,8 +127,6 @@ class Loop:
         if damaged := self.stepper.feed.damaged:
             self._name_damaged(damaged)
         self.auditor.after_step()
-        if not votes.stop:
-            self.witnesses.after_step()
         self.saver.check()
         return votes
 

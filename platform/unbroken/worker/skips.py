@@ -15,7 +15,8 @@ from unbroken.training.undo import undone
 from unbroken.wording import counted, listed
 
 _LARGE_SHARE = 0.1
-_FEW_AT_THE_END = 5  # so that a very short run may skip some
+_FEW, _FEW_AT_THE_END = 25, 5  # so that a run's first steps, or a very short run, may skip some
+_LASTING_RISE = 25  # spikes, after which the median has followed the norms
 # fp16 halves its scale until the gradients fit, and tries to double it after so many good updates.
 _SCALE_SEARCH, _GROWTH_INTERVAL = 24, 2000
 _SEARCHED_STEPS, _MOST_PASSES = 8, 200
@@ -35,12 +36,14 @@ class Skips:
             self._failed.append(self._state.step)
 
     def excess(self, limit: int) -> tuple[str, int] | None:
-        """The reason and a bad step, if too many were skipped. Fewer than `limit` never are."""
+        """The reason and a bad step, if too many were skipped. `limit` is diverge_after_skips."""
         state, progress = self._state, self._state.progress
         settings = state.setup.config.settings
         if progress.step == settings.max_steps:
-            limit = min(limit, _FEW_AT_THE_END)
-        elif not (progress.last and progress.last.skipped):
+            limit = limit if limit > _FEW else _FEW_AT_THE_END
+        elif progress.last and progress.last.skipped:
+            limit = max(limit, _FEW)
+        else:
             return None
         listed_steps = sum(step <= progress.step for step in set(settings.skip_steps or ()))
         failed, spikes = progress.skipped, max(progress.left_out - listed_steps, 0)
@@ -59,7 +62,7 @@ class Skips:
             return f"{failed} of {due} updates were skipped, as they were not finite", step
         if is_large(lately_failed, lately):
             return f"{lately_failed} of the last {lately} losses were not finite", step
-        if is_large(spikes, due):
+        if is_large(spikes - _LASTING_RISE, due):
             advice = "Raise skip_spike_ratio, or clip them with max_grad_norm"
             return f"{spikes} of {due} updates were skipped as spikes. {advice}", progress.step
         return None

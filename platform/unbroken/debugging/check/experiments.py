@@ -130,7 +130,8 @@ def diagnose(
         evidence.append(f"Not the same in the two runs by then: {listed(suspects)}")
     if experiment.workers > 1:  # ModelCheck's warning, if it gave one
         evidence += [text for text in a.warnings if "worker count" in text]
-    evidence += [text for text in b.warnings if text not in a.warnings]  # such as about mixed GPUs
+    # Such as about mixed GPUs. A witness has only seen less of what is described above.
+    evidence += [t for t in b.warnings if t not in a.warnings and "the witness" not in t]
     cause = _PRIVATE_GENERATOR if a.generators.intersection(suspects) else experiment.cause
     when = f"from step {step}" if step else "before step 1"
     return Diagnosis(f"{experiment.name}: differs {when}", evidence, cause)

@@ -20,6 +20,8 @@ from unbroken.training.state import State
 from unbroken.training.trial import Trial
 from unbroken.training.undo import Snapshot, copy_of_recipe_state, undone
 
+_EARLY_AGE, _GROWTH = 3, 8  # in steps of this launch
+
 
 class UnsavedState:
     """Make it before the launch's first step. All workers call it alike."""
@@ -31,6 +33,8 @@ class UnsavedState:
         self._first_digests = attributes.digests()
         self._at_start = Snapshot(attributes.everything())
         self._rebuilt: set[str] = set()  # what a step has been seen to make anew
+        self._harmless: set[str] = set()  # so far, so they are tried again, ever more seldom
+        self._tried_at = 0
 
     def find(self) -> list[str]:
         """The attributes that a resume would lose, if the coming step's results depend on them."""
@@ -39,8 +43,11 @@ class UnsavedState:
             return []
         with undone(state, is_thorough=False), self._as_resumed():
             lost = self._differing(live, Attributes(state).digests())
-        if lost <= self._rebuilt:
+        age = state.step - self._first_step
+        is_due_again = age <= _EARLY_AGE or age >= _GROWTH * self._tried_at
+        if lost <= self._rebuilt | (set() if is_due_again else self._harmless):
             return []
+        self._harmless, self._tried_at = self._harmless | lost, age
 
         expected, attributes = self._try()
         found, resumed_attributes = self._try(self._as_resumed(), may_fail=True)

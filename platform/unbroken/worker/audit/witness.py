@@ -27,7 +27,7 @@ from unbroken.training.trial import Results, Trial
 from unbroken.training.undo import undone
 
 # The witnesses of a launch may take these seconds, and this share of its time.
-_FREE_SECONDS, _SHARE = 1.0, 0.002
+_FREE_SECONDS, _SHARE = 1.0, 0.0015
 _COPIED_BYTES_A_SECOND = 1e9
 # How far one product may be off. fp32 gets more than its last bit, for long sums and other kernels.
 _FP32_ERROR, _TF32_ERROR = 2.0**-18, 2.0**-10
