@@ -148,6 +148,7 @@ def sweep(
     recipe: str | Path | type[Recipe] | None = None,
     run_dir: LocationLike | None = None,
     new_code: bool = False,
+    inexact: bool = False,
     workers: int | None = None,
     concurrency: int | None = None,
     stop_after: str | float | timedelta | None = None,
@@ -179,5 +180,5 @@ def sweep(
     }
     read, folder = read_space(space, flags), None if run_dir is None else open_folder(run_dir)
     found = recipe_to_sweep(folder, read, settings, new_code, Display())
-    plan = plan_sweep(read, settings or {}, found)
+    plan = dataclasses.replace(plan_sweep(read, settings or {}, found), inexact=inexact)
     return list_trials(plan, folder) if dry_run else run_sweep(plan, folder, address)

@@ -125,6 +125,7 @@ def sweep(
     ] = None,
     run_dir: options.RunDir = None,
     new_code: options.NewCode = False,
+    inexact: options.Inexact = False,
     workers: Annotated[int | None, option("N", "Workers per trial.", min=1)] = None,
     concurrency: Annotated[
         int | None, option("N", "The most trials to run at once.", min=1)

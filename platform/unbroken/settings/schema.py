@@ -127,7 +127,7 @@ class Settings(Options):
         None, "Clip the gradients' joint L2 norm to this."
     )
     diverge_after_skips: Free[Count | None] = _setting(
-        25, "End the run as diverged after this many non-finite steps in a row."
+        25, "End the run after this many non-finite steps in a row, or in over a tenth of it."
     )
 
     changes: dict[NonNegativeInt, dict[str, Any]] | None = _setting(

@@ -105,9 +105,11 @@ def run_trials(
 def _trial_options(plan: SweepPlan, resources: Resources) -> LaunchOptions:
     space = plan.space
     if space.workers == 1:
-        return LaunchOptions(local=True, hardware=Hardware(gpus=resources.get("GPU", 0)))
+        hardware = Hardware(gpus=resources.get("GPU", 0))
+        return LaunchOptions(local=True, hardware=hardware, inexact=plan.inexact)
     hardware = Hardware(resources.get("GPU", 0), resources["CPU"], space.accelerator_type)
-    return LaunchOptions(WorkerRange(space.workers, space.workers), hardware=hardware)
+    workers = WorkerRange(space.workers, space.workers)
+    return LaunchOptions(workers, hardware=hardware, inexact=plan.inexact)
 
 
 def _tune_environment(at_once: int) -> dict[str, str]:

@@ -43,6 +43,7 @@ class SweepPlan:
     lineage: Lineage | None = None  # the checkpoint that `init_from` was resolved to
     numbered: dict[int, Values] | None = None  # the trainings, if stored ones have set the numbers
     has_chosen_val_batch_size: bool = False  # since the space has none, and sweeps the batch
+    inexact: bool = False  # trials go on where they cannot be exact
     kept_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def keeping(self, former_defaults: Mapping[str, Any]) -> Self:
