@@ -115,7 +115,7 @@ class ModelLoader:
         with numerics(self.config.settings, device):
             setup = Setup(self.recipe_type, self.config, device, summary)
             if setup.has_read_data:
-                self._check_data(setup, details and details.data_summary, report)
+                self._check_data(setup, details.data_summary if details else None, report)
             load_part(setup.model, weights_part(weights), checkpoint.parts)
             self._mark_unfrozen(setup.model, checkpoint.manifest)
             step, saved = checkpoint.manifest.step, checkpoint.parts["recipe"]

@@ -76,9 +76,7 @@ class Attributes:
 
     def __init__(self, state: State, with_globals: bool = True) -> None:
         self.values: dict[str, Any] = {}
-        self.places: dict[
-            str, tuple[Namespace | Variable, str]
-        ] = {}  # of those that are attributes
+        self.places: dict[str, tuple[Namespace | Variable, str]] = {}  # of the attributes
         self._namespaces: list[Namespace | Variable] = []
         self.optimizers: list[Any] = []  # the run's own that the recipe holds, and their schedulers
         recipe, self._runs_optimizers = state.setup.recipe, [*map(id, state.optimizers.values())]
@@ -176,6 +174,7 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
 
 def sample_of(value: Any) -> Any:
     """Of a large tensor or array, a view of evenly spaced elements. None if there is no view."""
+    flat: Any
     if isinstance(value, Tensor):
         is_flat = is_plain(value) and value.is_contiguous() and not value.is_inference()
         flat = value.data.view(-1) if is_flat else None

@@ -59,7 +59,10 @@ def undone(state: State, is_thorough: bool) -> Iterator[None]:
         if isinstance(held, Optimizer):
             values += [*held.param_groups, held.state, *held.state.values()]
             whole += tensors_in(list(held.state.values()))
-    settable = [*places, *((layer, "training") for layer in state.model.modules())]
+    settable: list[tuple[Any, str]] = [
+        *places,
+        *((layer, "training") for layer in state.model.modules()),
+    ]
     settable += [(weight, "requires_grad") for weight in weights]
     before = [getattr(*place) for place in settable]
     snapshot, recipe_state = Snapshot(values, whole), copy_of_recipe_state(state)

@@ -233,7 +233,7 @@ def _observe_inputs(step: int, state: State, trial: Trial) -> Witness:
 
 def _witness(step: int, batch: Any, results: Results, draws: bool = False) -> Witness:
     inputs = [leaf for _, leaf in leaves(batch) if not _is_path(leaf)]
-    finite = {
+    finite: dict[str, Any] = {
         phase: tuple(value if math.isfinite(value) else None for value in values)
         for phase, values in results.items()
     }
