@@ -79,6 +79,7 @@ def train_with_small_files_only():
 def test_when_writes_keep_failing_the_run_stops_with_its_last_checkpoint(unbroken_bits):
     quiet = {"log_every_updates": None, "sample_every_updates": None}
     train("run", stop_at=2, **quiet)
+    train("run", stop_at=2, checkpoint_every_updates=1, **quiet)
     process = Process(train_with_small_files_only)
     assert process.wait() == 1
     assert "Could not save step 3" in process.output

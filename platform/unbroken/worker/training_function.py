@@ -139,13 +139,17 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             sweep_metric=job.sweep_metric,
             observer=observer,
         )
+        stores = not (job.revision or job.is_dry)
         try:
-            saver.close(outcome := loop.run(last))
+            outcome = loop.run(last)
+            if stores and not loop.was_stopped:
+                loop.witnesses.after_last_save(is_hurried=False)
+            saver.close(outcome)
         except (WorkerLostError, Interrupted) as error:
             cause = "it hung" if isinstance(error, Interrupted) else "a worker was lost"
             stop = None if (stop := worker.should_stop()) == REGROUPING else stop
             loop.rescue.after_loss(cause, stop, has_diverged=bool(loop.divergence()))
             raise
-        if not (job.revision or job.is_dry):
-            loop.witnesses.after_last_save(is_hurried=loop.was_stopped)
+        if stores and loop.was_stopped:  # only now, as the save and the status must not wait
+            loop.witnesses.after_last_save(is_hurried=True)
     return outcome

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 
 from unbroken.determinism.numerics import release_memory
+from unbroken.errors import UnbrokenError
 from unbroken.monitoring.events import Outcome, ignore
 from unbroken.run.revision import finish_revision
 from unbroken.storage import open_folder
@@ -24,6 +25,9 @@ def try_out_and_commit(job: Job, worker: Worker, run: Callable[[Job, Worker], Ou
         release_memory()
         worker.clock.restart()
         if worker.rank == 0:
-            job.revision.commit(folder, job.ticket, worker.report)
+            try:
+                job.revision.commit(folder, job.ticket, worker.report)
+            except OSError as error:
+                raise UnbrokenError(f"Cannot write to {folder}: {error}. Try again.") from None
     elif worker.rank == 0:  # an earlier rank 0 may have been lost on the way
         finish_revision(folder, job.ticket, worker.report)

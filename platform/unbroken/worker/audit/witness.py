@@ -75,7 +75,7 @@ class Witnesses:
             state.witness = _witness(state.step, self._trial.fetch(self._trial.request(step)), {})
 
     def after_last_save(self, is_hurried: bool) -> None:
-        """Call it once the run is closed. No step follows, so nothing here may fail the run."""
+        """No step follows, so nothing here may fail the run."""
         if not self._is_due:
             return
         state, seconds = self._state, self._longest_before_step
