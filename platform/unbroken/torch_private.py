@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils import _pytree
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 from torch.utils.hooks import RemovableHandle
@@ -40,8 +41,24 @@ versions_preserved = torch.autograd._unsafe_preserve_version_counter
 make_subclass = Tensor._make_subclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 has_storage = _C._has_storage
+swap_contents = _C._swap_tensor_impl  # unlike swap_tensors, it allows an LSTM's weak references
 lazy_clone = torch._lazy_clone
 is_copy_on_write = _C._is_cow_tensor
+_set_original = parametrize._maybe_set
+
+
+def keep_versions_in_parametrizations() -> None:
+    """Registering one sets the weight to itself, which would count as a write. From now on, not.
+
+    peft registers one in every forward pass of a LoRA on fused experts.
+    """
+
+    def set_if_other(dest: Tensor, src: Tensor) -> None:
+        if src is not dest:
+            _set_original(dest, src)
+
+    parametrize._maybe_set = set_if_other
+
 
 # Autograd, and the modes that see each call.
 

@@ -1,5 +1,7 @@
 """Tiny models of diffusers, transformers and peft, alone and in wrappers."""
 
+from collections import OrderedDict
+
 import diffusers
 import peft
 import torch
@@ -38,10 +40,34 @@ def lora():
     return peft.get_peft_model(gpt2(), config)
 
 
-def lora_and_a_norm():
-    model = lora()
-    model.transformer.ln_f.requires_grad_()
+def normed():
+    torch.manual_seed(0)
+    layers = {"body": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4), "head": nn.Linear(4, 4)}
+    return nn.Sequential(OrderedDict(layers | {"late": nn.Linear(4, 4), "idle": nn.Linear(4, 4)}))
+
+
+def lora_with_more():
+    model = peft.get_peft_model(normed(), peft.LoraConfig(r=2, target_modules=["body"]))
+    for layer in (model.head, model.body.base_layer):
+        layer.requires_grad_()
     return model
+
+
+def with_(model, change):
+    change(model)
+    return model
+
+
+def gpt2_with_an_adapter():
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return with_(gpt2(), lambda model: model.add_adapter(config))
+
+
+def prompted():
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=1, encoder_hidden_size=4
+    )
+    return peft.get_peft_model(gpt2(), config)
 
 
 def unet_with_an_adapter():
@@ -65,6 +91,18 @@ class SavesItsAdapter(nn.Module):
         self.unet.save_lora_adapter(folder)
 
 
+class SavesItsPart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.part = lora_with_more()
+
+    def forward(self, inputs):
+        return self.part(inputs)
+
+    def save_pretrained(self, folder):
+        self.part.save_pretrained(folder)
+
+
 class Broken(nn.Linear):
     def __init__(self, error=None):
         super().__init__(1, 1)
@@ -79,7 +117,20 @@ MODELS = {
     "gpt2": gpt2,
     "unet": unet,
     "lora": lora,
-    "lora and a norm": lora_and_a_norm,
+    "lora with more": lora_with_more,
+    "saves its lora with more": SavesItsPart,
+    "lora and tied embeddings": lambda: with_(lora(), lambda m: m.lm_head.requires_grad_()),
+    "prompted": prompted,
+    "two dtypes": lambda: with_(gpt2().bfloat16(), lambda m: m.transformer.ln_f.float()),
+    "a head inside": lambda: with_(gpt2(), lambda m: m.add_module("head", nn.Linear(8, 1))),
+    "another shape": lambda: with_(unet(), lambda m: m.add_module("conv_in", nn.Conv2d(5, 8, 3))),
+    "gpt2 with an adapter": gpt2_with_an_adapter,
+    "gpt2 with an adapter and a norm": lambda: with_(
+        gpt2_with_an_adapter(), lambda m: m.transformer.ln_f.requires_grad_()
+    ),
+    "saves its adapter without a layer": lambda: with_(
+        SavesItsAdapter(), lambda m: m.unet.conv_in.requires_grad_()
+    ),
     "compiled blocks": compiled_blocks,
     "one trained part": lambda: nn.ModuleDict(
         {"text": gpt2().requires_grad_(False), "net": unet()}
@@ -109,3 +160,13 @@ class Pretrained(unbroken.Recipe):
     def loss(self, model, batch):
         """Moves every trainable weight."""
         return sum((weight - 1).square().sum() for weight in model.parameters())
+
+
+class Unfreezing(Pretrained):
+    uses_microbatch_statistics = True
+
+    def before_step(self, model):
+        getattr(model, "part", model).late.requires_grad_(self.step == 1)
+
+    def loss(self, model, batch):
+        return (model(torch.randn(4, 4)) - 1).square().mean()

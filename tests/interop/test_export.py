@@ -67,6 +67,10 @@ def test_a_missing_ema_and_a_path_that_names_the_weights():
     assert sums(load("best.pt")) == EXPECTED["staged"]["vae"]["best"]["model"]
     exported(FOREIGN / "five-file/latest-model.th", "raw.pt")
     assert sums(load("raw.pt")) == EXPECTED["five-file"]["model"]
+    exported(FOREIGN / "staged/vae", "split", layout="split")
+    assert list(contents("split")) == ["pytorch_model_module.pt"]
+    exported(FOREIGN / "staged/vae", "both", layout="split", weights="raw")
+    assert len(contents("both")) == 2
     with pytest.raises(InputError, match="no 'ema2' weights. It has raw, ema"):  # noqa: RUF043
         exported(FOREIGN / "split", "out.pt", weights="ema2")
 

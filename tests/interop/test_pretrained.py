@@ -12,6 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import unbroken
 from tests.interop import pretrained_recipes
 from tests.interop.reference import FOREIGN, assert_same
 from tests.support.runs import part, train
@@ -27,7 +28,7 @@ def run_of(tmp_path_factory):
     @functools.cache
     def run_of(model, **settings):
         run = tmp_path_factory.mktemp("pretrained") / "run"
-        train(run, pretrained_recipes.__file__, model=model, **settings)
+        train(run, f"{pretrained_recipes.__file__}:Pretrained", model=model, **settings)
         return run
 
     return run_of
@@ -89,11 +90,47 @@ def test_peft_loads_just_the_adapter(run_of):
     assert_same({key: v for key, v in loaded.items() if "lora_" in key}, adapter)
 
 
-def test_trained_weights_that_the_adapter_lacks_and_a_missing_ema_get_warnings(run_of):
-    no_ema, lost = exported(run_of("lora and a norm", ema_rate=None, ema_halflife_kimg=None))
-    assert "no EMA" in no_ema
-    assert "trained 80 values" in lost
-    assert "only 64" in lost
+@pytest.mark.parametrize("model", ["lora with more", "saves its lora with more"])
+def test_an_adapter_gets_all_else_that_the_run_has_changed(model):
+    train("run", f"{pretrained_recipes.__file__}:Unfreezing", model=model, max_steps=3)
+    assert exported("run") == []
+    loaded = PeftModel.from_pretrained(pretrained_recipes.normed(), "out").state_dict()
+    assert_same(loaded, {k.removeprefix("part."): v for k, v in part("run", "model-ema").items()})
+    layers = {name.split(".")[2] for name in load_file("out/adapter_model.safetensors")}
+    assert layers == {"body", "norm", "head", "late"}
+
+
+def test_an_adapter_gets_a_trained_embedding_that_is_tied(run_of):
+    exported(run := run_of("lora and tied embeddings"))
+    loaded = PeftModel.from_pretrained(pretrained_recipes.gpt2(), "out")
+    assert loaded.lm_head.weight.equal(part(run, "model-ema")["base_model.model.lm_head.weight"])
+
+
+@pytest.mark.parametrize("model", ["prompted", "gpt2 with an adapter"])
+def test_other_whole_adapters_are_written_as_their_library_has_them(run_of, model):
+    assert exported(run_of(model)) == []
+    assert len(load_file("out/adapter_model.safetensors")) <= 2
+    PeftModel.from_pretrained(pretrained_recipes.gpt2(), "out")
+
+
+def test_weights_of_two_dtypes_are_not_rounded(run_of):
+    exported(run := run_of("two dtypes"), weights="raw")
+    wanted = {name: value.float() for name, value in part(run, "model").items()}
+    assert_same(weights(AutoModelForCausalLM, "out"), wanted)
+
+
+def test_a_missing_ema_is_never_replaced_by_raw_weights(run_of):
+    run = run_of("gpt2", ema_rate=None, ema_halflife_kimg=None)
+    for ask in [
+        functools.partial(unbroken.export, run, "out", layout="pretrained"),
+        functools.partial(unbroken.load_model, run),
+        functools.partial(unbroken.sample, run),
+        functools.partial(unbroken.evaluate, run),
+    ]:
+        with pytest.raises(InputError, match="no 'ema' weights"):
+            ask(weights="ema")
+    (warning,) = exported(run)
+    assert "no EMA" in warning
 
 
 def test_a_wrapper_gives_its_one_trained_part(run_of):
@@ -131,6 +168,10 @@ def test_the_mend_for_a_diffusers_adapter_works(run_of):
         ("plain", "a Linear, has no save_pretrained"),
         ("a head outside", "leave out the trained head.weight and head.bias"),
         ("unet with an adapter", "save_lora_adapter"),
+        ("a head inside", "not restore head.weight and head.bias"),
+        ("another shape", "not restore the model"),
+        ("gpt2 with an adapter and a norm", "not restore transformer.ln_f.weight"),
+        ("saves its adapter without a layer", "would lack conv_in.weight"),
         ("writes nothing", "wrote nothing"),
         ("full disk", "No space left.*TMPDIR"),
     ],

@@ -188,7 +188,7 @@ def test_a_meta_weight_that_nothing_sets_is_named(sharding):
             return model
 
     with pytest.raises(InputError, match=r"nothing sets blocks\.1\.extra"):
-        state_of(Forgetful, sharding=sharding, habit="meta")
+        train("run", Forgetful, sharding=sharding, habit="meta")
 
 
 class Named(Deep):

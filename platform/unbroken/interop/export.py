@@ -73,13 +73,17 @@ def export(
         check_overwrites(folder, names, overwrite, source.files)
 
         default = source.named_by_path or ("raw" if source.layout == "bare" else "ema")
-        chosen = source.choose_weights(weights, "ema" if layout else default, report)
-        state = named_weights(source, chosen, trainable)
         if layout:
+            # Raw weights go into the EMA's file only if they are asked for.
+            chosen = weights or ("ema" if "ema" in source.weight_names else None)
+            state = named_weights(source, source.choose_weights(chosen, "raw", report), trainable)
             raw = named_weights(source, source.choose_weights(None, "raw", report), trainable)
             others = _training_files(source) if layout == "five-file" else []
-            encoders = [*others, partial(_torch_file, state), partial(_torch_file, raw)]
+            encoders = [*others, partial(_torch_file, state) if chosen else None]
+            encoders.append(partial(_torch_file, raw))
         else:
+            chosen = source.choose_weights(weights, default, report)
+            state = named_weights(source, chosen, trainable)
             encode = _safetensors_file if names[0].endswith(".safetensors") else _torch_file
             encoders = [partial(encode, state)]
         files = {name: encoder for name, encoder in zip(names, encoders, strict=True) if encoder}

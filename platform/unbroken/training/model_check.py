@@ -9,6 +9,7 @@ from unbroken.monitoring.events import EventSink, Warned
 
 class ModelCheck:
     def __init__(self, model: nn.Module, report: EventSink) -> None:
+        torch_private.keep_versions_in_parametrizations()
         self._model, self._report = model, report
         self._weights = dict(model.named_parameters())
         self._keys: set[str] | None = set(model.state_dict())

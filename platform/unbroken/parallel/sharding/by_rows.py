@@ -21,7 +21,6 @@ from unbroken.parallel.sharding.norm import spread_norm
 from unbroken.parallel.sharding.on_demand import OnDemand
 from unbroken.parallel.sharding.row_sums import RowSums
 from unbroken.parallel.sharding.whole_vectors import in_whole_vectors
-from unbroken.recipes.meta_init import initialized
 from unbroken.recipes.setup import Setup
 from unbroken.torch_private import tree_map_only
 from unbroken.wording import listed
@@ -38,7 +37,7 @@ class ByRows(Layout):
         model = self._model
         _require_shardable(setup, model)
         self._paths = {layer: path for path, layer in blocks_of(setup.recipe, model).items()}
-        ready = initialized(setup.recipe, model, self._paths)
+        ready = setup.meta_init.initialized(model, self._paths)
         # An outer layer may set the weights of the blocks inside it, which are split by then.
         on_demand = OnDemand(group, self._fsdp.trimmer, keeps_changes=True)
         with mesh_of(group) as mesh:
