@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,12 @@ class ModelLoader:
 
     @contextlib.contextmanager
     def build(
-        self, checkpoint: Checkpoint, weights: str, device: torch.device, report: EventSink
+        self,
+        checkpoint: Checkpoint,
+        weights: str,
+        device: torch.device,
+        report: EventSink,
+        before_loading: Callable[[nn.Module], None] = lambda _: None,
     ) -> Iterator[Setup]:
         """The recipe and model as they were saved, with the run's numerics in force."""
         details = checkpoint.manifest.details
@@ -116,6 +121,7 @@ class ModelLoader:
             setup = Setup(self.recipe_type, self.config, device, summary)
             if setup.has_read_data:
                 self._check_data(setup, details.data_summary if details else None, report)
+            before_loading(setup.model)
             load_part(setup.model, weights_part(weights), checkpoint.parts)
             self._mark_unfrozen(setup.model, checkpoint.manifest)
             step, saved = checkpoint.manifest.step, checkpoint.parts["recipe"]

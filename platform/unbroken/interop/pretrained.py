@@ -1,6 +1,5 @@
 """`export --layout pretrained`: a run's model, written by its own `save_pretrained`."""
 
-import math
 import posixpath
 import re
 import shutil
@@ -14,12 +13,15 @@ import safetensors
 from torch import nn
 
 from unbroken.checkpointing.weight_sets import check_weights_name
+from unbroken.determinism.digests import digest
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.output import check_overwrites, entries_beside, write_files
-from unbroken.monitoring.events import EventSink, Info, Warned
+from unbroken.interop.round_trip import ADVICE, Place, checked_saving, placed_tensors
+from unbroken.monitoring.events import EventSink, Info
+from unbroken.recipes.setup import Setup
 from unbroken.run.choosing_code import Given, recipe_to_read
 from unbroken.run.layout import RECORD, require_fit_for_output
 from unbroken.run.run import RunReader
@@ -31,7 +33,6 @@ from unbroken.wording import listed
 # `from_pretrained` starts from one of these. They are written last, so a partial export fails.
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
 _WEIGHTS = re.compile(r".*model[^/]*\.(safetensors|bin|index\.json)")
-_ADVICE = "Give the model a method save_pretrained(self, folder)"
 
 
 def export_pretrained(
@@ -53,15 +54,21 @@ def export_pretrained(
     require_fit_for_output(folder, _CONFIGS[0])
     run = _open_run(location)
     loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, report), changes or {})
-    if weights is None or weights == "ema":
-        weights = loader.default_weights(report)
+    weights = weights or loader.default_weights(report)
     checkpoint = loader.read_checkpoint(step or "last", [weights], report)
+    as_built: dict[Place, str] = {}
+
+    def note_values(model: nn.Module) -> None:
+        as_built.update((place, digest(tensor)) for _, place, tensor in placed_tensors(model))
+
     with (
-        loader.build(checkpoint, weights, CPU, report) as setup,
+        loader.build(checkpoint, weights, CPU, report, note_values) as setup,
         tempfile.TemporaryDirectory() as scratch,
     ):
         del checkpoint  # the model has its own copy
-        _save(_uncompiled(setup.model.eval()), Path(scratch), report)
+        trained, changed = _changes(setup, as_built, has_source=bool(run.record.lineage))
+        with checked_saving(model := _uncompiled(setup.model.eval()), changed, Path(scratch)):
+            _save(model, trained, Path(scratch), report)
         with os_errors_as_input(f"Cannot write {folder}"):
             names = _publish(Path(scratch), folder, overwrite)
     source = f"the {weights} weights of step {setup.recipe.step}"
@@ -89,11 +96,25 @@ def _uncompiled(module: nn.Module) -> nn.Module:
     return module
 
 
-def _save(model: nn.Module, scratch: Path, report: EventSink) -> None:
+def _changes(
+    setup: Setup, as_built: Mapping[Place, str], has_source: bool
+) -> tuple[set[Place], set[Place]]:
+    """What the run has trained, and that with all else that build_model() does not give."""
+    trained, changed = set[Place](), set[Place]()
+    for _, place, tensor in placed_tensors(setup.model):
+        if tensor.requires_grad or digest(tensor) != as_built.get(place):
+            # After --init-from, what is frozen differs because it is the source's.
+            is_frozen = isinstance(tensor, nn.Parameter) or not place[0].training
+            if tensor.requires_grad or not (has_source and is_frozen):
+                trained.add(place)
+            elif not setup.meta_init.was_on_meta:  # or else the source is the only base there is
+                changed.add(place)
+    return trained, trained | changed
+
+
+def _save(model: nn.Module, trained: set[Place], scratch: Path, report: EventSink) -> None:
     """A wrapper's one trained part goes into `scratch` itself, and several into sub-folders."""
-    parts = _trained_parts(model)
-    for part in parts.values():
-        _require_loadable(part)
+    parts = _trained_parts(model, trained)
     if "" not in parts:
         report(Info(f"The model has no save_pretrained(). Using that of its {listed(parts)}."))
     try:
@@ -104,22 +125,25 @@ def _save(model: nn.Module, scratch: Path, report: EventSink) -> None:
             f"save_pretrained() failed in {scratch.parent}: {str(error).rstrip('.')}. If that "
             "folder has too little room, set TMPDIR to another."
         ) from None
-    _warn_of_lost_weights(model, scratch, report)
 
 
-def _trained_parts(model: nn.Module) -> dict[str, Any]:
+def _trained_parts(model: nn.Module, trained: set[Place]) -> dict[str, Any]:
     """The outermost modules that can save themselves and are trained. "" is the whole model."""
-    parts = {name: part for name, part in _parts(model) if _trained(part)}
+
+    def trained_in(module: nn.Module) -> dict[str, int]:
+        return {name: id(t) for name, place, t in placed_tensors(module) if place in trained}
+
+    parts = {name: part for name, part in _parts(model) if trained_in(part)}
     if not parts:
         raise InputError(
             f"The model, a {type(model).__name__}, has no save_pretrained(), and nor has a trained "
-            f"part of it. {_ADVICE}, or export a .safetensors file without --layout."
+            f"part of it. {ADVICE}, or export a .safetensors file without --layout."
         )
-    saved = {id(weight) for part in parts.values() for weight in part.parameters()}
-    if lost := [name for name, weight in _trained(model).items() if id(weight) not in saved]:
+    saved = {tensor for part in parts.values() for tensor in trained_in(part).values()}
+    if lost := [name for name, tensor in trained_in(model).items() if tensor not in saved]:
         raise InputError(
             f"The model has no save_pretrained(), and that of its {listed(parts)} would leave out "
-            f"the trained {listed(lost)}. {_ADVICE} that writes what you need."
+            f"the trained {listed(lost)}. {ADVICE} that writes what you need."
         )
     return parts
 
@@ -130,34 +154,6 @@ def _parts(module: nn.Module, *path: str) -> Iterator[tuple[str, nn.Module]]:
     else:
         for name, child in module.named_children():
             yield from _parts(child, *path, name)
-
-
-def _trained(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-
-
-def _require_loadable(part: Any) -> None:
-    """After add_adapter(), diffusers saves names that its own from_pretrained does not know."""
-    if part.save_pretrained.__module__.startswith("diffusers.") and hasattr(part, "peft_config"):
-        raise InputError(
-            f"diffusers cannot load what save_pretrained() writes for a {type(part).__name__} "
-            f"with an adapter. {_ADVICE} that calls save_lora_adapter(folder)."
-        )
-
-
-def _warn_of_lost_weights(model: nn.Module, scratch: Path, report: EventSink) -> None:
-    """peft, for one, saves only its adapter, whatever else was unfrozen."""
-    saved = 0
-    for path in scratch.rglob("*.safetensors"):
-        with safetensors.safe_open(path, "pt") as file:
-            saved += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-    if 0 < saved < (trained := sum(weight.numel() for weight in _trained(model).values())):
-        report(
-            Warned(
-                f"The run trained {trained:,} values, but the export's safetensors files hold "
-                f"only {saved:,}. With peft, name the other trained layers in modules_to_save."
-            )
-        )
 
 
 def _publish(scratch: Path, folder: Folder, overwrite: bool) -> list[str]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset, default_collate
 
 from unbroken.errors import InputError
+from unbroken.recipes.layer_defaults import reset_layer
 from unbroken.recipes.phase import Phase
 from unbroken.samples.returned import Returned
 from unbroken.settings import schema
@@ -79,12 +80,10 @@ class Recipe(ABC):
     def initialize_layer(self, path: str, layer: nn.Module) -> None:
         """Give values to a layer that was built on the meta device. Inner layers come first.
 
-        Without it, each layer's own `reset_parameters` is called.
+        Without it, each layer's own `reset_parameters` is called. The layers of transformers and
+        of peft's LoRA come with the values that their library gives them.
         """
-        for name in ("reset_parameters", "_reset_parameters"):  # torch's attention has the second
-            if callable(reset := getattr(layer, name, None)):
-                reset()
-                return
+        reset_layer(layer)
 
     def sharding_blocks(self, model: nn.Module) -> Iterable[nn.Module]:
         """The layers that `sharding=model` gathers one at a time. By default those in lists."""

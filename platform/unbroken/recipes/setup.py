@@ -16,7 +16,7 @@ from unbroken.datasets.rules import rules_in_force
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.recipes.losses import count_targets
-from unbroken.recipes.meta_init import initialized
+from unbroken.recipes.meta_init import MetaInit
 from unbroken.recipes.noting import NotingSettings, Reads
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
@@ -43,6 +43,7 @@ class Setup:
         own, given = self.recipe.settings, NotingSettings.of(self.settings, self.reads)
         self.has_replaced_settings = isinstance(own, Settings) and vars(own) != vars(given)
         self.counts_targets = overrides(recipe_type, "count_targets")
+        self.meta_init = MetaInit(self.recipe)
         self._data: Data | None = None
         if data_summary is not None and _summarises_its_data(recipe_type):
             seed_generators(self.settings.seed, "datasets")
@@ -76,7 +77,7 @@ class Setup:
     @functools.cached_property
     def model(self) -> nn.Module:
         """Built on first use, since some callers only check the data."""
-        (model,) = initialized(self.recipe, self.built_model, blocks=())
+        (model,) = self.meta_init.initialized(self.built_model, blocks=())
         return model.to(self.device)
 
     @functools.cached_property

@@ -89,6 +89,8 @@ class Opening:
             checkpoint = self._choose()  # read it back, as a resume will
         elif not checkpoint and job.lineage:
             load_source(job.lineage, state, ignore if group.rank else self.report)
+        elif not checkpoint:
+            state.setup.meta_init.require_values()
         if checkpoint:
             self._findings += check_checkpoint(checkpoint.manifest, state.setup, job.inexact)
             self._resumed = _load(checkpoint, state)

@@ -100,6 +100,7 @@ class StateTransfer:
     def parts(self) -> dict[str, Any]:
         parts = self._state.state_dict()
         loaded = self._model()
+        self._state.setup.meta_init.require_values(loaded)
         parts["model"] = merge_weights(self._initial, loaded)
         for ours, theirs in self._ema_sources().items():
             parts[weights_part(ours)] = merge_weights(parts["model"], self._ema(theirs))
