@@ -34,7 +34,7 @@ from train_fns import edm
 class Guarded(edm.EDM):
     def build_optimizer(self, model):
         assert not os.path.exists("refuse"), "built an optimizer"
-        return torch.optim.SGD(model.parameters(), lr=0.01)
+        return torch.optim.SGD(model.parameters(), self.settings.lr)
 """
 
 
@@ -176,8 +176,11 @@ def test_a_recipe_whose_state_needs_its_optimizer_can_be_read():
         "        optimizer = super().build_optimizer(model)\n"
         "        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)\n"
         "        return optimizer\n"
-        "    def state_dict(self): return self.plateau.state_dict()\n"
-        "    def load_state_dict(self, state): self.plateau.load_state_dict(state)\n"
+        "    def state_dict(self):\n"
+        "        return super().state_dict() | {'plateau': self.plateau.state_dict()}\n"
+        "    def load_state_dict(self, state):\n"
+        "        super().load_state_dict(state)\n"
+        "        self.plateau.load_state_dict(state['plateau'])\n"
     )
     train("run", "plateau.py:Plateau", stop_at=2)
     assert unbroken.load_model("run").step == 2

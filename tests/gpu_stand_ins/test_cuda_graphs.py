@@ -252,7 +252,7 @@ def test_an_audit_finds_what_only_a_global_variable_holds(monkeypatch):
     monkeypatch.setitem(GLOBAL, "factor", 1.0)
     recipe = with_factor(lambda _: GLOBAL["factor"], lambda s, _: GLOBAL.update(factor=s.step + 1))
     with pytest.raises(unbroken.InputError, match="The steps after 1 may be wrong"):
-        train("run", recipe, cuda_graph=True, drop_last=True)
+        train("run", recipe, cuda_graph=True, drop_last=True, checkpoint_every_updates=1)
     assert RunReader("run").last_attempt().audits.exact is False
 
 

@@ -353,7 +353,7 @@ def test_the_flags_travel_to_a_cluster(monkeypatch):
         return CliRunner().invoke(app, list(map(str, arguments)))
 
     sent = []
-    monkeypatch.setattr(remote, "submit", lambda _, arguments, __: sent.extend(arguments) or 0)
+    monkeypatch.setattr(remote, "submit", lambda _, arguments, *__: sent.extend(arguments) or 0)
     submit_arguments = [
         "train",
         AWKWARD,

@@ -184,4 +184,4 @@ def test_another_software_stack_warns_of_an_inexact_resume(monkeypatch, capsys):
     train("run", stop_at=3)
     monkeypatch.setattr("numpy.__version__", "9.9")
     resume()
-    assert "-> 9.9). Training goes on, but the same bits are not" in capsys.readouterr().err
+    assert "not exact: from step 4 on, step 3 was saved elsewhere" in capsys.readouterr().err

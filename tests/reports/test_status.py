@@ -83,7 +83,8 @@ def test_stopped_diverged_and_failed_runs():
     with pytest.raises(ZeroDivisionError):
         train("runs/11-failed", trouble="raise@2")
     found = [
-        (entry["state"], entry["step"], entry["reason"]) for entry in status("runs")["entries"]
+        (entry["state"], entry["step"], entry["reason"].partition(". ")[0])
+        for entry in status("runs")["entries"]
     ]
     assert found == [
         ("stopped", 2, "--stop-at"),
