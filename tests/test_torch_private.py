@@ -111,3 +111,22 @@ def use_groups_and_loaders():
 
 def test_process_groups_and_loaders():
     run_on_gloo(1, use_groups_and_loaders)
+
+
+def test_swapping_contents_keeps_the_parameter_and_its_weak_references():
+    layer = nn.LSTM(1, 1, device="meta")
+    weight = layer.weight_hh_l0
+    torch_private.swap_contents(weight, torch.ones(4, 1, requires_grad=True))
+    assert type(weight) is nn.Parameter
+    weight.sum().backward()
+    assert layer.weight_hh_l0.grad.equal(weight)
+
+
+def test_only_a_parametrization_that_changes_a_weight_counts_as_a_write():
+    torch_private.keep_versions_in_parametrizations()
+    layer = nn.Linear(2, 2)
+    weight, version = layer.weight, torch_private.version_of(layer.weight)
+    for keeps_result in (False, True):
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+        nn.utils.parametrize.remove_parametrizations(layer, "weight", keeps_result)
+        assert (torch_private.version_of(weight) != version) == keeps_result
