@@ -56,7 +56,7 @@ class Flow(GuidedRecipe):
             None, description="Condition on captions, through this hub name or folder."
         )
         captions: bool | str | None = Field(
-            None, description="Text names the captions' column. `text_encoder` implies true."
+            None, description="Text names the captions' column or key. `text_encoder` implies true."
         )
         max_tokens: PositiveInt = Field(77, description="Cut a caption after this many tokens.")
         vae: Source | None = Field(
@@ -91,8 +91,10 @@ class Flow(GuidedRecipe):
                 raise ValueError("with text_encoder, the condition is a caption and not a label")
             if self.latent_column and not self.vae:
                 raise ValueError("latent_column needs the autoencoder that made them, as vae=NAME")
-            if self.latent_column and (self.flip or self.image_size or self.channels):
-                raise ValueError("flip, image_size and channels are for images, and not latents")
+            if self.latent_column and (
+                self.flip or self.image_size or self.channels or self.pixel_range
+            ):
+                raise ValueError("flip, image_size and channels are for images, as is pixel_range")
             return self
 
     options: Options
@@ -125,7 +127,12 @@ class Flow(GuidedRecipe):
             return captioned, held_out
         size, channels, captions = options.image_size, options.channels, options.captions or True
         train, validation = unbroken.load_images(
-            data, image_size=size, channels=channels, captions=captions, splits=self.settings.splits
+            data,
+            image_size=size,
+            channels=channels,
+            captions=captions,
+            splits=self.settings.splits,
+            pixel_range=options.pixel_range,
         )
         self.shape = train.shape
         is_streamed = isinstance(train, unbroken.ShardSet)

@@ -29,11 +29,14 @@ class ImageOptions(unbroken.Options):
     channels: Literal[1, 3] | None = Field(
         None, description="1 for grey or 3 for colour. As in `data` if null."
     )
+    pixel_range: tuple[float, float] | None = Field(
+        None, description="The values of black and white in `data`, as in `[0,4095]`."
+    )
 
 
 class ConditionalOptions(ImageOptions):
     labels: bool | str = Field(
-        True, description="Condition on the labels, if any. Text names a Parquet column."
+        True, description="Condition on the labels, if any. Text names their column or key."
     )
     flip: Flip = False
 
@@ -69,10 +72,10 @@ class ImageRecipe(unbroken.Recipe):
         labels = options.labels if isinstance(options, ConditionalOptions) else False
         if data is None:
             has_options = options.image_size or options.channels or self.settings.splits
-            if has_options or labels is not is_conditional:
+            if has_options or options.pixel_range or labels is not is_conditional:
                 raise unbroken.InputError(
-                    "These settings are for your own images: image_size, channels, labels and "
-                    "splits do not apply to the bundled digits. Add data=PATH."
+                    "These settings are for your own images: image_size, channels, pixel_range, "
+                    "labels and splits do not apply to the bundled digits. Add data=PATH."
                 )
             self.num_classes = digits.CLASSES if is_conditional else 0
             return digits.load_digits()
@@ -81,7 +84,13 @@ class ImageRecipe(unbroken.Recipe):
         splits = self.settings.splits or inherited.splits
         rules = min(self.settings.data_rules, inherited.data_rules)
         train, validation = unbroken.load_images(
-            data, image_size=size, channels=channels, labels=labels, splits=splits, data_rules=rules
+            data,
+            image_size=size,
+            channels=channels,
+            labels=labels,
+            splits=splits,
+            pixel_range=options.pixel_range,
+            data_rules=rules,
         )
         self.shape, self.num_classes = train.shape, len(train.classes)
         self._names_in_data = train.classes

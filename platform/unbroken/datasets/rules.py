@@ -22,13 +22,29 @@ class Rules(NamedTuple):
     # Whether values arrive as webdataset and `datasets` give them: deep images, int64 tokens,
     # compressed and nested fields, the columns of partitions, and one type for each column.
     converts_values: bool = True
+    # Whether what is doubtful is refused. Version 1 guessed, and had its own rule for splits.
+    refuses_doubt: bool = True
+    # Whether labels are looked for in side files and nested fields, and failed downloads left out.
+    reads_metadata: bool = True
     former: "Rules | None" = None  # those of version 1, if nothing says which version is meant
 
     def are_large(self, stored_bytes: int) -> bool:
         is_large = stored_bytes > self.large_shards_bytes
-        if self.former and self.former.are_large(stored_bytes) != is_large:
-            own_loop.note(has_new_hold_out=True)
+        self.note_other_splits(
+            bool(self.former and self.former.are_large(stored_bytes) != is_large)
+        )
         return is_large
+
+    def note_other_splits(self, had_others: bool) -> None:
+        """`had_others` is whether version 1 divided the data in another way."""
+        if self.former and had_others:
+            own_loop.note(has_new_hold_out=True)
+
+    def doubt(self, notes: list[str], problem: str, advice: str) -> None:
+        """Refuse, unless a stored run may have begun with this data."""
+        if self.refuses_doubt:
+            raise InputError(f"{problem} {advice}")
+        notes.append(problem)
 
 
 @dataclass
@@ -44,7 +60,8 @@ class _OwnLoop:
             self.has_new_hold_out = self.has_old_checkpoint = False  # a notebook may try again
             raise InputError(
                 "The checkpoint is from before unbroken 0.3, which held other examples of this "
-                "data out for validation. To go on with those, call load_images(..., data_rules=1)."
+                "data out for validation. To go on with those, call load_images(..., data_rules=1)"
+                " or load_shards likewise."
             )
 
 
@@ -54,11 +71,12 @@ own_loop = _OwnLoop()
 FIRST_VERSION, NEWEST_VERSION = 1, 2
 
 NEWEST = Rules()
-# Version 1 went by how the data was named, which decides whether it is streamed or decoded.
-_STREAMED_1 = Rules(
-    large_shards_bytes=0, normalizes_labels=False, refuses_hidden_order=False, converts_values=False
+_FIRST = Rules(
+    refuses_hidden_order=False, converts_values=False, refuses_doubt=False, reads_metadata=False
 )
-_DECODED_1 = Rules(large_shards_bytes=math.inf, refuses_hidden_order=False, converts_values=False)
+# Version 1 went by how the data was named, which decides whether it is streamed or decoded.
+_STREAMED_1 = _FIRST._replace(large_shards_bytes=0, normalizes_labels=False)
+_DECODED_1 = _FIRST._replace(large_shards_bytes=math.inf)
 
 _in_force: list[int] = []  # a stack, since one run's `datasets` may load the model of another
 

@@ -145,7 +145,9 @@ def test_the_first_of_several_captions_is_used(files, capsys):
 def test_captions_of_absent_images_are_named(capsys):
     table = jsonl([*NAMES, "gone.png"], text=[*TEXTS, "x"])
     write("set", PICTURES | {"metadata.jsonl": table, "lost.txt": b"x"})
-    assert captions_by_image("set") == TEXTS
+    with pytest.raises(InputError, match=r"absent: gone\.png.*splits="):
+        load_images("set", captions=True)
+    load_images("set", captions=True, data_rules=1)
     output = capsys.readouterr().err
     assert "absent: gone.png" in output
     assert "an empty caption for 1 image" in output

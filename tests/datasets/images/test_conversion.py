@@ -112,7 +112,7 @@ def test_a_messy_folder_equals_a_clean_one_also_when_zipped(capsys):
         "zoo/deep/c.Png": flat("RGB", (8, 8), (7, 8, 9)),
         "cafe\u0301/b.PNG": flat("RGBA", (30, 11), (1, 2, 3, 255)),
         "cafe\u0301/a.png": flat("L", (8, 8), 5),
-        **dict.fromkeys([".DS_Store", "zoo/._c.png", "__MACOSX/zoo/c.png", "zoo/x.heic"], b"?"),
+        **dict.fromkeys([".DS_Store", "zoo/._c.png", "__MACOSX/zoo/c.png", "zoo/x.mov"], b"?"),
         "zoo/@eaDir/c.png/SYNOPHOTO_THUMB_M.jpg": b"?",
     }
     wanted = [(part.fingerprint, part.classes) for part in load_images(write("clean", clean))]
@@ -120,7 +120,7 @@ def test_a_messy_folder_equals_a_clean_one_also_when_zipped(capsys):
     for path in (write("messy", messy), "messy", shutil.make_archive("messy", "zip", "messy")):
         assert [(part.fingerprint, part.classes) for part in load_images(path)] == wanted
         output = capsys.readouterr().err
-        assert "left out: zoo/x.heic." in output
+        assert "left out: zoo/x.mov." in output
         assert "the commonest, 8×8" in output
 
 

@@ -104,10 +104,10 @@ def test_the_folders_of_an_edm_zip_are_not_classes():
 def test_a_hugging_face_repository(capsys):
     write("set", {"README.md": b"", "teaser.png": PNG, "data/.keep": b""})
     for name, labels in {"train": LABELS, "extra": LABELS, "test": [-1] * 20}.items():
-        table(f"set/data/{name}-00000-of-00002-9f3a.parquet", image=IMAGES.tolist(), label=labels)
+        table(f"set/data/{name}-00000-of-00001-9f3a.parquet", image=IMAGES.tolist(), label=labels)
     assert list(map(contents, load_images("set"))) == expected()
     output = capsys.readouterr().err
-    for part in ("out: teaser.png", "out: data/extra", "only 1 of the 2 shards", "has no labels"):
+    for part in ("out: teaser.png", "out: data/extra", "has no labels"):
         assert part in output
     assert len(load_images("set", labels=False)[1]) == 20
 
@@ -117,7 +117,9 @@ def test_a_tar_that_ends_early_is_named(capsys):
     with tarfile.open(path) as file:
         whole, cut = path.read_bytes(), file.getmembers()[14].offset
     path.write_bytes(whole[:cut])
-    load_images(path)
+    with pytest.raises(InputError, match="may have been cut short"):
+        load_images(path)
+    load_images(path, data_rules=1)
     assert "may have been cut short" in capsys.readouterr().err
     path.write_bytes(whole[:cut] + b"?" + whole[cut + 1 :])
     with pytest.raises(InputError, match=f"damaged after {cut:,} bytes"):

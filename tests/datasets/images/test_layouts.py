@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.datasets.images.samples import IMAGES, contents, encoded, write
-from unbroken import load_images
+from unbroken import InputError, load_images
 
 
 def folders(names):
@@ -38,7 +38,9 @@ def test_splits_are_not_taken_for_classes(names):
     assert contents(validation) == (IMAGES[2:3].tolist(), [1])
 
 
-@pytest.mark.parametrize("names", ["cat,test tube,toy train", "test_a,test_b,train_a,train_b"])
+@pytest.mark.parametrize(
+    "names", ["cat,test tube,toy train", "bullet_train,cat,test_tube", "train,valley", "0,1,2"]
+)
 def test_classes_are_not_taken_for_splits(names):
     assert load_images(folders(names.split(",")))[0].classes == tuple(names.split(","))
 
@@ -59,12 +61,12 @@ def test_a_split_without_labels_is_left_out(other, capsys):
     assert "has no labels, so training images are held out" in capsys.readouterr().err
 
 
-def test_ambiguous_class_folders_get_a_warning(capsys):
+def test_labels_that_would_be_lost_are_refused(capsys):
     write("set", {"a/dataset.json": b"{}"})
-    load_images(folders(["a/cat", "a/dog", "b/cat"]))
-    output = capsys.readouterr().err
-    assert "its top folders, a and b, and not those inside" in output
-    assert "not used: a/dataset.json" in output
+    with pytest.raises(InputError, match=r"a/dataset\.json labels only some"):
+        load_images(folders(["a/cat", "a/dog", "b/cat"]))
+    assert load_images("set", labels="folders")[0].classes == ("a", "b")
+    assert "its top folders, a and b, and not those inside" in capsys.readouterr().err
 
 
 def test_a_class_that_is_all_held_out_is_named(capsys):
@@ -82,21 +84,26 @@ def test_what_was_understood_is_said_in_one_line_at_every_load(capsys):
         )
 
 
-@pytest.mark.parametrize(
-    ("names", "warning"),
-    [
-        ("trainA trainB testA testB", "The images in testA and testB of"),
-        ("photos my_val_set", "The images in my_val_set of"),
-        ("00000 01000 02000", "are 00000, 01000 and 02000, which may only be folders"),
-        ("00001 00002", "which may only be folders"),
-        ("valley testudo train", None),
-        ("0 1 2", None),
-    ],
-)
-def test_a_doubtful_guess_gets_a_warning(names, warning, capsys):
-    assert len(load_images(folders(names.split()))[0].classes) == len(names.split())
-    said = capsys.readouterr().err
-    assert warning in said if warning else "trained on" not in said and "filed in" not in said
+@pytest.mark.parametrize("names", [["00000", "01000", "02000"], ["00001", "00002"]])
+def test_numbered_folders_are_classes_only_if_the_user_says_so(names):
+    with pytest.raises(InputError, match="say labels=folders"):
+        load_images(folders(names))
+    assert load_images("set", labels="folders")[0].classes == tuple(names)
+    assert load_images("set", data_rules=1)[0].classes == tuple(names)
+
+
+def test_classes_may_lie_above_the_splits():
+    train, validation = load_images(folders(["cat/train", "dog/train", "dog/test"]))
+    assert (train.classes, contents(train)) == (("cat", "dog"), (IMAGES[:2].tolist(), [0, 1]))
+    assert contents(validation) == (IMAGES[2:3].tolist(), [1])
+
+
+def test_validation_has_the_classes_of_training():
+    location = folders(["trainA", "trainB", "testA", "testB", "x", "y"])
+    train, validation = load_images(location, splits={"train": "train*", "validation": "test*"})
+    assert (train.classes, contents(validation)[1]) == (("trainA", "trainB"), [0, 1])
+    with pytest.raises(InputError, match="no training image has one of those"):
+        load_images(location, splits={"train": "train*", "validation": ["x", "y"]})
 
 
 def test_splits_can_be_named(capsys):

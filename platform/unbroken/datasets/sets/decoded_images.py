@@ -29,7 +29,7 @@ from unbroken.wording import listed
 
 T = TypeVar("T")
 
-_FORMAT = 3  # increase this whenever the same files would decode to a different entry
+_FORMAT = 4  # increase this whenever the same files would decode to a different entry
 _ADVICE = "Shards that a pattern names, such as *.parquet, are streamed and need little room."
 
 
@@ -98,7 +98,7 @@ class _Reader:
 
     def _open_and_read(self, listing: Listing, take: Callable[[_Decoded], T]) -> T:
         def make(scratch: Path) -> Generator[Record, None, None]:
-            with open_files(listing, scratch, self._options.splits) as files:
+            with open_files(listing, scratch, self._options.splits, self._rules) as files:
                 yield from decode(files, self._options)
 
         def read(entry: MappedEntry) -> T:
@@ -111,7 +111,8 @@ class _Reader:
             self._decoded, self._fingerprints = decoded, decoded.fingerprints
             return take(decoded)
 
-        subject = digest(_FORMAT, listing.folder.uri(""), listing.file, self._options)
+        rules = self._rules.refuses_doubt, self._rules.reads_metadata
+        subject = digest(_FORMAT, listing.folder.uri(""), listing.file, self._options, rules)
         version = digest(sorted(listing.stamps.items()))
         with using_cache(_ADVICE):
             return read_kept(subject, version, make, read, f"decode {listing}")
@@ -144,6 +145,7 @@ def decode_images(listing: Listing, options: ImageOptions, rules: Rules) -> Foun
     reader = _Reader(listing, options, rules)
     decoded = reader.read(lambda decoded: decoded)
     contents = decoded.contents
+    rules.note_other_splits(contents.had_other_splits)
     splits = zip(decoded.splits, decoded.fingerprints, strict=True)
     sets = [DecodedImages(reader, rows, fingerprint, contents) for rows, fingerprint in splits]
     origins = [f"from {origin}" for origin in contents.origins] or ["", ""]

@@ -8,19 +8,20 @@ import shutil
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unbroken.datasets.cache.entries import Record
-from unbroken.datasets.sources.captions import CaptionEncoder, with_caption_read
+from unbroken.datasets.sources.captions import CaptionEncoder, with_target_read
 from unbroken.datasets.sources.examples import (
     Example,
     ImageOptions,
     ImageSource,
     validation_without_targets,
 )
-from unbroken.datasets.sources.files import DataFiles
+from unbroken.datasets.sources.files import DataFiles, reading
 from unbroken.datasets.sources.formats.detection import read_images
 from unbroken.datasets.sources.labels import LabelEncoder
 from unbroken.datasets.sources.pixels import (
@@ -29,7 +30,9 @@ from unbroken.datasets.sources.pixels import (
     TargetFormat,
     TooLargeError,
     ValueRange,
+    as_uint8,
     convert_image,
+    decode_image,
     inspect_image,
 )
 from unbroken.errors import InputError
@@ -40,6 +43,7 @@ T = TypeVar("T")
 _DARK = bytes(range(17))  # masks of 0 and 1 stay within these, as do 12 bits stored in 16
 _MAX_DEFAULT_SIDE = 256  # photos at full size would fill the disk, and no model takes them
 _OVERSHOOT = 0.1  # how far bicubic scaling may leave a value outside its range, as a share of white
+_RANGE_ADVICE = "Give the values of black and white, as in pixel_range="
 _THREADS = 8  # Pillow and the object stores' clients release the GIL
 _CHUNK = 16  # examples per task
 _CHUNK_BYTES = 2**24  # large images come in smaller chunks, since several are held at once
@@ -57,6 +61,7 @@ class Contents(NamedTuple):
     classes: tuple[str, ...]
     is_captioned: bool
     origins: list[str]  # where each split was found, if the files have several
+    had_other_splits: bool  # under the rules of version 1
     notes: list[str]
 
 
@@ -69,6 +74,8 @@ def decode(files: DataFiles, options: ImageOptions) -> Generator[Record, None, N
         files.notes.append(validation_without_targets(files.root, options))
         validation = []
     whole = ImageSource.chain([train, *validation])
+    if options.pixel_range:
+        whole = _in_range(whole, *options.pixel_range)
     encoder = CaptionEncoder() if options.captions else LabelEncoder(train.class_names)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Pillow's warnings name no file
@@ -92,6 +99,7 @@ def decode(files: DataFiles, options: ImageOptions) -> Generator[Record, None, N
         classes=classes,
         is_captioned=bool(options.captions),
         origins=files.origins,
+        had_other_splits=files.splitter.had_other_splits,
         notes=files.notes,
     )
     yield Record(json.dumps(contents._asdict()).encode())
@@ -106,22 +114,45 @@ def _converted(
     is_dark = True
     for example, pixels in _map_examples(
         source,
-        lambda example: (with_caption_read(example), convert_image(example, target)),
+        lambda example: (with_target_read(example), convert_image(example, target)),
         "Decoding images",
         min(math.ceil(_CHUNK_BYTES / length), _CHUNK),
     ):
         is_dark = is_dark and not pixels.strip(_DARK)
         yield example, pixels
     if is_dark:
-        files.notes.append(
-            f"All images in {files.root} are nearly black: no pixel is above {max(_DARK)} of 255. "
-            "If that is not meant, scale them."
+        problem = (
+            f"All images in {files.root} are nearly black: no pixel is above {max(_DARK)} of 255."
         )
+        if _stored_pixels(next(source.examples())).dtype == np.uint16:
+            files.doubt(problem, f"They have 16 bits. {_RANGE_ADVICE}[0,4095].")
+        else:
+            files.notes.append(f"{problem} If that is not meant, give pixel_range.")
+
+
+def _stored_pixels(example: Example) -> NDArray[Any]:
+    if isinstance(example.image, np.ndarray):
+        return example.image
+    with reading(example.name), example.image() as file:
+        planes = decode_image(file.read(), None, None, keeps_depth=True).numpy()
+    return planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
+
+
+def _in_range(source: ImageSource, black: float, white: float) -> ImageSource:
+    """The same examples as uint8 arrays. Values past black or white are clipped."""
+
+    def scaled(example: Example) -> Example:
+        pixels = _stored_pixels(example)
+        inspect_image(example._replace(image=pixels))  # which refuses NaN
+        target = TargetFormat((0, 0, 0), (black, white))
+        return example._replace(image=as_uint8(pixels.astype(np.float64), target, example.name))
+
+    return source._replace(examples=lambda: map(scaled, source.examples()))
 
 
 def _has_labels(source: ImageSource) -> bool:
     """Hugging Face writes -1 for the secret labels of a test split."""
-    return any(example.label not in (None, -1) for example in source.examples())
+    return any(with_target_read(own).label not in (None, -1) for own in source.examples())
 
 
 def _choose_target(files: DataFiles, source: ImageSource, options: ImageOptions) -> TargetFormat:
@@ -143,7 +174,11 @@ def _choose_target(files: DataFiles, source: ImageSource, options: ImageOptions)
         channels or (3 if has_colour else 1),
         *(size or most_common_size(files.root, sizes, files.notes)),
     )
-    return TargetFormat(shape, _value_range(files, least, greatest) if least <= greatest else None)
+    are_whole = isinstance(first, np.ndarray) and first.dtype.kind != "f"
+    is_scaled = least <= greatest
+    return TargetFormat(
+        shape, _value_range(files, least, greatest, are_whole) if is_scaled else None
+    )
 
 
 def most_common_size(root: str, sizes: collections.Counter[Size], notes: list[str]) -> Size:
@@ -161,13 +196,18 @@ def most_common_size(root: str, sizes: collections.Counter[Size], notes: list[st
     return height, width
 
 
-def _value_range(files: DataFiles, least: float, greatest: float) -> ValueRange:
+def _value_range(files: DataFiles, least: float, greatest: float, are_whole: bool) -> ValueRange:
+    """One of the usual ranges, if the values fill it. Standardised ones lie within [-25, 255]."""
     found = f"The pixels in {files.root} run from {least:g} to {greatest:g}"
+    advice = f"{_RANGE_ADVICE}[{least:g},{greatest:g}], or store them as uint8."
     for black, white in ((0, 1), (-1, 1), (0, 255)):
         if black - _OVERSHOOT * white <= least and greatest <= white + _OVERSHOOT * white:
+            dim = min(max(_DARK), white / 2) if are_whole else white / 2
+            if files.rules.refuses_doubt and 0 < max(-least, greatest) <= dim:
+                break
             files.notes.append(f"{found}, so {black} is taken for black and {white} for white.")
             return black, white
-    raise InputError(f"{found}. Store them as uint8, or scale them to [0, 1] or [-1, 1].")
+    raise InputError(f"{found}, which is no known range. {advice}")
 
 
 def _map_examples(

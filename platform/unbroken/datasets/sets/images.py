@@ -1,7 +1,6 @@
 """`unbroken.load_images`: decoding or streaming the images, and saying what was found."""
 
-import itertools
-from collections.abc import Sequence
+import math
 
 from unbroken.datasets.rules import rules_for
 from unbroken.datasets.sets.decoded_images import decode_images
@@ -26,16 +25,18 @@ def load_images(
     labels: bool | str = True,
     captions: bool | str = False,
     splits: GivenSplits | None = None,
+    pixel_range: tuple[float, float] | None = None,
     data_rules: int | None = None,
 ) -> tuple[ImageSet, ImageSet | None]:
     """The training and validation images at a path or URI, as `Recipe.datasets` returns them.
 
     `image_size` is a side, or (height, width); by default it is the commonest in the data.
     `channels` is 1 or 3; by default it is 1 if every image is grey. `labels` may be False, to
-    ignore them, or the name of a Parquet column. With `captions`, which is True or the name of a
-    column, each image comes with its text in place of a label. `splits` names the files or folders
-    for "train" and "validation". Validation is None only for a set of one image. `data_rules` is
-    the setting of that name, by default that of the run whose recipe makes this call.
+    ignore them, or the name of a column or of a key inside one, such as of each image's .json. With
+    `captions`, which is True or such a name, each image comes with its text in place of a label.
+    `splits` names the files or folders for "train" and "validation". Validation is None only for a
+    set of one image. `pixel_range` has the stored values of black and white. `data_rules` is the
+    setting of that name, by default that of the run whose recipe makes this call.
 
     Folders of tars, Arrow or partitioned Parquet are streamed, as are the shards that a pattern
     names. Other data is decoded once into the cache. Parquet holds out the same either way.
@@ -50,6 +51,7 @@ def load_images(
         False if captions else labels,
         captions or False,
         checked_splits(splits),
+        _checked_range(pixel_range),
     )
     try:
         listing = Listing.of(location)
@@ -60,7 +62,7 @@ def load_images(
         raise InputError(printable_lines(str(error))) from None
     train, *validation = found.sets
     summary = _summary(str(listing), found, bool(captions))
-    announce(summary, [*found.notes, *_doubt_of_classes(str(listing), train.classes)])
+    announce(summary, found.notes)
     return train, validation[0] if validation else None
 
 
@@ -77,14 +79,10 @@ def _summary(root: str, found: FoundImages, is_captioned: bool) -> str:
     return f"Images in {root}: {' and '.join(counts)}, {shape}, with {targets}."
 
 
-def _doubt_of_classes(root: str, classes: Sequence[str]) -> list[str]:
-    """Large sets are filed in folders such as 00000, 01000 and 02000, or 00000, 00001 and 00002."""
-    if len(classes) < 2 or not all(name.isdecimal() and len(name) < 20 for name in classes):
-        return []
-    steps = {int(b) - int(a) for a, b in itertools.pairwise(classes)}
-    if not (all(step % 100 == 0 for step in steps) or (len(classes[0]) > 3 and steps == {1})):
-        return []
-    return [
-        f"The classes in {root} are {listed(classes)}, which may only be folders that the images "
-        "were filed in. If so, set labels=false."
-    ]
+def _checked_range(given: object) -> tuple[float, float] | None:
+    match given:
+        case None:
+            return None
+        case (int() | float() as black, int() | float() as white) if 0 < white - black < math.inf:
+            return float(black), float(white)
+    raise InputError(f"pixel_range={given!r:.60}: it should be [black,white], as in [0,4095].")

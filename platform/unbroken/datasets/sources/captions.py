@@ -3,9 +3,10 @@
 import unicodedata
 from collections.abc import Sequence
 
+from unbroken.datasets.rules import Rules
 from unbroken.datasets.sources.examples import Example
 from unbroken.datasets.sources.files import reading
-from unbroken.datasets.sources.splits import words_in
+from unbroken.datasets.sources.split_names import words_in
 from unbroken.errors import InputError
 from unbroken.wording import counted, listed
 
@@ -14,26 +15,42 @@ MISSING_ADVICE = "Give every image a caption, which may be empty, or remove thos
 _WORDS = frozenset(
     ("text", "texts", "txt", "caption", "captions", "prompt", "prompts", "description", "sentences")
 )
+_IF_ALONE = ("title", "alt", "alt_text", "summary", "sentence")
 
 
-def named_like_captions(columns: Sequence[str]) -> list[str]:
+def named_like_captions(columns: Sequence[str], rules: Rules) -> list[str]:
+    """blip_caption is. caption_id, license_text and negative_prompt only hold such a word."""
     exact = [name for name in columns if name.lower() in _WORDS]
-    return exact or [name for name in columns if _WORDS.intersection(words_in(name))]
+    if rules.refuses_doubt:
+        return exact or [name for name in columns if name.lower().endswith(("caption", "captions"))]
+    return exact or _with_such_a_word(columns)
 
 
-def caption_column(notes: list[str], texts: Sequence[str], captions: bool | str, where: str) -> str:
+def _with_such_a_word(columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if _WORDS.intersection(words_in(name))]
+
+
+def caption_column(
+    texts: Sequence[str], captions: bool | str, where: str, rules: Rules, notes: list[str]
+) -> str:
     """Choose among `texts`, the columns of text in the table at `where`."""
     if isinstance(captions, str):
         if captions not in texts:
             others = f"It has text in {listed(texts)}" if texts else "It has no column of text"
             raise InputError(f"{where} has no captions in {captions!r}. {others}.")
         return captions
-    found = named_like_captions(texts) or texts
+    named = named_like_captions(texts, rules)
+    found = named or _with_such_a_word(texts) or texts
     if not found:
         raise InputError(f"{where} has no column of text. Add one, or do without captions.")
     if len(found) > 1:
         raise InputError(
             f"{where} has text in {listed(found)}. Choose, as in captions={listed(found[:1])}."
+        )
+    if rules.refuses_doubt and not named and found[0].lower() not in _IF_ALONE:
+        raise InputError(
+            f"No column of {where} is named like captions. If {found[0]!r} holds them, say so: "
+            f"captions={listed(found)}."
         )
     if found[0].lower() not in _WORDS:
         notes.append(
@@ -52,8 +69,8 @@ def plain_caption(stored: object) -> object:
     return unicodedata.normalize("NFC", stored).replace("\r\n", "\n").strip()
 
 
-def with_caption_read(example: Example) -> Example:
-    """Read a caption that has a file of its own."""
+def with_target_read(example: Example) -> Example:
+    """Read a caption or a label that has a file of its own."""
     return example._replace(label=example.label()) if callable(example.label) else example
 
 

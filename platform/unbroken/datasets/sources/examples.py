@@ -20,6 +20,7 @@ class ImageOptions:
     labels: bool | str
     captions: bool | str
     splits: Splits | None
+    pixel_range: tuple[float, float] | None
 
     @property
     def targets(self) -> str | None:

@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from unbroken.datasets.rules import Rules
 from unbroken.datasets.sources.listing import TARS, Listing, common_folders, is_ignored
-from unbroken.datasets.sources.splits import Splits, split_files, split_in_name
+from unbroken.datasets.sources.splits import Splits, Splitter
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.settings.limits import declares_too_much
 from unbroken.wording import listed, shortened
@@ -56,18 +57,12 @@ def reading(name: str) -> Iterator[None]:
 class DataFiles:
     """The data's files, under normalised names and in sorted order."""
 
-    def __init__(
-        self,
-        root: str,
-        found: Iterable[_File],
-        scratch: Path,
-        notes: list[str],
-        splits: Splits | None,
-    ) -> None:
-        self.splits = splits  # as the user has named them
+    def __init__(self, splitter: Splitter, found: Iterable[_File], scratch: Path) -> None:
+        root, self.rules, self.splitter = splitter.root, splitter.rules, splitter
+        self.splits = splitter.given  # as the user has named them
         self.origins: list[str] = []  # where the splits were found, if the files have several
         self.scratch = scratch  # a folder to unpack into, since /tmp is often held in memory
-        self.notes = notes  # warnings about what was left out or assumed
+        self.notes = splitter.notes  # warnings about what was left out or assumed
         files: dict[str, _File] = {}
         for file in found:
             name = normalized_name(file.name)
@@ -75,20 +70,22 @@ class DataFiles:
                 raise InputError(f"{root} holds {name} twice. Remove or rename one.")
             if not any(map(is_ignored, name.split("/"))):
                 files[name] = file
-        self._wrapper = wrapper = common_folders(files)  # archives often have one folder for all
+        splitter.wrapper = wrapper = common_folders(files)  # archives often have one for all
         self._folder = f"{root}/{wrapper}".rstrip("/")
         self._files = {name.removeprefix(wrapper): files[name] for name in sorted(files)}
         self.names = list(self._files)
         self.root = self.show(self.names[0] if len(self.names) == 1 else "")  # for messages
+        splitter.root = self.root
+
+    def doubt(self, problem: str, advice: str) -> None:
+        self.rules.doubt(self.notes, problem, advice)
 
     def show(self, name: str) -> str:
         return f"{self._folder}/{name}".rstrip("/")
 
-    def by_split(
-        self, names: Sequence[str], split_of: Callable[[str], str | None] = split_in_name
-    ) -> list[list[str]]:
+    def by_split(self, names: Sequence[str], **how: Any) -> list[list[str]]:
         """The names of the training files and, if there are any, of the validation files."""
-        groups = split_files(self.root, names, self.splits, self.notes, split_of, self._wrapper)
+        groups = self.splitter.split(names, **how)
         if self.splits or len(groups) > 1:
             self.origins = list(map(_describe_files, groups))
         return groups
@@ -124,9 +121,12 @@ def is_gzip(file: IO[bytes]) -> bool:
 
 
 @contextlib.contextmanager
-def open_files(listing: Listing, scratch: Path, splits: Splits | None) -> Iterator[DataFiles]:
+def open_files(
+    listing: Listing, scratch: Path, splits: Splits | None, rules: Rules
+) -> Iterator[DataFiles]:
     folder, name, root = listing.folder, listing.file.lower(), str(listing)
     notes: list[str] = []
+    chosen = "*" if name.endswith(ARCHIVES) else listing.chosen
     with contextlib.ExitStack() as stack:
         with reading(root):
             if name.endswith(_ZIPS):
@@ -140,14 +140,15 @@ def open_files(listing: Listing, scratch: Path, splits: Splits | None) -> Iterat
                 archive = stack.enter_context(tarfile.TarFile(fileobj=file))
                 found = list(_in_tar(archive))
                 if not _has_end_mark(file, archive.offset):
-                    notes.append(f"{root} has no end mark. It may have been cut short.")
+                    problem = f"{root} has no end mark, so it may have been cut short."
+                    rules.doubt(notes, problem, "Fetch it again, or unpack it and give the folder.")
             else:
                 root = folder.location.without_query()
                 found = [
                     _File(each, stamp[0], functools.partial(folder.open, each))
                     for each, stamp in listing.stamps.items()
                 ]
-        yield DataFiles(root, found, scratch, notes, splits)
+        yield DataFiles(Splitter(root, splits, rules, notes, chosen), found, scratch)
 
 
 def _in_zip(file: IO[bytes]) -> Iterator[_File]:

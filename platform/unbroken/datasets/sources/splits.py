@@ -1,34 +1,30 @@
 """Which files are for training and which for validation: by their names, or as the user says."""
 
+import contextlib
+import dataclasses
+import itertools
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from unbroken.datasets.sources.listing import is_parquet, matching_names
+from unbroken.datasets.rules import Rules
+from unbroken.datasets.sources import former_splits
+from unbroken.datasets.sources.listing import matching_names
+from unbroken.datasets.sources.series import numbers_by_series
+from unbroken.datasets.sources.split_names import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Groups,
+    by_name,
+    splits_line,
+)
 from unbroken.errors import InputError
 from unbroken.wording import listed, shortened
-
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
-}
-SPLITS_ADVICE = "Say which is which, as in 'splits={train: trainA, validation: testA}'"
-HUB_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(-\w+)?\.parquet")  # as Hugging Face names them
 
 # As the user gives them: for "train" and "validation", one or several files, folders or globs.
 GivenSplits = Mapping[Any, str | Sequence[str]]
 Splits = tuple[tuple[str, ...], ...]  # the patterns for training, then any for validation
-
-
-def words_in(name: str) -> list[str]:
-    return re.findall(r"t10k|[a-z]+", name.lower())
-
-
-def split_in_name(name: str) -> str | None:
-    """The split in a name such as `train-00000.parquet`, `test/0.parquet` or `x_val.npy`."""
-    return next((SPLITS[word] for word in reversed(words_in(name)) if word in SPLITS), None)
 
 
 def checked_splits(given: Any) -> Splits | None:
@@ -45,69 +41,105 @@ def checked_splits(given: Any) -> Splits | None:
     )
 
 
-def split_files(
-    root: str,
-    names: Sequence[str],
-    splits: Splits | None,
-    notes: list[str],
-    split_of: Callable[[str], str | None] = split_in_name,
-    wrapper: str = "",
-) -> list[list[str]]:
-    """The names of the training files and, if there are any, of the validation files.
+@dataclasses.dataclass
+class Splitter:
+    root: str  # for messages
+    given: Splits | None
+    rules: Rules
+    notes: list[str]
+    chosen: str = "*"  # the pattern that the location has for the files' own names
+    wrapper: str = ""  # the folders that were cut from every name. `given` may include them.
+    had_other_splits: bool = False  # under the rules of version 1
 
-    `wrapper` is the folders that were cut from the start of every name. `splits` may include them.
-    """
-    if splits:
-        groups = _as_given(root, names, splits, wrapper)
-    else:
-        groups = _by_name(root, _without_other_splits(root, names, notes), notes, split_of)
-    notes += (note for group in groups for note in _missing_shards(group))
-    return groups
+    def split(
+        self,
+        names: Sequence[str],
+        are_images: bool = False,
+        former: Callable[[Sequence[str]], Groups | None] = former_splits.of_files,
+        known: Groups | None = None,  # if the format has its own names for the splits
+    ) -> list[list[str]]:
+        """The names of the training files and, if there are any, of the validation files."""
+        if self.given:
+            groups = _as_given(self.root, names, self.given, self.wrapper)
+        elif known:
+            groups = _used(known)
+        else:
+            groups = self._by_name(names, are_images, former(names))
+        self._check_series(groups)
+        return groups
+
+    def _by_name(
+        self, names: Sequence[str], are_images: bool, former: Groups | None
+    ) -> list[list[str]]:
+        if self.rules.refuses_doubt or not former:
+            groups = by_name(self.root, names, are_images)
+            self.had_other_splits = bool(former and _used(former) != _used(groups))
+        else:
+            groups, is_sound = former, False
+            with contextlib.suppress(InputError):
+                is_sound = _used(former) == _used(by_name(self.root, names, are_images))
+            if not is_sound:
+                self.notes.append(
+                    f"data_rules=1 keeps a doubtful guess at the splits of {self.root}, so files "
+                    "for testing may be trained on. A new run would not."
+                )
+        if others := groups.get(None):
+            self.notes.append(f"These splits of {self.root} are left out: {listed(others)}.")
+        if VALIDATION in groups and TEST in groups:
+            self.notes.append(f"The test split of {self.root} is left out: {listed(groups[TEST])}.")
+        return _used(groups)
+
+    def _check_series(self, groups: list[list[str]]) -> None:
+        """A part of a series is meant only if the user's patterns would not take the rest."""
+        found = list(map(numbers_by_series, groups))
+        example = list(map(_first_run, groups))
+        advice = f"name those that you want, as in {splits_line(example)}."
+        for own, patterns in zip(found, self.given or itertools.repeat(("**",)), strict=False):
+            stems = [series.stem for series in own]
+            for series, numbers in own.items():
+                if stems.count(series.stem) > 1 and not self.given:
+                    problem = f"{self.root} has two versions of the shards {series.stem}*."
+                    self.rules.doubt(self.notes, problem, f"Delete one, or {advice}")
+                if len(numbers) >= series.total:
+                    continue
+                problem = f"only {len(numbers):,} of the {series.total:,} shards {series.stem}*"
+                missing = [series.name(n) for n in range(series.total) if n not in numbers]
+                wanted = (name for own in patterns for name in _matches(own, missing, self.wrapper))
+                if matching_names(self.chosen, [name.rpartition("/")[2] for name in wanted]):
+                    problem = f"{self.root} has {problem}."
+                    self.rules.doubt(self.notes, problem, f"Fetch the rest, or {advice}")
+                else:
+                    self.notes.append(f"Reading {problem}.")
+
+    def check_folders(self, names: Iterable[str], are_chosen: bool = False) -> None:
+        """Hugging Face keeps each version of a set in a folder. Numbered ones are parts of one."""
+        folders = sorted({name.rpartition("/")[0] or "." for name in names})
+        if len({re.sub(r"(?<![v\d])\d+", "", own) for own in folders}) > 1 and not self.given:
+            where = f"The shards in {listed(folders)} of {self.root}"
+            if are_chosen:  # by a pattern
+                self.notes.append(f"{where} are read as one set.")
+                return
+            self.rules.doubt(
+                self.notes,
+                f"{where} lie in several folders, which may be versions of one set.",
+                "Give one folder, or a pattern such as */*.parquet to read them as one set.",
+            )
 
 
-def folders_of(names: Iterable[str]) -> list[str]:
-    return sorted({name.rpartition("/")[0] or "." for name in names})
+def _first_run(names: list[str]) -> str:
+    """A pattern for the shards up to the first gap, as an example for the user."""
+    for series, numbers in numbers_by_series(names).items():
+        last = next(n for n in itertools.count(min(numbers)) if n + 1 not in numbers)
+        return series.pattern(min(numbers), last)
+    return names[0]
 
 
-def _hub_shards(names: Iterable[str]) -> list[re.Match[str]]:
-    return list(filter(None, map(HUB_SHARD.fullmatch, filter(is_parquet, names))))
+def _used(groups: Groups) -> list[list[str]]:
+    return list(filter(None, (groups[TRAIN], groups.get(VALIDATION) or groups.get(TEST))))
 
 
-def _without_other_splits(root: str, names: Sequence[str], notes: list[str]) -> Sequence[str]:
-    """Leave out splits such as `extra` and `unlabeled`, which lie beside the training shards."""
-    other = [shard[0] for shard in _hub_shards(names) if not split_in_name(shard[0])]
-    if not other or "train" not in map(split_in_name, names):
-        return names
-    notes.append(f"These splits of {root} are left out: {listed(other)}.")
-    return sorted(set(names) - set(other))
-
-
-def _missing_shards(names: Iterable[str]) -> list[str]:
-    counts = Counter((shard[1], int(shard[2])) for shard in _hub_shards(names))
-    return [
-        f"Reading only {count:,} of the {total:,} shards of {stem}."
-        for (stem, total), count in counts.items()
-        if count < total
-    ]
-
-
-def _by_name(
-    root: str, names: Iterable[str], notes: list[str], split_of: Callable[[str], str | None]
-) -> list[list[str]]:
-    groups: dict[str | None, list[str]] = {}
-    for name in names:
-        groups.setdefault(split_of(name), []).append(name)
-    if len(groups) == 1:
-        return list(groups.values())
-    if None in groups or "train" not in groups:
-        raise InputError(
-            f"Cannot tell what to train on in {root}, which holds "
-            f"{listed([group[0] for group in groups.values()])}. Put train, validation or test in "
-            "every name, name the splits with splits=, or give the path of the training data alone."
-        )
-    if len(groups) == 3:
-        notes.append(f"The test split of {root} is left out: {listed(groups['test'])}.")
-    return [groups["train"], groups.get("validation") or groups["test"]]
+def _matches(pattern: str, names: Iterable[str], wrapper: str) -> list[str]:
+    return matching_names(pattern.removeprefix("./").rstrip("/"), names, wrapper)
 
 
 def _as_given(root: str, names: Sequence[str], splits: Splits, wrapper: str) -> list[list[str]]:
@@ -115,9 +147,7 @@ def _as_given(root: str, names: Sequence[str], splits: Splits, wrapper: str) -> 
     for patterns in splits:
         group: set[str] = set()
         for pattern in patterns:
-            if not (
-                found := matching_names(pattern.removeprefix("./").rstrip("/"), names, wrapper)
-            ):
+            if not (found := _matches(pattern, names, wrapper)):
                 tops = dict.fromkeys(name.partition("/")[0] for name in names)
                 raise InputError(
                     f"splits names {shortened(pattern)!r}, and {root} has no such data. "

@@ -15,12 +15,13 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from unbroken.datasets.sources import former_splits
 from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.fields import npy_header
 from unbroken.datasets.sources.files import DataFiles, is_gzip, reading
 from unbroken.datasets.sources.labels import LABEL_WORDS
 from unbroken.datasets.sources.pixels import MAX_PIXELS, TooLargeError, check_values
-from unbroken.datasets.sources.splits import split_in_name, words_in
+from unbroken.datasets.sources.split_names import split_in_name, without_split, words_in
 from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.wording import listed, shortened
@@ -67,7 +68,7 @@ def _read_rows(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) ->
 
 
 def _pair_with_labels(
-    files: DataFiles, arrays: Mapping[str, StoredArray], labelled: bool
+    files: DataFiles, arrays: Mapping[str, StoredArray], labelled: bool | str
 ) -> list[ImageSource]:
     stacks = [name for name, array in arrays.items() if len(array.shape) >= 3]
     if not stacks:
@@ -80,7 +81,7 @@ def _pair_with_labels(
     for group in files.by_split(stacks):
         if len(group) > 1:
             raise InputError(f"{files.root} has several image arrays: {listed(group)}. Keep one.")
-        labels = _labels_of(files, group[0], arrays) if labelled else None
+        labels = _labels_of(files, group[0], arrays, labelled) if labelled else None
         sources.append(_source(files, group[0], labels, arrays))
         unused -= {group[0], labels}
     if labelled and unused:
@@ -88,15 +89,26 @@ def _pair_with_labels(
     return sources
 
 
-def _labels_of(files: DataFiles, images: str, arrays: Mapping[str, StoredArray]) -> str | None:
-    found = [
-        name
-        for name, array in arrays.items()
-        if len(array.shape) in (1, 2)
-        and split_in_name(name) == split_in_name(images)
-        and (LABEL_WORDS.intersection(words_in(name)) or name == "arr_1.npy")  # np.savez(f, x, y)
-    ]
+def _labels_of(
+    files: DataFiles, images: str, arrays: Mapping[str, StoredArray], wanted: bool | str
+) -> str | None:
+    split_of = split_in_name if files.rules.refuses_doubt else former_splits.split_in_name
     count = arrays[images].shape[0]
+    beside = [
+        n for n in arrays if len(arrays[n].shape) in (1, 2) and split_of(n) == split_of(images)
+    ]
+    if isinstance(wanted, str):
+        found = [name for name in beside if wanted in name.rpartition("/")[2]]
+        if not found and split_of(images) in (None, "train"):
+            raise InputError(f"{files.root} has no labels in {wanted!r}. It has {listed(arrays)}.")
+    else:  # np.savez(file, x, y) calls them arr_1
+        found = [n for n in beside if LABEL_WORDS.intersection(words_in(n)) or n == "arr_1.npy"]
+    if not found and (others := [name for name in beside if arrays[name].shape == (count,)]):
+        stem = without_split(others[0].rpartition("/")[2].removesuffix(".npy")).strip("_-")
+        files.doubt(
+            f"{files.show(others[0])} has a value for each image, but is not named like labels.",
+            f"Say labels={stem}, or labels=false.",
+        )
     # Prefer an array with one row for each image, since class_names.npy also matches by name.
     found = [name for name in found if arrays[name].shape[0] == count] or found
     if len(found) > 1:
@@ -138,7 +150,7 @@ def _source(
 
 def read_npy(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     arrays = {name: _npy_array(files, name) for name in names}
-    return _pair_with_labels(files, arrays, bool(options.labels))
+    return _pair_with_labels(files, arrays, options.labels)
 
 
 def _npy_array(files: DataFiles, name: str) -> StoredArray:
@@ -165,7 +177,7 @@ def _npy_array(files: DataFiles, name: str) -> StoredArray:
 def read_idx(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     duplicates = {f"{name}.gz" for name in names}  # downloaders keep the .gz beside its content
     arrays = {name: _idx_array(files, name) for name in names if name not in duplicates}
-    return _pair_with_labels(files, arrays, bool(options.labels))
+    return _pair_with_labels(files, arrays, options.labels)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.files import DataFiles, reading
+from unbroken.datasets.sources.split_names import TEST, TRAIN, splits_line
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
@@ -48,11 +49,18 @@ class _SafeUnpickler(pickle.Unpickler):
 def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     if len({(name.rpartition("/")[0], name.endswith(".bin")) for name in names}) > 1:
         raise InputError(f"{files.root} holds CIFAR-10 twice. Give the folder of one copy.")
-    groups = files.by_split(names, lambda name: "test" if "test_batch" in name else "train")
-    if len(groups[0]) < _TRAINING_BATCHES:
-        files.notes.append(f"{files.root} is only a part of CIFAR-10: {listed(groups[0])}.")
-    classes = _class_names(files)
-    return [ImageSource.chain([_source(files, n, classes) for n in group]) for group in groups]
+    tests = [name for name in names if name.rpartition("/")[2].startswith("test")]
+    batches = [name for name in names if name not in tests]
+    known = {TRAIN: batches, TEST: tests} if batches else {TRAIN: tests}
+    groups, classes = files.by_split(names, known=known), _class_names(files)
+    sources = [ImageSource.chain([_source(files, n, classes) for n in group]) for group in groups]
+    if len(groups[0]) < _TRAINING_BATCHES and not files.splits and files.splitter.chosen == "*":
+        there = splits_line(["**/data_batch_*", *tests] if batches else tests)
+        files.doubt(
+            f"{files.root} is only a part of CIFAR-10: {listed(groups[0])}.",
+            f"Fetch the rest, or take what is there with {there}.",
+        )
+    return sources
 
 
 def _unpickle(files: DataFiles, name: str) -> dict[str, Any]:

@@ -4,25 +4,27 @@ import contextlib
 import functools
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 from pyarrow.parquet import FileMetaData, ParquetFile
 
+from unbroken.datasets.rules import Rules
 from unbroken.datasets.sources.captions import caption_column
 from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.fields import IMAGE, TEXT, Decoder, file_content
 from unbroken.datasets.sources.files import DataFiles, FileOpener, reading
-from unbroken.datasets.sources.formats import parquet
+from unbroken.datasets.sources.formats import img2dataset, parquet
 from unbroken.datasets.sources.formats.shard_format import block_bytes_for
 from unbroken.datasets.sources.formats.tensors import array_of, is_list
 from unbroken.datasets.sources.hold_out import ShardLayout
 from unbroken.datasets.sources.labels import LABEL_WORDS
 from unbroken.datasets.sources.pixels import check_values
-from unbroken.datasets.sources.splits import folders_of, words_in
+from unbroken.datasets.sources.split_names import refuse_mixed_rows, words_in
+from unbroken.datasets.sources.targets import Sample, Target, nested_target
 from unbroken.errors import DamagedExampleError, InputError
 from unbroken.wording import listed
 
@@ -33,25 +35,24 @@ _BATCH_ROWS = 64
 _BATCH_VALUES = 2**24  # large images that are stored as lists come in smaller batches
 
 
-class Target(NamedTuple):
-    """The column of the labels or captions."""
-
-    column: str | None
-    class_names: Sequence[str] = ()
-
-
 def choose_target(
     schema: pyarrow.Schema,
     kinds: Mapping[str, str],
     image: str,
+    sample: Sample,
     options: ImageOptions,
     where: str,
+    rules: Rules,
     notes: list[str],
 ) -> Target:
+    texts = parquet.text_columns(schema) + [name for name in kinds if kinds[name] == TEXT]
+    fields = others = [name for name in schema.names if name != image]
+    if options.captions or options.labels is True:
+        fields = texts if options.captions else _label_columns(schema, others, True, where)
+    if others and (nested := nested_target(fields, sample, options, where, rules)):
+        return nested
     if options.captions:
-        texts = parquet.text_columns(schema) + [name for name in kinds if kinds[name] == TEXT]
-        return Target(caption_column(notes, texts, options.captions, where))
-    others = [name for name in schema.names if name != image]
+        return Target(caption_column(texts, options.captions, where, rules, notes))
     if not options.labels or not (found := _label_columns(schema, others, options.labels, where)):
         if options.labels and others:
             notes.append(f"{where} has no column of labels. labels= can name {listed(others)}.")
@@ -88,30 +89,45 @@ def has_images(files: DataFiles, name: str) -> bool:
 
 def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
     groups = files.by_split(names)
-    for folders in map(folders_of, groups):
-        if len(folders) > 1 and not files.splits:
-            raise InputError(
-                f"{files.root} has Parquet files in several folders ({listed(folders)}), which may "
-                "be versions of one set. Give one folder, or move the files together."
-            )
+    for group in groups:
+        files.splitter.check_folders(group)
     where = files.show(groups[0][0])
     with opened(files, groups[0][0]) as table:
         schema, kinds = table.schema_arrow, parquet.kinds_of(table)
     image = _image_column(schema, kinds, where)
-    if options.captions is True and parquet.text_columns(schema):
+    if files.rules.refuses_doubt and not files.splits and "split" in parquet.text_columns(schema):
+        values = (_column(files, name, "split").to_pylist() for name in groups[0])
+        refuse_mixed_rows(files.root, itertools.chain.from_iterable(values))
+    if options.captions is True and parquet.text_columns(schema) and not files.rules.refuses_doubt:
         kinds = {}  # stored runs chose among those, whatever .txt files another column holds
-    target = choose_target(schema, kinds, image, options, where, files.notes)
+
+    def sample() -> list[dict[str, Any]]:
+        others = [name for name in schema.names if name != image]
+        with opened(files, groups[0][0]) as table:
+            first = itertools.islice(parquet.batches(table, _BATCH_ROWS, others), 1)
+            return [row for batch in first for row in batch.to_pylist()]
+
+    target = choose_target(schema, kinds, image, sample, options, where, files.rules, files.notes)
+    is_download = img2dataset.has_failed_rows(schema.names, image, files.rules)
+    absent = "" if is_download and options.captions else None  # as in the download's other forms
     decoder = Decoder(kinds if options.captions else {})  # a caption may be a .txt file's bytes
 
     def source(group: list[str]) -> ImageSource:
         stored_bytes = sum(map(files.size, group))
         block_bytes = block_bytes_for(stored_bytes)
-        found = [_read_file(files, name, image, target, decoder, block_bytes) for name in group]
+        found = [_read_file(files, n, image, target, decoder, absent, block_bytes) for n in group]
         counts = np.array([count for _, own in found for count in own], np.int64)
         whole = ImageSource.chain([examples for examples, _ in found])
         return whole._replace(shards=ShardLayout(stored_bytes, counts))
 
     return list(map(source, groups))
+
+
+def _column(files: DataFiles, name: str, column: str) -> pyarrow.ChunkedArray:
+    with opened(files, name) as table:
+        is_there = column in table.schema_arrow.names
+        nulls = pyarrow.chunked_array([pyarrow.nulls(0 if is_there else table.metadata.num_rows)])
+        return table.read([column], use_threads=False)[column] if is_there else nulls
 
 
 def _may_hold_images(kind: pyarrow.DataType) -> bool:
@@ -135,7 +151,13 @@ def _image_column(schema: pyarrow.Schema, kinds: Mapping[str, str], where: str) 
 
 
 def _read_file(
-    files: DataFiles, name: str, image: str, target: Target, decoder: Decoder, block_bytes: int
+    files: DataFiles,
+    name: str,
+    image: str,
+    target: Target,
+    decoder: Decoder,
+    absent: str | None,
+    block_bytes: int,
 ) -> tuple[ImageSource, list[int]]:
     """Its examples, and how many of them each of its blocks has."""
     where, label = files.show(name), target.column
@@ -148,6 +170,10 @@ def _read_file(
         size, values_per_row = metadata.num_rows, _values_per_row(metadata, image)
         blocks = parquet.blocks_of(metadata, files.size(name), block_bytes)
     check_values(values_per_row, where)
+    counts, kept = [span.examples for span in blocks], None
+    if img2dataset.has_failed_rows(schema.names, image, files.rules):
+        kept = img2dataset.fetched(_column(files, name, img2dataset.STATUS))
+        counts = np.diff(np.append(0, kept.cumsum())[np.cumsum([0, *counts])]).tolist()
     batch_rows = min(max(_BATCH_VALUES // values_per_row, 1), _BATCH_ROWS)
 
     def examples() -> Iterator[Example]:
@@ -156,9 +182,12 @@ def _read_file(
             for batch in parquet.batches(table, batch_rows, columns):
                 values = batch[label].to_pylist() if label else [None] * len(batch)
                 for pixels, value in zip(_images(batch[image]), values, strict=True):
-                    row = f"{where} row {next(rows)}"
+                    row = f"{where} row {(number := next(rows))}"
+                    if kept is not None and not kept[number]:
+                        continue
                     try:
-                        yield Example(row, _checked(pixels), decoder(label or "", value))
+                        own = target.inside(decoder(label or "", value))
+                        yield Example(row, _checked(pixels), absent if own is None else own)
                     except DamagedExampleError as error:
                         raise InputError(
                             f"Cannot read {row}: {error.reason}. Mend or remove it."
@@ -166,7 +195,7 @@ def _read_file(
             if (count := next(rows)) != size:
                 raise ValueError(f"it declares {size:,} rows, and holds {count:,}")
 
-    return ImageSource(size, examples, target.class_names), [span.examples for span in blocks]
+    return ImageSource(sum(counts), examples, target.class_names), counts
 
 
 def _values_per_row(metadata: FileMetaData, column: str) -> int:
