@@ -172,7 +172,7 @@ def test_any_text_is_not_taken_for_a_caption(column):
 
 @pytest.mark.parametrize(
     "labels",
-    [{"metadata.csv": b"file_name,label\n0.png,2\n1.png,0"}, {"0.cls": b"2", "1.cls": b"0\n"}],
+    [{"metadata.csv": b"file_name,Label\n0.png,2.0\n1.png,0"}, {"0.cls": b"2", "1.cls": b"0\n"}],
 )
 def test_labels_beside_image_files_are_read_in_new_runs(labels):
     write("set", {"0.png": picture(0), "1.png": picture(1)} | labels)

@@ -54,11 +54,14 @@ def labels(files: DataFiles, images: list[str], options: ImageOptions) -> Mappin
     wanted, columns = options.labels, {}
     if wanted in (True, "cls") and (beside := _beside(files, images, ".cls")):
         return {i: functools.partial(_read_class, files, name) for i, name in beside.items()}
-    for table in filter(is_table, files.names):
+    tables = list(filter(is_table, files.names))
+    for table in tables:
         with contextlib.suppress(*([InputError] if wanted is True else [])):
-            columns[table] = _columns(files, table, lambda value: True)
+            if _FILE_NAME in (own := _columns(files, table, lambda _: True)) or wanted is not True:
+                columns[table] = own
     names = sorted(set(itertools.chain(*columns.values())) - {_FILE_NAME})
-    column = next((n for n in names if (n in LABEL_KEYS if wanted is True else n == wanted)), None)
+    fits = (n for n in names if (n.lower() in LABEL_KEYS if wanted is True else n == wanted))
+    column = next(fits, None)
     if column or (isinstance(wanted, str) and (column := _dotted(files, names, wanted))):
         found = _from_tables(files, {t: c for t, c in columns.items() if column in c}, column)
         if several := [image for image, own in found.items() if len(own) > 1]:
@@ -74,6 +77,9 @@ def labels(files: DataFiles, images: list[str], options: ImageOptions) -> Mappin
             f"labels={wanted} names a column of a metadata table or a key of each image's .json, "
             f"and {files.root} has {f'only {listed(names)}' if names else 'none'}."
         )
+    if tables and not found_in_json:
+        how = f"labels= can name {listed(names)}" if names else f"Each row needs a {_FILE_NAME}"
+        files.notes.append(f"No labels are read from {listed(tables)} in {files.root}. {how}.")
     return found_in_json
 
 
@@ -168,7 +174,8 @@ def _read_class(files: DataFiles, name: str) -> object:
 
 def _typed(text: str) -> object:
     """A label that was stored as text: a number if it is one, and None if it is empty."""
-    return int(text) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) else text.strip() or None
+    whole = re.fullmatch(r"\s*(-?[0-9]{1,18})(\.0*)?\s*", text)  # pandas writes 2.0 beside gaps
+    return int(whole[1]) if whole else text.strip() or None
 
 
 def _read_text(files: DataFiles, name: str) -> str:
