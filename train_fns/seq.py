@@ -83,6 +83,8 @@ class Seq(GuidedRecipe):
         inherited = {
             key: getattr(options, key) or getattr(theirs, key) for key in ("image_size", "channels")
         }
+        if not (self.settings.data or options.pixel_range):
+            inherited["pixel_range"] = theirs.pixel_range
         data = self.settings.data or first.recipe.settings.data
         self._earlier_stage = None if self.settings.data else first.recipe.settings
         splits = self.load(data, options.model_copy(update=inherited))

@@ -105,7 +105,7 @@ class Settings(Options):
         None, "The files or folders of `data` for `train` and `validation`, if names do not say."
     )
     data_rules: Literal[1, 2] = _setting(
-        1, "The version of the rules that hold examples out of `data`. A new run defaults to 2."
+        1, "The version of the rules that turn `data` into examples. A new run defaults to 2."
     )
     shuffle: bool = _setting(True, "Use a new order in each epoch.")
     shuffle_window: Count | None = _setting(

@@ -1,5 +1,6 @@
 """`unbroken.load_shards`, and the data sets that it returns."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,13 +21,8 @@ from unbroken.datasets.sources.partitions import partitions_of, without_partitio
 from unbroken.datasets.sources.pixels import checked_channels, height_and_width
 from unbroken.datasets.sources.precomputed import require_finished
 from unbroken.datasets.sources.shard_store import ShardStore
-from unbroken.datasets.sources.splits import (
-    GivenSplits,
-    Splits,
-    checked_splits,
-    folders_of,
-    split_files,
-)
+from unbroken.datasets.sources.split_names import refuse_mixed_rows
+from unbroken.datasets.sources.splits import GivenSplits, Splits, Splitter, checked_splits
 from unbroken.errors import DamagedExampleError, InputError
 from unbroken.storage.location import LocationLike
 from unbroken.wording import counted, did_you_mean, listed, printable, printable_lines
@@ -182,19 +178,21 @@ def open_stores(
     """The training shards and, if there are any, the validation shards."""
     root, names = listing.folder.location.without_query(), listing.shard_names()
     is_precomputed = require_finished(listing.folder, names)
-    groups = split_files(root, names, splits, notes)
+    splitter = Splitter(root, splits, rules, notes, listing.chosen)
+    groups = splitter.split(names)
+    rules.note_other_splits(splitter.had_other_splits)
     partitions = partitions_of(names) if rules.converts_values and not is_tar(names[0]) else {}
-    folders = folders_of(map(without_partitions, groups[0]) if partitions else groups[0])
-    if len(folders) > 1 and not (splits or is_tar(names[0]) or is_json(names[0])):
-        notes.append(
-            f"The files in {listed(folders)} of {root} are read as one set, and the "
-            "folders' names as no column. If those are versions of it, name one."
-        )
+    if not (is_tar(names[0]) or is_json(names[0])):
+        plain = map(without_partitions, groups[0]) if partitions else groups[0]
+        splitter.check_folders(plain, are_chosen=bool(listing.pattern))
     stamps = [{name: listing.stamps[name] for name in group} for group in groups]
     stores = [ShardStore(listing.folder, own, rules, partitions, is_precomputed) for own in stamps]
     for store in stores:
         if not store.size:
             raise InputError(f"There are no examples in {listed(store.names)} of {root}.")
+    if rules.refuses_doubt and not splits and stores[0].types.get("split"):
+        with contextlib.suppress(pyarrow.ArrowNotImplementedError):  # it holds lists or the like
+            refuse_mixed_rows(root, stores[0].column("split").unique().to_pylist())
     return stores
 
 

@@ -62,7 +62,7 @@ class Listing:
     folder: Folder
     stamps: dict[str, Stamp]  # by the path from `folder`
     file: str = ""  # if the location is one file
-    is_pattern: bool = False
+    pattern: str = ""  # if the location is one
 
     @classmethod
     def of(cls, given: LocationLike) -> Self:
@@ -87,7 +87,12 @@ class Listing:
                 f"There is no data at {location.without_query()}: it is missing or empty. "
                 "Give a location that every node can read."
             )
-        return cls(folder, stamps, is_pattern=True)
+        return cls(folder, stamps, pattern=location.address)
+
+    @property
+    def chosen(self) -> str:
+        """The pattern that the location has for the files' own names."""
+        return self.file or self.pattern.rpartition("/")[2] or "*"
 
     @property
     def location(self) -> Location:

@@ -85,7 +85,7 @@ def inspect_image(example: Example) -> ImageInfo:
 def convert_image(example: Example, target: TargetFormat) -> bytes:
     """The image as uint8 pixels of the target's shape, channels first."""
     if isinstance(example.image, np.ndarray):
-        array = _as_uint8(_channels_last(example.image, example.name), target, example.name)
+        array = as_uint8(_channels_last(example.image, example.name), target, example.name)
         if (planes := array.transpose(2, 0, 1)).shape == target.shape:
             return planes.tobytes()
         image = Image.fromarray(array[..., 0] if len(planes) == 1 else array)
@@ -242,7 +242,7 @@ def _channels_last(array: NDArray[Any], name: str) -> NDArray[Any]:
     )
 
 
-def _as_uint8(array: NDArray[Any], target: TargetFormat, name: str) -> NDArray[np.uint8]:
+def as_uint8(array: NDArray[Any], target: TargetFormat, name: str) -> NDArray[np.uint8]:
     if array.dtype == np.uint8:
         return array
     if target.black_and_white is None:

@@ -23,7 +23,7 @@ from unbroken.datasets.sources.formats.shard_format import (
 )
 from unbroken.datasets.sources.formats.tensors import is_list
 from unbroken.datasets.sources.pixels import looks_like_an_image
-from unbroken.datasets.sources.splits import words_in
+from unbroken.datasets.sources.split_names import words_in
 
 Sampler = Callable[[str], Iterable[pyarrow.RecordBatch]]  # small batches of one column
 
