@@ -1,6 +1,7 @@
 """One reader goes through shards in a fresh process, and prints what it measured as JSON.
 
 Each shuffles, decodes every image to a uint8 tensor, and makes batches of 64 with the labels.
+Texts stay strings, and token ids become int64 tensors.
 """
 
 import itertools
@@ -20,15 +21,16 @@ from benchmarks.shards.server import BUCKET, Bucket
 
 BATCH_SIZE = 64
 BUFFER = 5000  # examples in the others' shuffle buffers, about as many as in our window
+_INPUTS = ("image", "png", "jpg", "text", "input_ids")  # datasets gives no label of a partition
 
 
 def _pair(item: dict[str, Any]) -> tuple[Any, int]:
-    return next(item[name] for name in ("image", "png", "jpg") if name in item), item["cls"]
+    return next(item[name] for name in _INPUTS if name in item), item.get("cls", 0)
 
 
-def _tensors(item: dict[str, Any]) -> tuple[torch.Tensor, int]:
-    image, label = _pair(item)
-    return torch.from_numpy(np.array(image)), label
+def _tensors(item: dict[str, Any]) -> tuple[Any, int]:
+    value, label = _pair(item)
+    return value if isinstance(value, str) else torch.from_numpy(np.array(value)), label
 
 
 def _collated(items: list[dict[str, Any]]) -> Any:
@@ -61,7 +63,8 @@ def webdataset(port: int, key: str, names: list[str], processes: int, _: float) 
 def datasets(port: int, key: str, names: list[str], processes: int, _: float) -> Iterable[Any]:
     import datasets
 
-    kind = "webdataset" if names[0].endswith(".tar") else "parquet"
+    ending = names[0].split(".")[1]
+    kind = {"tar": "webdataset", "jsonl": "json"}.get(ending, ending)
     dataset = datasets.load_dataset(
         kind,
         data_files=_urls(port, key, names),

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import unbroken
@@ -55,7 +55,7 @@ def read(
     start: float = 0,
     most_batches: int | None = None,
 ) -> dict[str, float]:
-    names = sorted(file.name for file in data.glob("train-*"))
+    names = sets.shard_names(data)
     arguments = [reader, most_batches, bucket.port, data.name, names, processes, start]
     done = subprocess.run(
         [sys.executable, "-m", f"{__package__}.readers"],
@@ -69,12 +69,36 @@ def read(
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def streaming(rounds: int = 3) -> None:
+def _write_images(root: Path, name: str, examples: list[sets.Example]) -> None:
+    sets.write_tars(root / f"{name}-tar", examples, 1000)
+    sets.write_parquet(root / f"{name}-parquet", examples, 1000)
+
+
+def _write_text(root: Path) -> None:
+    documents, tokens = list(sets.documents()), list(sets.token_rows())
+    for ending in ("jsonl", "jsonl.gz"):
+        sets.write_json_lines(root / f"text-{ending}", documents, 10_000, ending)
+    sets.write_arrow(root / "text-arrow", documents, 10_000)
+    sets.write_arrow(root / "tokens-arrow", tokens, 5000)
+    sets.write_partitions(root / "tokens-partitions", tokens)
+
+
+def fashion() -> None:
+    _streaming(lambda root: _write_images(root, "fashion", list(sets.fashion())))
+
+
+def photos() -> None:
+    _streaming(lambda root: _write_images(root, "photos", list(sets.photos())))
+
+
+def text() -> None:
+    _streaming(_write_text)
+
+
+def _streaming(write: Callable[[Path], None], rounds: int = 3) -> None:
     """Each reader takes the number of loader processes with which it was fastest in a trial."""
     with scratch() as root:
-        for name, examples in (("fashion", list(sets.fashion())), ("photos", list(sets.photos()))):
-            sets.write_tars(root / BUCKET / f"{name}-tar", examples, 1000)
-            sets.write_parquet(root / BUCKET / f"{name}-parquet", examples, 1000)
+        write(root / BUCKET)
         with indexed_bucket(root) as bucket:
             print(f"\nExamples a second in one epoch, with a cold cache ({rounds} rounds)\n")
             print_row("", *NAMES.values(), "÷ the faster peer")
@@ -88,7 +112,7 @@ def _race(bucket: Bucket, data: Path, rounds: int) -> None:
         return read(reader, bucket, data, processes, cache)["rate"]
 
     best = {}
-    for reader in (name for name in NAMES if name != "webdataset" or "tar" in data.name):
+    for reader in (name for name in NAMES if name != "webdataset" or data.name.endswith("-tar")):
         trial = interleave({n: functools.partial(rate, reader, n) for n in LOADER_PROCESSES}, 1)
         best[reader] = max(trial, key=trial.__getitem__)
     rates = interleave({name: functools.partial(rate, name, n) for name, n in best.items()}, rounds)

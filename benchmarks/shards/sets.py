@@ -2,16 +2,22 @@
 
 import io
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 from PIL import Image
 
 import unbroken
 
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
+_SHARDS = ("train-*", "data-*", "cls=*/*")
 
+T = TypeVar("T")
 Example = tuple[bytes, int]  # an image file and its label
 
 
@@ -34,7 +40,23 @@ def photos(count: int = 20_000) -> Iterator[Example]:
         yield _file(coarse.resize((256, 256), Image.Resampling.BILINEAR), "JPEG"), number % 10
 
 
-def _shards(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
+def documents(count: int = 200_000) -> Iterator[dict[str, Any]]:
+    """Of 2 kB on average, as C4's are. Made-up words with Zipf's law compress as prose does."""
+    generator = np.random.RandomState(0)
+    letters = np.array(list("etaoinshrdlucmfwypé"))
+    words = np.array(["".join(generator.choice(letters, 2 + n % 7)) for n in range(30_000)], object)
+    for number in range(count):
+        chosen = generator.zipf(1.2, generator.randint(50, 700)) % len(words)
+        yield {"text": " ".join(words[chosen]), "cls": number % 10}
+
+
+def token_rows(count: int = 100_000) -> Iterator[dict[str, Any]]:
+    generator = np.random.RandomState(0)
+    for number in range(count):
+        yield {"input_ids": generator.randint(0, 50_000, 512, np.int32), "cls": number % 10}
+
+
+def _shards(examples: Iterable[T], size: int) -> Iterator[list[T]]:
     examples = iter(examples)
     while shard := list(itertools.islice(examples, size)):
         yield shard
@@ -65,5 +87,32 @@ def write_parquet(folder: Path, examples: Iterable[Example], size: int) -> None:
         table.to_parquet(folder / f"train-{number:05d}.parquet", batch_size=100)
 
 
-def bytes_in(folder: Path, pattern: str = "train-*") -> int:
-    return sum(file.stat().st_size for file in folder.glob(pattern))
+def write_json_lines(folder: Path, rows: Iterable[dict[str, Any]], size: int, ending: str) -> None:
+    folder.mkdir(parents=True)
+    for number, shard in enumerate(_shards(rows, size)):
+        with pyarrow.output_stream(
+            folder / f"train-{number:05d}.{ending}"
+        ) as file:  # it compresses
+            file.write("".join(json.dumps(row) + "\n" for row in shard).encode())
+
+
+def write_arrow(folder: Path, rows: list[dict[str, Any]], size: int) -> None:
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.Dataset.from_list(rows).save_to_disk(folder, num_shards=len(rows) // size)
+
+
+def write_partitions(folder: Path, rows: list[dict[str, Any]]) -> None:
+    """By label, with row groups of 1,000."""
+    table = pyarrow.Table.from_pylist(rows)
+    pyarrow.parquet.write_to_dataset(table, folder, ["cls"], row_group_size=1000)
+
+
+def shard_names(folder: Path) -> list[str]:
+    found = (file for pattern in _SHARDS for file in folder.glob(pattern))
+    return sorted(str(file.relative_to(folder)) for file in found)
+
+
+def bytes_in(folder: Path, *patterns: str) -> int:
+    return sum(file.stat().st_size for own in patterns or _SHARDS for file in folder.glob(own))
