@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from tests.support.recipes import Augmented
+from unbroken.datasets import handover
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.datasets.order import DataOrder, permute
 from unbroken.determinism.microbatches import microbatch_count, share
@@ -101,3 +102,38 @@ def test_a_loader_worker_leaves_its_parents_garbage_alone():
     (loaded,) = Batches(dataset).stream([BatchRequest((0,), np.arange(1))], processes=1)
     assert [bool(value) for value in loaded.batch] == [False, True]
     assert dataset[0] == (True, True)
+
+
+def varied(number):
+    pixels = torch.arange(2**19, dtype=torch.int32).view(2, 4, -1) + number
+    small = {"half": torch.full((3,), number).bfloat16(), "none": torch.ones(0), "text": "é"}
+    odd = {"sparse": torch.eye(2).to_sparse(), "array": np.arange(3), "few": torch.arange(99)[5:7]}
+    return {"pixels": pixels, "turned": pixels.permute(2, 0, 1)[1:], **small, **odd}
+
+
+@pytest.mark.parametrize("slot_bytes", [2**28, 2**21, 64])
+@pytest.mark.parametrize("kept", [1, 12])
+def test_batches_cross_from_workers_unchanged_and_stay_so(monkeypatch, slot_bytes, kept):
+    monkeypatch.setattr(handover, "_SLOT_BYTES", slot_bytes)
+    requests = [BatchRequest((0,), np.array([number])) for number in range(12)]
+    held = collections.deque(maxlen=kept)
+    stream = Batches(range(12), lambda numbers: varied(numbers[0])).stream(requests, processes=1)
+    for number, (batch, _) in enumerate(stream):
+        held.append((batch, varied(number)))
+        for found, expected in (held[0], held[-1]):
+            assert all(torch.equal(found[key], expected[key]) for key in ("pixels", "turned"))
+    assert batch.pop("text") == expected.pop("text")
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)
+    batch["pixels"].zero_()
+    assert not batch["turned"].any()
+
+
+def test_slots_are_used_again_and_default_collate_makes_no_shared_memory():
+    def collate(examples):
+        return (batch := torch.utils.data.default_collate(examples)), batch.is_shared()
+
+    requests = [BatchRequest((0,), np.arange(2))] * 12
+    stream = Batches([torch.ones(2**18)] * 2, collate).stream(requests, processes=1)
+    found = [(batch.data_ptr(), batch.is_shared(), was_shared) for (batch, was_shared), _ in stream]
+    assert len(set(found)) <= 5
+    assert {own[1:] for own in found} == {(False, False)}

@@ -3,9 +3,7 @@
 import collections
 import contextlib
 import gc
-import io
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -13,12 +11,12 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from unbroken import torch_private
-from unbroken.errors import InputError, UnbrokenError
+from unbroken.datasets.handover import Parcel, Slot, Slots, packed
+from unbroken.errors import UnbrokenError
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.runtime.heap import keep_freed_memory
 from unbroken.wording import listed
@@ -51,13 +49,17 @@ def prefetched(
         requests: Iterable["BatchRequest"], **options: Any
     ) -> Generator[Any, None, str | None]:
         """Returns how a worker died, if one did."""
-        loader = _start(batches, requests, pin_memory=pin, **options)
+        # DataLoader sends out a further request just before it gives a batch.
+        slots = Slots(options["num_workers"] * options["prefetch_factor"] + 1)
+        jobs = ((request, slots.take()) for request in requests)
+        loader = _start(batches, jobs, pin_memory=pin, **options)
         try:
             for batch in loader:
                 if isinstance(batch, UnbrokenError):
                     raise batch
+                loaded = batch.opened() if isinstance(batch, Parcel) else batch
                 pending.popleft()
-                yield batch
+                yield loaded
         except UnbrokenError:
             raise
         except Exception:
@@ -85,25 +87,26 @@ def prefetched(
                 )
 
 
-class _OurErrorsAsValues(Dataset[Any]):
-    """DataLoader would bury their messages in a traceback."""
+class _Packed(Dataset[Any]):
+    """Our errors are returned as values, since DataLoader would bury them in a traceback."""
 
     def __init__(self, batches: Dataset[Any]) -> None:
         self._batches = batches
 
-    def __getitem__(self, request: "BatchRequest") -> Any:
+    def __getitem__(self, job: tuple["BatchRequest", Slot | None]) -> Any:
+        request, slot = job
         try:
-            return self._batches[request]
+            return packed(self._batches[request], slot)
         except UnbrokenError as error:
             return error
 
 
 def _start(batches: Dataset[Any], requests: Iterable[Any], **options: Any) -> Any:
     unstarted = DataLoader(
-        _OurErrorsAsValues(batches),
+        _Packed(batches),
         sampler=requests,
         batch_size=None,
-        collate_fn=_require_picklable,
+        collate_fn=_unchanged,
         worker_init_fn=_prepare_worker,
         multiprocessing_context="fork" if sys.platform == "linux" else None,
         generator=torch.Generator(),  # otherwise DataLoader draws from the global generator
@@ -137,20 +140,7 @@ def _describe_death(workers: Sequence[Any]) -> str | None:
     return None
 
 
-class _PicklerWithoutArrays(pickle.Pickler):
-    def persistent_id(self, value: Any) -> str | None:
-        return "array" if isinstance(value, torch.Tensor | np.ndarray) else None
-
-
-def _require_picklable(batch: Any) -> Any:
-    """A loader worker drops a batch that it cannot pickle, and training would wait for ever."""
-    try:
-        _PicklerWithoutArrays(io.BytesIO()).dump(batch)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(
-            f"A loader worker cannot send this batch: {error}. "
-            "Define its class at the top of an importable module, or set loader_workers=0."
-        ) from None
+def _unchanged(batch: Any) -> Any:
     return batch
 
 

@@ -13,6 +13,7 @@ import pyarrow
 import pytest
 import torch
 import webdataset
+from PIL import Image
 
 from tests.datasets.images.samples import encoded, write
 from tests.support.shards import example, parquet_of, pixels_of, png_of, tar_of, write_shards
@@ -277,3 +278,13 @@ def test_deep_images_keep_their_values(dtype, form):
     if form == "PNG":
         former = load_shards("set", data_rules=1)[0][0][field]
         assert former.tolist() == [np.rint(depth / 257).tolist()]
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "comment": "x"}])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_jpegs_have_pillows_pixels(mode, options):
+    Image.fromarray(pixels_of(0, 37)).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    train, _ = load_shards(
+        write("set", {"a.tar": tar_of([("0.jpg", file.getvalue())])}), channels=3
+    )
+    assert np.array_equal(train[0]["jpg"].permute(1, 2, 0), Image.open(file).convert("RGB"))

@@ -75,7 +75,7 @@ class BlockCache:
         except OSError:
             return None
         try:
-            return find(functools.partial(os.pread, file), os.fstat(file).st_size, row)
+            return find(functools.partial(os.pread, file), os.lseek(file, 0, os.SEEK_END), row)
         except OSError:
             return None
         finally:
@@ -113,7 +113,8 @@ class BlockCache:
             self._errors(),
             contextlib.suppress(FileNotFoundError),
         ):
-            Path(self._files).mkdir(parents=True, exist_ok=True)
+            if not os.access(self._files, os.F_OK):
+                Path(self._files).mkdir(parents=True, exist_ok=True)
             usage = self._recorded_usage()
             if usage is None or usage + len(entry) > self.limit:
                 usage = self._evict_for(len(entry), is_urgent)
@@ -177,7 +178,8 @@ class BlockCache:
     def _locked(self, name: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self._errors(), contextlib.suppress(FileNotFoundError):  # it is being deleted
-                self._folder.path.mkdir(0o700, parents=True, exist_ok=True)  # if it was deleted
+                if not os.access(self._files, os.F_OK):  # it was deleted
+                    self._folder.path.mkdir(0o700, parents=True, exist_ok=True)
                 stack.enter_context(self._folder.lock(name, math.inf))
             yield
 

@@ -41,6 +41,7 @@ class ShardSet(Arranged[Any]):
 
     def __init__(self, store: ShardStore, decoder: Decoder, transform: Transform | None) -> None:
         self._store, self._decoder, self._transform = store, decoder, transform
+        self._nulls = dict.fromkeys(decoder.types)  # for the columns that a shard or a line lacks
         self.fields = tuple(store.kinds)
         self.fingerprint = digest(store.fingerprint, decoder.image_size, decoder.channels)
         self._arrangement = InBlocks(store.counts, store.block, self.fingerprint)
@@ -69,9 +70,10 @@ class ShardSet(Arranged[Any]):
         return np.array(values) if all(type(value) is int for value in values) else values
 
     def _item(self, stored: dict[str, Any]) -> Any:
-        item = dict.fromkeys(self._decoder.types)  # a column is None where a shard or line lacks it
-        for field, value in stored.items():
-            item[field] = self._decoder(field, value)
+        item = self._nulls | stored
+        for field in self._decoder.changed_fields:
+            if field in stored:
+                item[field] = self._decoder(field, stored[field])
         return self._transform(item) if self._transform else item
 
     def _mapped(self, make: Callable[[dict[str, Any]], Any], indices: Indices) -> Iterator[Any]:
@@ -154,7 +156,7 @@ def load_shards(
 
 def _column_types(stores: list[ShardStore], raw: Collection[str]) -> dict[str, ColumnType]:
     """One for each column, in both splits. It is None for those that stay as they are stored."""
-    types = {}
+    types: dict[str, ColumnType] = {}
     for field in dict.fromkeys(field for store in stores for field in store.types):
         types[field] = None
         if field in raw or stores[0].is_precomputed:  # its tensors come back with their dtypes

@@ -42,7 +42,7 @@ def common_type(each: Iterable[ColumnType]) -> ColumnType:
 
 def type_of_json(values: list[Any]) -> ColumnType:
     """Goes a level at a time, since a call for each token would be slow."""
-    found = []
+    found: list[ColumnType] = []
     for kind in set(map(type, values)):
         if kind is list:
             items = itertools.chain.from_iterable(v for v in values if type(v) is list)

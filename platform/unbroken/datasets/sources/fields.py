@@ -1,6 +1,7 @@
 """Decoding the files that make up an example. Nothing in them can run code."""
 
 import dataclasses
+import functools
 import io
 import json
 import pickle
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy_format
 
-from unbroken.datasets.sources.column_types import BOOL, BYTES, FLOAT, INT, ColumnType
+from unbroken.datasets.sources.column_types import BOOL, BYTES, FLOAT, INT, STRING, ColumnType
 from unbroken.datasets.sources.column_types import IMAGE as IMAGE
 from unbroken.datasets.sources.column_types import JSON as JSON
 from unbroken.datasets.sources.compression import ENDINGS, decompressed, without_ending
@@ -73,6 +74,13 @@ class Decoder:
     channels: int | None = None
     keeps_depth: bool = False  # of images with more than 8 bits
     types: Mapping[str, ColumnType] = dataclasses.field(default_factory=dict)  # of the columns
+
+    @functools.cached_property
+    def changed_fields(self) -> list[str]:
+        """Any other field is given as it is stored."""
+        files = [field for field, kind in self.kinds.items() if kind != PLAIN]
+        columns = [f for f, kind in self.types.items() if kind not in (None, BOOL, INT, STRING)]
+        return list(dict.fromkeys(files + columns))
 
     def __call__(self, field: str, stored: Any) -> Any:
         if stored is None:

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import re
+import struct
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -43,6 +44,9 @@ _METADATA = re.compile("exif|xmp", re.IGNORECASE)  # in the keys under which Pil
 _QUARTER_TURNS = (5, 6, 7, 8)
 _CHANNEL_COUNTS = (1, 3, 4)
 _SUBFILE_TYPE, _REDUCED = 254, 1  # the TIFF tag, and its bit for a smaller copy of another page
+_JPEG_START, _JPEG_SCAN = b"\xff\xd8", 0xFFDA
+_JPEG_FRAMES = (0xFFC0, 0xFFC2)  # baseline and progressive
+_JPEG_HEADERS = (*_JPEG_FRAMES, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFE0, 0xFFFE)  # tables, JFIF, comments
 
 
 class TooLargeError(InputError):
@@ -98,12 +102,34 @@ def decode_image(
     content: bytes, size: Size | None, channels: int | None, keeps_depth: bool = False
 ) -> Tensor:
     """A file's pixels as uint8 C×H×W. By default it keeps its size, and grey stays grey."""
-    image = _open(io.BytesIO(content), "it")
-    if keeps_depth and image.mode.startswith(("I", "F")):
-        return _deep_pixels(image, size, channels)
-    image = _upright(image, "it")
+    if (image := _plain_jpeg(content)) is None:
+        image = _open(io.BytesIO(content), "it")
+        if keeps_depth and image.mode.startswith(("I", "F")):
+            return _deep_pixels(image, size, channels)
+        image = _upright(image, "it")
     shape = channels or (3 if _has_colour(image) else 1), *(size or image.size[::-1])
     return torch.from_numpy(np.ndarray(shape, np.uint8, _resize(image, shape)))
+
+
+def _plain_jpeg(content: bytes) -> Image.Image | None:
+    """A colour JPEG with no metadata, without the sixth of the time that `Image.open` adds.
+
+    It gives None for anything else, including a damaged file.
+    """
+    place, frames = 2, []
+    with contextlib.suppress(struct.error, ValueError):
+        while content.startswith(_JPEG_START):
+            marker, length = struct.unpack_from(">HH", content, place)
+            if marker in _JPEG_FRAMES:
+                frames.append(struct.unpack_from(">BHHB", content, place + 4))
+            elif marker == _JPEG_SCAN:
+                ((bits, height, width, bands),) = frames
+                if (bits, bands) == (8, 3) and 0 < height * width <= MAX_PIXELS:
+                    return Image.frombytes("RGB", (width, height), content, "jpeg", "RGB", "")
+            if marker not in _JPEG_HEADERS or length < 2:
+                break
+            place += 2 + length
+    return None
 
 
 def _deep_pixels(image: Image.Image, size: Size | None, channels: int | None) -> Tensor:

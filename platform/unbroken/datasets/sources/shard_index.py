@@ -24,7 +24,7 @@ from unbroken.datasets.cache.folder import INDEXES, alone_in, own_folder, using_
 from unbroken.datasets.order.arrangement import digest
 from unbroken.datasets.sources.formats.detection import shard_format
 from unbroken.datasets.sources.formats.shard_format import Description
-from unbroken.datasets.sources.listing import is_parquet
+from unbroken.datasets.sources.listing import is_parquet, is_tar
 from unbroken.errors import InputError
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage.disk import DiskFolder
@@ -57,6 +57,7 @@ class Index:
         self._shared: Folder = shards.child(BESIDE_THE_SHARDS)
         self._may_share = True
         self._name = f"{_FORMAT}-{block_bytes}.zip"
+        self._former_name = f"1-{block_bytes}.zip"
 
     def shards(self, stamps: Mapping[str, Stamp]) -> dict[str, IndexedShard]:
         """Shards that are new or have changed are read now."""
@@ -69,6 +70,8 @@ class Index:
     def forget(self, shard: str) -> None:
         """For a shard that has changed though its size and times have not."""
         for place in (self._node, self._shared):
+            with contextlib.suppress(OSError):
+                place.delete(self._former_name)
             if (known := self._read(place, self._name)).pop(shard, None):
                 with contextlib.suppress(OSError):
                     place.write(self._name, _encoded(known))
@@ -135,6 +138,10 @@ class Index:
             return known
         shared_stamp = self._shared_stamp()
         known |= _current(self._read(self._shared, self._name), stamps)
+        for place in (self._node, self._shared):  # format 1 only lacks the types of tables
+            if not known.keys() >= stamps.keys() and any(map(is_tar, stamps)):
+                former = _current(self._read(place, self._former_name), stamps)
+                known = {name: own for name, own in former.items() if is_tar(name)} | known
 
         def piece_name(shard: str) -> str:
             return f"pieces/{digest(self._name, shard, stamps[shard])}.zip"

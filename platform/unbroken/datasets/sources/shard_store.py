@@ -33,7 +33,7 @@ from unbroken.storage.folder import Folder, Stamp
 from unbroken.storage.location import Location
 from unbroken.wording import printable
 
-_FORMAT = 2  # increase this whenever the same block would make another cache entry
+_FORMAT = 3  # increase this whenever the same block would make another cache entry
 RETRY_WAITS = (0.5, 2.0, 10.0)  # seconds, on top of the retries of each request to a bucket
 
 Stored = tuple[Found, int]  # an example in the cache, and the number of its shard
@@ -43,6 +43,10 @@ Stored = tuple[Found, int]  # an example in the cache, and the number of its sha
 def _folder_in(process: int, location: Location) -> Folder:
     """One for each process, since a fork must not use its parent's connections."""
     return open_folder(location)
+
+
+def _key(checksum: bytes) -> str:
+    return f"{checksum.hex()}-{_FORMAT}"
 
 
 class ShardStore:
@@ -131,7 +135,8 @@ class ShardStore:
         numbers = self._ends.searchsorted(indices, "right")
         rows = indices - self._ends[numbers] + self.counts[numbers]
         cache = node_cache()
-        found = list(map(cache.read, map(self.key, numbers.tolist()), rows.tolist()))
+        keys = map(_key, self._blocks["checksum"][numbers].tolist())
+        found = list(map(cache.read, keys, rows.tolist()))
         if lacking := [place for place, record in enumerate(found) if record is None]:
             places = np.array(lacking)
             wanted = [(number, places[own]) for number, own in groups_of(numbers[places])]
@@ -184,7 +189,7 @@ class ShardStore:
         return index.made_once(f"{digest(self.fingerprint, field)}.column", make, parse)
 
     def key(self, number: int) -> str:
-        return f"{self._blocks['checksum'][number].tobytes().hex()}-{_FORMAT}"
+        return _key(self._blocks["checksum"][number].tobytes())
 
     def span(self, number: int) -> BlockSpan:
         return BlockSpan(*self._blocks[number].item())
@@ -194,7 +199,6 @@ class ShardStore:
         span, shard = self.span(number), self._shard_of(number)
         name, size = self.names[shard], int(self._sizes[shard])
         footer_start = int(self._footers[shard]) if span.stop < size else size
-        where = printable(self.folder.show(name))
         read = functools.partial(self.folder.read_part, name)
         for wait in (*RETRY_WAITS, None):
             try:
@@ -202,11 +206,11 @@ class ShardStore:
                 footer = read(footer_start, size, size) if footer_start < size else b""
                 footer = footer or self._schemas[shard]
             except (FileNotFoundError, PermissionError) as error:
-                reason = error.strerror or "it is gone"
+                where, reason = self._shown(name), error.strerror or "it is gone"
                 raise InputError(f"Cannot read the shard {where}: {reason}. Restore it.") from None
             except OSError as error:
                 if wait is None:
-                    raise OSError(f"Cannot read the shard {where}: {error}") from None
+                    raise OSError(f"Cannot read the shard {self._shown(name)}: {error}") from None
             else:
                 checksum = xxhash.xxh3_128(content)
                 checksum.update(footer)
@@ -218,8 +222,8 @@ class ShardStore:
             time.sleep(wait or 0)
         self.index.forget(name)
         raise InputError(
-            f"The shard {where} has changed since it was indexed, in bytes {span.start:,} to "
-            f"{span.stop:,}. Restore it, or start a new run."
+            f"The shard {self._shown(name)} has changed since it was indexed, in bytes "
+            f"{span.start:,} to {span.stop:,}. Restore it, or start a new run."
         )
 
     def _fetch(self, number: int, rows: list[int]) -> list[Found | None]:
@@ -231,6 +235,9 @@ class ShardStore:
             cache.put(key, entry, is_urgent=True)
         # From memory, since another process may evict the file at once.
         return [find(lambda count, at: entry[at : at + count], len(entry), row) for row in rows]
+
+    def _shown(self, name: str) -> str:
+        return printable(self.folder.show(name))
 
     def _shard_of(self, number: int) -> int:
         return int(self._shard_ends.searchsorted(number, "right"))

@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import io
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -63,7 +62,7 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
 
 
 def records(span: BlockSpan, content: bytes, footer: bytes, size: int) -> Iterable[Record]:
-    for batch in pyarrow.ipc.open_stream(io.BytesIO(footer + content), options=_OPTIONS):
+    for batch in pyarrow.ipc.open_stream(footer + content, options=_OPTIONS):
         yield from records_of(batch)
 
 
