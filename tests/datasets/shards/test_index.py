@@ -97,3 +97,11 @@ def test_a_killed_build_goes_on_and_nodes_share_the_work(s3):
     with Process(index_on_node, "a", location) as a, Process(index_on_node, "b", location) as b:
         assert a.succeeds().split()[-1] == b.succeeds().split()[-1]
     assert len(reads) == 24 <= reads.total() < 36
+
+
+@pytest.mark.parametrize(("kind", "scans"), [("tar", 2), ("parquet", 4)])
+def test_the_former_format_of_the_index_still_serves_for_tars(kind, scans, scanned, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(shard_index, "_FORMAT", 1)
+        first = load_shards(write_shards("set", [3, 3], kind))[0].fingerprint
+    assert (load_shards("set")[0].fingerprint, len(scanned)) == (first, scans)

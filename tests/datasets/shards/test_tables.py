@@ -202,6 +202,12 @@ def test_columns_that_cannot_agree_are_refused_unless_raw():
     with pytest.raises(InputError, match=r"as int in a\.jsonl and as string in b\.jsonl.*raw="):
         load_shards("set")
     assert list(load_shards("set", raw="id")[0]) == [{"id": 1}, {"id": "x"}]
+    rows = [{"counts": {f"{shard}{n}": 1 for n in range(600)}} for shard in "ab"]
+    write("words", {f"{n}.jsonl": lines([row]) for n, row in enumerate(rows)})
+    assert list(load_shards("words")[0]) == rows
+    write("lists", {"a.jsonl": lines([{"id": [1]}]), "b.jsonl": lines([{"id": ["x"]}])})
+    with pytest.raises(InputError, match="as list<int> in a"):
+        load_shards("lists")
     for split, names in (("train", ["a", "b"]), ("test", ["b", "a"])):
         features = datasets.Features(label=datasets.ClassLabel(names=names))
         datasets.Dataset.from_dict({"label": [0]}, features).save_to_disk(f"named/{split}")

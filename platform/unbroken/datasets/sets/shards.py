@@ -14,7 +14,13 @@ from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import Arranged, checked_indices, digest
 from unbroken.datasets.order.windows import InBlocks
 from unbroken.datasets.rules import Rules, rules_for
-from unbroken.datasets.sources.column_types import MIXED, ColumnType, common_type, type_name
+from unbroken.datasets.sources.column_types import (
+    MIXED,
+    ColumnType,
+    common_type,
+    item_type,
+    type_name,
+)
 from unbroken.datasets.sources.fields import KEY, PLAIN, Decoder
 from unbroken.datasets.sources.listing import Listing, is_json, is_tar
 from unbroken.datasets.sources.partitions import partitions_of, without_partitions
@@ -163,9 +169,10 @@ def _column_types(stores: list[ShardStore], raw: Collection[str]) -> dict[str, C
             continue
         own = {name: kind for s in stores for name, kind in s.types.get(field, {}).items()}
         types[field] = common_type(own.values())
+        disagree = item_type(types[field]) == MIXED and MIXED not in map(item_type, own.values())
         is_file = any(store.kinds.get(field, PLAIN) != PLAIN for store in stores)
         advice = f"Store it alike, or take it as it is with load_shards(raw=[{field!r}])."
-        if types[field] == MIXED and MIXED not in own.values() and not is_file:
+        if disagree and not is_file:
             named = {type_name(kind): name for name, kind in own.items() if kind is not None}
             found = listed([f"as {kind} in {name}" for kind, name in named.items()])
             raise InputError(printable_lines(f"The column {field!r} is stored {found}. {advice}"))

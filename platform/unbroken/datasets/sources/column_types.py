@@ -20,9 +20,10 @@ BOOL, INT, FLOAT, STRING, BYTES = "bool", "int", "float", "string", "bytes"
 IMAGE, JSON = "image", "json"  # files and texts to decode
 TENSOR = "tensor"  # whose writer has chosen its dtype
 MIXED = "mixed"  # as JSON allows. Each value stays as it is.
+MAPPING = "mapping"  # dicts with keys of their own, such as from words to counts.
 
 _SCALARS = {bool: BOOL, int: INT, float: FLOAT, str: STRING}
-_MOST_MEMBERS = 1024  # a dict with more keys is a mapping, such as from words to counts
+_MOST_MEMBERS = 1024  # more make a mapping
 
 
 def merged(first: ColumnType, second: ColumnType) -> ColumnType:
@@ -32,7 +33,9 @@ def merged(first: ColumnType, second: ColumnType) -> ColumnType:
         return [merged(first[0], second[0])]
     if isinstance(first, dict) and isinstance(second, dict):
         members = {name: merged(first.get(name), second.get(name)) for name in first | second}
-        return members if len(members) <= _MOST_MEMBERS else MIXED
+        return members if len(members) <= _MOST_MEMBERS else MAPPING
+    if all(isinstance(kind, dict) or kind == MAPPING for kind in (first, second)):
+        return MAPPING
     return FLOAT if (first, second) in ((INT, FLOAT), (FLOAT, INT)) else MIXED
 
 
@@ -50,7 +53,8 @@ def type_of_json(values: list[Any]) -> ColumnType:
         elif kind is dict:
             members = columns_of(v for v in values if type(v) is dict)
             is_mapping = len(members) > _MOST_MEMBERS
-            found.append(MIXED if is_mapping else {k: type_of_json(v) for k, v in members.items()})
+            own = MAPPING if is_mapping else {k: type_of_json(v) for k, v in members.items()}
+            found.append(own)
         else:
             found.append(_SCALARS.get(kind))
     return common_type(found)
@@ -91,5 +95,12 @@ def _scalar_type(kind: pyarrow.DataType) -> ColumnType:
     return {"null": None, "binary": BYTES, "fixed": BYTES}.get(name, name)
 
 
+def item_type(kind: ColumnType) -> ColumnType:
+    """What is inside any lists."""
+    return item_type(kind[0]) if isinstance(kind, list) else kind
+
+
 def type_name(kind: ColumnType) -> str:
-    return kind if isinstance(kind, str) else type(kind).__name__
+    if isinstance(kind, list):
+        return f"list<{type_name(kind[0])}>"
+    return "dict" if isinstance(kind, dict) else kind or "null"

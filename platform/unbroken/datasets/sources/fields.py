@@ -14,7 +14,15 @@ import numpy as np
 import torch
 from numpy.lib import format as npy_format
 
-from unbroken.datasets.sources.column_types import BOOL, BYTES, FLOAT, INT, STRING, ColumnType
+from unbroken.datasets.sources.column_types import (
+    BOOL,
+    BYTES,
+    FLOAT,
+    INT,
+    STRING,
+    ColumnType,
+    item_type,
+)
 from unbroken.datasets.sources.column_types import IMAGE as IMAGE
 from unbroken.datasets.sources.column_types import JSON as JSON
 from unbroken.datasets.sources.compression import ENDINGS, decompressed, without_ending
@@ -95,8 +103,8 @@ class Decoder:
         if isinstance(kind, dict):
             return {name: self._converted(field, kind[name], own) for name, own in value.items()}
         if isinstance(kind, list):
-            if dtype := _dtype_of(kind):
-                return _tensor(value, dtype)
+            if (inner := item_type(kind)) in (BOOL, INT, FLOAT):
+                return _tensor(value, _DTYPES[inner])
             return [self._converted(field, kind[0], own) for own in value]
         if kind in (IMAGE, JSON):
             return self._file(field, kind, value.encode() if isinstance(value, str) else value)
@@ -122,12 +130,6 @@ class Decoder:
             return _BINARY_DECODERS[kind](content)
         text = content.decode("utf-8-sig")
         return json.loads(text) if kind == JSON else int(text) if kind == CLASS else text
-
-
-def _dtype_of(kind: ColumnType) -> Any:
-    while isinstance(kind, list):
-        kind = kind[0]
-    return _DTYPES.get(kind) if isinstance(kind, str) else None
 
 
 def _tensor(numbers: Any, dtype: Any) -> Any:
