@@ -4,8 +4,9 @@ pyproject.toml allows only the versions of torch that are tested. Before raising
 tests/test_torch_private.py, and then all tests.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
+from torch.utils.data._utils import pin_memory, worker
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 from torch.utils.hooks import RemovableHandle
 
@@ -189,3 +191,17 @@ def stop_watching_processes(iterator: Any) -> None:
     """torch's SIGCHLD handler raises when a worker dies, wherever the main thread then is."""
     _remove_worker_pids(id(iterator))
     iterator._worker_pids_set = False
+
+
+def pinned(batch: Any) -> Any:
+    return pin_memory.pin_memory(batch)
+
+
+@contextlib.contextmanager
+def collating_in_own_memory() -> Iterator[None]:
+    """In a loader worker, `default_collate` would stack each tensor into new shared memory."""
+    info, worker._worker_info = worker._worker_info, None
+    try:
+        yield
+    finally:
+        worker._worker_info = info

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
+from unbroken import torch_private
 from unbroken.datasets.loader_workers import BATCHES_AHEAD, prefetched
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import arrangement_of, groups_of, items_of
@@ -60,9 +61,9 @@ class Batches(Dataset[Loaded]):
         with _one_thread():
             examples, damaged = self.examples(request)
             is_lost = len(damaged) == len(request.indices)
-            return Loaded(
-                None if is_lost else (self._collate or default_collate)(examples), damaged
-            )
+            with torch_private.collating_in_own_memory():
+                batch = None if is_lost else (self._collate or default_collate)(examples)
+            return Loaded(batch, damaged)
 
     def collated(self, examples: list[Any], key: tuple[int | str, ...]) -> Any:
         seed_generators(*key)
