@@ -2,13 +2,13 @@
 
 import io
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pytest
 import webdataset
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tests.datasets.images.samples import encoded, write
@@ -29,36 +29,25 @@ def tar(samples):
     return file.getvalue()
 
 
-def example_class():
-    """What protobuf makes of the fields of `tf.train.Example`."""
-    field, file = descriptor_pb2.FieldDescriptorProto, descriptor_pb2.FileDescriptorProto()
-    file.name, file.syntax = "example.proto", "proto3"
-    for name, members in {
-        "Bytes": [("value", 1, field.TYPE_BYTES, True)],
-        "Floats": [("value", 1, field.TYPE_FLOAT, True)],
-        "Ints": [("value", 1, field.TYPE_INT64, True)],
-        "Feature": [("b", 1, "Bytes", False), ("f", 2, "Floats", False), ("i", 3, "Ints", False)],
-        "Entry": [("key", 1, field.TYPE_STRING, False), ("value", 2, "Feature", False)],
-        "Features": [("feature", 1, "Entry", True)],
-        "Example": [("features", 1, "Features", False)],
-    }.items():
-        message = file.message_type.add(name=name)
-        for member, number, kind, repeats in members:
-            own = {"type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
-            message.field.add(name=member, number=number, label=3 if repeats else 1, **own)
-    (pool := descriptor_pool.DescriptorPool()).Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+def member(number, content):
+    """In protobuf's wire format, for fewer than 16,384 bytes."""
+    return bytes([number << 3 | 2, len(content) & 127 | 128, len(content) >> 7]) + content
 
 
 def tfrecord(rows):
-    def feature(value):
-        kind = {int: "i", float: "f"}.get(type(value), "b")
-        return {kind: {"value": [value.encode() if isinstance(value, str) else value]}}
+    """A `tf.train.Example` for each row."""
 
-    writer, example = RecordWriter(file := io.BytesIO()), example_class()
+    def feature(value):
+        if isinstance(value, int):
+            return member(3, member(1, bytes([value])))
+        if isinstance(value, float):
+            return member(2, member(1, struct.pack("<f", value)))
+        return member(1, member(1, value if isinstance(value, bytes) else (value or "").encode()))
+
+    writer = RecordWriter(file := io.BytesIO())
     for row in rows:
-        entries = [{"key": k, "value": feature(v)} for k, v in row.items() if v is not None]
-        writer.write(example(features={"feature": entries}).SerializeToString())
+        entries = (member(1, key.encode()) + member(2, feature(row[key])) for key in row)
+        writer.write(member(1, b"".join(member(1, entry) for entry in entries)))
     return file.getvalue()
 
 

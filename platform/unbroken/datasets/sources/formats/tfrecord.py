@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
 from unbroken.datasets.sources.captions import caption_column
 from unbroken.datasets.sources.examples import Example, ImageOptions, ImageSource
 from unbroken.datasets.sources.files import DataFiles, reading
@@ -15,8 +17,16 @@ from unbroken.wording import listed
 
 _IMAGES = ("jpg", "png", "webp")
 _HEAD, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
-_VARINT, _BYTES, _FIXED_32 = 0, 2, 5  # protobuf's wire types
-_BYTES_LIST, _INT64_LIST = 1, 3  # the numbers of those members of a Feature
+_Field = descriptor_pb2.FieldDescriptorProto
+_MESSAGES: dict[str, list[tuple[str, int, Any]]] = {  # each member's name, number and type
+    "Bytes": [("value", 1, _Field.TYPE_BYTES)],
+    "Ints": [("value", 1, _Field.TYPE_INT64)],
+    "Feature": [("bytes", 1, "Bytes"), ("ints", 3, "Ints")],  # floats are no labels or captions
+    "Entry": [("key", 1, _Field.TYPE_STRING), ("value", 2, "Feature")],
+    "Features": [("entries", 1, "Entry")],
+    "Example": [("features", 1, "Features")],
+}
+_LISTS = ("Bytes", "Ints", "Features")
 
 
 def is_tfrecord(name: str) -> bool:
@@ -84,46 +94,22 @@ def _checksum(content: bytes) -> int:
 
 
 def _rows(files: DataFiles, name: str) -> Iterator[dict[str, Any]]:
-    """The bytes and whole numbers of each example. Floats are neither labels nor captions."""
     for record in _records(files, name):
-        row = {}
         with reading(files.show(name)):
-            for _, entry in _fields(dict(_fields(record)).get(1, b"")):
-                members = dict(_fields(entry))
-                for kind, content in _fields(members.get(2, b"")):
-                    values = [value for _, value in _fields(content)]
-                    if kind == _INT64_LIST:
-                        values = [n - (n >> 63 << 64) for own in values for n in _numbers(own)]
-                    if kind in (_BYTES_LIST, _INT64_LIST):
-                        row[members[1].decode()] = values[0] if len(values) == 1 else values
-        yield row
+            entries = _example_class().FromString(record).features.entries
+        lists = {own.key: [*own.value.bytes.value, *own.value.ints.value] for own in entries}
+        yield {key: own[0] if len(own) == 1 else own for key, own in lists.items() if own}
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    file = io.BytesIO(message)
-    while file.tell() < len(message):
-        number, wire_type = divmod(_varint(file), 8)
-        if wire_type not in (_VARINT, _BYTES, _FIXED_32):
-            raise ValueError("it holds no tf.train.Example")
-        value = 4 if wire_type == _FIXED_32 else _varint(file)
-        yield number, value if wire_type == _VARINT else file.read(value)
-
-
-def _numbers(stored: int | bytes) -> Iterator[int]:
-    """One number, or several that are packed together."""
-    if isinstance(stored, int):
-        yield stored
-        return
-    file = io.BytesIO(stored)
-    while file.tell() < len(stored):
-        yield _varint(file)
-
-
-def _varint(file: io.BytesIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = file.read(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("it holds no tf.train.Example")
+@functools.cache
+def _example_class() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, members in _MESSAGES.items():
+        label = _Field.LABEL_REPEATED if name in _LISTS else _Field.LABEL_OPTIONAL
+        add = file.message_type.add(name=name).field.add
+        for member, number, kind in members:
+            typed = {"type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+            add(name=member, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
