@@ -141,18 +141,6 @@ def test_an_ema_that_is_a_plain_list():
     assert same(start_from("saved.pt")["model-ema"], average)
 
 
-@pytest.mark.slow
-def test_a_peft_adapter():
-    import peft
-
-    def build():
-        return peft.get_peft_model(network(), peft.LoraConfig(target_modules=["0"]))
-
-    (model := build()).save_pretrained("adapter")
-    got, name = start_from("adapter", build, init_partial=True), "base_model.model.0.lora_A.default"
-    assert torch.equal(got["model"][f"{name}.weight"], model.get_submodule(name).weight)
-
-
 class Settings:
     def __setstate__(self, state):
         Path("executed").touch()
@@ -183,7 +171,9 @@ def test_lightning(averages, capsys):
     trainer = lightning.Trainer(max_epochs=2, logger=False, callbacks=callbacks)
     trainer.fit(Module(Path("data"), settings), torch.utils.data.DataLoader(torch.randn(4, 4), 2))
     Path("executed").unlink()  # Lightning has copied the settings
-    got = start_from("saved", keep_progress=True)
+    with pytest.raises(InputError, match=r"no place for the source's teacher.*--init-prefix model"):
+        start_from("saved", keep_progress=True)
+    got = start_from("saved", keep_progress=True, init_prefix="model")
     assert not Path("executed").exists()
     stored = torch.load("saved/epoch=1-step=4.ckpt", weights_only=False)
     raw, average = (
@@ -194,7 +184,6 @@ def test_lightning(averages, capsys):
     assert same(raw, average) != averages
     assert (same_moments(got["opt"], trainer.optimizers[0]), got["step"]) == (True, 4)
     out = capsys.readouterr().out
-    assert "The source's model.* are taken" in out
     assert "teacher.*" in out
     assert "Settings" in out
     unbroken.export("saved", "out.pt", prefix="model")
@@ -253,7 +242,8 @@ def test_a_prefix_is_guessed_only_if_one_fits():
     with pytest.raises(InputError, match=r"begins with 'fourth\.'\. It has first\., second"):
         start_from("saved.pt", init_prefix="fourth")
     assert same(start_from("saved.pt", init_prefix="second")["model"], source["second"])
-    assert same(start_from("saved.pt", lambda: network(5), "third")["model"], source["third"])
+    got = start_from("saved.pt", lambda: network(5), "third", init_partial=True)
+    assert same(got["model"], source["third"])
     got = start_from("saved.pt", lambda: holder(net=8), "held", init_prefix="first=net")
     assert torch.equal(got["model"]["net.0.weight"], source["first"][0].weight)
     torch.save(source["third"].state_dict(), "inner.pt")

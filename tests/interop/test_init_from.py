@@ -4,11 +4,13 @@ import dataclasses
 import itertools
 import json
 import shutil
+import types
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from typer.testing import CliRunner
 
 import unbroken
@@ -45,7 +47,12 @@ def printed(capsys):
 @pytest.mark.parametrize("path", [path for path in RECORDS if "best" not in path])
 def test_each_layout_is_carried_over_and_trains_on(path, capsys):
     record = RECORDS[path]
-    assert start(FOREIGN / path, keep_progress=True).status == "finished"
+    options = {"keep_progress": True}
+    if not record["adam"]:
+        with pytest.raises(InputError, match="Leave out --keep-progress"):
+            start(FOREIGN / path, **options)
+        options = options | {"init_partial": True} if record["step"] else {}
+    assert start(FOREIGN / path, **options).status == "finished"
 
     step = record["step"] or 0
     assert (steps("run"), first("progress")["step"]) == ([step, 14], step)
@@ -186,10 +193,9 @@ class Swapped(Tiny):
         return model.b(model.a(batch[0])).square().mean()
 
 
-@pytest.mark.parametrize(
-    ("theirs", "layers", "optimized"), [("ab", "ab", "ab"), ("ab", "ba", "ba"), ("ba", "ab", "ba")]
-)
-def test_unnamed_tensors_reach_their_own_layers(capsys, theirs, layers, optimized):
+@pytest.mark.parametrize("theirs", ["ab", "ba"])
+@pytest.mark.parametrize(("layers", "optimized"), [("ba", "ba"), ("ab", "ba")])
+def test_an_optimizers_order_is_never_guessed(theirs, layers, optimized):
     model = nn.ModuleDict([(name, nn.Linear(4, 4, False)) for name in "ab"])
     optimizer = torch.optim.Adam([model[name].weight for name in theirs])
     model.b(model.a(torch.randn(3, 4))).sum().backward()
@@ -199,12 +205,57 @@ def test_unnamed_tensors_reach_their_own_layers(capsys, theirs, layers, optimize
     torch.save(content | {"step": 1}, "sde.pth")
 
     settings = {"layers": layers, "optimized": optimized}
+    with pytest.raises(InputError, match=r"more than one order.*param_names"):
+        start("sde.pth", settings, Swapped, keep_progress=True, stop_at=1)
+    content["optimizer"]["param_groups"][0]["param_names"] = [f"{name}.weight" for name in theirs]
+    torch.save(content | {"step": 1}, "sde.pth")
     start("sde.pth", settings, Swapped, keep_progress=True, stop_at=1)
     assert_same(first("model-ema"), {name: w + 1 for name, w in content["model"].items()})
     for index, name in enumerate(optimized):
         assert_same(first("opt")["state"][index], optimizer.state[model[name].weight])
-    warning = f"in turn, to {theirs[0]}.weight and {theirs[1]}.weight"
-    assert (warning in printed(capsys)) == (optimized != "ab")
+
+
+@pytest.mark.parametrize(
+    ("step", "halvings", "is_one_save"), [(8, 4, False), (13, 0, False), (13, 1, True)]
+)
+def test_five_files_must_be_from_one_save(copy_of, step, halvings, is_one_save):
+    source = copy_of("five-file")  # its optimizer is at step 12
+    torch.save({"last_epoch": step}, source / "latest-sched.th")
+    scaler = torch.amp.GradScaler("cpu").state_dict()
+    torch.save(scaler | {"scale": scaler["scale"] / 2**halvings}, source / "latest-scaler.th")
+    if not is_one_save:
+        with pytest.raises(InputError, match="different saves"):
+            start(source, keep_progress=True)
+    start(source, keep_progress=True, init_partial=not is_one_save, stop_at=step)
+    assert steps("run") == [step]
+
+
+def test_an_ema_that_was_asked_for_is_never_the_raw_weights():
+    for flag in ("init_weights", "init_ema"):
+        with pytest.raises(InputError, match="has no 'ema' weights"):
+            start(FOREIGN / "staged/vae", **{flag: "ema"})
+
+
+@pytest.mark.parametrize("names", [("model", "ema", "opt"), ("net", "model-ema", "optimizer")])
+def test_an_own_loops_checkpoint(names):
+    def build():
+        return Swapped.build_model(types.SimpleNamespace(options=Swapped.Options()))
+
+    model = build()
+    optimizer, average = torch.optim.Adam(model.parameters()), AveragedModel(build())
+    model.b(model.a(torch.randn(3, 4))).sum().backward()
+    optimizer.step()
+    plain = {"progress": {"best": 0.5, "losses": [1.0]}, "recipe": {"stage": 2}}
+    objects = dict(zip(names, (model, average, optimizer), strict=True)) | plain
+    with unbroken.Checkpointer("loop", objects) as checkpoints:
+        checkpoints.save(1)
+
+    start("loop", recipe=Swapped, keep_progress=True, stop_at=1)
+    assert_same(first("model"), model.state_dict())
+    assert_same(first("model-ema"), average.module.state_dict())
+    assert_same(first("opt")["state"], optimizer.state_dict()["state"])
+    unbroken.export("loop", "ema.pt", weights="ema")
+    assert_same(load("ema.pt"), average.module.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_each_reference_checkpoint_gives_its_values(path):
     else:
         assert source.weight_names == ["raw"]
     if record["adam"]:
-        moments = named_moments(source, source.optimizer, [], print)
+        moments = named_moments(source, source.optimizer, [])
         for key, expected in record["adam"].items():
             assert sums({name: own[key] for name, own in moments.items()}) == expected
     else:
@@ -113,14 +113,13 @@ def test_of_score_sde_files_the_latest_step_wins(copy_of):
         assert opened(folder).step == latest
 
 
-def test_five_files_from_different_saves_and_a_truncated_log(copy_of):
-    folder, events = copy_of("five-file"), []
+def test_five_files_with_a_truncated_log(copy_of):
+    folder = copy_of("five-file")
     torch.save({"last_epoch": 8}, folder / "latest-sched.th")
     with (folder / "latest-log.jsonl").open("a") as log:
         log.write('{"type": "train_loss", "best_fid": 1')
-    source = opened(folder, events=events)
+    source = opened(folder)
     assert (source.step, source.best_score) == (8, 41.5)
-    assert "at step 8, but the optimizer is at step 12" in events[0].text
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,17 @@ from unbroken.storage.folder import Folder
 from unbroken.wording import listed, printable
 
 MODEL_FILE = re.compile(
-    r"(?:diffusion_)?(?:pytorch_|adapter_)?model(?:_fsdp)?(?P<number>_\d+)?(?P<variant>\.\w+)?"
+    r"(?:(?:diffusion_)?(?:pytorch_|adapter_)?model(?:_fsdp)?|pytorch_lora_weights)"
+    r"(?P<number>_\d+)?(?P<variant>\.\w+)?"
     r"(?P<shard>-\d+-of-\d+)?\.(?P<format>safetensors|bin)(?P<index>\.index(?:\.\w+)?\.json)?"
 )
 _TRAINING_FILE = re.compile(
     r"((?:optimizer|scheduler|scaler)(?:_\d+)?|custom_checkpoint_\d+)\.(?:pt|bin|pkl)"
 )
 _NO_WEIGHTS = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|sampler(_\d+)?\.bin")
+SAVED_STEP = re.compile(r"checkpoint[-_](\d+)")
+_ADAPTER_CONFIG = "adapter_config.json"
+_SAVED_BY_A_LIBRARY = {"config.json", _ADAPTER_CONFIG, "pytorch_lora_weights.safetensors"}
 _TRAINER_STATE = "trainer_state.json"
 _SAVED_SUFFIXES = (*FILE_SUFFIXES, *OTHER_SUFFIXES, ".pkl")
 
@@ -37,22 +41,74 @@ def may_be_weights(name: str) -> bool:
     return not (_TRAINING_FILE.fullmatch(name) or _NO_WEIGHTS.fullmatch(name))
 
 
-def read_folder(files: CheckpointFiles, key: str | None) -> dict[str, Any]:
-    """Models in sub-folders count only if the folder has none itself, as a pipeline's."""
+def saved_parts(folder: Folder, path: str = "", depth: int = 2) -> list[str]:
+    """The folders that save_pretrained() has filled for the parts and adapters of one model.
+
+    Each path is empty or ends in a slash.
+    """
+    listing = folder.list(path.rstrip("/"))
+    is_saved = is_one_checkpoint(listing)
+    found = [path] if is_saved and listing.keys() & _SAVED_BY_A_LIBRARY else []
+    if depth and (_ADAPTER_CONFIG in listing or not is_saved):
+        for name, entry in sorted(listing.items()):
+            is_other = name.startswith(".") or SAVED_STEP.fullmatch(name) or names_an_average(name)
+            if entry.is_folder and not is_other:
+                found += saved_parts(folder, f"{path}{name}/", depth - 1)
+    return found
+
+
+def read_folder(
+    files: CheckpointFiles, key: str | None, joins_parts: bool
+) -> tuple[dict[str, Any], dict[str, dict[str, str]]]:
+    """Also returns each model's files, by the prefix that their names have got.
+
+    Models in sub-folders have keys only if the folder has none itself, as a pipeline's.
+    """
     folder, listing = files.folder, files.folder.list()
     _refuse_distributed(folder, listing)
-    content: dict[str, Any] = {k: read_model(files, f) for k, f in _model_files(listing).items()}
+    paths = {name: {"": file} for name, file in _model_files(listing).items()}
+    if joins_parts and key is None and len(parts := saved_parts(folder)) > 1:
+        paths["model"] = {
+            part.replace("/", "."): part + _model_files(folder.list(part.rstrip("/")))["model"]
+            for part in parts
+        }
+    content = {name: _joined(files, homes) for name, homes in paths.items()}
     for name in () if content else sorted(n for n, entry in listing.items() if entry.is_folder):
         _refuse_distributed(folder.child(name), inside := folder.list(name))
         if file := _model_files(inside).get("model"):
             is_wanted = key in (None, name) or names_an_average(name)
+            paths[name] = {"": f"{name}/{file}"}
             content[name] = read_model(files, f"{name}/{file}", shapes_only=not is_wanted)
     for name in sorted(listing):
         if match := _TRAINING_FILE.fullmatch(name):
             content[match[1]] = files.load_extra(name, is_needed=name.startswith("optimizer"))
     if _TRAINER_STATE in listing:
         content["global_step"] = _read_json(folder, _TRAINER_STATE).get("global_step")
-    return {name: value for name, value in content.items() if value is not None}
+    return {name: value for name, value in content.items() if value is not None}, paths
+
+
+def _joined(files: CheckpointFiles, homes: Mapping[str, str]) -> Any:
+    parts = {prefix: read_model(files, path) for prefix, path in homes.items()}
+    if parts.keys() == {""}:
+        return parts[""]
+    return {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
+
+
+def read_configs(folder: Folder, path: str) -> dict[str, Any]:
+    """The settings that were saved with a file of weights, by the prefix of their model's names."""
+    parent, slash, name = path.rpartition("/")
+    beside = parent + slash + (_ADAPTER_CONFIG if name.startswith("adapter_") else "config.json")
+    if MODEL_FILE.fullmatch(name) and "lora" not in name and folder.stamp(beside):
+        return {"": dict(_read_json(folder, beside))}
+    configs: dict[str, Any] = {}
+    if name.endswith(".safetensors"):  # diffusers keeps an adapter's in the header
+        with folder.open(path) as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        stored = (header.get("__metadata__") or {}).get("lora_adapter_metadata", "{}")
+        for key, value in json.loads(stored).items():
+            model, dot, setting = key.rpartition(".")
+            configs.setdefault(model + dot, {})[setting] = value
+    return configs
 
 
 def read_model(files: CheckpointFiles, path: str, shapes_only: bool = False) -> Any:
@@ -89,7 +145,8 @@ def _model_files(names: Collection[str]) -> dict[str, str]:
 
     def rank(match: re.Match[str]) -> tuple[bool, ...]:
         is_variant = bool(match["variant"]) or (match["index"] or "").count(".") > 2
-        return bool(match["shard"]), is_variant, match["format"] == "bin", "adapter" in match[0]
+        is_adapter = "adapter" in match[0] or "lora" in match[0]
+        return bool(match["shard"]), is_variant, match["format"] == "bin", is_adapter
 
     found: dict[str, re.Match[str]] = {}
     for match in sorted(matches, key=rank):

@@ -10,10 +10,15 @@ from typing import Any
 from unbroken.errors import InputError
 from unbroken.interop.contents import AmbiguousKeyError, finite_score, first_count, read_contents
 from unbroken.interop.files import CheckpointFiles
-from unbroken.interop.folders import MODEL_FILE, files_left, read_folder, read_model
+from unbroken.interop.folders import (
+    MODEL_FILE,
+    files_left,
+    read_configs,
+    read_folder,
+    read_model,
+)
 from unbroken.interop.prefixes import names_an_average
 from unbroken.interop.source import Source
-from unbroken.monitoring.events import Warned
 from unbroken.wording import listed, printable
 
 FIVE_FILE = re.compile(r"(.+)-(model|model-ema|opt|sched|scaler)\.th")
@@ -23,11 +28,14 @@ DEEPSPEED = "mp_rank_00_model_states.pt"
 _UNAVERAGED = "current_model_state"  # Lightning's WeightAveraging puts the average in state_dict
 
 
-def read_layout(files: CheckpointFiles, name: str, key: str | None) -> Source:
-    """The checkpoint that the file `name` is, or is part of. Without a name, the folder."""
-    with _explaining(files, name):
+def read_layout(files: CheckpointFiles, name: str, key: str | None, whole: bool) -> Source:
+    """The checkpoint that the file `name` is, or is part of. Without a name, the folder.
+
+    `whole` is as for `open_source`.
+    """
+    with explaining(files, name):
         if not name:
-            source = _folder(files, key)
+            source = _folder(files, key, whole)
         elif match := FIVE_FILE.fullmatch(name):
             source = _five_file(files, match[1], key)
         elif name in SPLIT.values():
@@ -35,6 +43,7 @@ def read_layout(files: CheckpointFiles, name: str, key: str | None) -> Source:
             source = replace(read_contents(content, key), layout="split", keys={})
         else:
             source = _one_file(files, name, key)
+            source = replace(source, configs=read_configs(files.folder, name) if whole else {})
     has_own_folder = not name or name == DEEPSPEED or MODEL_FILE.fullmatch(name)
     objects = [f"objects of {listed(files.unloaded)}"] if files.unloaded else []
     ignored = (*source.ignored, *(files_left(files) if has_own_folder else ()), *objects)
@@ -43,7 +52,7 @@ def read_layout(files: CheckpointFiles, name: str, key: str | None) -> Source:
 
 
 @contextlib.contextmanager
-def _explaining(files: CheckpointFiles, name: str) -> Iterator[None]:
+def explaining(files: CheckpointFiles, name: str) -> Iterator[None]:
     shown = printable(files.folder.show(name))
     try:
         yield
@@ -55,9 +64,16 @@ def _explaining(files: CheckpointFiles, name: str) -> Iterator[None]:
         raise InputError(f"{shown} is in no known layout: {printable(cause)}.") from None
 
 
-def _folder(files: CheckpointFiles, key: str | None) -> Source:
-    content = read_folder(files, key)
+def _folder(files: CheckpointFiles, key: str | None, whole: bool) -> Source:
+    content, paths = read_folder(files, key, whole)
     source = read_contents(content, key)
+    homes = paths.get(source.keys.get("raw", ""), {}) if whole else {}
+    configs = {
+        prefix + inner: config
+        for prefix, path in homes.items()
+        for inner, config in read_configs(files.folder, path).items()
+    }
+    source = replace(source, configs=configs)
     is_plain = content.keys() == {"model"}
     return replace(source, layout="bare", keys={}) if is_plain else replace(source, layout="folder")
 
@@ -116,14 +132,6 @@ def _five_file(files: CheckpointFiles, prefix: str, key: str | None) -> Source:
             content[part] = files.load_extra(path)
     source = read_contents(content, key)
     step = first_count(scheduler := content.get("sched") or {}, ["last_epoch"])
-    if None not in (step, source.updates) and step != source.updates:
-        files.report(
-            Warned(
-                f"{printable(prefix)}-sched.th is at step {step}, but the optimizer is at step "
-                f"{source.updates}. Unless updates were skipped, the files are from different "
-                "saves."
-            )
-        )
     rows = _training_rows(files.folder.read_if_present(f"{prefix}-log.jsonl") or b"")
     scores = [finite_score(row.get("best_fid")) for row in rows]
     epoch = first_count(rows[-1], ["epoch"]) if rows else None

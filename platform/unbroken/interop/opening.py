@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from unbroken.checkpointing.manifest import INDEX, SHARD, SUFFIX, Manifest, best_first
+from unbroken.checkpointing.manifest import INDEX, SHARD, Details, best_first
 from unbroken.checkpointing.reader import Checkpoint, CheckpointReader
 from unbroken.checkpointing.weight_sets import weights_in
 from unbroken.datasets.order import DataOrder
@@ -21,10 +22,11 @@ from unbroken.interop.candidates import (
     find_series,
     tagged_latest,
 )
+from unbroken.interop.contents import read_contents
 from unbroken.interop.files import CheckpointFiles
-from unbroken.interop.folders import is_one_checkpoint
-from unbroken.interop.layouts import FIVE_FILE, SPLIT, read_layout
-from unbroken.interop.names import NameGroups
+from unbroken.interop.folders import SAVED_STEP, is_one_checkpoint, saved_parts
+from unbroken.interop.layouts import FIVE_FILE, SPLIT, explaining, read_layout
+from unbroken.interop.names import NameGroups, Weights
 from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import NATIVE, Source
 from unbroken.monitoring.events import EventSink, ignore
@@ -47,6 +49,7 @@ def open_source(
     lazily: bool = False,
     key: str | None = None,
     prefix: str | None = None,
+    whole: bool = False,
 ) -> Source:
     """Open a file, a folder, a five-file prefix, or one of our runs or checkpoints.
 
@@ -55,17 +58,48 @@ def open_source(
     With `runs_below`, a folder stands for the one run of ours that lies further down in it.
     With `lazily`, the tensors in a sharded checkpoint are left to `read_tensors`.
     `key` says which state dict is the model, and `prefix` which of its names.
+    With `whole`, the parts and adapters that one model has saved in sub-folders are one source,
+    with the folders' names as prefixes, and their configurations are read too.
     """
     check_step(step)
     folder = open_folder(location)
     with os_errors_as_input(f"Cannot read {folder}"):
-        opener = _SourceOpener(step, weights_only, shapes_only, runs_below, lazily, key, report)
+        opener = _SourceOpener(
+            step, weights_only, shapes_only, runs_below, lazily, key, whole, report
+        )
         source = opener.open(folder)
     if step and step.isdecimal() and source.step != int(step):
         raise InputError(f"{source} is not a checkpoint of step {step}.")
     if key is not None and source.native:
         raise InputError(f"{source} is a run's checkpoint, which has no keys. Choose its weights.")
     return source if prefix is None else source.renamed(Rename.parse(prefix))
+
+
+def with_its_progress(final: Source, key: str | None, prefix: str | None) -> str:
+    """Where the step and the optimizer are that belong to the weights of `final`.
+
+    A Trainer's result has neither, and lies beside its checkpoints, one of which may be it.
+    """
+    folder = open_folder(final.location)
+    if final.optimizer or final.layout not in ("bare", "folder") or folder.stamp(""):
+        return final.location
+    steps = {int(match[1]): match[0] for match in map(SAVED_STEP.fullmatch, folder.list()) if match}
+    if not steps:
+        return final.location
+
+    def weights_at(location: str) -> Weights:
+        options: Any = {"weights_only": True, "key": key, "prefix": prefix, "whole": True}
+        return open_source(location, ignore, **options).first_weights
+
+    ours = weights_at(final.location)
+    for step in sorted(steps, reverse=True):
+        theirs = weights_at(location := folder.uri(steps[step]))
+        if ours.keys() == theirs.keys() and all(torch.equal(ours[n], theirs[n]) for n in ours):
+            return location
+    raise InputError(
+        f"{final} has no optimizer, and none of the checkpoints in it has the same weights. To go "
+        f"on from the last of them, add --init-step {max(steps)}. Or leave out --keep-progress."
+    )
 
 
 def check_step(step: str | None) -> None:
@@ -81,6 +115,7 @@ class _SourceOpener:
     runs_below: bool
     lazily: bool
     key: str | None
+    whole: bool
     report: EventSink
 
     def open(self, place: Folder) -> Source:
@@ -91,7 +126,7 @@ class _SourceOpener:
                 source = self._read_native(place, kind)
                 is_single = kind is Kind.CHECKPOINT
                 return self._unless_best_asked(place, source) if is_single else source
-            if is_one_checkpoint(listing):
+            if is_one_checkpoint(listing) or self._has_several_parts(place):
                 if (saved := f"checkpoint-{self.step}") in listing:  # beside a Trainer's result
                     return self.open(place.child(saved))
                 return self._unless_best_asked(place, self._read_foreign(place, ""))
@@ -101,6 +136,9 @@ class _SourceOpener:
             if folder.stamp(name):
                 return self._unless_best_asked(place, self._read(folder, name))
         raise NoCheckpointError(str(place), "it is empty or does not exist")
+
+    def _has_several_parts(self, place: Folder) -> bool:
+        return self.whole and self.key is None and len(saved_parts(place)) > 1
 
     def _unless_best_asked(self, place: Folder, source: Source) -> Source:
         """For a `place` that is a single checkpoint, and so has no best one to choose."""
@@ -126,12 +164,12 @@ class _SourceOpener:
         reader = checkpoints_in(folder, kind)
         which = reader.folders()[0] if kind is Kind.CHECKPOINT else self.step or "last"
         only = None
-        if self.weights_only:
-            only = list(filter(weights_in, reader.choose(which, ignore, ()).manifest.parts))
+        if self.weights_only and (manifest := reader.choose(which, ignore, ()).manifest).details:
+            only = list(filter(weights_in, manifest.parts))
         if self.lazily and kind is Kind.CHECKPOINT:  # with no other to choose, read nothing ahead
-            return _native_source(reader, reader.load_lazily(int(which), only))
+            return _native_source(reader, reader.load_lazily(int(which), only), self.key)
         lazily = self.lazily or self.shapes_only
-        return _native_source(reader, reader.choose(which, self.report, only, lazily))
+        return _native_source(reader, reader.choose(which, self.report, only, lazily), self.key)
 
     def _read(self, root: Folder, path: str) -> Source:
         if not root.stamp(path):
@@ -140,7 +178,7 @@ class _SourceOpener:
 
     def _read_foreign(self, folder: Folder, name: str) -> Source:
         files = CheckpointFiles(folder, self.shapes_only, self.weights_only, self.report)
-        source = read_layout(files, name, self.key)
+        source = read_layout(files, name, self.key, self.whole)
         fingerprints = {folder.show(file): digest for file, digest in files.fingerprints.items()}
         return dataclasses.replace(source, location=folder.uri(name), files=fingerprints)
 
@@ -183,47 +221,49 @@ def _at_step(folder: Folder, series: list[Candidate], step: int, key: str | None
     raise InputError(f"{folder} has no checkpoint of step {step}. It has {steps}.")
 
 
-def _native_source(reader: CheckpointReader, checkpoint: Checkpoint) -> Source:
+def _native_source(reader: CheckpointReader, checkpoint: Checkpoint, key: str | None) -> Source:
     manifest, parts, details = checkpoint.manifest, checkpoint.parts, checkpoint.manifest.details
     folder = reader.folder.child(reader.path(manifest.step))
     history = [older for older in reader.manifests().values() if older.step <= manifest.step]
-    weights = {name: state for part, state in parts.items() if (name := weights_in(part))}
-    if "raw" not in weights:
-        raise InputError(
-            f"{folder} has no model{SUFFIX}. Give one of its files: {listed(manifest.files)}."
-        )
     files = {folder.show(name): record.xxh3_128 for name, record in manifest.files.items()}
     if manifest.frozen:
         home, path = reader.frozen_file(manifest.frozen)
         files[home.show(path)] = manifest.frozen.xxh3_128
-    return Source(
-        NATIVE,
-        weights,
+    if details:
+        source = Source(
+            NATIVE,
+            {name: state for part, state in parts.items() if (name := weights_in(part))},
+            epoch=_epoch(manifest.step, details),
+            examples=details.examples,
+            optimizer=_with_param_names(parts.get("opt"), details.optimized),
+            more_optimizers={
+                part: _with_param_names(parts.get(part), names)
+                for part, names in details.also_optimized.items()
+            },
+            scaler=parts.get("scaler"),
+            native=checkpoint,
+        )
+    else:  # a Checkpointer's objects have whatever names and forms its user gave them
+        with explaining(CheckpointFiles(folder, shapes_only=False), ""):
+            objects = {name: part for name, part in parts.items() if name != "rng"}
+            source = read_contents(objects, key, ["model"])
+    return dataclasses.replace(
+        source,
+        layout=NATIVE,
         step=manifest.step,
-        epoch=_epoch(manifest),
-        examples=details.examples if details else None,
         best_score=next((best.logged_score()[1] for best in best_first(history)), None),
-        optimizer=_with_param_names(parts.get("opt"), details.optimized if details else None),
-        more_optimizers={
-            part: _with_param_names(parts.get(part), names)
-            for part, names in (details.also_optimized if details else {}).items()
-        },
         scheduler=parts.get("sched"),
-        scaler=parts.get("scaler"),
-        native=checkpoint,
         location=folder.uri(""),
         files=files,
     )
 
 
-def _epoch(manifest: Manifest) -> int | None:
-    if not manifest.details:  # a Checkpointer wrote it
-        return None
-    size, settings = manifest.details.train_size, manifest.details.settings
+def _epoch(step: int, details: Details) -> int:
+    size, settings = details.train_size, details.settings
     order = DataOrder(size, settings["batch_size"], 0, drop_last=settings["drop_last"])
     if "batch_size" in str(settings.get(PREFIX + "changes", settings.get("changes"))):
-        return max(manifest.details.examples - 1, 0) // order.epoch_size + 1
-    return max(manifest.step - 1, 0) // order.steps_per_epoch + 1
+        return max(details.examples - 1, 0) // order.epoch_size + 1
+    return max(step - 1, 0) // order.steps_per_epoch + 1
 
 
 def _with_param_names(optimizer: Any, names: NameGroups | None) -> Mapping[str, Any] | None:

@@ -34,12 +34,14 @@ class Source:
     more_optimizers: Mapping[str, Any] = field(default_factory=dict)  # `opt2`, `opt3`, ...
     scheduler: Mapping[str, Any] | None = None
     scaler: Mapping[str, Any] | None = None  # empty if loss scaling was off
-    native: Checkpoint | None = None  # set if Unbroken wrote the checkpoint
+    native: Checkpoint | None = None  # set if it is the checkpoint of a run
 
     keys: Mapping[str, str] = field(default_factory=dict)  # where `raw`, `ema`, ... were found
     inner_ema: InnerAverages | None = None  # if `raw` holds `ema` too
     undecided_optimizers: Mapping[str, Any] = field(default_factory=dict)  # by key
     ignored: tuple[str, ...] = ()  # the files, keys and names that are there and are left out
+    # What Hugging Face's libraries saved with a model or adapter, by the prefix of its names.
+    configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     is_in_order: bool = True  # whether the weights are in their model's order
 
     location: str = ""  # opens exactly this checkpoint again
@@ -143,6 +145,11 @@ class Source:
             source.with_names(lambda name: rename.of(name) or "", weights_too=False),
             weights={k: own for k, each in source.weights.items() if (own := rename.apply(each))},
             ignored=(*source.ignored, *dict.fromkeys(parts)),
+            configs={
+                rename.of(prefix) or rename.new: config
+                for prefix, config in sorted(source.configs.items())
+                if prefix.startswith(rename.old) or rename.old.startswith(prefix)
+            },
         )
         return source.with_fitting_optimizer()
 
@@ -173,17 +180,17 @@ class Source:
         )
 
     def choose_weights(self, wanted: str | None, default: str, report: EventSink) -> str:
-        """The name of the weights to use. If the EMA is missing, that is the raw ones."""
+        """The name of the weights to use. Only a `default` may give way to other weights."""
         name = wanted or default
         if name in self.weight_names:
             return name
-        if name == "ema":
-            report(Warned("The source has no EMA, so its raw weights are used."))
-            return "raw"
         if wanted is None:
-            report(Warned("The source has no raw weights, so its EMA is used."))
-            return "ema"
-        raise InputError(f"{self} has no {name!r} weights. It has {', '.join(self.weight_names)}.")
+            lacks, has = ("EMA", "raw weights are") if name == "ema" else ("raw weights", "EMA is")
+            report(Warned(f"The source has no {lacks}, so its {has} used."))
+            return "raw" if name == "ema" else "ema"
+        unread = f" Not read: {listed(self.not_read, 20)}." if self.not_read else ""
+        has = ", ".join(self.weight_names)
+        raise InputError(f"{self} has no {name!r} weights. It has {has}.{unread}")
 
 
 def parameter_shape(moments: Mapping[str, Any]) -> Any:

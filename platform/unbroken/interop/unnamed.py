@@ -9,7 +9,6 @@ from torch import Size, Tensor
 from unbroken.errors import InputError
 from unbroken.interop.names import NameGroups, Weights, merge_weights, tied_names
 from unbroken.interop.source import Source, parameter_shape
-from unbroken.monitoring.events import EventSink, Warned
 from unbroken.wording import listed
 
 _STATISTICS = ("running_mean", "running_var")
@@ -42,9 +41,12 @@ def named_weights(source: Source, name: str, trainable: list[str] | None) -> Wei
 
 
 def named_moments(
-    source: Source, optimizer: Mapping[str, Any], guesses: Iterable[NameGroups], report: EventSink
+    source: Source, optimizer: Mapping[str, Any], guesses: Iterable[NameGroups]
 ) -> dict[str, dict[str, Any]] | None:
-    """The optimizer's state by parameter name. None if the names cannot be inferred."""
+    """The optimizer's state by parameter name. None if the names cannot be inferred.
+
+    Raises ValueError if they can in several ways.
+    """
     groups, state, guesses = optimizer["param_groups"], optimizer["state"], list(guesses)
     names = [group.get("param_names") for group in groups]
     if not all(name is not None for name in names):
@@ -54,8 +56,8 @@ def named_moments(
             used = [g | {"params": [i for i in g["params"] if state.get(i)]} for g in groups]
             fewer = {"state": state, "param_groups": used}
             has_idle = any(not state.get(i) for group in groups for i in group["params"])
-            return named_moments(source, fewer, guesses, report) if has_idle else None
-        _warn_if_ambiguous(found, report)
+            return named_moments(source, fewer, guesses) if has_idle else None
+        _require_one_order(found)
         names = found[0]
     owners = {
         index: name
@@ -71,19 +73,15 @@ def in_order_of(weights: Weights, groups: NameGroups) -> list[list[str]]:
     return [sorted(group, key=lambda name: positions.get(name, len(positions))) for group in groups]
 
 
-def optimizer_orders(groups: NameGroups, model: Weights, source: Weights) -> list[NameGroups]:
-    """How a source's optimizer may have listed a recipe's `groups`, the likeliest first.
-
-    If the groups merely follow the recipe's model, they say nothing about the source's order.
-    """
+def optimizer_orders(groups: NameGroups, source: Weights) -> list[NameGroups]:
+    """How a source's optimizer may have listed a recipe's `groups`."""
     given = [list(group) for group in groups]
     positions = _positions(source)
     plain = in_order_of(source, given)
     by_layer = sorted(
         plain, key=lambda group: [positions.get(name, len(positions)) for name in group]
     )
-    is_deliberate = given != in_order_of(model, given)
-    return [given, plain, by_layer] if is_deliberate else [plain, given, by_layer]
+    return [given, plain, by_layer]
 
 
 def pairings(
@@ -141,13 +139,11 @@ def _possible_parameters(weights: Weights) -> list[str]:
     ]
 
 
-def _warn_if_ambiguous(found: list[list[list[str | None]]], report: EventSink) -> None:
+def _require_one_order(found: list[list[list[str | None]]]) -> None:
     places = zip(*(itertools.chain(*groups) for groups in found), strict=True)
     if ambiguous := [names[0] for names in places if len(set(names)) > 1]:
-        report(
-            Warned(
-                "The source's optimizer names no parameters, and its moments fit in more than one "
-                f"order. The ambiguous ones are assigned, in turn, to {listed(ambiguous)}. If the "
-                "source had another order, follow that in build_model and build_optimizer."
-            )
+        raise ValueError(
+            f"it names no parameters, and the moments of {listed(ambiguous)} fit in more than one "
+            "order. Give build_model and build_optimizer the order of the source's weights, or "
+            "save each of the source's param_groups with its param_names"
         )

@@ -1,6 +1,7 @@
 """The `--init-from` options, and the record of which checkpoint a run was started from."""
 
 import dataclasses
+import functools
 import os
 import shlex
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import xxhash
 from unbroken.checkpointing.weight_sets import check_weights_name
 from unbroken.credentials import is_credential
 from unbroken.errors import DamageError, InputError
-from unbroken.interop.opening import check_step, open_source
+from unbroken.interop.opening import check_step, open_source, with_its_progress
 from unbroken.interop.prefixes import Rename
 from unbroken.interop.source import Source
 from unbroken.monitoring.events import EventSink, ignore
@@ -41,16 +42,20 @@ class InitOptions:
 
     def open(self, report: EventSink) -> Source:
         """Choose the checkpoint, and read its shapes and counters."""
-        step, weights_only = self.init_step or "last", not self.keep_progress
-        return open_source(
-            self.init_from,
-            report,
-            step,
-            weights_only=weights_only,
+        read = functools.partial(
+            open_source,
+            report=report,
+            weights_only=not self.keep_progress,
             shapes_only=True,
             key=self.init_key,
             prefix=self.init_prefix,
+            whole=True,
         )
+        source = read(self.init_from, step=self.init_step or "last")
+        if not self.keep_progress:
+            return source
+        saved = with_its_progress(source, self.init_key, self.init_prefix)
+        return source if saved == source.location else read(saved)
 
 
 def parse_init(
@@ -128,6 +133,7 @@ class Lineage:
                 lazily=not shapes_only,
                 key=self.init.init_key,
                 prefix=self.init.init_prefix,
+                whole=True,
             )
         except (InputError, DamageError) as error:
             problem = str(error)

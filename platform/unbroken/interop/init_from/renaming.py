@@ -1,35 +1,40 @@
 """Giving another trainer's weights the names that the recipe's model has."""
 
-import copy
 import warnings
 from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unbroken import torch_private
-from unbroken.checkpointing.state_dicts import plain_paths
 from unbroken.errors import InputError
+from unbroken.interop.init_from.libraries import Fitted, read_by_libraries
 from unbroken.interop.init_from.matching import match_weights
+from unbroken.interop.init_from.skeleton import skeleton
 from unbroken.interop.names import Weights, plain_name, wrapper_prefix
 from unbroken.interop.prefixes import Rename, best_renames
 from unbroken.interop.source import Source
 from unbroken.wording import listed, printable
 
-_OPTIONAL = ("module", "default")  # DDP's wrapper, and the adapter's name that peft does not save
+_OPTIONAL = ("module", "base_layer", "modules_to_save", "default")  # DDP's wrapper, and peft's
 
 
-def fit_names(
-    source: Source, model: nn.Module, wanted: Weights, may_guess: bool
-) -> tuple[Source, list[str]]:
-    """`wanted` is the model's state dict. Also returns what was done, for the user to read."""
-    notes = []
+def fit_names(source: Source, model: nn.Module, wanted: Weights, may_guess: bool) -> Fitted:
+    """`wanted` is the model's state dict."""
     if source.inner_ema:
         has_its_own = any(name.startswith(source.inner_ema.prefixes) for name in wanted)
         source = source.without_inner_ema(is_a_layer=has_its_own)
+    fitted = read_by_libraries(source, model, wanted, may_guess)
+    source, notes = fitted.source, fitted.notes
     if may_guess and (rename := _guess_prefix(source, model, wanted)):
+        if left := [
+            n for n, v in source.first_weights.items() if _is_weight(v) and not rename.of(n)
+        ]:
+            fitted.doubts.append(
+                f"The model has no place for the source's {listed(left)}. To take only the rest, "
+                f"give --init-prefix {printable(rename)}"
+            )
         source = source.renamed(rename)
         old = f"{rename.old}*" if rename.old else "names"
         notes.append(printable(f"The source's {old} are taken as the model's {rename.new}*."))
@@ -39,7 +44,12 @@ def fit_names(
         notes.append("The model's load hooks have translated some of the source's weights.")
     if not source.is_in_order:  # safetensors also holds a tied weight under only one of its names
         weights = {kind: {**match_weights(wanted, own)[0], **own} for kind, own in weights.items()}
-    return replace(source, weights=weights).in_order(wanted), notes
+    return replace(fitted, source=replace(source, weights=weights).in_order(wanted))
+
+
+def _is_weight(value: Any) -> bool:
+    """And not a counter, such as an EMA's wrapper has."""
+    return not isinstance(value, Tensor) or value.ndim > 0 or value.is_floating_point()
 
 
 def _guess_prefix(source: Source, model: nn.Module, wanted: Weights) -> Rename | None:
@@ -75,28 +85,12 @@ def _translated(given: Weights, model: nn.Module, wanted: Weights) -> Weights:
     if not (mismatch.missing or mismatch.reshaped):
         return given
     state, versions = OrderedDict(given), torch_private.layer_versions(given) or {}
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for wrapped, path in plain_paths(model).items():
-        layer = modules[wrapped]
-        prefix = f"{path}." if path else ""
+    for prefix, layer in skeleton(model, wanted).items():
         if torch_private.has_load_hooks(layer) and any(name.startswith(prefix) for name in state):
             with warnings.catch_warnings(action="ignore"):  # that nothing is copied
-                version = dict(versions.get(path, {}))
-                torch_private.load_own_entries(_without_values(layer), state, prefix, version)
+                version = dict(versions.get(prefix[:-1], {}))
+                torch_private.load_own_entries(layer, state, prefix, version)
     found = {name: value for name, value in state.items() if not getattr(value, "is_meta", False)}
     fitting = match_weights(wanted, found)[0]
     has_weights = any(getattr(value, "ndim", 0) for value in fitting.values())  # not just counters
     return found if has_weights and len(fitting) > len(matched) else given
-
-
-def _without_values(layer: nn.Module) -> nn.Module:
-    """A copy that loading cannot change the layer through."""
-    blank: Any = object.__new__(type(layer))
-    blank.__dict__.update(layer.__dict__)
-    for kind in (torch_private.PARAMETERS, torch_private.BUFFERS):
-        tensors = copy.copy(blank.__dict__[kind])
-        for name, tensor in tensors.items():
-            if tensor is not None:
-                tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        blank.__dict__[kind] = tensors
-    return blank

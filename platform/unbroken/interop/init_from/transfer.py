@@ -1,5 +1,6 @@
 """Building a new run's first checkpoint from its source, and reporting what was carried over."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from unbroken.checkpointing.state_dicts import names_of, plain_state_dict, train
 from unbroken.checkpointing.unread import read_tensors
 from unbroken.checkpointing.weight_sets import named_emas, weights_part
 from unbroken.errors import InputError
+from unbroken.interop.init_from.libraries import Fitted, trainers_groups
 from unbroken.interop.init_from.lineage import InitOptions
 from unbroken.interop.init_from.matching import (
     Mismatch,
@@ -45,6 +47,8 @@ from unbroken.wording import listed
 
 _MAX_NAMES_IN_ERROR = 12
 _OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum")
+_OR_AFRESH = "Leave out --keep-progress"
+_FIRST_LOSS_SCALE = 2**16
 _WITHOUT_RAMP = {"ema_halflife_kimg": "ema_rampup_ratio=null", "ema_rate": "ema_rate_warmup=false"}
 
 
@@ -56,10 +60,11 @@ class StateTransfer:
         self._own_rows: dict[int, Rows] = {}  # by the id of their placeholder in `_initial`
         if state.layout.splits_weights:
             self._use_whole_shapes(state)
-        renamings: list[str] = []
+        self._fitted = Fitted(source)
         if not source.native:
-            source, renamings = fit_names(source, state.model, self._initial, not init.init_prefix)
-        self._account = [*source.account(), *renamings]
+            self._fitted = fit_names(source, state.model, self._initial, not init.init_prefix)
+        source = self._fitted.source
+        self._account = [*source.account(), *self._fitted.notes]
         self._source = source
         self._init = init
         self._state = state
@@ -145,16 +150,27 @@ class StateTransfer:
         self._carried.append(what)
         self._is_exact &= is_exact
 
+    def _unless_partial(self, problem: str, way_on: str) -> None:
+        """Something of the source would be lost, which only the user may decide."""
+        if not self._init.init_partial:
+            raise InputError(f"{problem}, or add --init-partial to {way_on}.")
+        self._report(Warned(f"{problem}. With --init-partial, the run will {way_on}."))
+        self._is_exact = False
+
     def _model(self) -> Weights:
         source = self._source
         default = source.named_by_path or "raw"
         name = source.choose_weights(self._init.init_weights, default, self._report)
         given = named_weights(source, name, self._trainable)
         matched, self._mismatch = match_weights(self._initial, given)
+        if self._fitted.is_adapter:
+            self._mismatch.missing = sorted({*self._mismatch.missing} & {*self._trainable})
         if not matched:
-            lines = self._mismatch.lines(_MAX_NAMES_IN_ERROR)
+            lines = [*self._mismatch.lines(_MAX_NAMES_IN_ERROR), *self._fitted.notes]
             raise InputError("\n  ".join([f"No weight of {source} fits the model:", *lines]))
         self._check_mismatch(name, self._mismatch)
+        for doubt in self._fitted.doubts:
+            self._unless_partial(doubt, "go on as it is")
         self._carry(f"model (from {name})", name == "raw")
         self._takes_raw = name == "raw"
         return matched
@@ -190,8 +206,17 @@ class StateTransfer:
     def _progress(self) -> Progress:
         source = self._source
         if source.step is None:
-            self._missing.append("the step (this run counts from 0)")
+            problem = f"{source} does not say its step. {_OR_AFRESH}"
+            if not source.optimizer:
+                raise InputError(f"{problem}.")
+            self._unless_partial(problem, "count from 0")
             return Progress()
+        if source.layout == "five-file" and not _counts_agree(source):
+            self._unless_partial(
+                f"The schedule of {source} is at step {source.step} and its optimizer at step "
+                f"{source.updates}, so the files may be from different saves. {_OR_AFRESH}",
+                "take them as they are",
+            )
         self._carry(f"step {source.step}")
         order = self._state.setup.data.order
         expected = order.examples_before(source.step)
@@ -216,6 +241,10 @@ class StateTransfer:
         given = {"opt": source.optimizer, **source.more_optimizers}.get(part)
         running = self._running_values(part, given["param_groups"][0]) if given else []
         moments_of = "optimizer moments" if len(state.optimizers) == 1 else f"{part}'s moments"
+        if not given and part == "opt" and source.step:
+            unread = f" Not read: {listed(source.not_read)}." if source.not_read else ""
+            problem = f"No optimizer was found for the weights of {source}.{unread} {_OR_AFRESH}"
+            self._unless_partial(problem, "keep the step, and start the optimizer afresh")
         if not given or not (given["state"] or running):
             if not (given and source.native):
                 self._missing.append(moments_of)
@@ -224,12 +253,16 @@ class StateTransfer:
         names = state.optimized_names(part)
         everything = names_of(state.model, state.model.parameters())
         weights = source.first_weights
-        guesses = optimizer_orders(names, self._initial, weights)
+        guesses = optimizer_orders(names, weights)
         guesses += [in_order_of(weights, [group]) for group in (self._trainable, everything)]
+        if source.layout == "folder" and len(given["param_groups"]) == 2:
+            guesses += trainers_groups(state.model, self._trainable)
         try:
-            moments = named_moments(source, given, guesses, self._report)
+            moments = named_moments(source, given, guesses)
             if moments is None:
                 raise ValueError("its moments cannot be matched to parameters by order and shape")
+            if not self._init.init_partial and (lost := [n for n in moments if n not in loaded]):
+                raise ValueError(f"it has moments of {listed(lost)}, which the model lacks")
             tied = tied_names(self._initial)
             usable = {tied[name][0]: each for name, each in moments.items() if name in loaded}
             optimizer, source_groups = state.optimizers[part], given["param_groups"]
@@ -304,6 +337,17 @@ class StateTransfer:
         if first and takes_an_ema and first.beta(settings, 0, 0) < first.beta(settings, *late):
             advice = f" {off} keeps it." if (off := _WITHOUT_RAMP.get(first.setting)) else ""
             self._notes.append(f"From step 0 the EMA ramps up, so it forgets its start.{advice}")
+
+
+def _counts_agree(source: Source) -> bool:
+    """The optimizer may lag by the updates that overflowed, each of which halved the loss scale."""
+    if source.step is None or source.updates is None:
+        return True
+    scaler, skipped = source.scaler or {}, 0.0
+    if scaler.get("scale", 0) > 0 and scaler.get("growth_interval"):
+        doublings = source.step // scaler["growth_interval"]
+        skipped = max(0, doublings + math.log2(_FIRST_LOSS_SCALE / scaler["scale"]))
+    return 0 <= source.step - source.updates <= skipped
 
 
 def _ema_names(source: Source) -> dict[EmaProfile, str]:
