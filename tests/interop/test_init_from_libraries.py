@@ -40,6 +40,11 @@ def changed(model):
     return model
 
 
+def raw_weights(run):
+    unbroken.export(run, "raw.pt", weights="raw")
+    return torch.load("raw.pt")
+
+
 def assert_arrives(source, build, saved, **flags):
     assert same(start_from(source, build, **flags)["model"], saved)
     shutil.rmtree("run")
@@ -147,6 +152,24 @@ def test_an_adapter_is_not_put_on_a_random_base():
         start_from("saved", lambda: adapted(**LORA))
 
 
+def test_an_adapter_beside_a_whole_model_is_not_left_out():
+    adapted(**LORA).save_pretrained("saved")
+    transformer().save_pretrained("saved")
+    with pytest.raises(InputError, match=r"adapter_model\.safetensors would be left out"):
+        start_from("saved", transformer)
+
+
+def test_our_own_export_of_an_adapter_with_an_unfrozen_layer():
+    def build():
+        (model := adapted(**LORA)).base_model.model.model.norm.requires_grad_(True)
+        return model
+
+    recipe = recipe_for(build)
+    unbroken.train(recipe, {"max_steps": 2, "batch_size": 8}, run_dir="source", local=True)
+    unbroken.export("source", "out", layout="pretrained", weights="raw", recipe=recipe)
+    assert_arrives("out", build, raw_weights("source"))
+
+
 def test_several_adapters_and_settings_that_may_differ():
     import peft
 
@@ -212,8 +235,7 @@ def test_our_own_export_of_several_parts():
     torch.save(changed(build()).state_dict(), "start.pt")
     start_from("start.pt", build, "source")
     unbroken.export("source", "out", layout="pretrained", weights="raw", recipe=recipe_for(build))
-    unbroken.export("source", "raw.pt", weights="raw")
-    assert_arrives("out", build, torch.load("raw.pt"))
+    assert_arrives("out", build, raw_weights("source"))
 
 
 @pytest.mark.parametrize("is_adapter", [False, True])

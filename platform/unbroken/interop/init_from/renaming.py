@@ -27,6 +27,8 @@ def fit_names(source: Source, model: nn.Module, wanted: Weights, may_guess: bool
         source = source.without_inner_ema(is_a_layer=has_its_own)
     fitted = read_by_libraries(source, model, wanted, may_guess)
     source, notes = fitted.source, fitted.notes
+    if not fitted.is_adapter and (beside := [n for n in source.ignored if "adapter_model." in n]):
+        fitted.doubts.append(f"The source's {listed(beside)} would be left out. Give that file")
     if may_guess and (rename := _guess_prefix(source, model, wanted)):
         if left := [
             n for n, v in source.first_weights.items() if _is_weight(v) and not rename.of(n)
