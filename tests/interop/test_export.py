@@ -101,7 +101,7 @@ def test_five_files_for_plain_scripts_and_for_us(parent, location):
     again = open_source(location, print)
     assert (again.layout, again.step, again.epoch) == ("five-file", 14, 5)
     both = (again, open_source(parent, print))
-    assert_same(*(named_moments(source, source.optimizer, [], print) for source in both))
+    assert_same(*(named_moments(source, source.optimizer, []) for source in both))
 
 
 def test_a_five_file_source_keeps_its_scheduler_and_scaler(copy_of):
