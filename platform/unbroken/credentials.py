@@ -14,7 +14,7 @@ _USER_AND_PASSWORD = re.compile(
 )
 _SECRET_PARAMETER = re.compile(
     r"(?<=[?&])(?:[\w.-]*(?:secret|token|signature|credential|password|(?:[_-]|api|access)key)"
-    r"|key|sig|awsaccesskeyid)=[^&\s]*&?",
+    r"|key(?==[\w%+-]{16})|sig|awsaccesskeyid)=[^&\s]*&?",
     re.IGNORECASE,
 )
 # Forms that their issuers chose so that they can be recognised.
@@ -27,22 +27,31 @@ _ISSUED = re.compile(
     r"|AIza[\w-]{35}"
     r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+"
     r"|Bearer [\w.~+/-]{20,}"
+    r"|Authorization: ?Basic [\w+/]{12,}"
+    r"|hooks\.slack\.com/services/\w+/\w+/\w{20,}"
     r"|AccountKey=[\w+/]{20,}"
     r")|-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\s|\\n)+[\w+/]{20}[^-]*"
 )
+# As in a database's connection string, or among a program's arguments.
+_PASSWORD = re.compile(r"(?<![A-Za-z0-9])(password=)([^\s;&]+)", re.IGNORECASE)
 _STAND_IN = re.compile(r"x{8}|X{8}|EXAMPLE|YOUR_|your[_-]")
 # The last words of a name. `key` and `token` alone mean other things in machine learning.
 _NAMED = re.compile(
     r"(?:^|_)(?:password|passwd|passphrase|secret|credential|authorization"
-    r"|(?:api|access|secret|private|auth|account|license|wandb|openai)_?key"
+    r"|(?:api|access|secret|private|auth|wandb|openai)_?key"
     r"|(?:api|access|auth|bearer|refresh|session|hf|hub|huggingface|github|gitlab|sas)_?token)s?$"
 )
+_MAYBE_NAMED = re.compile(r"(?:^|_)(?:token|(?:account|license)_?key)$")  # or names a column
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]*?[A-Za-z0-9]{20}[\w+/=.-]*")
 # What people put under such a name that is no credential: a stand-in, a variable or a file.
 _HARMLESS = re.compile(
     r"|none|null|empty|true|false|auto|default|anon(?:ymous)?|\*+|<.*>|\[.*\]|\(.*\)|\$\{?\w+\}?"
     r"|(?:~|\.\.?|/[\w.-]{1,16})/[\w./-]*|[\w./-]*\.(?:json|pem|txt|yaml)",
     re.IGNORECASE,
+)
+_TEMPLATE = re.compile(r"[{<]|\$[A-Z]|%[s(]|:(?i:pass|password|passwd|pwd|secret|token|\*+)@")
+_WORDS = re.compile(
+    r"\D*|[A-Z][A-Z\d]*(?:_[A-Z\d]+)+|[a-z][a-z\d]{0,9}(?:[_./-][a-z][a-z\d]{0,9})+"
 )
 
 _known: set[str] = set()  # the secrets that this process has been given
@@ -64,10 +73,22 @@ def is_credential(name: str, text: str) -> bool:
     """Whether `text` is plainly a credential, by its shape or by the `name` that it is under."""
     if issued_tokens(text) or without_credentials(text) != text:
         return True
+    if not all(_HARMLESS.fullmatch(value) for _, value in _PASSWORD.findall(text)):
+        return True
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
     if _NAMED.search(words):
         return not _HARMLESS.fullmatch(text)
-    return words.rpartition("_")[2] == "token" and _RANDOM.fullmatch(text[:200]) is not None
+    return bool(_MAYBE_NAMED.search(words) and _RANDOM.fullmatch(text[:200]))
+
+
+def is_credential_in_code(name: str, text: str) -> bool:
+    """Stricter, since code is full of examples, and of names for the places of credentials."""
+    is_possible = _SHORTEST_REDACTED <= len(text) <= 1000 and "\n" not in text
+    if not is_possible or _STAND_IN.search(text) or _TEMPLATE.search(text):
+        return False
+    if " " not in text and _USER_AND_PASSWORD.search(text):
+        return True
+    return not _WORDS.fullmatch(text) and is_credential("" if " " in text else name, text)
 
 
 def remember(secret: str) -> None:
@@ -85,4 +106,5 @@ def hiding(secrets: Iterable[str], text: str) -> str:
 def redacted(text: str) -> str:
     """For text that is not ours, such as a library's error, before it is shown or stored."""
     text = _ISSUED.sub(MASK, hiding(_known, text))
-    return re.sub(r"\w{0,5}://\S+", lambda uri: without_credentials(uri[0]), text)
+    text = re.sub(r"\w{0,5}://\S+", lambda uri: without_credentials(uri[0]), text)
+    return _PASSWORD.sub(rf"\1{MASK}", text)

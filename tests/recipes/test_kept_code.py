@@ -15,14 +15,17 @@ import torch
 import unbroken
 from tests.support.processes import command
 from tests.support.runs import bits
+from unbroken.cli import remote
 from unbroken.debugging.diff.command import diff
 from unbroken.debugging.replay.command import replay
 from unbroken.debugging.verify import verify
 from unbroken.errors import explain
 from unbroken.launch.on_ray.shipping import restoring_process_state
 from unbroken.monitoring.events import ignore
+from unbroken.recipes.code import source_digest
 from unbroken.recipes.reference import find_recipe
 from unbroken.reports.status_reader import run_status
+from unbroken.run.sealed import seal, unseal
 from unbroken.storage import open_folder
 
 RECIPE = """
@@ -307,3 +310,105 @@ def test_workers_on_a_cluster_need_none_of_the_files(shared_ray):
     shutil.rmtree("project")
     command("resume", "run", "--workers", 2).succeeds()
     assert bits("run") == bits("whole")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("fit", ".square()", ".abs()"),
+        ("fit", "    def sample", "    def before_step(self, model): ...\n    def sample"),
+        ("loose.deep.numbers", "2", "300"),
+    ],
+)
+def test_a_module_that_was_edited_after_its_import_must_be_reloaded(name, old, new, monkeypatch):
+    monkeypatch.syspath_prepend("project")
+    module, fit = importlib.import_module(name), importlib.import_module("fit")
+    file = Path(module.__file__)
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(unbroken.InputError, match=f"{file.name} differs .* Reload it"):
+        find_recipe(fit.Fit)
+    importlib.reload(module)
+    file.write_text(f"# A comment moves every line.\n{file.read_text()}")
+    assert new in find_recipe(fit.Fit).code.sources[name].text
+
+
+def test_a_late_refusal_keeps_the_logs_and_the_corrected_command_works():
+    refusal = "if self.step == 12: raise unbroken.InputError('bad shard')\n        return (model"
+    write({"fit.py": RECIPE.replace("return (model", refusal)})
+    settings = {"max_steps": 20, "keep_every_updates": None}
+    with pytest.raises(unbroken.InputError, match="bad shard"):
+        train("run", settings=settings)
+    assert '"step": 12' in Path("run/log.jsonl").read_text()
+    Path("run/code/NOTES.md").write_text("mine")
+    corrected = settings | {"max_steps": 5, "lr": 0.5}
+    train("run", settings=corrected)
+    train("whole", settings=corrected)
+    assert bits("run") == bits("whole")
+    assert Path("run/code/NOTES.md").exists()
+
+
+def test_a_resume_that_its_next_validation_refuses_changes_nothing():
+    train("run", stop_at=4)
+    before = Path("run/run.json").read_text()
+    with pytest.raises(unbroken.InputError, match="val_los_loss"):
+        unbroken.resume("run", {"keep_best_metric": "val_los_loss"}, from_step=2, local=True)
+    assert Path("run/run.json").read_text() == before
+    assert Path("run/checkpoints/step-00000004").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "is_refused"),
+    [
+        ("WANDB_API_KEY = '{}'", True),
+        ("os.environ['AWS_SECRET_ACCESS_KEY'] = '{}'", True),
+        ("connect(password='{}')", True),
+        ("DB = 'postgres://me:pw@db/x'", True),
+        ("REVISION = '{}'; DB = 'postgres://user:password@db/x'", False),
+        ("secret = 'my-k8s-secret'; api_key = 'S3_API_KEY'; password = 'Password: '", False),
+    ],
+)
+def test_keys_in_a_module_are_not_kept(line, is_refused):
+    write({"kit/__init__.py": f"def unused():\n    {line.format('0123abcd' * 5)}"})
+    with pytest.raises(unbroken.InputError, match="holds a secret" if is_refused else "no checkp"):
+        train("run", init_from="private.py")
+
+
+def test_new_code_says_where_it_looks(capsys):
+    train("run", stop_at=2)
+    unbroken.resume("run", new_code=True, local=True, stop_at=3)
+    assert "project is what the run has already" in " ".join(capsys.readouterr())
+    shutil.rmtree("project")
+    with pytest.raises(unbroken.InputError, match="train FILE --run-dir run --new-code"):
+        unbroken.resume("run", new_code=True, local=True)
+
+
+def test_a_submitted_resume_refuses_new_code(monkeypatch):
+    monkeypatch.setattr(remote, "submit", lambda *_: pytest.fail("It was submitted."))
+    flags = {"address": "http://127.0.0.1", "run_dir": "/run", "assignments": [], "new_code": True}
+    with pytest.raises(unbroken.InputError, match="train FILE --run-dir /run --new-code"):
+        remote.submit_if_remote("resume", flags)
+
+
+def test_a_loaded_model_does_not_hide_the_callers_modules(monkeypatch):
+    write({"../mine/kit/__init__.py": "IS_MINE = True"})
+    monkeypatch.syspath_prepend("mine")
+    train("run", stop_at=2)
+    model = unbroken.load_model("run").model
+    assert importlib.import_module("kit").IS_MINE
+    assert model.gain() == 2
+
+
+def test_a_run_without_a_copy_of_a_newer_module_is_not_known_to_be_exact():
+    train("run", stop_at=2)
+    record, attempt = Path("run/run.json"), Path("run/attempts/0001.json")
+    content = json.loads(attempt.read_text()) | {"started": "2020-01-01T00:00:00+00:00"}
+    attempt.write_text(json.dumps(content | {"code": None}))
+    content = unseal(record.read_bytes(), "run.json") | {
+        "code": f"code/{source_digest(RECIPE)[:8]}-fit.py"
+    }
+    Path("run", content["code"]).write_text(RECIPE)
+    record.write_bytes(seal(content))
+    unbroken.resume("run", local=True)
+    audits = json.loads(Path("run/attempts/0002.json").read_text())["audits"]
+    assert audits["exact"] is False
+    assert "numbers.py may have been edited" in audits["finding"]

@@ -176,6 +176,10 @@ def execute(words, root):
         ("data", "https://abc@127.0.0.1/repo"),
         ("data", "https://127.0.0.1/x?X-Goog-Signature=abc"),
         ("data", "https://127.0.0.1/x?sv=2&sig=abc"),
+        ("dsn", "host=x password=abc"),
+        ("args", "--password=abc"),
+        ("headers", "Authorization: Basic " + "bWFkZXVw" * 2),
+        ("hook", "hooks.slack.com/services/T0/B0/" + "madeUp0" * 4),
     ],
 )
 def test_what_is_plainly_a_credential(name, text):
@@ -197,6 +201,9 @@ def test_what_is_plainly_a_credential(name, text):
         ("cache_key", "0123456789abcdef0123456789abcdef"),
         ("revision", "0123456789abcdef0123456789abcdef01234567"),
         ("image_key", "jpg"),
+        ("license_key", "license"),
+        ("account_key", "account_id"),
+        ("data", "https://127.0.0.1/d.tar?key=train"),
         ("hint", "hf_" + "x" * 34),
         ("api_key", "EMPTY"),
         ("api_key_env", "MY_KEY"),

@@ -1,5 +1,6 @@
 """Adding checkpoints to a folder of them, pruning it, and tidying it after a kill."""
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -43,22 +44,26 @@ class Retention:
         kept.update(m.step for m in manifests.values() if m.details and m.details.former_best)
         kept.update(m.step for m in manifests.values() if m.has_finished_a_run)
         # A roll-back, a fork or a branch may go on from any of these, and needs the best till then.
-        leaders = _best_until_each(manifests, count)
-        kept.update([best for step in kept for best in leaders.get(step, ())])
+        kept |= _best_until_each(kept, manifests, count)
         kept.update(best.step for best in best_first(manifests.values())[:count])
-        kept.update([best for step in kept for best in leaders.get(step, ())[:1]])
+        kept |= _best_until_each(kept, manifests, min(count, 1))
         return [step for step in reversed(steps) if step not in kept]
 
 
-def _best_until_each(manifests: Mapping[int, Manifest], count: int) -> dict[int, list[int]]:
-    """For each step of a run, the `count` best steps up to it, as a longer run would rank them."""
-    found: dict[int, list[int]] = {}
-    leaders: list[Manifest] = []
+def _best_until_each(steps: set[int], manifests: Mapping[int, Manifest], count: int) -> set[int]:
+    """The `count` best steps up to each of `steps`, as a longer run would rank them."""
+    leaders: list[tuple[float, int]] = []
+    found: set[int] = set()
+    new_leaders: set[int] = set()
     for step, manifest in sorted(manifests.items()):
-        if manifest.details:
-            if not manifest.details.only_at_end:
-                leaders = best_first([*leaders, manifest])[:count]
-            found[step] = [best.step for best in leaders]
+        if manifest.details and not manifest.details.only_at_end and manifest.score is not None:
+            bisect.insort(leaders, (manifest.score, step))
+            new_leaders.add(step)
+            if len(leaders) > count:
+                new_leaders.discard(leaders.pop()[1])
+        if manifest.details and step in steps:
+            found |= new_leaders
+            new_leaders.clear()
     return found
 
 

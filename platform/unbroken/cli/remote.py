@@ -1,6 +1,7 @@
 """With `--address http://...`, the command is sent to that cluster as a Ray job."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,11 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         refuse_leaks_in_upload(config, texts)
     else:
         subject = flags.pop("run_dir")
+        if flags.get("new_code"):
+            raise InputError(
+                "`resume` sends no files to the cluster. Repeat the `train` command instead: "
+                f"unbroken train FILE --run-dir {shlex.quote(subject)} --new-code --address ..."
+            )
         # The recipe is not at hand, so any of its options may be a secret.
         unrecorded = {
             key: value

@@ -20,7 +20,7 @@ from unbroken.launch.owner import own_until_stopped
 from unbroken.launch.plan import Plan, is_last, using_storage
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import Event, EventSink, Info, Outcome, Started, Stepped, Warned
-from unbroken.run.discard import discard
+from unbroken.run.discard import delete_own_files, discard, is_refused_untrained
 from unbroken.run.layout import RECORD, absent_folders, next_numbered, remove_if_empty
 from unbroken.run.ownership import as_owner, own
 from unbroken.run.previews import stored_previews
@@ -37,6 +37,8 @@ from unbroken.tracking.following import following
 from unbroken.tracking.tracker import require_installed
 from unbroken.worker.job import Job
 from unbroken.worker.training_function import run_job
+
+_FIRST_STEPS = 10  # a new run that is refused later than this keeps its logs
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,9 @@ def owning(plan: Plan, folder: Folder, stop_flag: StopFlag | None = None) -> Ite
                 is_free(change.key, plan.config.options) for change in plan.differences
             )
             has_moved = affects_weights and run.checkpoints.newest_step() != plan.saved_step
-            if has_moved or folder.stamp(JOURNAL) or run.read_record(plan.recipe) != plan.record:
+            has_moved |= bool(plan.replaces) and not is_refused_untrained(run)
+            expected = plan.record or plan.replaces
+            if has_moved or folder.stamp(JOURNAL) or run.read_record(plan.recipe) != expected:
                 raise InputError(f"Another command has just changed {folder}. Try again.")
         yield ticket
 
@@ -197,13 +201,14 @@ def _own_and_run(
     tries_out: bool,
     stop_flag: StopFlag | None,
 ) -> Outcome:
-    has_stepped, changes = False, tuple(map(str, plan.differences))
+    steps, changes = 0, tuple(map(str, plan.differences))
     changes += code_notes(plan.record.code if plan.record else None, plan.recipe)
     unsaid = [Info(f"Changed {change}") for change in changes]
 
     def report_and_note_steps(event: Event) -> None:
-        nonlocal has_stepped
-        has_stepped = has_stepped or isinstance(event, Stepped)
+        nonlocal steps
+        if isinstance(event, Stepped):
+            steps = max(steps, event.step - (plan.lineage.first_step if plan.lineage else 0))
         while unsaid and isinstance(event, Started):  # by then they are committed
             report(unsaid.pop(0))
         report(event)
@@ -212,6 +217,9 @@ def _own_and_run(
         try:
             for warning in plan.warnings:
                 report(Warned(warning))
+            if plan.replaces:
+                with using_storage(folder):
+                    delete_own_files(folder)
             revision = _unless_repeated(revision_of(plan, folder), folder, stop_at, report)
             # A new run is discarded if it is refused, so only one that has begun needs a try-out.
             tries_out &= revision.alters_the_run and _has_begun(plan, folder)
@@ -226,7 +234,8 @@ def _own_and_run(
             )
             outcome = start_workers(job, report_and_note_steps)
         except Exception as error:
-            if plan.is_first_start and (isinstance(error, InputError) or not has_stepped):
+            is_early = steps <= (_FIRST_STEPS if isinstance(error, InputError) else 0)
+            if plan.is_first_start and is_early:
                 _discard_unless_trained(plan, folder, ticket)
             raise
         if tries_out and revision.is_due(folder):
@@ -259,7 +268,7 @@ def _discard_unless_trained(plan: Plan, folder: Folder, ticket: str) -> None:
     first = plan.lineage.first_step if plan.lineage else 0
     with contextlib.suppress(OSError, UnbrokenError), as_owner(folder, ticket):
         if max(RunReader(folder).checkpoints.steps(), default=0) <= first:
-            discard(folder)
+            discard(folder, plan.recipe.code)
 
 
 def _end_undone(outcome: Outcome, report: EventSink) -> NoReturn:

@@ -41,6 +41,7 @@ from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
 from unbroken.run.citation import cited_steps
 from unbroken.run.damage import CONFIG_MEND, examine_logs, has_stale_log_copy
+from unbroken.run.discard import is_refused_untrained
 from unbroken.run.layout import CONFIG, RECORD, require_durable, require_vacant
 from unbroken.run.record import RunRecord, read_config
 from unbroken.run.revision import settle
@@ -79,6 +80,7 @@ class Plan:
     chosen: frozenset[str] = frozenset()  # the keys that the user or the recipe gave a value
     given: frozenset[str] = frozenset()  # the settings that must take effect
     is_first_start: bool = True  # of a new run, or repeats one that was killed before it saved
+    replaces: RunRecord | None = None  # of a refused run in the folder, which this one corrects
 
     def __post_init__(self) -> None:
         self.config.require_secrets()
@@ -128,6 +130,9 @@ def plan_train(
         record = folder and RunReader(folder).read_record(recipe)
         if folder and not record:
             require_vacant(folder)
+        replaces = None
+        if folder and record and not is_trial and is_refused_untrained(RunReader(folder)):
+            replaces, record = record, None
     if not is_trial:  # a sweep asks for all its trials, and knows what it has stored
         refuse_leaks(config, recipe.code, folder, record or None)
     if "microbatches" not in given and (record or "microbatches" not in recipe_type.defaults):
@@ -141,7 +146,7 @@ def plan_train(
         former = former_defaults_in(record.settings if record else given, config.key)
         config = _with_defaults(config, former, chosen)
     if not (folder and record):
-        return Plan(folder, recipe, config, chosen=chosen)
+        return Plan(folder, recipe, config, chosen=chosen, replaces=replaces)
 
     stored = RecipeReference(**record.recipe)
     if stored.class_name != recipe.class_name:

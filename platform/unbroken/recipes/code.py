@@ -25,6 +25,9 @@ from typing import Any, NamedTuple
 import psutil
 import xxhash
 
+from unbroken.errors import InputError
+from unbroken.recipes.stale import is_stale
+
 OUR_PACKAGES = ("unbroken", "train_fns", "tune_spaces")
 SCRIPT = ""  # the name of a file that is run by its path, and not imported
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -107,6 +110,19 @@ def text_that_ran(module: ModuleType) -> str | None:
     return None
 
 
+def text_of_imported(module: ModuleType, file: str) -> str | None:
+    """What a run may keep of a module that this process holds."""
+    text = text_that_ran(module)
+    if text is None and (text := read_text(file)) and is_stale(module, file, text):
+        raise InputError(
+            f"{file} differs from the module that this program has imported, so the run would "
+            "not keep the code that it trains. Reload it with importlib.reload, or start again."
+        )
+    if text is not None:
+        note_text(module, text)  # the file may be edited before this program starts another run
+    return text
+
+
 @functools.cache
 def _process_start() -> float:
     return float(psutil.Process().create_time())
@@ -161,6 +177,13 @@ def collect(
     return dict(sorted(sources.items()))
 
 
+def parsed(text: str) -> ast.Module:
+    """Empty if the text is no Python. It may never be imported, which would show what is wrong."""
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(text)
+    return ast.Module([], [])
+
+
 class _Imports(NamedTuple):
     names: list[str]  # each may be a module
     texts: set[str]
@@ -170,18 +193,13 @@ class _Imports(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _scan(text: str, package: str) -> _Imports:
     found = _Imports([], set(), set())
-    try:
-        with warnings.catch_warnings(action="ignore"):  # importing it will show them
-            tree = ast.parse(text)
-    except (SyntaxError, ValueError):  # it may never be imported
-        return found
 
     def add(name: str, members: Iterable[str] = ()) -> None:
         with contextlib.suppress(ImportError):  # a relative import that leaves the package
             name = importlib.util.resolve_name(name, package)
             found.names.extend([*_with_parents(name), *(f"{name}.{each}" for each in members)])
 
-    for node in ast.walk(tree):
+    for node in ast.walk(parsed(text)):
         match node:
             case ast.Import(names):
                 for alias in names:
@@ -246,9 +264,7 @@ class _Search:
             return None
         text = read_text(found.file)
         if module and file_of(module) == found.file and (self._as_imported or text is None):
-            text = text_that_ran(module) or text
-            if text is not None:
-                note_text(module, text)
+            text = text_of_imported(module, found.file)
         return None if text is None else Source(os.path.relpath(found.file, self._folder), text)
 
     def named_by(self, text: str) -> list[str]:

@@ -55,7 +55,9 @@ class Importer:
         edited = (read_text(self.file(n)) != each.text for n, each in self.code.sources.items())
         for name in self.code.sources:
             linecache.cache.pop(self.file(name), None)
-        if not (is_nested or self._has_displaced or any(edited)):
+        found = ((PathFinder.find_spec(top), self._held.get(top)) for top in self._tops)
+        hides = (spec and held and spec.origin not in (None, file_of(held)) for spec, held in found)
+        if not (is_nested or self._has_displaced or any(edited) or any(hides)):
             return False
         for name in self._held:
             del sys.modules[name]
@@ -175,7 +177,7 @@ def forget_users_modules() -> None:
 def own_imports() -> Iterator[None]:
     """Surrounds a command, so that a run's old modules never reach the program that called it."""
     _in_use.append(None)
-    failed = None
+    failed, path = None, list(sys.path)
     try:
         yield
     except Exception as error:
@@ -186,6 +188,8 @@ def own_imports() -> Iterator[None]:
                 error.add_note(failed.reminder)
         raise
     finally:
+        # The caller's own folders come first again. A loaded model may still import from the rest.
+        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
         _release()
         _in_use.pop()
         if failed:  # the traceback has yet to be printed

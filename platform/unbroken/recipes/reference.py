@@ -23,11 +23,9 @@ from unbroken.recipes.code import (
     collect,
     file_of,
     is_installed,
-    note_text,
-    read_text,
     script_code,
     source_digest,
-    text_that_ran,
+    text_of_imported,
 )
 from unbroken.recipes.hooks import check_hooks
 from unbroken.recipes.importer import Importer, use
@@ -51,6 +49,7 @@ class RecipeReference:
     code: Code = dataclasses.field(default_factory=Code)  # so that every worker runs the same
     loaded: type[Recipe] | None = dataclasses.field(default=None, compare=False)
     reminder: str = dataclasses.field(default="", compare=False)  # names files edited since
+    doubt: str = dataclasses.field(default="", compare=False)  # why it may not be the run's code
 
     @property
     def name(self) -> str:
@@ -284,10 +283,9 @@ def _checked(found: Any, origin: str) -> type[Recipe]:
 def _describe(recipe: type[Recipe]) -> RecipeReference:
     module, name = sys.modules.get(recipe.__module__), recipe.__name__
     file = file_of(module)
-    text = module and file and (text_that_ran(module) or read_text(file))
+    text = module and file and text_of_imported(module, file)
     if not (module and file and text) or getattr(module, name, None) is not recipe:
         return RecipeReference("object", recipe.__module__, name, loaded=recipe)
-    note_text(module, text)  # the file may be edited before this program starts another run
     target = module.__name__
     if target == "__main__" and module.__package__ and module.__spec__:  # `python -m a.b`
         target = module.__spec__.name

@@ -87,6 +87,7 @@ class Attempt(BaseModel):
     status: str | None = None  # finished, stopped, diverged or failed
     step: int | None = None
     reason: str = ""
+    is_refused: bool = False  # it failed with an InputError
 
     def __bool__(self) -> bool:
         return bool(self.model_fields_set)

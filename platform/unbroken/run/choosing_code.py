@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import shlex
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from unbroken.errors import DamageError, InputError, os_errors_as_input
-from unbroken.monitoring.events import EventSink, Warned
+from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.recipes.code import SCRIPT, Code, read_text
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference, as_it_is_now, find_recipe, parse_recipe
@@ -19,6 +21,10 @@ from unbroken.wording import listed
 Given = str | Path | type[Recipe]
 
 _NEW_CODE = "--new-code (in Python, new_code=True)"
+_NOT_IN_COPY = (
+    "The copy is imported afresh, so it lacks whatever this program has set on the class or its "
+    'modules, as under `if __name__ == "__main__":`.'
+)
 
 
 def recipe_to_read(
@@ -34,7 +40,7 @@ def recipe_to_read(
             )
         return recipe
     if new_code:
-        return as_it_is_now(stored, settings)
+        return _new_code(run, settings, report)
     return _ready(_with_reminder(_copy(run, step)), settings, report)
 
 
@@ -65,15 +71,45 @@ def recipe_to_train(
             raise
         return other or as_it_is_now(stored, settings)
     if other and not (other.code and copy.code):
-        return _like(copy, other)
+        return _adopted(run, copy, other, report)
     copy = _with_reminder(copy, other)
     if new_code or (copy.reminder and has_failed_untrained(run)):
-        return _like(copy, other or as_it_is_now(stored, settings))
+        return _adopted(run, copy, other or _new_code(run, settings, report), report)
     if other and not copy.reminder:  # the caller's own class, then
-        return _like(copy, other)
+        return _adopted(run, copy, other, report)
     if other and other.main == copy.main:  # the data files beside it may have moved with it
         copy = dataclasses.replace(copy, target=other.target, search_path=other.search_path)
-    return _ready(copy, settings, report)
+    if isinstance(given, type):
+        copy = dataclasses.replace(copy, reminder=f"{copy.reminder} {_NOT_IN_COPY}")
+    return _adopted(run, copy, _ready(copy, settings, report), report)
+
+
+def _new_code(run: RunReader, settings: Any, report: EventSink) -> RecipeReference:
+    """The files are read where the run found them, which a copied or moved project is not."""
+    stored, place = RecipeReference(**run.record.recipe), shlex.quote(run.folder.show_relative())
+    advice = f"To train with files elsewhere: unbroken train FILE --run-dir {place} --new-code"
+    if stored.kind == "file" and not Path(stored.target).exists():
+        raise InputError(f"Cannot read the recipe {stored.target}: it is not there. {advice}")
+    recipe = as_it_is_now(stored, settings)
+    if recipe.code and code_path(recipe.code) == run.record.code:
+        report(Info(f"The code in {recipe.folder} is what the run has already. {advice}"))
+    return recipe
+
+
+def _adopted(
+    run: RunReader, copy: RecipeReference, recipe: RecipeReference, report: EventSink
+) -> RecipeReference:
+    """An earlier release kept one file at most, so only their times vouch for the other modules."""
+    if copy.code.versions:
+        return _like(copy, recipe)
+    files = [recipe.file(name) for name in recipe.code.sources if name not in copy.code.sources]
+    if not (files and (started := run.last_attempt().started)):
+        return recipe
+    report(Info(f"The run has no copy of {listed(files)}, and takes each as it is now."))
+    since = datetime.fromisoformat(started).timestamp() + 1  # which is stored in whole seconds
+    newer = [file.name for file in files if file.exists() and file.stat().st_mtime > since]
+    doubt = f"{listed(newer)} may have been edited since the run last started" if newer else ""
+    return dataclasses.replace(recipe, doubt=doubt)
 
 
 def has_record(run: RunReader) -> bool:
@@ -158,6 +194,6 @@ def _ready(copy: RecipeReference, settings: Any, report: EventSink) -> RecipeRef
 
 def _like(copy: RecipeReference, recipe: RecipeReference) -> RecipeReference:
     """Code that the run has already keeps the commit and the versions that it came with."""
-    if copy.code.versions and code_path(copy.code) == code_path(recipe.code):
+    if code_path(copy.code) == code_path(recipe.code):
         return dataclasses.replace(recipe, code=Code(recipe.code.sources, copy.code.versions))
     return recipe

@@ -14,7 +14,7 @@ from unbroken.checkpointing.manifest import Details, FileRecord, Manifest, Witne
 from unbroken.checkpointing.metrics import DEFAULT_RANKING, ranking_metric, score_of
 from unbroken.checkpointing.weight_sets import snapshot_emas, weights_part
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
-from unbroken.errors import UnbrokenError, WorkerLostError
+from unbroken.errors import InputError, UnbrokenError, WorkerLostError
 from unbroken.monitoring.events import EventSink, Info
 from unbroken.run.attempts import Attempt, AttemptWriter
 from unbroken.run.log_writer import LogWriter
@@ -214,7 +214,8 @@ class RunWriter:
             steps = self._checkpoints.manifests()
             newest = {"checkpoint": max(steps)} if steps else {}
             reason = type(error).__name__
-            self.attempt.end(status="failed", step=self._state.step, reason=reason, **newest)
+            more = newest | ({"is_refused": True} if isinstance(error, InputError) else {})
+            self.attempt.end(status="failed", step=self._state.step, reason=reason, **more)
 
         for action in (self._background.wait, self.log.stop, record_failure, self.log.close):
             with contextlib.suppress(OSError, UnbrokenError):
