@@ -71,6 +71,7 @@ class Loop:
     report: EventSink  # only rank 0's shows anything
     first_step: int  # the run's own first, which is not 1 after --keep-progress
     sweep_metric: str | None = None  # by which a sweep will rank the run
+    is_try_out: bool = False  # no later step can refuse the command in time
     observer: Observer | None = None  # of the steps that are not audited
     metrics: dict[str, float] = field(default_factory=dict)  # of the current step, if validated
     was_stopped: bool = False  # by a signal or the like, so that time may be short
@@ -80,7 +81,9 @@ class Loop:
         progress, settings = self.state.progress, self.state.setup.settings
         self.group.clock.step, scorer = progress.step, self.evaluator.scorer
         check_ranking(settings, scorer.features.name if scorer else None)
-        if self._has_new_metric and self.first_step <= progress.step < last_step:
+        if (
+            self.is_try_out or self._has_new_metric
+        ) and self.first_step <= progress.step < last_step:
             self._rehearse()
         stop = None if self.saver.is_logged else self._after_step()
         while not (stop or self.divergence() or self._stops_early) and progress.step < last_step:
@@ -194,7 +197,8 @@ class Loop:
 
         The recipe's own errors only warn, since its code may need a model that has learned more.
         """
-        soon, settings = range(self.state.step, self.state.step + _SOON), self.state.setup.settings
+        step, settings = self.state.step, self.state.setup.settings
+        soon = range(0) if self.is_try_out else range(step, step + _SOON)
         validates = bool(self.sweep_metric) or not any(map(self.cadence.validates, soon))
         will_sample = self._can_sample and (settings.sample_every_updates or settings.eval_features)
         samples = bool(will_sample) and not any(map(self.cadence.previews, soon))
@@ -217,10 +221,7 @@ class Loop:
             quantities = None
         if validates:
             wanted = {
-                "keep_best_metric": (
-                    settings.keep_best_metric,
-                    self.cadence.next_validation(soon[0]),
-                ),
+                "keep_best_metric": (settings.keep_best_metric, self.cadence.next_validation(step)),
                 "The sweep's metric": (self.sweep_metric, settings.max_steps),
             }
             require_coming_metrics(wanted, quantities, self.state, self.group, self.evaluator)

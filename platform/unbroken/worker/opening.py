@@ -112,6 +112,8 @@ class Opening:
             and self._earlier.code not in (None, code_path(self.job.recipe.code))
         ):
             self._findings.append("the code is new, and the checkpoint has no loss to check it by")
+        if step and self.job.recipe.doubt:
+            self._findings.append(self.job.recipe.doubt)
         if not witness:
             return
         if self._earlier.audits.tensor:  # the loss is known to differ from one try to the next

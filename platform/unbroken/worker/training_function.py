@@ -137,6 +137,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
             report=report_once,
             first_step=first + 1,
             sweep_metric=job.sweep_metric,
+            is_try_out=bool(job.revision),
             observer=observer,
         )
         stores = not (job.revision or job.is_dry)
