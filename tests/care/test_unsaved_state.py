@@ -1,5 +1,6 @@
 """State and generators outside a checkpoint are refused or seeded, and caches are left alone."""
 
+import collections
 import copy
 import functools
 import random
@@ -14,6 +15,7 @@ import unbroken
 from tests.support.processes import train_on_gloo
 from tests.support.runs import bits, train
 from unbroken.reports.status import read_status
+from unbroken.training import undo
 
 SEEN = []
 
@@ -244,3 +246,95 @@ def test_a_generator_in_a_layer_is_refused_by_name_until_it_is_reseeded():
         train("refused", recipe(lambda rng: rng))
     train("run", recipe(unbroken.reseed))
     assert read_status("run").audits.exact
+
+
+class HasALargeTeacher(Scaled):
+    def __init__(self):
+        self.teacher = torch.zeros(70_000)
+
+    def before_step(self, model):
+        self.teacher += 1
+
+    def scale(self):
+        return self.teacher.mean()
+
+
+class Iterates(Scaled):
+    def __init__(self):
+        self.sources = {"scales": iter(range(1, 7))}
+
+    def before_step(self, model):
+        model[0].bias.data += next(self.sources["scales"]) / 100
+
+
+class DecaysByItself(Scaled):
+    factor = 1.0
+
+    def lr_factor(self):
+        self.factor /= 2
+        return self.factor
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [(HasALargeTeacher, "teacher"), (Iterates, "sources"), (DecaysByItself, "factor")],
+)
+def test_the_checks_name_unsaved_state_and_leave_it_as_it_was(recipe, name):
+    with pytest.raises(unbroken.InputError, match=f"would lose self.{name}"):
+        train("refused", recipe)
+    train("plain", recipe, audit_every_updates=None)
+    every_step = {"checkpoint_every_updates": 1}
+    unbroken.train(recipe, every_step, run_dir="run", local=True, inexact=True)
+    assert (bits("run")["log"], read_status("run").audits.exact) == (bits("plain")["log"], False)
+
+
+class RenewsItsIterator(Iterates):
+    def load_state_dict(self, state):
+        self.sources = {"scales": iter(range(1 + self.step, 7))}
+
+
+class WindsItsIterator(Iterates):
+    def load_state_dict(self, state):
+        for _ in range(self.step):
+            next(self.sources["scales"])
+
+
+class LoadsByExtending(Scaled):
+    def __init__(self):
+        self.history = collections.deque()
+
+    def before_step(self, model):
+        self.history.append(self.step)
+
+    def scale(self):
+        return len(self.history)
+
+    def state_dict(self):
+        return {"history": list(self.history)}
+
+    def load_state_dict(self, state):
+        self.history.extend(state["history"])
+
+
+class CatchesUp(HasALargeTeacher):
+    def before_step(self, model):
+        self.teacher += self.step + 1 - self.teacher[0].item()
+
+
+@pytest.mark.parametrize(
+    "recipe", [RenewsItsIterator, WindsItsIterator, LoadsByExtending, CatchesUp]
+)
+def test_what_a_new_recipe_can_restore_is_sound(recipe):
+    test_what_changes_no_result_is_sound_and_the_search_changes_no_bit(recipe)
+
+
+@pytest.mark.parametrize("recipe", [Counts, SavesItsTeacher, DampsMomentum])
+def test_large_tensors_are_copied_only_once_a_check_has_written_them(recipe, monkeypatch):
+    train("plain", recipe, audit_every_updates=None)
+    monkeypatch.setattr(undo, "SMALL_BYTES", 0)
+    copied, keeper = [], undo._tensor_keeper
+    monkeypatch.setattr(undo, "_tensor_keeper", lambda each: copied.append(each) or keeper(each))
+    train("run", recipe, stop_at=3)
+    train("run", recipe)
+    assert any(isinstance(each, nn.Parameter) for each in copied) == (recipe is DampsMomentum)
+    assert (bits("run"), read_status("run").audits.exact) == (bits("plain"), True)

@@ -232,3 +232,44 @@ def test_the_witness_holds_on_any_number_of_workers(sharding):
     change(factor=1.01)
     with pytest.raises(unbroken.InputError, match="the loss is"):
         unbroken.resume("edited", recipe=Derived, local=True, from_step=4)
+
+
+class Tuned(Exposed):
+    def build_optimizer(self, model):
+        rate = self.settings.lr * world("lr", 1)
+        return torch.optim.SGD(model.parameters(), rate, world("momentum", 0.9))
+
+    def build_scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.StepLR(optimizer, world("step_size", 4))
+
+    def lr_factor(self):
+        return world("lr_factor", 1)
+
+
+def test_an_edit_to_the_update_is_refused_and_a_change_of_the_rate_is_not():
+    train("run", Tuned, stop_at=3)
+    for name, value in {"lr": 2, "momentum": 0.5, "step_size": 5, "lr_factor": 0.5}.items():
+        change(**{name: value})
+        with pytest.raises(unbroken.InputError, match=f"at step 3: .*{name}"):
+            train("run", Tuned)
+    change()
+    unbroken.resume("run", {"lr": 0.5, "max_steps": 8}, recipe=Tuned, local=True, change=True)
+    assert unbroken.resume("run", recipe=Tuned, local=True, from_step=3).status == "finished"
+    assert audits().exact
+
+
+def test_older_inputs_are_not_compared_if_they_follow_the_recipes_state(monkeypatch):
+    class Ramped(Derived):
+        def collate(self, examples):
+            return [torch.stack([x for (x,) in examples]) * (1 + self.count)]
+
+    monkeypatch.setattr(witness, "_FREE_SECONDS", -1e9)
+    train("plain", Ramped)
+    train("run", Ramped, stop_at=3)
+    train("run", Ramped)
+    assert (witness_of(6).step, bits("run"), audits().exact) == (1, bits("plain"), True)
+
+
+def test_a_wild_spread_is_not_taken_for_rounding():
+    (found,) = witness._compare({"": (1.0, 1.0)}, {"": (1.3, 1.0)}, [{"": (9.0, 1.0)}], 2.0**-8)
+    assert found.is_beyond_rounding

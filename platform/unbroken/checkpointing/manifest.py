@@ -60,6 +60,8 @@ class Witness(BaseModel):
     projection: float  # of the inputs, to tell rounding from other values
     results: dict[str, tuple[float | None, float | None]] = {}  # by phase: loss, gradient norm
     draws: bool = False  # whether a loss drew from the device's random generator
+    lr_factor: float | None = None  # the recipe's, for the coming step
+    optimizers: dict[str, str] = {}  # digests of what they and their schedulers were built with
 
 
 class Details(Provenance):

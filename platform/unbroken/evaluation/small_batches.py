@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from unbroken import torch_private
-from unbroken.checkpointing.staging import Staging
 from unbroken.datasets.batches import Batches, Loaded, to_device
-from unbroken.determinism.digests import joint_digest
 from unbroken.determinism.numerics import autocast, fp32_precision
 from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import WorkerLostError
@@ -25,6 +23,8 @@ from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.losses import named_losses
 from unbroken.recipes.phase import Loss
 from unbroken.recipes.setup import Setup
+from unbroken.training.attributes import Namespace, is_copied
+from unbroken.training.undo import Snapshot, copy_of_recipe_state, restore_recipe_state
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _SUMS = {"add", "radd", "sub", "rsub"}
@@ -136,7 +136,9 @@ def small_batches(
     """Works on a copy of the model. All workers enter alike, as for `model_with`."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(generators_preserved())
-        undo.enter_context(_recipe_restored(setup))
+        own = vars(setup.recipe)  # a loss may fill a cache, or count its calls
+        undo.callback(restore_recipe_state, setup, copy_of_recipe_state(setup))
+        undo.callback(Snapshot([Namespace(own), *filter(is_copied, own.values())]).restore)
         if torch_private.DYNAMO in sys.modules:  # new shapes would change how it compiles later
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         model = undo.enter_context(model_with(setup, weights, layout))
@@ -145,18 +147,3 @@ def small_batches(
                 layer.running_var = torch.ones(layer.num_features, device=setup.device)
                 layer.running_mean = torch.zeros_like(layer.running_var)
         yield SmallBatches(setup, model, batches)
-
-
-@contextlib.contextmanager
-def _recipe_restored(setup: Setup) -> Iterator[None]:
-    """A loss may fill a cache, or count its calls."""
-    attributes, before = vars(setup.recipe), dict(vars(setup.recipe))
-    (state,) = Staging().copy({"state_dict()": setup.recipe.state_dict()}).values()
-    attributes |= {k: copy.copy(v) for k, v in before.items() if isinstance(v, dict | list | set)}
-    try:
-        yield
-    finally:
-        attributes.clear()
-        attributes |= before
-        if joint_digest(setup.recipe.state_dict()) != joint_digest(state):
-            setup.load_recipe_state(state)

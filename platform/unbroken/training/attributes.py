@@ -1,6 +1,7 @@
 """The Python values that a recipe and its model hold, outside the model's state dict."""
 
 import collections
+import contextlib
 import io
 import logging
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
@@ -74,7 +76,7 @@ class Attributes:
     `with_globals` adds the recipe's classes, and the variables that its functions name.
     """
 
-    def __init__(self, state: State, with_globals: bool = True) -> None:
+    def __init__(self, state: State, with_globals: bool = True, with_model: bool = True) -> None:
         self.values: dict[str, Any] = {}
         self.places: dict[str, tuple[Namespace | Variable, str]] = {}  # of the attributes
         self._namespaces: list[Namespace | Variable] = []
@@ -94,7 +96,7 @@ class Attributes:
         self._globals = {id(m.__globals__) for m in methods if isinstance(m, types.FunctionType)}
 
         self._enter("self", Namespace(vars(recipe), lambda key: key not in _SET_BY_THE_PLATFORM))
-        for path, layer in self._layers.items():
+        for path, layer in self._layers.items() if with_model else ():
             unsaved = torch_private.non_persistent_buffers(layer)
             self._enter(path, Namespace(vars(layer), lambda key: key not in _SAVED_BY_A_LAYER))
             self._enter(path, Namespace(vars(layer)[torch_private.BUFFERS], unsaved.__contains__))
@@ -115,6 +117,24 @@ class Attributes:
 
     def generators(self) -> list[str]:
         return [name for name, value in self.values.items() if isinstance(value, GENERATORS)]
+
+    def iterators(self) -> dict[str, Any]:
+        """Those that keep their place where no snapshot reaches."""
+        return {
+            name: value
+            for name, value in self.values.items()
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+            if not any(each.read() for _, each in _members(value))
+        }
+
+    def tensors(self) -> list[Tensor]:
+        """Also the arrays, as tensors on the same memory."""
+        found = [value for value in self.values.values() if isinstance(value, Tensor)]
+        for value in self.values.values():
+            if type(value) is np.ndarray and value.flags.writeable:
+                with contextlib.suppress(TypeError, ValueError):  # as for an array of text
+                    found.append(torch.from_numpy(value))
+        return found
 
     def _enter_function(self, function: types.FunctionType) -> None:
         """One from the recipe's own files. A library's variables are none of its state."""

@@ -21,6 +21,10 @@ class Modes:
         self._frozen = {name: w for name, w in self._weights.items() if not w.requires_grad}
         self.came_in_eval = [path for path, layer in self._layers.items() if not layer.training]
         self.woken = _wake(model, {weight for weight in held if weight.requires_grad})
+        # transformers checkpoints the activations of a block only in train mode, even a frozen one.
+        flagged = {m for m in model.modules() if vars(m).get("gradient_checkpointing") is True}
+        for layer in flagged:
+            layer.training |= flagged.intersection(layer.modules()) == {layer}
         self._as_built = self._flags()
         self._switched: dict[str, dict[str, bool]] = {kind: {} for kind in self._as_built}
         self.unfrozen: list[str] = []  # of those that were built frozen, in the order of events

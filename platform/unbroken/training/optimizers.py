@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from unbroken.checkpointing.state_dicts import names_of
+from unbroken.determinism.digests import joint_digest, leaves
 from unbroken.errors import InputError
 from unbroken.recipes.phase import optimizers_of
 from unbroken.recipes.setup import Setup
@@ -18,6 +19,7 @@ from unbroken.wording import listed
 
 # The keys of a parameter group that are no business of the optimizer's own.
 NOT_SETTINGS = frozenset({"lr", "params", "param_names"})
+_OF_THE_MACHINE = frozenset({"foreach", "fused", "capturable", "verbose"})
 
 
 def build_optimizers(setup: Setup) -> dict[str, Optimizer]:
@@ -97,6 +99,19 @@ def settings_held(optimizers: Iterable[Optimizer], settings: Settings) -> list[s
         for name in OF_THE_OPTIMIZER
         if all(_plain(group.get(name, 0)) == _plain(getattr(settings, name)) for group in groups)
     ]
+
+
+def digests_of_settings(
+    optimizers: Collection[Optimizer], schedulers: Collection[Any]
+) -> dict[str, str]:
+    """By name, the numbers that they were built with. A resume loads the saved ones over them."""
+    found: dict[str, list[str]] = {"class": [type(x).__name__ for x in (*optimizers, *schedulers)]}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for settings in (*groups, *(scheduler.state_dict() for scheduler in schedulers)):
+        for path, value in leaves(settings):
+            if isinstance(value, int | float) and path and path[0] not in _OF_THE_MACHINE:
+                found.setdefault(str(path[0]), []).append(f"{path} {value:.12g}")
+    return {name: joint_digest(values)[:8] for name, values in found.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from unbroken.errors import InputError
 from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
 from unbroken.settings.schedules import lr_factor
+from unbroken.training.optimizers import digests_of_settings
 from unbroken.training.progress import Progress
 from unbroken.training.schedulers import HOW_TO_SCHEDULE, Schedulers, without_an_update
 
@@ -32,6 +33,7 @@ class Schedule:
         self._optimizers = list(optimizers.values())
         self.first_peak_lr = float(next(iter(self._rates_now()), math.nan))  # logged at step 0
         self._schedulers = Schedulers(setup, optimizers)
+        self.as_built = digests_of_settings(self._optimizers, self._schedulers.by_part.values())
         self.is_replaced = len(self._schedulers.by_part) == len(optimizers)
         self._has_scheduler = [
             part in self._schedulers.by_part

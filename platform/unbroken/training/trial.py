@@ -1,5 +1,6 @@
 """Computing some examples outside a step, for checks that must leave the training as it is."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Mapping
@@ -14,28 +15,41 @@ from unbroken.monitoring.activity import Activity
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.phase import Loss
 from unbroken.recipes.recipe import overrides
+from unbroken.training.attributes import Attributes
 from unbroken.training.before_step import run_before_step
 from unbroken.training.observer import Observer
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
+from unbroken.training.undo import Snapshot, iterators_held
 
 Results = dict[str, tuple[float, float]]  # by phase, the loss and the norm of its gradient
+
+
+def recipe_as_built(state: State) -> Snapshot:
+    """The attributes that `load_state_dict` finds in a resume. Take it before any such call."""
+    is_needed = any(overrides(state.setup.recipe, hook) for hook in ("before_step", "lr_factor"))
+    return Snapshot.of(Attributes(state, with_model=False)) if is_needed else Snapshot(())
 
 
 class Trial:
     """All workers call it alike, within `undone`, and each computes the same examples."""
 
-    def __init__(self, state: State, group: WorkerGroup, stepper: Stepper) -> None:
+    def __init__(self, state: State, group: WorkerGroup, stepper: Stepper, built: Snapshot) -> None:
         self._state, self._group, self._stepper = state, group, stepper
         self.has_before_step = overrides(state.setup.recipe, "before_step")
+        self.has_lr_factor, self.built = overrides(state.setup.recipe, "lr_factor"), built
         self.has_drawn = False  # from the device's generator, in the latest `measure`
         self._has_gaps = False  # whether the latest batch lacks damaged examples
 
     def before_step(self) -> None:
         if self.has_before_step:
             self._state.model.zero_grad()
-            with self._state.layout.editable():
+            with iterators_held(self._state), self._state.layout.editable():
                 run_before_step(self._state.setup, self._group)
+
+    def lr_factor(self) -> float:
+        with iterators_held(self._state) if self.has_lr_factor else contextlib.nullcontext():
+            return float(self._state.setup.recipe.lr_factor())
 
     def request(self, step: int, number: int = 0) -> BatchRequest:
         """A microbatch of the step that follows `step` finished ones."""

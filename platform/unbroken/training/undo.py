@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,9 +13,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from unbroken.checkpointing.staging import Staging
-from unbroken.determinism.digests import element_bytes, is_plain, joint_digest, tensors_in
+from unbroken.determinism.digests import (
+    checksums,
+    digest,
+    element_bytes,
+    is_plain,
+    leaves,
+    tensors_in,
+)
 from unbroken.determinism.randomness import GENERATORS, generators_preserved, state_keeper
+from unbroken.errors import InputError
 from unbroken.parallel.buffers import persistent_buffers
+from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.recipe import overrides
+from unbroken.recipes.setup import Setup
 from unbroken.training.attributes import (
     Attributes,
     Namespace,
@@ -26,7 +38,15 @@ from unbroken.training.attributes import (
 )
 from unbroken.training.state import State
 
-_SMALL_MODEL_BYTES = 2**28
+SMALL_BYTES = 2**28  # more is copied only if it is known to be written
+
+
+class NotUndone(Exception):
+    """Raised on all workers at once. They must start again, with `State.copies_everything`."""
+
+
+class IteratorUsed(Exception):
+    """Its argument names an iterator, which a check must not advance, as none can be put back."""
 
 
 class Snapshot:
@@ -34,55 +54,154 @@ class Snapshot:
 
     def __init__(self, values: Iterable[Any], whole: Iterable[Tensor] = ()) -> None:
         """Of a large tensor among the `values`, only a sample is kept."""
-        self.values = list(values)
-        keepers = (*map(_keeper, self.values), *(_tensor_keeper(w) for w in whole if is_plain(w)))
+        self._values, self._whole = list(values), [*filter(is_plain, dict.fromkeys(whole))]
+        keepers = (*map(_keeper, self._values), *map(_tensor_keeper, self._whole))
         self._keepers = [keeper for keeper in keepers if keeper]
 
     def restore(self) -> None:
         for keeper in self._keepers:
             keeper()
 
+    @classmethod
+    def of(cls, attributes: Attributes) -> "Snapshot":
+        return cls(attributes.everything(), _smallest(attributes.tensors()))
+
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        """Restore it, but only for a while."""
+        now = Snapshot(self._values, self._whole)
+        try:
+            self.restore()
+            yield
+        finally:
+            now.restore()
+
+
+def _smallest(tensors: list[Tensor]) -> list[Tensor]:
+    """As many as are cheap to copy."""
+    tensors = sorted(tensors, key=Tensor.numel)
+    totals = itertools.accumulate(bytes_of([each]) for each in tensors)
+    return tensors[: sum(total < SMALL_BYTES for total in totals)]
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+
 
 @contextlib.contextmanager
-def undone(state: State, is_thorough: bool) -> Iterator[None]:
-    """Wrap forward and backward passes. If it `is_thorough`, it may also wrap `before_step`."""
+def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Wrap forward and backward passes, `lr_factor` and changes to the `written` weights.
+
+    If it `is_thorough`, it may also wrap `before_step`. Then call `require_undone` afterwards.
+    """
     setup, weights = state.setup, list(state.model.parameters())
-    attributes = Attributes(state, with_globals=is_thorough)
+    attributes = Attributes(state, with_globals=is_thorough or overrides(setup.recipe, "lr_factor"))
     places = persistent_buffers(state.model).values()
-    values, whole = attributes.everything(), [getattr(*place) for place in places]
+    values, whole = attributes.everything(), [*(getattr(*place) for place in places), *written]
+    at_risk = attributes.tensors() if is_thorough else []
     # A forward pass should leave the weights alone, so a large model is spared the copy.
-    is_small = sum(weight.numel() * weight.itemsize for weight in weights) < _SMALL_MODEL_BYTES
-    if is_thorough or is_small or state.is_mutated_by_forward:
+    if bytes_of(weights) < SMALL_BYTES or state.is_mutated_by_forward:
         whole += weights
+    elif is_thorough:
+        at_risk += weights
     for held in attributes.optimizers if is_thorough else ():
         values.append(Namespace(vars(held)))
         if isinstance(held, Optimizer):
             values += [*held.param_groups, held.state, *held.state.values()]
-            whole += tensors_in(list(held.state.values()))
+            at_risk += tensors_in(list(held.state.values()))
+    whole += at_risk if state.copies_everything else _smallest(at_risk)
+    spared = {str(number): each for number, each in enumerate({*at_risk} - {*whole})}
     settable: list[tuple[Any, str]] = [
         *places,
         *((layer, "training") for layer in state.model.modules()),
     ]
     settable += [(weight, "requires_grad") for weight in weights]
     before = [getattr(*place) for place in settable]
-    snapshot, recipe_state = Snapshot(values, whole), copy_of_recipe_state(state)
+    sums, was_midway = checksums(spared), state.is_midway
+    snapshot, recipe_state = Snapshot(values, whole), copy_of_recipe_state(setup)
     try:
         with generators_preserved():
             yield
     finally:
-        has_changed = joint_digest(setup.recipe.state_dict()) != joint_digest(recipe_state)
+        state.is_midway = True  # so that what cannot be put back is never saved
         for place, value in zip(settable, before, strict=True):
             if getattr(*place) is not value:
                 setattr(*place, value)
         snapshot.restore()
-        if has_changed:  # perhaps where no snapshot reaches
-            setup.load_recipe_state(recipe_state)
+        restore_recipe_state(setup, recipe_state)
+        state.is_midway = was_midway or checksums(spared) != sums
 
 
-def copy_of_recipe_state(state: State) -> dict[str, Any]:
+def require_undone(state: State, group: WorkerGroup) -> None:
+    """Between two steps."""
+    if any(group.gather(state.is_midway)):
+        raise NotUndone
+
+
+def copy_of_recipe_state(setup: Setup) -> dict[str, Any]:
     """As a checkpoint would give it back."""
-    (copy,) = Staging().copy({"state_dict()": state.setup.recipe.state_dict()}).values()
+    (copy,) = Staging().copy({"state_dict()": setup.recipe.state_dict()}).values()
     return dict(copy)
+
+
+def restore_recipe_state(setup: Setup, saved: dict[str, Any]) -> None:
+    """Load only what no snapshot has reached, since `load_state_dict` may expect a new recipe."""
+    wanted = _digests(saved)
+
+    def differs() -> bool:
+        if _digests(setup.recipe.state_dict()) == wanted:
+            return False
+        # A value that differs each time, such as a time, cannot be compared.
+        first, second = (_digests(copy_of_recipe_state(setup)) for _ in range(2))
+        return any(first.get(key) == second.get(key) != wanted.get(key) for key in first | wanted)
+
+    if differs():
+        with generators_preserved():
+            setup.load_recipe_state(saved)
+        if differs():
+            raise InputError(
+                "After load_state_dict(state), the recipe's state_dict() is not that state. Let "
+                "it replace all that the recipe holds, and not add to it."
+            )
+
+
+@contextlib.contextmanager
+def iterators_held(state: State) -> Iterator[None]:
+    """Meanwhile, the iterators among the attributes raise `IteratorUsed` in place of a value."""
+    attributes = Attributes(state)
+    guards = {id(each): _Guard(name, each) for name, each in attributes.iterators().items()}
+
+    def replace(substitutes: dict[int, Any]) -> None:
+        for holder in attributes.everything() if substitutes else ():
+            if isinstance(holder, Namespace | Variable):
+                if not substitutes.keys().isdisjoint(map(id, (entries := holder.read()).values())):
+                    holder.write({k: substitutes.get(id(v), v) for k, v in entries.items()})
+            elif type(holder) in (dict, list):
+                for key, item in [*(holder.items() if type(holder) is dict else enumerate(holder))]:
+                    holder[key] = substitutes.get(id(item), item)
+
+    replace(guards)
+    try:
+        yield
+    finally:
+        replace({id(guard): guard.held for guard in guards.values()})
+
+
+class _Guard(Iterator[Any]):
+    def __init__(self, name: str, held: Any) -> None:
+        self._name, self.held = name, held
+
+    def __next__(self, *_: Any) -> Any:
+        raise IteratorUsed(self._name)
+
+    send = __next__
+
+    def __getattr__(self, key: str) -> Any:
+        return getattr(self.held, key)
+
+
+def _digests(state: dict[str, Any]) -> dict[Any, str]:
+    return {path: digest(leaf) for path, leaf in leaves(state)}
 
 
 def _keeper(value: Any) -> Callable[[], None] | None:

@@ -36,6 +36,7 @@ from unbroken.training.provenance import (
 )
 from unbroken.training.state import State
 from unbroken.training.trial import Trial
+from unbroken.training.undo import require_undone
 from unbroken.wording import printable
 from unbroken.worker.audit.witness import Deviation, check_witness
 from unbroken.worker.cadence import Cadence
@@ -122,6 +123,7 @@ class Opening:
         moved = machine_change(stored, self._provenances[0]) or self.unlike_workers
         devices = {each.environment["device"] for each in (stored, *self._provenances)}
         found, faulty = check_witness(witness, self.state, self.group, trial, devices, bool(moved))
+        require_undone(self.state, self.group)
         self.group.clock.restart()  # the first step still gets the time that a first one may take
         if faulty:
             workers = {rank: nodes[rank] for rank in faulty}
@@ -146,8 +148,8 @@ class Opening:
         return self._lead() if self._leads else self._follow()
 
     def _cause(self, found: Deviation, moved: str, trial: Trial) -> str:
-        if found.is_in_inputs:
-            causes = ["the data, its transforms or collate() have changed"]
+        if found.cause:
+            causes = [found.cause]
         else:
             causes = ["the loss, the model or something that they read has changed"]
             causes += ["before_step() keeps state that state_dict() omits"] * trial.has_before_step

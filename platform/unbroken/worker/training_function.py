@@ -18,7 +18,8 @@ from unbroken.settings.config import resolve
 from unbroken.training.first_step import FirstStepCheck
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
-from unbroken.training.trial import Trial
+from unbroken.training.trial import Trial, recipe_as_built
+from unbroken.training.undo import NotUndone
 from unbroken.worker.audit.auditor import Auditor, Mismatch, Suspicion
 from unbroken.worker.audit.cut import CutCheck
 from unbroken.worker.audit.witness import Witnesses
@@ -43,12 +44,13 @@ def run_job(job: Job, worker: Worker) -> Outcome:
 
 
 def _run_until_settled(job: Job, worker: Worker) -> Outcome:
-    """Start again after each mismatch that an audit finds."""
+    """Start again after each mismatch that an audit finds, or a check that was not undone."""
     suspicions: list[Suspicion] = []
     warnings: set[Event] = set()
+    copies_everything = False
 
     def report(event: Event) -> None:
-        if type(event) is Warned and not suspicions:
+        if type(event) is Warned and not (suspicions or copies_everything):
             warnings.add(event)
         elif type(event) is Warned and event in warnings:  # a second try would repeat it
             return
@@ -56,8 +58,10 @@ def _run_until_settled(job: Job, worker: Worker) -> Outcome:
 
     while True:
         try:
-            return _attempt(job, dataclasses.replace(worker, report=report), suspicions)
-        except Mismatch:
+            reporting = dataclasses.replace(worker, report=report)
+            return _attempt(job, reporting, suspicions, copies_everything)
+        except (Mismatch, NotUndone) as error:
+            copies_everything |= isinstance(error, NotUndone)
             worker.clock.restart()
         except SupersededError:
             if not is_launch_current(RunReader(job.location).folder, job.ticket):
@@ -66,7 +70,9 @@ def _run_until_settled(job: Job, worker: Worker) -> Outcome:
         release_memory()
 
 
-def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
+def _attempt(
+    job: Job, worker: Worker, suspicions: list[Suspicion], copies_everything: bool
+) -> Outcome:
     run, report = RunReader(job.location), worker.report
     report_once = ignore if worker.rank else report  # for what every worker would say
     if not job.is_dry:
@@ -82,6 +88,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         nodes = group.connect(worker.node)
         setup = Setup(recipe_type, config, worker.device)
         state = State(setup, group)
+        state.copies_everything, built = copies_everything, recipe_as_built(state)
         opening = Opening(job, state, group, cleanup, report)
         opening.read()
 
@@ -95,7 +102,7 @@ def _attempt(job: Job, worker: Worker, suspicions: list[Suspicion]) -> Outcome:
         # Only after the restore: it keeps the optimizers' groups, which loading replaces.
         stepper = Stepper(state, group, last, report, first_step)
         cleanup.callback(stepper.close)
-        opening.check(trial := Trial(state, group, stepper), nodes)
+        opening.check(trial := Trial(state, group, stepper, built), nodes)
         saver, audits = opening.write()
         if job.is_dry:
             saver.note_logged({})  # which spares a whole validation before the first step

@@ -20,6 +20,7 @@ from unbroken.training.corrected import corrected_in_first_step
 from unbroken.training.cuda_graphs import CudaGraphs
 from unbroken.training.state import State
 from unbroken.training.trial import Trial
+from unbroken.training.undo import require_undone
 from unbroken.wording import listed, printable
 from unbroken.worker.audit.comparison import Checksums, Difference
 from unbroken.worker.audit.microbatch import CHANGED_INPUT, MicrobatchAudit
@@ -43,8 +44,8 @@ _ABOUT_REPLICAS = (
     "through a random generator of its own, the rank or the clock."
 )
 _ABOUT_UNSAVED = (
-    "before_step() keeps it from one step to the next, and the results depend on it. Return it "
-    "from state_dict() and restore it in load_state_dict(), or compute it from self.step."
+    "The recipe keeps it from one step to the next, and the results depend on it. Return it from "
+    "state_dict() and restore it in load_state_dict(), or compute it from self.step."
 )
 
 
@@ -98,7 +99,8 @@ class Auditor:
         self._steps_with_graphs = (self._resumed_at + 3, self.state.setup.settings.max_steps - 1)
         self._memory_errors = swallowed_memory_errors(self.group.device)
         is_repeatable = self.state.setup.settings.deterministic or not self.group.has_gpus
-        has_state = self._every and is_repeatable and self.trial.has_before_step
+        has_hook = self.trial.has_before_step or self.trial.has_lr_factor
+        has_state = self._every and is_repeatable and has_hook
         self._unsaved = UnsavedState(self.state, self.group, self.trial) if has_state else None
 
     def before_step(self) -> MicrobatchAudit | None:
@@ -143,7 +145,9 @@ class Auditor:
     def _find_unsaved_state(self) -> None:
         if not (self._unsaved and self._every and self.state.step > self._resumed_at):
             return
-        if names := self._unsaved.find():
+        names = self._unsaved.find()
+        require_undone(self.state, self.group)
+        if names:
             finding = f"by step {self.state.step}, a resume would lose {listed(names, 4)}"
             self._refuse(names[0], finding, _ABOUT_UNSAVED)
 

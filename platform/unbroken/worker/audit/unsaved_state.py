@@ -18,7 +18,13 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.training.attributes import Attributes
 from unbroken.training.state import State
 from unbroken.training.trial import Trial
-from unbroken.training.undo import Snapshot, copy_of_recipe_state, undone
+from unbroken.training.undo import (
+    IteratorUsed,
+    Snapshot,
+    copy_of_recipe_state,
+    iterators_held,
+    undone,
+)
 
 _EARLY_AGE, _GROWTH = 3, 8  # in steps of this launch
 
@@ -31,18 +37,29 @@ class UnsavedState:
         attributes = Attributes(state)
         self._first_step, self._first_values = state.step, attributes.values
         self._first_digests = attributes.digests()
-        self._at_start = Snapshot(attributes.everything())
+        self._at_start = Snapshot.of(attributes)
         self._rebuilt: set[str] = set()  # what a step has been seen to make anew
         self._harmless: set[str] = set()  # so far, so they are tried again, ever more seldom
+        self._renewed: set[str] | None = None  # the iterators that load_state_dict makes
         self._tried_at = 0
 
     def find(self) -> list[str]:
         """The attributes that a resume would lose, if the coming step's results depend on them."""
-        state, live = self._state, Attributes(self._state).digests()
-        if not any(self._group.gather(live != self._first_digests)):
+        self._renewed = None
+        try:
+            return self._find()
+        except IteratorUsed as used:  # sound if load_state_dict winds it on, or makes another
+            return [] if self._renewed is None or used.args[0] in self._renewed else [*used.args]
+
+    def _find(self) -> list[str]:
+        state, now = self._state, Attributes(self._state)
+        live, iterators = now.digests(), self._differing(now.iterators(), {})
+        if not (iterators or any(self._group.gather(live != self._first_digests))):
             return []
         with undone(state, is_thorough=False), self._as_resumed():
-            lost = self._differing(live, Attributes(state).digests())
+            resumed, first = Attributes(state), self._first_values
+            lost = self._differing(live, resumed.digests()) | iterators
+            self._renewed = {n for n, it in resumed.iterators().items() if it is not first.get(n)}
         age = state.step - self._first_step
         is_due_again = age <= _EARLY_AGE or age >= _GROWTH * self._tried_at
         if lost <= self._rebuilt | (set() if is_due_again else self._harmless):
@@ -52,13 +69,12 @@ class UnsavedState:
         expected, attributes = self._try()
         found, resumed_attributes = self._try(self._as_resumed(), may_fail=True)
         carried = lost & self._differing(attributes, resumed_attributes)
-        self._rebuilt |= lost - carried
+        self._rebuilt |= lost - carried - iterators
         if carried and not self._differing(expected, found):
             found, _ = self._try(self._counted_on(carried), may_fail=True)
         # What differs each time, such as a time in the state dict, is no sign of anything.
-        if (changed := self._differing(expected, found)) and changed - self._differing(
-            expected, self._try()[0]
-        ):
+        changed = self._differing(expected, found)
+        if "passes" in changed or (changed and changed - self._differing(expected, self._try()[0])):
             return sorted(carried or lost, key=lambda name: (len(name), name))
         return []
 
@@ -80,7 +96,7 @@ class UnsavedState:
                     "weights": checksums({str(n): each for n, each in enumerate(weights)}),
                     "modes": [layer.training for layer in state.model.modules()],
                     "state": joint_digest(recipe.state_dict()),
-                    "rate": repr(recipe.lr_factor()),
+                    "rate": repr(self._trial.lr_factor()),
                     "passes": repr(self._trial.measure_latest()[1]),
                 }
             except Exception as error:
@@ -94,16 +110,13 @@ class UnsavedState:
         state, usual = self._state, nn.Module.get_extra_state
         layers = [each for each in state.model.modules() if type(each).get_extra_state is not usual]
         extra_states = [copy.deepcopy(layer.get_extra_state()) for layer in layers]
-        # `undone` misses the values that were attributes at the start, and no longer are.
-        saved, now = copy_of_recipe_state(state), Snapshot(self._at_start.values)
-        try:
-            self._at_start.restore()
+        saved = copy_of_recipe_state(state.setup)
+        with self._at_start.visited(), self._trial.built.visited():
             for layer, extra_state in zip(layers, extra_states, strict=True):
                 layer.set_extra_state(extra_state)
-            state.setup.load_recipe_state(saved)
+            with iterators_held(state):
+                state.setup.load_recipe_state(saved)
             yield
-        finally:
-            now.restore()
 
     @contextlib.contextmanager
     def _counted_on(self, names: set[str]) -> Iterator[None]:

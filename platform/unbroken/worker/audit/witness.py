@@ -21,10 +21,12 @@ from torch import Tensor
 from unbroken.checkpointing.manifest import Witness
 from unbroken.determinism.digests import dense, digest, is_plain, joint_digest, leaves
 from unbroken.determinism.randomness import seed_generators
+from unbroken.errors import WorkerLostError
 from unbroken.parallel.group import WorkerGroup
 from unbroken.training.state import State
 from unbroken.training.trial import Results, Trial
-from unbroken.training.undo import undone
+from unbroken.training.undo import SMALL_BYTES, IteratorUsed, bytes_of, undone
+from unbroken.wording import listed
 
 # The witnesses of a launch may take these seconds, and this share of its time.
 _FREE_SECONDS, _SHARE = 1.0, 0.0015
@@ -35,12 +37,15 @@ _ERRORS = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-10}
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MARGINS = (4, 16)  # for the loss and for the gradient norm
 _INPUT_ERROR = 0.01  # of the projection, whose own size is about 1
+_OF_INPUTS = "the data, its transforms or collate() have changed"
+_OF_RATE = "lr_factor() has changed, or it reads state that state_dict() omits"
+_OF_OPTIMIZERS = "build_optimizer() or build_scheduler() has changed"
 
 
 class Deviation(NamedTuple):
     what: str
     is_beyond_rounding: bool
-    is_in_inputs: bool = False
+    cause: str = ""  # unless it lies in the loss
 
 
 class Witnesses:
@@ -72,7 +77,8 @@ class Witnesses:
         """So that even the first checkpoint has inputs to check."""
         state = self._state
         if state.witness is None and (step := self._trial.latest_step(state.step)) >= 0:
-            state.witness = _witness(state.step, self._trial.fetch(self._trial.request(step)), {})
+            batch = self._trial.fetch(self._trial.request(step))
+            state.witness = _witness(state, state.step, batch, {})
 
     def after_last_save(self, is_hurried: bool) -> None:
         """No step follows, so nothing here may fail the run."""
@@ -81,7 +87,9 @@ class Witnesses:
         state, seconds = self._state, self._longest_before_step
         self._spent = 0.0  # most resumes begin here
         if is_hurried:
-            size = sum(weight.numel() * weight.itemsize for weight in state.model.parameters())
+            size, is_thorough = bytes_of(state.model.parameters()), self._trial.has_before_step
+            if size >= SMALL_BYTES and not (state.copies_everything or state.is_mutated_by_forward):
+                size = SMALL_BYTES * is_thorough  # the most that `undone` copies of it
             seconds += self._pass_seconds + size / _COPIED_BYTES_A_SECOND
             self._started = time.monotonic()
         with contextlib.suppress(Exception):  # the recipe need not be ready for another step
@@ -111,7 +119,7 @@ class Witnesses:
         started = time.monotonic()
         witness = _observe(self._state, self._trial, with_before_step=False)
         # One that a machine's fault has spoilt would refuse a sound resume.
-        everyone = self._group.gather(witness and witness.results)
+        everyone = self._group.gather(witness and (witness.results, witness.lr_factor))
         if all(results == everyone[0] for results in everyone):
             self._keep(witness)
         self._spent += time.monotonic() - started
@@ -143,23 +151,39 @@ def check_witness(
                 found = _observe(state, trial, True, blur, seed)
         return found or _observe_inputs(stored.step, state, trial)
 
+    def outputs(witness: Witness) -> tuple[Any, ...]:
+        return witness.results, None if stored.lr_factor is None else witness.lr_factor
+
     def wrong_ranks(found: Witness) -> list[int]:
-        everyone = group.gather(found.results not in ({}, stored.results))
+        everyone = group.gather(bool(found.results) and outputs(found) != outputs(stored))
         return [rank for rank, is_wrong in enumerate(everyone) if is_wrong]
 
+    built = state.schedule.as_built  # another version of torch may have other keys
+    edited = [name for name, old in stored.optimizers.items() if built.get(name, old) != old]
+    if edited := max(group.gather(edited)):
+        what = f"the optimizer or its scheduler is built with another {listed(edited, 4)}"
+        return Deviation(what, True, _OF_OPTIMIZERS), []
     wrong = wrong_ranks(first := observe())
     if not (wrong or any(group.gather(first.inputs != stored.inputs))):
         return None, []
     still_wrong = wrong_ranks(second := observe())
     own = []
-    if second.inputs == first.inputs != stored.inputs:  # or they hold something like the time
+    is_blind = not any(group.gather(bool(second.results))) and _inputs_vary(second, state, trial)
+    # Inputs that differ from try to try hold something like the time.
+    if second.inputs == first.inputs != stored.inputs and not is_blind:
         is_near = is_moved and abs(second.projection - stored.projection) < _INPUT_ERROR
-        own.append(Deviation("the same examples give other inputs", not is_near, True))
+        own.append(Deviation("the same examples give other inputs", not is_near, _OF_INPUTS))
+    old, new = stored.lr_factor, second.lr_factor
+    if second.results and old not in (None, new):
+        is_near = None not in (old, new) and math.isclose(old or 0, new or 0, rel_tol=_FP32_ERROR)
+        own.append(Deviation(f"lr_factor() is {_shown(new)}, not {old}", not is_near, _OF_RATE))
     if still_wrong and len(devices) > 1 and (stored.draws or any(group.gather(second.draws))):
         own.append(Deviation("this device draws other random numbers", False))
     elif still_wrong:
         error = _rounding_error(state, devices)
         blurred = [observe(error, seed).results for seed in (1, 2)]
+        if first.results != second.results and state.setup.settings.deterministic:
+            blurred = []  # they would show more than rounding
         own += _compare(stored.results, second.results, blurred, error)
     everyone = itertools.chain(*group.gather(own))
     worst = max(everyone, key=lambda each: each.is_beyond_rounding, default=None)
@@ -186,6 +210,7 @@ def _compare(
                 continue
             near = (each[phase][index] for each in blurred if phase in each)
             spread = max((abs(value - new) for value in near if value is not None), default=0.0)
+            spread = min(spread, math.sqrt(error) / 4 * max(abs(old), 1))
             allowed = _MARGINS[index] * max(spread, error * abs(old))
             deviations.append(Deviation(what, abs(new - old) > allowed))
     return deviations
@@ -208,15 +233,41 @@ def _observe(
     """`blur` moves each weight by about that share of its value."""
     if trial.latest_step(state.step) < 0:
         return None
-    with undone(state, is_thorough=bool(blur) or (with_before_step and trial.has_before_step)):
+    blurred = list(state.model.parameters()) if blur else []
+    if bytes_of(blurred) >= SMALL_BYTES:  # the host may have no room for a copy of the frozen ones
+        blurred = [weight for weight in blurred if weight.requires_grad]
+    is_thorough = with_before_step and trial.has_before_step
+    with contextlib.suppress(IteratorUsed), undone(state, is_thorough, blurred):
         if with_before_step:
             trial.before_step()
         seed_generators("blur", seed)
-        for weight in state.model.parameters() if blur else ():
+        for weight in blurred:
             if weight.is_floating_point() and is_plain(weight) and weight.itemsize > 1:
                 weight.data.addcmul_(weight.data, torch.randn_like(weight), value=blur)
         batch, results = trial.measure_latest()
-        return _witness(state.step, batch, results, trial.has_drawn)
+        witness = _witness(state, state.step, batch, results, trial.has_drawn)
+        with contextlib.suppress(Exception):  # it may have no value for the step after the last
+            if math.isfinite(factor := trial.lr_factor()):
+                return witness.model_copy(update={"lr_factor": factor})
+        return witness
+    return None
+
+
+def _inputs_vary(found: Witness, state: State, trial: Trial) -> bool:
+    """With what `before_step` sets. Then those of an earlier moment cannot be made again."""
+    if not trial.has_before_step:
+        return False
+    try:
+        with undone(state, is_thorough=True):
+            with trial.built.visited():
+                earlier = _observe_inputs(found.step, state, trial)
+            trial.before_step()
+            later = _observe_inputs(found.step, state, trial)
+    except WorkerLostError:
+        raise
+    except Exception as error:  # noqa: BLE001 (as where an attribute is still missing)
+        return not isinstance(error, IteratorUsed)
+    return not earlier.inputs == found.inputs == later.inputs
 
 
 def _observe_inputs(step: int, state: State, trial: Trial) -> Witness:
@@ -225,13 +276,13 @@ def _observe_inputs(step: int, state: State, trial: Trial) -> Witness:
     setup.recipe.step = step
     setup.enter_stage(step - 1)
     try:
-        return _witness(step, trial.fetch(trial.request(trial.latest_step(step))), {})
+        return _witness(state, step, trial.fetch(trial.request(trial.latest_step(step))), {})
     finally:
         setup.recipe.step = state.step
         setup.enter_stage(state.step - 1)
 
 
-def _witness(step: int, batch: Any, results: Results, draws: bool = False) -> Witness:
+def _witness(state: State, step: int, batch: Any, results: Results, draws: bool = False) -> Witness:
     inputs = [leaf for _, leaf in leaves(batch) if not _is_path(leaf)]
     finite: dict[str, Any] = {
         phase: tuple(value if math.isfinite(value) else None for value in values)
@@ -243,6 +294,7 @@ def _witness(step: int, batch: Any, results: Results, draws: bool = False) -> Wi
         projection=math.fsum(map(_projection, inputs)),
         results=finite,
         draws=draws,
+        optimizers=state.schedule.as_built,
     )
 
 
