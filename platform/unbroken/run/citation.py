@@ -20,6 +20,10 @@ def sweep_of(run: Folder) -> Folder | None:
     return open_folder(trials.split()[0]) if is_trial else None
 
 
+def trial_number(run: Folder) -> int:
+    return int(_real(run).name)
+
+
 def cited_steps(run: Folder) -> tuple[int, ...]:
     """The step that the trial's scores come from, or nothing if the run is not a trial."""
     if not (sweep := sweep_of(run)):

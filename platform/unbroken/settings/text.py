@@ -127,6 +127,10 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
+def show_assignments(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={show_value(value)}" for key, value in values.items())
+
+
 def dump_mapping(values: Mapping[str, Any]) -> bytes:
     lines = (f"{key}: {show_value(value)}\n" for key, value in values.items())
     document = "".join(lines).encode()
