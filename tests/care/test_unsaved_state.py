@@ -338,3 +338,30 @@ def test_large_tensors_are_copied_only_once_a_check_has_written_them(recipe, mon
     train("run", recipe)
     assert any(isinstance(each, nn.Parameter) for each in copied) == (recipe is DampsMomentum)
     assert (bits("run"), read_status("run").audits.exact) == (bits("plain"), True)
+
+
+class Loud(Dataset):
+    gain = 1.0
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return (torch.full((4,), index / 32 * self.gain),)
+
+
+class GetsLouder(Scaled):
+    def datasets(self):
+        self.examples = Subset(Loud(), range(24))
+        return self.examples, None
+
+    def before_step(self, model):
+        self.examples.dataset.gain *= 1.5
+
+
+def test_a_check_takes_back_what_before_step_sets_on_a_data_set():
+    train("checked", GetsLouder, checkpoint_every_updates=2)
+    train("unchecked", GetsLouder, audit_every_updates=None)
+    assert bits("checked") == bits("unchecked")
+    with pytest.raises(unbroken.InputError, match="other inputs"):
+        unbroken.resume("checked", {"max_steps": 8}, local=True)

@@ -77,7 +77,9 @@ EDITED = "numbers.py has been edited"
 @pytest.fixture(autouse=True)
 def _project():
     write(FILES)
+    built_in = {name: each for name, each in sys.modules.items() if name.startswith("train_fns")}
     yield
+    sys.modules.update(built_in)  # which a trial forgets
     for name in list(sys.modules):
         if name.partition(".")[0] in ("fit", "kit", "loose"):
             del sys.modules[name]

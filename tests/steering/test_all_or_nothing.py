@@ -17,6 +17,7 @@ from unbroken.launch.local import LocalLauncher
 from unbroken.launch.plan import plan_resume
 from unbroken.launch.resuming import ResumeFlags
 from unbroken.monitoring.events import PREEMPTED, Outcome
+from unbroken.recipes.reference import find_recipe
 from unbroken.run.revision import JOURNAL
 from unbroken.storage import open_folder
 
@@ -127,7 +128,8 @@ def test_of_two_precompute_calls_one_is_refused():
 @pytest.mark.parametrize("sharding", ["none", "model"])
 def test_several_workers_try_a_change_before_it_is_committed(sharding):
     def resume_on_two(noise):
-        plan = plan_resume(open_folder("run"), {"noise": noise}, ResumeFlags(True, 4))
+        flags, recipe = ResumeFlags(True, 4), find_recipe(STEERED)
+        plan = plan_resume(open_folder("run"), {"noise": noise}, flags, recipe)
         with start_job(plan, tries_out=True) as job, gloo_group(2, work, job) as group:
             return [process.wait() for process in group]
 

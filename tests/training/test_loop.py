@@ -223,9 +223,10 @@ def test_previews_and_tensorboard():
 
 def test_retention_and_saving_by_time():
     train("run", Mean, max_steps=11, val_every_updates=1, keep_every_updates=5, lr=20)
-    best = min(log("run", "validation"), key=lambda row: row["val_loss_ema"])["step"]
+    rows = sorted(log("run", "validation"), key=lambda row: row["val_loss_ema"])
+    best, best_by_5 = rows[0]["step"], next(row["step"] for row in rows if row["step"] <= 5)
     assert best not in (5, 10, 11)
-    assert steps("run") == sorted([best, 5, 10, 11])
+    assert steps("run") == sorted([best_by_5, best, 5, 10, 11])
     train("timed", Mean, checkpoint_every_seconds=1e-9, keep_last=None)
     assert steps("timed")[0] < 4
 

@@ -39,6 +39,7 @@ from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
+from unbroken.run.choosing_code import require_same_class
 from unbroken.run.citation import cited_steps
 from unbroken.run.damage import CONFIG_MEND, examine_logs, has_stale_log_copy
 from unbroken.run.discard import is_refused_untrained
@@ -148,12 +149,7 @@ def plan_train(
     if not (folder and record):
         return Plan(folder, recipe, config, chosen=chosen, replaces=replaces)
 
-    stored = RecipeReference(**record.recipe)
-    if stored.class_name != recipe.class_name:
-        raise InputError(
-            f"{folder} holds a run of {stored.class_name}, not of {recipe.class_name}. "
-            "Choose another --run-dir."
-        )
+    require_same_class(folder, record, recipe, " Choose another --run-dir.")
     config = resolve(recipe_type.Options, config.values(), _added_by_resumes(record, config, given))
     # `train` does not read config.yaml, so without this check it would silently undo an edit there.
     edited = _with_edits(folder, record, recipe_type.Options)
@@ -202,6 +198,7 @@ def plan_resume(
     with using_storage(folder):
         settle(folder)
     record = RunReader(folder).record
+    require_same_class(folder, record, recipe)
     edited = _with_edits(folder, record, recipe.load().Options)
     secret, given = split_secrets(given, recipe.load().Options)  # no part of a --change
     edited = resolve(recipe.load().Options, edited.values(), secret)

@@ -12,6 +12,7 @@ from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.recipes.code import SCRIPT, Code, read_text
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference, as_it_is_now, find_recipe, parse_recipe
+from unbroken.run.record import RunRecord
 from unbroken.run.revision import settle
 from unbroken.run.run import RunReader
 from unbroken.run.stored_code import code_of_step, code_path, is_same_code, read_code
@@ -31,13 +32,9 @@ def recipe_to_read(
     run: RunReader, given: Given | None, new_code: bool, report: EventSink, step: int | None = None
 ) -> RecipeReference:
     """For a command that only reads the run. With `step`, the copy is the one that trained it."""
-    stored, settings = RecipeReference(**run.record.recipe), run.record.settings
+    settings = run.record.settings
     if given is not None:
-        recipe = find_recipe(given, settings)
-        if recipe.class_name != stored.class_name:
-            raise InputError(
-                f"{run.folder} holds a run of {stored.class_name}, not of {recipe.class_name}."
-            )
+        require_same_class(run.folder, run.record, recipe := find_recipe(given, settings))
         return recipe
     if new_code:
         return _new_code(run, settings, report)
@@ -82,6 +79,13 @@ def recipe_to_train(
     if isinstance(given, type):
         copy = dataclasses.replace(copy, reminder=f"{copy.reminder} {_NOT_IN_COPY}")
     return _adopted(run, copy, _ready(copy, settings, report), report)
+
+
+def require_same_class(
+    folder: Folder, record: RunRecord, recipe: RecipeReference, advice: str = ""
+) -> None:
+    if (stored := record.recipe["class_name"]) != recipe.class_name:
+        raise InputError(f"{folder} holds a run of {stored}, not of {recipe.class_name}.{advice}")
 
 
 def _new_code(run: RunReader, settings: Any, report: EventSink) -> RecipeReference:

@@ -24,7 +24,7 @@ from unbroken.training.state import State
 # An attribute may hold a whole data set, so the search has limits.
 _MOST_ENTERED, _MOST_COPIED, _MOST_ELEMENTS, _MOST_DEPTH = 1000, 100_000, 2**16, 6
 _SCALARS = (int, float, str, bytes, type(None))
-_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, logging.Logger, Dataset)
+_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, logging.Logger)
 # An object that holds one of these is shared with another thread, or with the outside world.
 _SIGNS_OF_SHARING = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread),
@@ -76,7 +76,14 @@ class Attributes:
     `with_globals` adds the recipe's classes, and the variables that its functions name.
     """
 
-    def __init__(self, state: State, with_globals: bool = True, with_model: bool = True) -> None:
+    def __init__(
+        self,
+        state: State,
+        with_globals: bool = True,
+        with_model: bool = True,
+        with_data: bool = False,
+    ) -> None:
+        self._with_data = with_data
         self.values: dict[str, Any] = {}
         self.places: dict[str, tuple[Namespace | Variable, str]] = {}  # of the attributes
         self._namespaces: list[Namespace | Variable] = []
@@ -158,7 +165,8 @@ class Attributes:
             if isinstance(value, types.FunctionType):
                 self._enter_function(value)
             depth_of_members = 0 if isinstance(value, nn.Module) else depth + 1
-            for suffix, item in _members(value) if depth < _MOST_DEPTH else ():
+            is_entered = depth < _MOST_DEPTH and (self._with_data or not isinstance(value, Dataset))
+            for suffix, item in _members(value) if is_entered else ():
                 self._enter(name + suffix, item, depth_of_members)
 
     def _is_saved(self, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The state of a run between two steps. Every worker holds the same, unless it is sharded."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,7 @@ class State(Mapping[str, Any]):
         self.is_from_earlier_release = False  # whether the checkpoint that it has loaded is
         self.is_midway = False  # from a step's first write until its end, it cannot be saved
         self.is_mutated_by_forward = False  # as far as any pass has shown
+        self.undo = contextlib.ExitStack()  # what the check that is running has yet to take back
         self.copies_everything = False  # whether a check's before_step has written a large tensor
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers, self.progress)

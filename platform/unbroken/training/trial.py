@@ -20,7 +20,7 @@ from unbroken.training.before_step import run_before_step
 from unbroken.training.observer import Observer
 from unbroken.training.state import State
 from unbroken.training.step import Stepper
-from unbroken.training.undo import Snapshot, iterators_held
+from unbroken.training.undo import Snapshot, data_watched, iterators_held
 
 Results = dict[str, tuple[float, float]]  # by phase, the loss and the norm of its gradient
 
@@ -44,8 +44,9 @@ class Trial:
     def before_step(self) -> None:
         if self.has_before_step:
             self._state.model.zero_grad()
-            with iterators_held(self._state), self._state.layout.editable():
-                run_before_step(self._state.setup, self._group)
+            state = self._state
+            with data_watched(state), iterators_held(state), state.layout.editable():
+                run_before_step(state.setup, self._group)
 
     def lr_factor(self) -> float:
         with iterators_held(self._state) if self.has_lr_factor else contextlib.nullcontext():

@@ -120,7 +120,9 @@ def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> I
     sums, was_midway = checksums(spared), state.is_midway
     snapshot, recipe_state = Snapshot(values, whole), copy_of_recipe_state(setup)
     try:
-        with generators_preserved():
+        with generators_preserved(), contextlib.ExitStack() as undo:
+            undo.callback(setattr, state, "undo", state.undo)
+            state.undo = undo
             yield
     finally:
         state.is_midway = True  # so that what cannot be put back is never saved
@@ -163,6 +165,24 @@ def restore_recipe_state(setup: Setup, saved: dict[str, Any]) -> None:
                 "After load_state_dict(state), the recipe's state_dict() is not that state. Let "
                 "it replace all that the recipe holds, and not add to it."
             )
+
+
+@contextlib.contextmanager
+def data_watched(state: State) -> Iterator[None]:
+    """The enclosing `undone` will take back the attributes of data sets that are set meanwhile.
+
+    It leaves the others alone, since reading an example may fill a cache.
+    """
+    found = Attributes(state, with_model=False, with_data=True).everything()
+    before = [(each, each.read()) for each in found if isinstance(each, Namespace)]
+    try:
+        yield
+    finally:
+        for namespace, old in before:
+            new = namespace.read()
+            if keys := {key for key in old | new if old.get(key, old) is not new.get(key, new)}:
+                changed = Namespace(namespace.owner, keys.__contains__)
+                state.undo.callback(changed.write, {key: old[key] for key in keys & old.keys()})
 
 
 @contextlib.contextmanager
