@@ -83,19 +83,19 @@ def _write_text(root: Path) -> None:
     sets.write_partitions(root / "tokens-partitions", tokens)
 
 
-def fashion() -> None:
-    _streaming(lambda root: _write_images(root, "fashion", list(sets.fashion())))
+def fashion(rounds: int = 3) -> None:
+    _streaming(lambda root: _write_images(root, "fashion", list(sets.fashion())), rounds)
 
 
-def photos() -> None:
-    _streaming(lambda root: _write_images(root, "photos", list(sets.photos())))
+def photos(rounds: int = 3) -> None:
+    _streaming(lambda root: _write_images(root, "photos", list(sets.photos())), rounds)
 
 
-def text() -> None:
-    _streaming(_write_text)
+def text(rounds: int = 3) -> None:
+    _streaming(_write_text, rounds)
 
 
-def _streaming(write: Callable[[Path], None], rounds: int = 3) -> None:
+def _streaming(write: Callable[[Path], None], rounds: int) -> None:
     """Each reader takes the number of loader processes with which it was fastest in a trial."""
     with scratch() as root:
         write(root / BUCKET)
