@@ -132,6 +132,14 @@ def test_missing_shards_are_refused_unless_the_rest_are_named(ending):
     assert places(f"set/*-00000-of-*.{ending}", ending) == [[0], [2]]
 
 
+@pytest.mark.parametrize("stem", ["train-", "train/"])
+def test_a_gap_in_the_numbers_is_refused_unless_the_rest_are_named(stem):
+    lay_out([f"{stem}0000", f"{stem}0001", f"{stem}0003", "val/0004"], "tar")
+    with pytest.raises(InputError, match=r"lack \S*0002\.tar") as error:
+        places("set", "tar")
+    assert places("set", "tar", splits=remedy(error)) == [[0, 1, 2], [3]]
+
+
 @pytest.mark.parametrize(
     ("stems", "message"),
     [

@@ -62,12 +62,22 @@ class Own(Library):
             )
             if self.options.model == "zeroed":
                 nn.init.zeros_(model[1].weight_hh_l0)
+            elif self.options.model == "through data":
+                model.float()[1].weight_hh_l0.data.mul_(0.5)
+            elif self.options.model == "truncated":
+                nn.init.trunc_normal_(model[1].weight_hh_l0)
             else:
                 model.gain = nn.Parameter(torch.ones(4))
         return model
 
     def loss(self, model, batch):
         return (model(batch)[0] - 1).square().mean()
+
+
+@pytest.mark.parametrize("name", ["through data", "truncated"])
+def test_a_write_that_torch_does_not_count_is_refused_too(name):
+    with pytest.raises(InputError, match=r"sets 1\.weight_hh_l0 on the meta"):
+        train("refused", Own, model=name, max_steps=1)
 
 
 @pytest.mark.parametrize("sharding", ["none", "model"])

@@ -3,10 +3,13 @@
 Each layer has random streams of its own, so the values do not depend on what else is in memory.
 """
 
+import sys
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import plain_state_dict
@@ -102,6 +105,48 @@ class MetaInit:
                 else torch_private.version_of(tensor) == version
             ):
                 self._unset[tensor] = name
+
+
+class _Watched(nn.Parameter):
+    """A weight on the meta device whose version also counts the writes that torch leaves out."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if not _caller().startswith("torch."):  # torch only converts a weight in this way
+            increment_version(self)
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        if _caller() == "torch.nn.init":  # it asks in order to skip the write
+            increment_version(self)
+        return super().is_meta
+
+
+def _caller() -> str:
+    return str(sys._getframe(2).f_globals.get("__name__"))
+
+
+def built_with_counted_writes(build: Callable[[], Any]) -> Any:
+    def watch(_layer: nn.Module, _name: str, weight: nn.Parameter | None) -> None:
+        if type(weight) is nn.Parameter and weight.is_meta:
+            weight.__class__ = _Watched
+            watched.append(weight)
+
+    watched: list[nn.Parameter] = []
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(watch):
+            model = build()
+        watched += model.parameters() if isinstance(model, nn.Module) else ()  # with the copies
+    finally:
+        for weight in watched:
+            if type(weight) is _Watched:
+                weight.__class__ = nn.Parameter
+    return model
 
 
 def _inner_first(

@@ -16,7 +16,7 @@ from unbroken.datasets.rules import rules_in_force
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.recipes.losses import count_targets
-from unbroken.recipes.meta_init import MetaInit
+from unbroken.recipes.meta_init import MetaInit, built_with_counted_writes
 from unbroken.recipes.noting import NotingSettings, Reads
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
@@ -84,7 +84,7 @@ class Setup:
     def built_model(self) -> nn.Module:
         """As the recipe gave it: on any device, and with no values if that is the meta device."""
         seed_generators(self.settings.seed, "model")
-        model: Any = self.recipe.build_model()
+        model = built_with_counted_writes(self.recipe.build_model)
         if not isinstance(model, nn.Module):
             raise InputError(f"build_model() must return an nn.Module, not {type(model).__name__}.")
         if any(nn.parameter.is_lazy(weight) for weight in model.parameters()):

@@ -1,4 +1,4 @@
-"""Shards whose names say how many there are, as train-00003-of-00008.parquet does."""
+"""Numbered shards. Some names say how many there are, as train-00003-of-00008.parquet does."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unbroken.datasets.sources.listing import is_shard
 
 _NAME = re.compile(r"(.*?)(\d{1,6})-of-(\d{1,6})([^/\d][^/]*)")
+_PADDED = re.compile(r"(.*?)(?<!\d)(\d{3,8})(\.[^/\d]+(?:bz2)?)")
 
 
 class Series(NamedTuple):
@@ -39,3 +40,19 @@ def numbers_by_series(names: Iterable[str]) -> dict[Series, set[int]]:
             number = int(name[len(series.stem) :][: series.digits])
             numbers.setdefault(first.setdefault(series[:2], series), set()).add(number)
     return numbers
+
+
+def gaps(names: Iterable[str]) -> list[str]:
+    """The missing names in runs such as 0000.tar to 0099.tar. Numbers far apart are no run."""
+    runs: dict[tuple[str, int, str], set[int]] = {}
+    for name in names:
+        if "-of-" not in name and is_shard(name) and (match := _PADDED.fullmatch(name)):
+            runs.setdefault((match[1], len(match[2]), match[3]), set()).add(int(match[2]))
+    return [
+        f"{stem}{number:0{digits}d}{ending}"
+        for (stem, digits, ending), numbers in runs.items()
+        if min(numbers) < 10 ** (digits - 1)  # padded, so they are no years
+        if max(numbers) - min(numbers) < 2 * len(numbers) - 1
+        for number in range(min(numbers), max(numbers))
+        if number not in numbers
+    ]

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import re
+import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from unbroken.datasets.rules import Rules
 from unbroken.datasets.sources import former_splits
 from unbroken.datasets.sources.listing import matching_names
-from unbroken.datasets.sources.series import numbers_by_series
+from unbroken.datasets.sources.series import gaps, numbers_by_series
 from unbroken.datasets.sources.split_names import (
     TEST,
     TRAIN,
@@ -66,6 +68,8 @@ class Splitter:
         else:
             groups = self._by_name(names, are_images, former(names))
         self._check_series(groups)
+        if not self.given:
+            self._check_gaps(names, groups)
         return groups
 
     def _by_name(
@@ -110,6 +114,16 @@ class Splitter:
                     self.rules.doubt(self.notes, problem, f"Fetch the rest, or {advice}")
                 else:
                     self.notes.append(f"Reading {problem}.")
+
+    def _check_gaps(self, names: Sequence[str], groups: list[list[str]]) -> None:
+        """A number that is in another folder has only been moved, as into a split."""
+        files = [name.rpartition("/")[2] for name in names]
+        if missing := matching_names(self.chosen, gaps(files)):
+            problem = f"The numbered shards of {self.root} lack {listed(missing)}."
+            stems = (os.path.commonprefix(group).rstrip(string.digits) for group in groups)  # noqa: RUF071
+            line = splits_line(f"{stem}*" for stem in stems)
+            advice = f"Fetch the rest, or go on without them with {line}."
+            self.rules.doubt(self.notes, problem, advice)
 
     def check_folders(self, names: Iterable[str], are_chosen: bool = False) -> None:
         """Hugging Face keeps each version of a set in a folder. Numbered ones are parts of one."""

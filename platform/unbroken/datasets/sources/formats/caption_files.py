@@ -137,7 +137,7 @@ def find(
         where = listed(map(files.show, columns), 3)
         column = caption_column(texts, captions, where, files.rules, files.notes)
         in_tables = _from_tables(files, columns, column)
-    found: dict[str, object] = {image: texts for image in images if (texts := in_tables.get(image))}
+    found: dict[str, object] = {image: own for image in images if (own := in_tables.get(image))}
     beside = {image: name for image, name in beside.items() if image not in found}
     found |= {image: functools.partial(_read_text, files, name) for image, name in beside.items()}
 
