@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -6,9 +8,12 @@ import pytest
 from PIL import Image
 
 import unbroken
-from tests.support.processes import command
+from tests.support.processes import Process, command
 from tests.support.recipes import Awkward
-from tests.support.runs import all_files, train
+from tests.support.runs import AWKWARD, all_files, train
+from unbroken.evaluation.sample_output import sample_writer
+from unbroken.samples import Texts
+from unbroken.storage import open_folder
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +54,7 @@ def test_guidance_and_step_count_change_the_samples(run):
         ("--labels cta --out x.png", "Did you mean 'cat'"),
         ("--labels 3 --out x", "from 0 to 2"),
         ("--out used", "not empty"),
+        ("--adm --out x.png", "takes an .npz"),
         ("--out used/notes", "as a folder"),
     ],
 )
@@ -79,3 +85,54 @@ def test_samples_that_are_not_finite_are_not_written():
     with pytest.raises(unbroken.UnbrokenError, match="not finite"):
         unbroken.sample("run", recipe=Overflowing, out="grid.png")
     assert not Path("grid.png").exists()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_file_for_adms_evaluator_is_what_numpy_saves_of_rgb_images(run, channels):
+    if channels == 1:
+        train(run := "run", AWKWARD, max_steps=1)
+    drawn = unbroken.sample(run, {"sample_batch_size": 2}, count=5)
+    sample(run, "--adm", "--out", "adm.npz").succeeds()
+    images = np.stack([np.dstack([image] * (3 // channels)) for image in drawn.items])
+    np.savez("plain.npz", images, *([drawn.labels] if drawn.labels else []))
+    ours, plain = np.load("adm.npz"), np.load("plain.npz")
+    assert list(ours) == list(plain)
+    for name in plain:
+        np.testing.assert_array_equal(ours[name], plain[name], strict=True)
+
+
+class Struck(Awkward):
+    """The last batch gets the signal that a file names."""
+
+    def sample(self, model, count, labels):
+        if count == 1 and Path("signal").exists():
+            os.kill(os.getpid(), int(Path("signal").read_text()))
+        return super().sample(model, count, labels)
+
+
+def _draw(out):
+    unbroken.sample("struck", {"sample_batch_size": 2}, recipe=Struck, count=5, out=out)
+
+
+@pytest.mark.parametrize("location", ["disk", "s3"], indirect=True)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_command_that_is_ended_leaves_nothing_that_looks_whole(number, location):
+    train("struck", Struck, max_steps=1)
+    Path("signal").write_text(str(int(number)))
+    assert Process(_draw, location).wait()
+    if number == signal.SIGINT or "://" not in location:
+        assert not [name for name in open_folder(location).list() if name.endswith(".png")]
+    refusal = "no data" if number == signal.SIGINT else "not finished"
+    with pytest.raises(unbroken.InputError, match=refusal):
+        unbroken.load_images(location)
+
+
+def test_an_upload_that_is_interrupted_leaves_no_shorter_file(s3, monkeypatch):
+    def copy_half(source, sink):
+        sink.write(source.read(9))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(shutil, "copyfileobj", copy_half)
+    with pytest.raises(KeyboardInterrupt):
+        sample_writer(s3.uri("x.txt"), 2, "--count")(iter([Texts(["one", "two"])]))
+    assert not s3.objects()

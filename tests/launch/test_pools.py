@@ -2,17 +2,40 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
-import numpy as np
 import pytest
 
-import unbroken
-from tests.support.processes import Process
+from tests.support.processes import command
 from tests.support.runs import AWKWARD, train
-from unbroken.api import sampling, scoring
 from unbroken.launch.launcher import launcher_for
-from unbroken.launch.on_ray.connection import connect
-from unbroken.launch.options import LaunchOptions, WorkerRange
+from unbroken.launch.options import LaunchOptions
+
+# It draws by a module of its own, and its process dies in the batch that a file names.
+RECIPE = """
+import os, pathlib, signal, torch, base
+
+class Mine(base.Awkward):
+    def sample(self, model, count, labels):
+        if count == 1 and pathlib.Path("die").exists():
+            pathlib.Path("die").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().sample(model, count, labels)
+
+class Private(base.Awkward):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def sample(self, model, count, labels):
+        return torch.rand(count, 1, 2, 3, generator=self.generator)
+"""
+
+
+@pytest.fixture
+def mine():
+    shutil.copy(AWKWARD, "base.py")
+    Path("mine.py").write_text(RECIPE)
 
 
 def test_a_task_that_runs_out_of_an_iterator_fails_and_does_not_end_the_results_early():
@@ -25,23 +48,27 @@ def test_a_task_that_runs_out_of_an_iterator_fails_and_does_not_end_the_results_
             list(map_tasks(["a", "", "b"]))
 
 
-def results():
-    samples = unbroken.sample("run", {"sample_batch_size": 2}, count=75)
-    return np.stack(samples.items).tolist(), unbroken.evaluate("run", weights="all")
-
-
-def here_and_on_ray():
-    here = results()
-    print("Now on Ray.", flush=True)
-    sampling._LAUNCH_OPTIONS = scoring._LAUNCH_OPTIONS = LaunchOptions(WorkerRange(2, 2))
-    with connect(None, 2, print):
-        assert results() == here
+@pytest.mark.ray
+@pytest.mark.usefixtures("mine", "shared_ray")
+def test_workers_draw_the_samples_of_one_process_with_the_kept_code_though_one_dies():
+    train("run", "mine.py:Mine", max_steps=2)
+    Path("base.py").unlink()
+    Path("mine.py").write_text("raise SystemExit")
+    arguments = ["sample", "run", "sample_batch_size=2", "--count", 75, "--out"]
+    command(*arguments, "here.npz").succeeds()
+    Path("die").touch()
+    assert "A worker was lost" in command(*arguments, "there.npz", "--workers", 2).succeeds()
+    assert Path("here.npz").read_bytes() == Path("there.npz").read_bytes()
 
 
 @pytest.mark.ray
 @pytest.mark.thorough
-def test_two_workers_on_ray_give_the_samples_scores_and_warnings_of_one_process():
-    train("run", shutil.copy(AWKWARD, "recipe.py"))
-    with Process(here_and_on_ray) as process:
-        outputs = process.succeeds().split("Now on Ray.")
-    assert [output.count("Only the losses are reported") for output in outputs] == [1, 1]
+@pytest.mark.usefixtures("mine", "shared_ray")
+def test_workers_that_would_all_draw_the_same_noise_are_refused():
+    train(
+        "run", "mine.py:Private", max_steps=1, audit_every_updates=None, sample_every_updates=None
+    )
+    command("sample", "run", "--out", "here.npz").succeeds()
+    refused = command("sample", "run", "--out", "there/", "--workers", 2)
+    assert (refused.wait(), "other samples for the same seed" in refused.output) == (2, True)
+    assert not Path("there").exists()

@@ -15,8 +15,8 @@ from unbroken.evaluation.sample_output import sample_writer
 from unbroken.evaluation.sampling import Sampler, class_numbers, of_one_form
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.launch.display import Display
-from unbroken.launch.launcher import launcher_for
-from unbroken.launch.options import LaunchOptions
+from unbroken.launch.launcher import pool_launcher
+from unbroken.launch.options import Hardware
 from unbroken.launch.tasks import DoTask
 from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.monitoring.progress_bar import progress_bar
@@ -31,7 +31,6 @@ from unbroken.storage.location import LocationLike
 from unbroken.wording import counted
 
 _DEFAULT_COUNT = 100
-_LAUNCH_OPTIONS = LaunchOptions(local=True)
 
 
 @own_imports()
@@ -48,6 +47,12 @@ def sample(
     step: int | str = "last",
     recipe: str | Path | type[Recipe] | None = None,
     new_code: bool = False,
+    adm: bool = False,
+    workers: int | str | tuple[int, int] | None = None,
+    address: str | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_worker: float | None = None,
+    accelerator_type: str | None = None,
 ) -> Samples | None:
     """Generate with a run's model, and write to `out`. Without `out`, return the samples.
 
@@ -57,13 +62,17 @@ def sample(
     """
     if count is not None and count < 1:
         raise InputError(f"count must be at least 1, not {count}.")
+    if adm and out is None:
+        raise InputError("adm=True is a form of file, so it needs out=FILE.npz.")
+    hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
+    launcher = pool_launcher(workers, address, hardware)
     run, changes, report = RunReader(run_dir), settings or {}, Display()
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     subject = "The number of prompts" if prompts and not count else "--count"
     count = count or len(prompts) or _DEFAULT_COUNT
     if out is None:
         limits.SHOWN_SAMPLES.check(count, subject)
-    write = None if out is None else sample_writer(os.fspath(out), count, subject)
+    write = None if out is None else sample_writer(os.fspath(out), count, subject, adm)
     loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, report), changes)
     check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
     if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
@@ -73,10 +82,11 @@ def sample(
     weights = weights or loader.default_weights(report)
     checkpoint = loader.read_checkpoint(step, [weights], report)
     source = f"the {weights} weights of step {checkpoint.manifest.step}"
-    start = _Sampling(loader, checkpoint, weights, count, seed, labels, prompts).start
+    is_shared = launcher.options.shares_tasks
+    start = _Sampling(loader, checkpoint, weights, count, seed, labels, prompts, is_shared).start
     del checkpoint
 
-    launcher, stored = launcher_for(_LAUNCH_OPTIONS), loader.config.settings
+    stored = loader.config.settings
     with launcher.pool(start, report, stored.threads) as map_tasks:
         starts = range(0, count, stored.sample_batch_size)
         batches = _with_progress(of_one_form(map_tasks(starts), "sample"), count)
@@ -98,6 +108,7 @@ class _Sampling:
     seed: int
     labels: str | Sequence[int | str] | None
     prompts: Sequence[str]
+    is_shared: bool  # among several workers
 
     @contextlib.contextmanager
     def start(self, device: torch.device, report: EventSink) -> Iterator[DoTask]:
@@ -106,7 +117,10 @@ class _Sampling:
             require_sample(setup.recipe)
             classes = () if self.labels is None else class_numbers(self.labels, setup)
             model = setup.model.eval()
-            yield Sampler(setup, model, self.count, self.seed, classes, self.prompts).batch_at
+            sampler = Sampler(setup, model, self.count, self.seed, classes, self.prompts)
+            if self.is_shared:
+                sampler.require_repeatable()
+            yield sampler.batch_at
 
 
 def _with_progress(batches: Iterable[Samples], count: int) -> Iterator[Samples]:

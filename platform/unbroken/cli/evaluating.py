@@ -10,7 +10,7 @@ import typer
 
 import unbroken
 from unbroken.cli import options
-from unbroken.cli.options import display, key_values, option, parse_settings
+from unbroken.cli.options import display, flag, key_values, option, parse_settings
 from unbroken.settings import limits
 
 commands = typer.Typer()
@@ -18,6 +18,7 @@ commands = typer.Typer()
 
 @commands.command()
 def sample(
+    context: typer.Context,
     run: options.Run,
     out: Annotated[
         str,
@@ -44,10 +45,20 @@ def sample(
     weights: options.Weights = None,
     step: options.Step = "last",
     new_code: options.NewCode = False,
+    adm: Annotated[
+        bool, flag("--adm", "Write the .npz as ADM's evaluator takes it: RGB images in arr_0.")
+    ] = False,
+    workers: options.PoolWorkers = None,
+    address: options.PoolAddress = None,
+    gpus_per_worker: options.Gpus = None,
+    cpus_per_worker: options.Cpus = None,
+    accelerator_type: options.AcceleratorType = None,
 ) -> None:
     """Generate images, text or audio with a run's model."""
+    from unbroken.cli.remote import submit_reader_if_remote
     from unbroken.recipes.prompts import read_prompts
 
+    submit_reader_if_remote(context)
     unbroken.sample(
         run,
         parse_settings(assignments),
@@ -59,6 +70,12 @@ def sample(
         weights=weights,
         step=step,
         new_code=new_code,
+        adm=adm,
+        workers=workers,
+        address=address,
+        gpus_per_worker=gpus_per_worker,
+        cpus_per_worker=cpus_per_worker,
+        accelerator_type=accelerator_type,
     )
 
 

@@ -69,6 +69,18 @@ Workers = Annotated[
     str | None,
     option("N|MIN:MAX", "How many Ray workers. A range is elastic. By default one per microbatch."),
 ]
+PoolWorkers = Annotated[
+    str | None,
+    option("N", "Share the work among this many Ray workers. By default this process does it."),
+]
+PoolAddress = Annotated[
+    str | None,
+    option(
+        "ADDRESS",
+        "Work on this Ray cluster, as in `train`. Without --workers, it takes all the room there.",
+        "--address",
+    ),
+]
 Local = Annotated[bool, flag("--local", "Run in this process, or in torchrun's, without Ray.")]
 Inexact = Annotated[bool, flag("--inexact", "Go on where the run cannot be exact, and say so.")]
 StopAt = Annotated[int | None, option("STEP", "Save and stop at this step. No schedule changes.")]

@@ -1,7 +1,11 @@
 """With `--address http://...`, the command is sent to that cluster as a Ray job."""
 
+import contextlib
 import dataclasses
+import io
+import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +29,10 @@ from unbroken.settings.secret_options import (
 from unbroken.settings.text import parse_assignments, read_mapping, show_value
 from unbroken.storage.location import is_uri, local_path
 
+_JOBS_SERVER = ("http://", "https://")
+_FLAGS = {"prompt_file": "--prompts", "as_json": "--json"}  # the others have their parameter's name
+_PRINTED_JSON = re.compile(r"^\{$.*^\}$", re.MULTILINE | re.DOTALL)
+
 
 def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     """Exits with the job's status, or returns if the command is to run here.
@@ -33,7 +41,7 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     """
     flags = dict(parameters)
     address = cluster_address(flags.pop("address")) or ""
-    is_remote = address.startswith(("http://", "https://"))
+    is_remote = address.startswith(_JOBS_SERVER)
     if not is_remote or flags.get("local") or (command == "sweep" and flags["dry_run"]):
         return
     if flags["run_dir"] or not flags.get("dry_run"):
@@ -76,23 +84,72 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
                 "`resume` sends no files to the cluster. Repeat the `train` command instead: "
                 f"unbroken train FILE --run-dir {shlex.quote(subject)} --new-code --address ..."
             )
-        # The recipe is not at hand, so any of its options may be a secret.
-        unrecorded = {
-            key: value
-            for key, value in given.items()
-            if not unambiguous_setting(key) or credentials_in(key, value)
-        }
+        unrecorded = _maybe_secrets(given)
 
-    public = (each for each in assignments if each.partition("=")[0].strip() not in unrecorded)
-    words = [command, subject, *public]
-    for name, value in flags.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif value is not None and value is not False:
-            words.append(f"{flag}={value}")
-    hidden = [f"{key}={show_value(value)}" for key, value in unrecorded.items()]
-    raise typer.Exit(submit(address, words, upload.files, hidden))
+    words, hidden = _arguments(assignments, unrecorded, flags)
+    raise typer.Exit(submit(address, [command, subject, *words], upload.files, hidden))
+
+
+def submit_reader_if_remote(context: typer.Context) -> None:
+    """The same for `sample` and `eval`, which take RAY_ADDRESS only if they are asked for Ray."""
+    flags = dict(context.params)
+    address = cluster_address(flags["address"]) or ""
+    asks_for_ray = any(
+        map(flags.get, ("address", "workers", "cpus_per_worker", "accelerator_type"))
+    )
+    if not (asks_for_ray and address.startswith(_JOBS_SERVER)):
+        return
+    if flags["new_code"]:
+        raise InputError(
+            f"`{context.info_name}` sends no code to the cluster, and uses the run's own copy. For "
+            "--new-code, run it on a node of the cluster, with --address auto."
+        )
+    _check_location(run := flags.pop("run"), "the run directory")
+    if "out" in flags:
+        _check_location(flags["out"], "--out")
+    for name in ("weights", "features", "reference"):
+        for each in str(flags.get(name) or "").split(","):
+            if is_uri(each) or (Path(each).suffix and Path(local_path(each)).exists()):
+                _check_location(each, f"--{name}")
+    upload, assignments = _Upload(), list(flags.pop("assignments") or ())
+    flags |= {"address": "auto", "prompt_file": upload.file(flags.get("prompt_file"))}
+    words, hidden = _arguments(assignments, _maybe_secrets(parse_assignments(assignments)), flags)
+    log = _Echo()  # a job has one stream, and --json must print nothing else
+    with contextlib.redirect_stdout(log if flags.get("as_json") else sys.stdout):
+        status = submit(address, [str(context.info_name), run, *words], upload.files, hidden)
+    if printed := _PRINTED_JSON.search(text := log.getvalue(), max(text.rfind("\n{\n"), 0)):
+        print(printed[0])
+    raise typer.Exit(status)
+
+
+class _Echo(io.StringIO):
+    def write(self, text: str) -> int:
+        print(text, end="", file=sys.stderr, flush=True)
+        return super().write(text)
+
+
+def _arguments(
+    assignments: list[str], unrecorded: dict[str, Any], flags: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """Those for the job's command, and those that Ray must not write down."""
+    words = [each for each in assignments if each.partition("=")[0].strip() not in unrecorded]
+    for name, given in flags.items():
+        flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                words.append(f"{flag}={value}")
+    return words, [f"{key}={show_value(value)}" for key, value in unrecorded.items()]
+
+
+def _maybe_secrets(given: dict[str, Any]) -> dict[str, Any]:
+    """The recipe is not at hand, so any of its options may be a secret."""
+    return {
+        key: value
+        for key, value in given.items()
+        if not unambiguous_setting(key) or credentials_in(key, value)
+    }
 
 
 def _secrets(config: Config) -> dict[str, Any]:

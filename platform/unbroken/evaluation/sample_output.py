@@ -8,24 +8,31 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+import numpy as np
+
+from unbroken.datasets.sources.listing import INCOMPLETE
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.run.layout import require_fit_for_output, write_output
 from unbroken.run.outputs import sole_writer
-from unbroken.samples import Clips, Images, Samples, Texts
+from unbroken.samples import Clips, Images, Samples, Texts, npz
 from unbroken.samples.kinds import json_lines
 from unbroken.settings import limits
-from unbroken.storage import open_folder
-from unbroken.storage.folder import Folder, Sink
+from unbroken.storage import open_folder, open_parent
+from unbroken.storage.folder import UNFINISHED, Folder, Sink
 from unbroken.storage.location import Location, LocationLike
 
-_INCOMPLETE = ".unbroken-incomplete"  # lies in a folder of samples until the last is written
+_STAGING = f"{UNFINISHED}-samples"
+_WRITERS = 16  # threads, as each file waits for the disk or the bucket
 _OWN_FILE = re.compile(r"\d{6,}\.(png|txt|wav)|dataset\.json|metadata\.jsonl")
 
 
-def sample_writer(out: str, count: int, subject: str) -> Callable[[Iterator[Samples]], str]:
+def sample_writer(
+    out: str, count: int, subject: str, adm: bool = False
+) -> Callable[[Iterator[Samples]], str]:
     """The function that writes to --out. A bad --out is refused here, before any sampling.
 
     `subject` says where the `count` came from, for a message.
@@ -33,6 +40,12 @@ def sample_writer(out: str, count: int, subject: str) -> Callable[[Iterator[Samp
     location = Location.parse(out)
     ending = "" if location.names_a_folder else PurePosixPath(location.name).suffix.lower()
     (limits.SHOWN_SAMPLES if ending == ".png" else limits.SAMPLES).check(count, subject)
+    if adm and ending != ".npz":
+        raise InputError("ADM's evaluator takes an .npz, so --out must end in that.")
+    if ending:
+        require_fit_for_output(*open_parent(out))
+    if adm:
+        return functools.partial(_write_for_adm, out, count)
     if any(ending in kind.endings for kind in (Images, Texts, Clips)):
         return functools.partial(_write_file, out, ending, count, subject)
     if ending:
@@ -40,7 +53,8 @@ def sample_writer(out: str, count: int, subject: str) -> Callable[[Iterator[Samp
             "--out must end in .png or .npz (images), .txt or .jsonl (text), .wav (audio) "
             f"or / (a folder), not in {ending!r}."
         )
-    _leftovers(folder := open_folder(out))
+    require_fit_for_output(folder := open_folder(out), INCOMPLETE)
+    _leftovers(folder)
     return functools.partial(_fill_folder, folder)
 
 
@@ -49,24 +63,31 @@ def _leftovers(folder: Folder) -> list[str]:
     with os_errors_as_input(f"Cannot use {folder} as a folder"):
         names = folder.list()
     found = [name for name in names if not name.startswith(".")]
-    if found and not (_INCOMPLETE in names and all(map(_OWN_FILE.fullmatch, found))):
+    if found and not (INCOMPLETE in names and all(map(_OWN_FILE.fullmatch, found))):
         raise InputError(f"{folder} is not empty, and samples would mix with what is there.")
     return found
 
 
 def _fill_folder(folder: Folder, batches: Iterator[Samples]) -> str:
-    """All of the samples or none, since a part of them would be scored as if it were all."""
-    require_fit_for_output(folder, _INCOMPLETE)
+    """All of the samples or none, since a part of them would be scored as if it were all.
+
+    On a disk they gather in a hidden folder. A bucket cannot move files, and has only the marker.
+    """
     with sole_writer(folder):
         _remove(folder, _leftovers(folder))
-        write_output(folder.child(_INCOMPLETE).location, b"")
+        write_output(folder.child(INCOMPLETE).location, b"")
         try:
-            _write_folder(folder, batches)
-        except Exception:
+            staging = folder.child(_STAGING) if folder.moves_atomically else folder
+            with ThreadPoolExecutor(_WRITERS) as threads:
+                names = _write_folder(staging, batches, threads)
+            with os_errors_as_input(f"Cannot write to {folder}"):
+                for name in names if folder.moves_atomically else ():
+                    folder.move(f"{_STAGING}/{name}", name)
+        except BaseException:
             with contextlib.suppress(InputError):  # the marker then stays, for the next command
-                _remove(folder, [*_leftovers(folder), _INCOMPLETE])
+                _remove(folder, [*_leftovers(folder), INCOMPLETE])
             raise
-        _remove(folder, [_INCOMPLETE])
+        _remove(folder, [INCOMPLETE])
     return folder.show()
 
 
@@ -90,24 +111,46 @@ def _write_file(out: str, ending: str, count: int, subject: str, batches: Iterat
         return _publish(draft, out)
 
 
-def _write_folder(folder: Folder, batches: Iterator[Samples]) -> None:
-    """One flat folder, as scoring tools expect. Labels and captions go where `data=` reads them."""
-    numbers = itertools.count()
+def _write_for_adm(out: str, count: int, batches: Iterator[Samples]) -> str:
+    def in_colour(batch: Samples) -> npz.Batch:
+        if not isinstance(batch, Images) or batch.items[0].shape[2] not in (1, 3):
+            raise InputError(
+                f"ADM's evaluator takes grey or RGB images, but sample() returns {batch.form}."
+            )
+        images = np.stack(batch.items)
+        return images.repeat(3 // images.shape[3], axis=3), batch.labels, batch.captions
+
+    with _draft(Location.parse(out)) as draft:
+        npz.write_npz(map(in_colour, batches), count, draft, npz.ADM)
+        return _publish(draft, out)
+
+
+def _write_folder(folder: Folder, batches: Iterator[Samples], threads: Executor) -> Iterator[str]:
+    """One flat folder, as scoring tools expect. Labels and captions go where `data=` reads them.
+
+    Returns the names of the files.
+    """
+
+    def write(batch: Samples, index: int, name: str) -> None:
+        write_output(folder.child(name).location, batch.encode_item(index))
+
+    count, pattern, lists = 0, "", []
     with _draft(folder.location) as labels, _draft(folder.location) as captions:
         for batch in batches:
-            for index in range(len(batch.items)):
-                name = f"{next(numbers):06d}{batch.endings[0]}"
-                write_output(folder.child(name).location, batch.encode_item(index))
-                if batch.labels:
-                    before = b", " if labels.tell() else b'{"labels": ['
-                    labels.write(before + json.dumps([name, batch.labels[index]]).encode())
-                if batch.captions:
-                    captions.write(json_lines([{"file_name": name, "text": batch.captions[index]}]))
-        if labels.tell():
-            labels.write(b"]}")
-            _publish(labels, folder.child("dataset.json").location)
-        if captions.tell():
-            _publish(captions, folder.child("metadata.jsonl").location)
+            pattern, indices = "{:06d}" + batch.endings[0], range(len(batch.items))
+            names = [pattern.format(count + index) for index in indices]
+            count += len(list(threads.map(functools.partial(write, batch), indices, names)))
+            for name, label in zip(names, batch.labels, strict=False):
+                before = b", " if labels.tell() else b'{"labels": ['
+                labels.write(before + json.dumps([name, label]).encode())
+            texts = zip(names, batch.captions, strict=False)
+            captions.write(json_lines({"file_name": name, "text": text} for name, text in texts))
+        labels.write(b"]}" if labels.tell() else b"")
+        for name, draft in (("dataset.json", labels), ("metadata.jsonl", captions)):
+            if draft.tell():
+                _publish(draft, folder.child(name).location)
+                lists.append(name)
+    return itertools.chain(map(pattern.format, range(count)), lists)
 
 
 def _draft(out: Location) -> IO[bytes]:
@@ -121,8 +164,19 @@ def _draft(out: Location) -> IO[bytes]:
 
 
 def _publish(draft: IO[bytes], location: LocationLike) -> str:
+    is_torn = False
+
     def copy(sink: Sink) -> None:
+        nonlocal is_torn
+        is_torn = True
         draft.seek(0)
         shutil.copyfileobj(draft, sink)
+        is_torn = False
 
-    return write_output(location, copy)
+    try:
+        return write_output(location, copy)
+    finally:
+        folder, name = open_parent(location)
+        if is_torn and not folder.moves_atomically:  # a bucket keeps the part that it was sent
+            with contextlib.suppress(OSError):
+                folder.delete(name)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from unbroken.determinism.digests import joint_digest
 from unbroken.determinism.numerics import autocast
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
@@ -20,6 +21,8 @@ from unbroken.settings import limits
 from unbroken.wording import did_you_mean
 
 T = TypeVar("T")
+
+_TRIED = 2
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,19 @@ class Sampler:
         if not are_images(images, len(positions)):
             raise _cannot_score(as_samples(drawn, len(positions), self.method))
         return images
+
+    def require_repeatable(self) -> None:
+        """For a process that draws only some batches. It tries a small one twice."""
+        if not self.setup.settings.deterministic:
+            return
+        few = replace(self, count=min(self.count, _TRIED))
+        if joint_digest(few.batch_at(0)) != joint_digest(few.batch_at(0)):
+            raise InputError(
+                f"{self.method}() gave other samples for the same seed, so several workers would "
+                "not give those of one process, and might all draw the same. Take its noise from "
+                "the global generators, which are seeded for each batch, and give --new-code. "
+                "Or leave out --workers."
+            )
 
     @torch.no_grad()
     def _draw(self, positions: range) -> Any:

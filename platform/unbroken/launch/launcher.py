@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from unbroken.errors import InputError
 from unbroken.launch.local import LocalLauncher
-from unbroken.launch.options import LaunchOptions
+from unbroken.launch.options import Hardware, LaunchOptions, parse_workers
 from unbroken.launch.signals import StopFlag
 from unbroken.launch.tasks import MapTasks, StartWorker
 from unbroken.launch.torchrun import TorchrunLauncher, torchrun_size
@@ -50,6 +50,14 @@ def launcher_for(options: LaunchOptions, keeps_workers: bool = False) -> Launche
     from unbroken.launch.on_ray.launcher import RayLauncher  # local work starts sooner without it
 
     return RayLauncher(options, keeps_workers)
+
+
+def pool_launcher(
+    workers: int | str | tuple[int, int] | None, address: str | None, hardware: Hardware
+) -> Launcher:
+    """For `sample` and `eval`, which stay in this process unless they are asked for Ray."""
+    options = LaunchOptions(parse_workers(workers), address=address, hardware=hardware)
+    return launcher_for(replace(options, local=not options.asks_for_ray))
 
 
 def run_as_driver(

@@ -79,6 +79,11 @@ class LaunchOptions:
         return bool(self.workers) or self._names_a_cluster_or_resources
 
     @property
+    def shares_tasks(self) -> bool:
+        """Whether a pool may have more than one worker."""
+        return not self.local and (self.workers is None or self.workers.most > 1)
+
+    @property
     def _names_a_cluster_or_resources(self) -> bool:
         return bool(self.address or self.hardware.cpus or self.hardware.accelerator_type)
 

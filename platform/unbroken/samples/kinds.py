@@ -7,16 +7,15 @@ import itertools
 import json
 import re
 import wave
-import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar, Self
 
 import numpy as np
-from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from unbroken.samples.npz import write_npz
 from unbroken.samples.pictures import as_png, captioned_grid, check_grid, grid
 from unbroken.settings import limits
 
@@ -124,7 +123,7 @@ class Images(Samples):
     @classmethod
     def write(cls, batches: Iterable[Self], count: int, ending: str, file: IO[bytes]) -> None:
         if ending == ".npz":
-            _write_npz(batches, count, file)
+            write_npz(((np.stack(b.items), b.labels, b.captions) for b in batches), count, file)
         elif (whole := cls.join(batches)).captions:
             file.write(as_png(captioned_grid(whole.items, list(map(visible, whole.captions)))))
         else:
@@ -195,26 +194,6 @@ class Clips(Samples):
     def preview_files(self) -> dict[str, bytes]:
         files = {f"-{index:03d}.wav": self.encode_item(index) for index in range(len(self.items))}
         return files | self._words() if self.captions or self.labels else files
-
-
-def _write_npz(batches: Iterable[Images], count: int, file: IO[bytes]) -> None:
-    """What np.savez_compressed writes, but without holding more than one batch of images."""
-    labels: list[int] = []
-    captions: list[str] = []
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        with archive.open("images.npy", "w", force_zip64=True) as member:
-            for number, batch in enumerate(batches):
-                if number == 0:
-                    shape = (count, *batch.items[0].shape)
-                    header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-                    npy_format.write_array_header_1_0(member, header)
-                member.write(np.stack(batch.items).tobytes())
-                labels += batch.labels
-                captions += batch.captions
-        for name, values, dtype in (("labels", labels, np.int64), ("captions", captions, str)):
-            if values:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, np.array(values, dtype))
 
 
 def _write_wav(

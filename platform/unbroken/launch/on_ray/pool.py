@@ -72,7 +72,8 @@ class ActorPool:
         self._new_actor: Any = ray.remote(_Actor).options(
             num_cpus=rest.pop("CPU"), num_gpus=rest.pop("GPU", 0), resources=rest
         )
-        self._idle: list[Any] = []
+        self._loads: dict[Any, int] = {}  # by actor, the calls that it has yet to answer
+        self._started: set[Any] = set()
         self._busy: dict[Any, tuple[Any, int]] = {}  # by call, the actor and its task's number
         self._has_gpu = "GPU" in resources
         self._reported: set[Event] = set()  # every actor may have the same to say
@@ -87,9 +88,7 @@ class ActorPool:
         for oldest in range(len(tasks)):
             while oldest not in results:
                 self._start_actors(min(self._count, len(tasks) - oldest - len(results)))
-                while self._idle and waiting:
-                    actor, number = self._idle.pop(), waiting.popleft()
-                    self._busy[actor.call.remote(tasks[number])] = actor, number
+                self._hand_out(tasks, waiting)
                 (call,), _ = ray.wait(list(self._busy))
                 actor, number = self._busy.pop(call)
                 try:
@@ -97,25 +96,47 @@ class ActorPool:
                 except ray.exceptions.RayTaskError as error:
                     raise error.cause from None
                 except ray.exceptions.RayError as error:
-                    ray.kill(actor)
-                    deaths[number] += 1
-                    if deaths[number] >= _MOST_DEATHS * (self._count if number == _START else 1):
+                    lost = sorted([number, *self._drop(actor)])
+                    deaths[lost[0]] += 1
+                    if deaths[lost[0]] >= _MOST_DEATHS * (self._count if number == _START else 1):
                         raise UnbrokenError(f"Workers keep dying, the last so: {error}") from None
                     self._report(Warned("A worker was lost. A new one takes over its work."))
-                    waiting.extendleft([] if number == _START else [number])
+                    waiting.extendleft(each for each in reversed(lost) if each != _START)
                     continue
-                self._idle.append(actor)
+                self._loads[actor] -= 1
+                self._started.add(actor)
                 self._report_new(events)
                 if number != _START:
                     results[number] = result
             waiting.extend(itertools.islice(fresh, 1))
+            self._hand_out(tasks, waiting)  # so that no actor waits while the result is written
             yield results.pop(oldest)
 
+    def _hand_out(self, tasks: Sequence[Any], waiting: collections.deque[int]) -> None:
+        """An actor gets its next task in advance, except for the last, which go to the idle."""
+        while waiting and self._started:
+            actor = min(self._started, key=self._loads.__getitem__)
+            if self._loads[actor] > (len(waiting) > self._count):
+                return
+            number = waiting.popleft()
+            self._busy[actor.call.remote(tasks[number])] = actor, number
+            self._loads[actor] += 1
+
+    def _drop(self, actor: Any) -> list[int]:
+        """Returns the numbers of the tasks that it still had."""
+        import ray
+
+        ray.kill(actor)
+        del self._loads[actor]
+        self._started.discard(actor)
+        calls = [call for call, (owner, _) in self._busy.items() if owner is actor]
+        return [self._busy.pop(call)[1] for call in calls]
+
     def _start_actors(self, count: int) -> None:
-        while len(self._idle) + len(self._busy) < count:
+        while len(self._loads) < count:
             actor = self._new_actor.remote()
             call = actor.start.remote(self._work, str(Path.cwd()), self._has_gpu)
-            self._busy[call] = actor, _START
+            self._busy[call], self._loads[actor] = (actor, _START), 1
 
     def _report_new(self, events: list[Event]) -> None:
         for event in events:
@@ -124,7 +145,5 @@ class ActorPool:
                 self._report(event)
 
     def close(self) -> None:
-        import ray
-
-        for actor in (*self._idle, *(actor for actor, _ in self._busy.values())):
-            ray.kill(actor)
+        for actor in list(self._loads):
+            self._drop(actor)
