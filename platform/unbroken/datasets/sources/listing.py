@@ -16,6 +16,7 @@ from unbroken.storage.folder import Folder, Stamp, read_errors_as_input
 from unbroken.storage.location import Location, LocationLike, is_pattern
 from unbroken.wording import listed
 
+INCOMPLETE = ".unbroken-incomplete"  # lies in a folder of samples until the last is written
 TARS = (".tar", ".tar.gz", ".tgz")
 _PARQUETS = (".parquet", ".pq")
 _ARROWS = (".arrow", ".arrows", ".feather")
@@ -78,6 +79,8 @@ class Listing:
                 names = (name, *_idx_labels(name))
                 return cls(parent, {n: stamp for n in names if (stamp := parent.stamp(n))}, name)
             folder = open_folder(location)
+            if not is_pattern(location.address) and folder.stamp(INCOMPLETE):
+                raise InputError(f"`unbroken sample` has not finished {folder}. Run it again.")
             if stamps := _without_runs(folder, folder.walk(is_ignored)):
                 return cls(folder, stamps)
             if is_pattern(location.address):
