@@ -1,32 +1,28 @@
 """`unbroken eval` as a function. Its keyword arguments are the command's flags."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from unbroken.checkpointing.metrics import finite_or_none
-from unbroken.checkpointing.reader import Checkpoint
-from unbroken.checkpointing.weight_sets import weights_part
+from unbroken.checkpointing.weight_sets import posthoc_profile, weights_name
 from unbroken.errors import InputError
-from unbroken.evaluation.evaluator import Evaluator, validation_batch_size
-from unbroken.evaluation.swapped_halves import fault_of_validation
 from unbroken.evaluation.trained import ModelLoader
+from unbroken.evaluation.weights_file import is_file
 from unbroken.launch.display import Display
 from unbroken.launch.launcher import launcher_for
 from unbroken.launch.options import LaunchOptions
-from unbroken.launch.tasks import DoTask
-from unbroken.monitoring.events import EventSink, Warned
-from unbroken.monitoring.progress_bar import progress_bar
-from unbroken.parallel.sharding.layout import Layout
+from unbroken.launch.score_grid import score_grid
+from unbroken.monitoring.events import Warned
 from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import NoImagesError, Recipe
-from unbroken.run.choosing_code import recipe_to_read
-from unbroken.run.run import RunReader
+from unbroken.run.scores import KeptScore, best_of, main_metric
 from unbroken.settings import limits
+from unbroken.settings.config import resolve
+from unbroken.settings.text import show_assignments
 from unbroken.storage.location import LocationLike
 
 _LAUNCH_OPTIONS = LaunchOptions(local=True)
@@ -40,75 +36,118 @@ def evaluate(
     features: str | None = None,
     count: int | None = None,
     seed: int | None = None,
-    weights: str | None = None,
-    step: int | str = "last",
+    weights: LocationLike | Sequence[LocationLike] | None = None,
+    step: int | str | None = None,
     recipe: str | Path | type[Recipe] | None = None,
     new_code: bool = False,
 ) -> dict[str, Any]:
     """Score a run's checkpoint, and return what `unbroken eval --json` prints.
 
-    `recipe` is for a class that the run cannot find itself, such as one from a notebook's cell.
+    `weights` and each free option in `settings` may be a list, and every combination is scored.
+    The run keeps the results. `recipe` is for a class that the run cannot find itself, such as one
+    from a notebook's cell.
     """
     limits.SCORED_SAMPLES.check(count or 0, "count")
     flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}
     changes = {**(settings or {}), **{k: v for k, v in flags.items() if v is not None}}
-    run, report = RunReader(run_dir), Display()
-    loader = ModelLoader(
-        run, recipe_to_read(run, recipe, new_code, report), changes, needs_data=True
+    lists = {key: list(values) for key, values in changes.items() if _is_list(values)}
+    single = {key: value for key, value in changes.items() if key not in lists}
+    report = Display()
+    loader = ModelLoader.open(
+        run_dir,
+        single,
+        recipe=recipe,
+        new_code=new_code,
+        report=report,
+        needs_data=True,
+        varied=lists,
     )
-    needs_images = "eval_features" in changes or loader.config.settings.eval_features is not None
-    if not needs_images:
-        loader.change({"eval_features": "pixels"})
-    wanted = weights or loader.default_weights(report)
-    names = loader.weight_names if wanted == "all" else wanted.split(",")
-    checkpoint = loader.read_checkpoint(step, names, report)
+    axes = {key: values for key, values in lists.items() if _is_axis(loader, key, values)}
+    loader = loader.changed({key: changes[key] for key in lists.keys() - axes.keys()})
+    limits.SCORED_COMBINATIONS.check(math.prod(map(len, axes.values())), "The grid")
+    options = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    names = _weights_names(weights, loader) if weights else [loader.default_weights(report)]
 
-    start = _Scoring(loader, checkpoint, names[0], needs_images).start
-    launcher, threads = launcher_for(_LAUNCH_OPTIONS), loader.config.settings.threads
-    with launcher.pool(start, report, threads) as map_tasks:
-        scores, methods = zip(*map_tasks(names), strict=True)
+    def score(more: Mapping[str, Any]) -> list[KeptScore]:
+        launcher = launcher_for(_LAUNCH_OPTIONS)
+        return score_grid(loader.changed(more), step, names, options, launcher, report)
+
+    if "eval_features" in changes or loader.config.settings.eval_features is not None:
+        return _summary(loader, score({}))
+    try:
+        return _summary(loader, score({"eval_features": "pixels"}))
+    except NoImagesError as error:
+        report(Warned(f"{error} Only the losses are reported."))
+    return _summary(loader, score({}))
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _is_axis(loader: ModelLoader, key: str, values: list[Any]) -> bool:
+    """A list is one value if the key takes it as such. A list of lists then has several."""
+
+    def takes(value: Any) -> bool:
+        try:
+            resolve(loader.recipe_type.Options, loader.config.values(), {key: value})
+        except InputError:
+            return False
+        return True
+
+    return not takes(values) and any(map(takes, values))
+
+
+def _weights_names(given: LocationLike | Sequence[LocationLike], loader: ModelLoader) -> list[str]:
+    """`raw,ema`, `all` and `sigma_rel=[0.05,0.1]` each stand for several."""
+    names: list[str] = []
+    for text in map(os.fspath, given if isinstance(given, list | tuple) else [given]):
+        if "," in text and is_file(text):
+            names.append(text)
+            continue
+        for word in map(str.strip, text.replace("sigma_rel=[", "sigma_rel=").strip("[").split(",")):
+            word = word.removesuffix("]")
+            is_next_width = names and posthoc_profile(names[-1]) and re.fullmatch(r"[\d.e-]+", word)
+            word = f"sigma_rel={word}" if is_next_width else word
+            names += loader.weight_names if word == "all" else [weights_name(word)]
+    return list(dict.fromkeys(names))
+
+
+def _summary(loader: ModelLoader, found: list[KeptScore]) -> dict[str, Any]:
+    first = found[0]
+    varied = [
+        k for k, value in first.settings.items() if any(r.settings[k] != value for r in found)
+    ]
+
+    def label(result: KeptScore) -> str:
+        return (
+            f"{result.weights} {show_assignments({k: result.settings[k] for k in varied})}".strip()
+        )
+
+    results = {label(result): result for result in found}
+    metric, mode = main_metric(first.scores, loader.config.values())
+    best = best_of(found, metric, mode)
     return {
-        "run": str(run.folder),
-        "step": checkpoint.manifest.step,
-        **methods[-1],
-        "scores": dict(zip(names, scores, strict=True)),
+        "run": str(loader.run.folder),
+        "step": first.step,
+        **dict.fromkeys(("features", "samples", "real_images")),
+        **_shared([result.method for result in found]),
+        "settings": _shared([result.settings for result in found]),
+        "scores": {name: result.scores for name, result in results.items()},
+        "metric": metric,
+        "best": best and label(best),
+        "results": [
+            {
+                "weights": r.weights,
+                "ema": r.ema,
+                "settings": r.settings,
+                **r.method,
+                "scores": r.scores,
+            }
+            for r in results.values()
+        ],
     }
 
 
-@dataclass
-class _Scoring:
-    """A task is the name of a set of weights. It gives the scores, and how samples were scored."""
-
-    loader: ModelLoader
-    checkpoint: Checkpoint
-    first_weights: str
-    needs_images: bool  # or else a recipe that draws none gets only its losses
-
-    @contextlib.contextmanager
-    def start(self, device: torch.device, report: EventSink) -> Iterator[DoTask]:
-        evaluator: Evaluator | None = None
-
-        def score(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-            nonlocal evaluator
-            weights = self.checkpoint.parts[weights_part(name)]
-            size = validation_batch_size(setup.config.settings)
-            if not evaluator and (fault := fault_of_validation(setup, weights, Layout(), size)):
-                raise InputError(f"{fault}\nThen give --new-code, so that `eval` uses the edit.")
-            try:
-                evaluator = evaluator or Evaluator(setup, track=progress_bar, report=report)
-                scores = evaluator.score(weights, full=True)
-            except NoImagesError as error:
-                if self.needs_images:
-                    raise
-                report(Warned(f"{error} Only the losses are reported."))
-                evaluator = Evaluator(setup, track=progress_bar, score_samples=False, report=report)
-                scores = evaluator.score(weights, full=True)
-            scorer = evaluator.scorer
-            return finite_or_none(scores), {
-                "features": scorer and scorer.features.description,
-                "samples": scorer and self.loader.config.settings.eval_samples,
-                "real_images": scorer and scorer.real_count,
-            }
-
-        with self.loader.build(self.checkpoint, self.first_weights, device, report) as setup:
-            yield score
+def _shared(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    return {k: value for k, value in rows[0].items() if all(row.get(k) == value for row in rows)}

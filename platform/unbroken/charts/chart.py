@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import matplotlib
 import numpy as np
 from matplotlib.colors import Colormap, Normalize, to_hex, to_rgb
 
@@ -73,6 +74,24 @@ class HeatMap:
     cells: Floats  # NaN where there is no value
     colours: Colormap
     limits: Normalize
+
+    @classmethod
+    def of_scores(
+        cls,
+        labels: tuple[str, str, str],
+        columns: list[str],
+        rows: list[str],
+        cells: Floats,
+        mode: str,
+    ) -> Self:
+        """The best score is yellow. `labels` are those of the cells, the columns and the rows."""
+        is_loss = mode == "min"
+        # A few very poor cells would leave all the good ones the same colour.
+        low, high = np.nanpercentile(cells, [0, 75] if is_loss else [25, 100])
+        if low == high:  # widen the scale away from the best score, which keeps the best colour
+            low, high = (low, high + 1) if is_loss else (low - 1, high)
+        colours = matplotlib.colormaps["viridis_r" if is_loss else "viridis"]
+        return cls(*labels, columns, rows, cells, colours, Normalize(low, high))
 
     def colour(self, value: float) -> str:
         return to_hex(self.colours(float(self.limits(value))))

@@ -3,6 +3,7 @@
 A model's keys are stored without the prefixes that DistributedDataParallel and torch.compile add.
 """
 
+import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -47,6 +48,13 @@ def plain_state_dict(model: nn.Module, keep_vars: bool = False) -> dict[str, Any
 def load_plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     wrapped_paths = {plain: wrapped for wrapped, plain in plain_paths(model).items()}
     model.load_state_dict(_renamed(state, wrapped_paths), strict=True)
+
+
+def with_values(state: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """`state | values`, which would lose the layers' versions that a state dict carries."""
+    changed = copy.copy(state)
+    changed.update(values)
+    return changed
 
 
 def names_of(model: nn.Module, weights: Iterable[Tensor]) -> list[str]:

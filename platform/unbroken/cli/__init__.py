@@ -11,6 +11,7 @@ from unbroken.cli.exporting import commands as exporting
 from unbroken.cli.inspecting import commands as inspecting
 from unbroken.cli.launching import commands as launching
 from unbroken.cli.pruning import commands as pruning
+from unbroken.cli.scoring import commands as scoring
 from unbroken.errors import UnbrokenError, explain
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (launching, evaluating, exporting, pruning, inspecting):
+for group in (launching, evaluating, scoring, exporting, pruning, inspecting):
     app.add_typer(group)
 
 

@@ -15,14 +15,15 @@ commands = typer.Typer()
 @commands.command()
 def export(
     source: Annotated[
-        str, argument("SOURCE", "A run, a checkpoint, or another trainer's file or folder.")
+        str,
+        argument("SOURCE", "A run, a sweep, a checkpoint, or another trainer's file or folder."),
     ],
     out: Annotated[
         str, argument("OUT", "A .safetensors or .pt file. With --layout, a prefix or a folder.")
     ],
     assignments: Annotated[
         list[str] | None,
-        key_values("Settings for --recipe, or with --layout pretrained such as data=MOVED."),
+        key_values("Settings for --recipe or --layout pretrained, or data=MOVED."),
     ] = None,
     weights: options.Weights = None,
     step: Annotated[
@@ -57,8 +58,9 @@ def export(
     prefix: options.Prefix = None,
 ) -> None:
     """Export the weights of a run or of another trainer's checkpoint."""
-    if assignments and not recipe and layout != "pretrained":
-        raise InputError(f"{assignments[0]!r} is one argument too many. Settings need --recipe.")
+    extra = [each for each in assignments or () if not each.startswith("data=")]
+    if extra and not recipe and layout != "pretrained":
+        raise InputError(f"{extra[0]!r} is one argument too many. Settings need --recipe.")
     unbroken.export(
         source,
         out,

@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,23 +14,32 @@ from torch import Tensor
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.state_dicts import trainable_names
 from unbroken.checkpointing.unread import read_tensors
-from unbroken.checkpointing.weight_sets import check_weights_name
+from unbroken.checkpointing.weight_sets import (
+    RAW,
+    check_weights_name,
+    is_tracked,
+    weights_part,
+)
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
+from unbroken.evaluation.trained import ModelLoader
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.layouts import SPLIT
 from unbroken.interop.names import Weights
 from unbroken.interop.opening import open_source
 from unbroken.interop.output import Encoder, check_overwrites, write_files
-from unbroken.interop.source import Source
+from unbroken.interop.prefixes import Rename
+from unbroken.interop.source import NATIVE, Source
 from unbroken.interop.unnamed import (
     named_weights,
 )
 from unbroken.monitoring.events import EventSink, Info
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
-from unbroken.run.layout import require_fit_for_output
+from unbroken.run.layout import RECORD, require_fit_for_output
+from unbroken.run.run import Kind, RunReader, kind_of
+from unbroken.run.winner import best_step, open_best, winner_of
 from unbroken.settings.bounds import check_counts
 from unbroken.settings.config import resolve
 from unbroken.storage import open_folder, open_parent
@@ -53,17 +63,31 @@ def export(
     trainable: list[str] | None = None,
     key: str | None = None,
     prefix: str | None = None,
+    open_loader: Callable[[], ModelLoader] | None = None,
 ) -> None:
-    """`weights` chooses what goes in the single file, or in the EMA file of a `layout`."""
-    check_weights_name(weights)
+    """`weights` chooses what goes in the single file, or in the EMA file of a `layout`.
+
+    `open_loader` is called for weights that are in no checkpoint, and only those need the recipe.
+    """
     with os_errors_as_input(f"Cannot write {Location.parse(out)}"):
         folder, names = _targets(out, layout)
         for name in names:
             require_fit_for_output(folder, name)
         weights_only = layout != "five-file"
-        source = open_source(
-            location, report, step, weights_only=weights_only, lazily=True, key=key, prefix=prefix
-        )
+        run, won_step = open_best(location, report)
+        is_run = run.folder.stamp(RECORD) and kind_of(run.folder) is Kind.RUN
+        if is_run:
+            location, step = run.folder.location, _step_of(run, step, won_step)
+            if not weights and (winner := winner_of(run.folder)):
+                report(Info(winner.announcement()))
+                weights = None if layout and winner.weights == RAW else winner.weights
+        read = partial(open_source, report=report, weights_only=weights_only, lazily=True, key=key)
+        if weights and is_run and open_loader and not is_tracked(weights):
+            source = _with_weights(open_loader(), weights, step, read, bool(layout), report)
+        else:
+            check_weights_name(weights)
+            source = read(location, step=step)
+        source = source if prefix is None else source.renamed(Rename.parse(prefix))
         source = source.in_order(trainable) if trainable else source
         if layout == "five-file" and source.optimizer and not source.is_in_order:
             raise InputError(
@@ -94,6 +118,28 @@ def export(
         report(Info(f"Wrote {source} to {folder}: {listed(reversed(files))}"))
     else:
         report(Info(f"Wrote the {chosen} weights of {source} to {folder.show(names[0])}"))
+
+
+def _step_of(run: RunReader, given: str | None, won: int | None) -> str | None:
+    found = best_step(run) if given == "best" else won if given is None else None
+    return given if found is None else str(found)
+
+
+def _with_weights(
+    loader: ModelLoader,
+    name: str,
+    step: str | None,
+    read: Callable[..., Source],
+    needs_raw: bool,
+    report: EventSink,
+) -> Source:
+    """The run's checkpoint with a post-hoc EMA, or a file's weights, among its own."""
+    checkpoint, run = loader.read_checkpoint(step, [name], report), loader.run
+    weights, at = {name: checkpoint.parts[weights_part(name)]}, checkpoint.manifest.step
+    if not needs_raw and at not in run.checkpoints.steps():  # only a snapshot is left
+        return Source(NATIVE, weights, step=at, location=run.folder.uri(run.snapshots.path(at)))
+    source = read(run.folder.location, step=str(at))
+    return replace(source, weights={**source.weights, **weights})
 
 
 def _targets(out: LocationLike, layout: str | None) -> tuple[Folder, list[str]]:

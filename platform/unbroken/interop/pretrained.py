@@ -12,7 +12,7 @@ from typing import Any
 import safetensors
 from torch import nn
 
-from unbroken.checkpointing.weight_sets import check_weights_name
+from unbroken.checkpointing.weight_sets import describe_weights
 from unbroken.determinism.digests import digest
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
@@ -20,11 +20,12 @@ from unbroken.evaluation.trained import ModelLoader
 from unbroken.interop.files import FILE_SUFFIXES
 from unbroken.interop.output import check_overwrites, entries_beside, write_files
 from unbroken.interop.round_trip import ADVICE, Place, checked_saving, placed_tensors
-from unbroken.monitoring.events import EventSink, Info
+from unbroken.monitoring.events import EventSink, Info, ignore
 from unbroken.recipes.setup import Setup
-from unbroken.run.choosing_code import Given, recipe_to_read
+from unbroken.run.choosing_code import Given
 from unbroken.run.layout import RECORD, require_fit_for_output
 from unbroken.run.run import RunReader
+from unbroken.run.winner import open_best
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Content, Folder, Sink, read_errors_as_input
 from unbroken.storage.location import LocationLike
@@ -47,15 +48,16 @@ def export_pretrained(
     recipe: Given | None = None,
     new_code: bool = False,
 ) -> None:
-    check_weights_name(weights)
     folder = open_folder(out)
     if (name := folder.location.name).endswith(FILE_SUFFIXES):
         raise InputError(f"--layout pretrained writes several files, so give a folder, not {name}.")
     require_fit_for_output(folder, _CONFIGS[0])
-    run = _open_run(location)
-    loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, report), changes or {})
+    _require_run(open_best(location, ignore)[0])
+    loader = ModelLoader.open(
+        location, changes or {}, recipe=recipe, new_code=new_code, report=report
+    )
     weights = weights or loader.default_weights(report)
-    checkpoint = loader.read_checkpoint(step or "last", [weights], report)
+    checkpoint = loader.read_checkpoint(step, [weights], report)
     as_built: dict[Place, str] = {}
 
     def note_values(model: nn.Module) -> None:
@@ -66,17 +68,16 @@ def export_pretrained(
         tempfile.TemporaryDirectory() as scratch,
     ):
         del checkpoint  # the model has its own copy
-        trained, changed = _changes(setup, as_built, has_source=bool(run.record.lineage))
+        trained, changed = _changes(setup, as_built, has_source=bool(loader.run.record.lineage))
         with checked_saving(model := _uncompiled(setup.model.eval()), changed, Path(scratch)):
             _save(model, trained, Path(scratch), report)
         with os_errors_as_input(f"Cannot write {folder}"):
             names = _publish(Path(scratch), folder, overwrite)
-    source = f"the {weights} weights of step {setup.recipe.step}"
+    source = describe_weights(weights, setup.recipe.step)
     report(Info(f"Wrote {source} to {folder}: {listed(reversed(names))}"))
 
 
-def _open_run(location: LocationLike) -> RunReader:
-    run = RunReader(location)
+def _require_run(run: RunReader) -> None:
     with read_errors_as_input(run.folder):
         if not run.folder.stamp(RECORD):
             raise InputError(
@@ -84,7 +85,6 @@ def _open_run(location: LocationLike) -> RunReader:
                 "not a run. Give the run's folder, and choose a checkpoint with --step. Other "
                 "weights become a run with `unbroken train RECIPE --init-from SOURCE --stop-at 0`."
             )
-    return run
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:

@@ -18,6 +18,7 @@ from unbroken.errors import InputError
 from unbroken.reports.history import History, read_history
 from unbroken.reports.previews import Preview, read_previews
 from unbroken.reports.run_charts import PlottedRun, charts_of
+from unbroken.reports.score_tables import ScoreTable, score_tables
 from unbroken.reports.status import FolderStatus, print_warnings, problems_of, read_status
 from unbroken.reports.status_reader import RunStatus, Unreadable, read_each, try_reading
 from unbroken.reports.sweep_charts import (
@@ -55,6 +56,7 @@ class Comparison:
     names: list[str]  # in the order of their colours
     charts: list[Chart]
     previews: dict[str, dict[int, Preview]]  # by run and step
+    scores: dict[str, list[ScoreTable]]  # by run
     differences: dict[str, list[str]]  # each key's value in each run
     shared: dict[str, str]
     problems: list[str]
@@ -174,18 +176,18 @@ def _template() -> jinja2.Template:
 
 def _compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> Comparison:
     """`weights` names the EMA to draw for each run. The default is the run's first."""
-    plotted, previews, problems = [], {}, []
+    plotted, previews, scores, problems = [], {}, {}, []
     count = 10 if len(runs) == 1 else 5 if len(runs) <= 8 else 2  # five fill a laptop's row
 
-    def read(folder: Folder) -> tuple[History, dict[int, Preview]]:
-        history = read_history(RunReader(folder).read_log())
-        return history, read_previews(folder, count, len(runs))
+    def read(folder: Folder) -> tuple[History, dict[int, Preview], list[ScoreTable]]:
+        history = read_history((stored := RunReader(folder)).read_log())
+        return history, read_previews(folder, count, len(runs)), score_tables(stored)
 
     for name, run in runs.items():
         if isinstance(found := try_reading(read, run.folder), Unreadable):
             problems.append(found.reason)
-            found = read_history(LogReader(b"")), {}
-        history, previews[name] = found
+            found = read_history(LogReader(b"")), {}, []
+        history, previews[name], scores[name] = found
         resumes = [later.from_step for later in run.attempts[1:] if later.from_step is not None]
         resumes = [step for step in resumes if step not in run.changes]
         plotted.append(PlottedRun(name, history, resumes, run.changes, weights.get(name, "ema")))
@@ -197,6 +199,7 @@ def _compare(runs: Mapping[str, RunStatus], weights: Mapping[str, str] = {}) -> 
         names=list(runs),
         charts=charts_of(plotted),
         previews={name: own for name, own in previews.items() if own},
+        scores=scores,
         differences={key: row for key, row in rows.items() if len(set(row)) > 1},
         shared={key: row[0] for key, row in rows.items() if len(set(row)) == 1},
         problems=problems,

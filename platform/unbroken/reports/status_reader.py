@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from unbroken.checkpointing.manifest import best_first
 from unbroken.errors import UnbrokenError
 from unbroken.monitoring.timing import Timing
 from unbroken.run.attempts import Attempt, Audits
@@ -17,6 +16,7 @@ from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
 from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.run.stored_code import steps_with_new_code
+from unbroken.run.winner import Winner, best_checkpoint, winner_of
 from unbroken.settings.changes import Change
 from unbroken.settings.config import PREFIX
 from unbroken.storage.folder import Folder, read_errors_as_input
@@ -76,6 +76,7 @@ class RunStatus:
     step: int
     max_steps: int
     best: BestScore | None
+    winner: Winner | None  # of a sweep's trial
     checkpoints: list[int]
     damage: list[str]
     attempts: list[Attempt]  # of groups of workers
@@ -140,6 +141,7 @@ class RunStatus:
             "score_metric": metric,
             "best_score": score,
             "best_step": step,
+            "winner": self.winner and asdict(self.winner),
             "checkpoints": self.checkpoints,
             "restarts": self.restarts,
             "lost_s": self.lost_s,
@@ -166,7 +168,8 @@ def run_status(folder: Folder) -> RunStatus | None:
     last = attempts[-1] if attempts else Attempt()
     max_steps = record.settings["max_steps"]
     step, reason = run.reached_step(last, manifests), last.reason
-    best = next(iter(best_first(manifests.values())), None)
+    winner = winner_of(folder)
+    best = best_checkpoint(winner, manifests.values())
     final = manifests[max_steps].details if max_steps in manifests else None
 
     state = cast(RunState, last.status or "killed")
@@ -187,7 +190,8 @@ def run_status(folder: Folder) -> RunStatus | None:
         reason=reason or None,
         step=step,
         max_steps=max_steps,
-        best=BestScore(*best.logged_score(), best.step) if best else None,
+        best=best and BestScore(*best),
+        winner=winner,
         checkpoints=list(manifests),
         damage=damage,
         attempts=attempts,

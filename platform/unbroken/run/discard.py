@@ -9,7 +9,18 @@ from unbroken.checkpointing.reader import FROZEN
 from unbroken.errors import DamageError
 from unbroken.recipes.code import Code
 from unbroken.run.claims import forget_claims
-from unbroken.run.layout import ATTEMPTS, CODE, CONFIG, LOG, RECORD, SAMPLES, TENSORBOARD, TRAIN_LOG
+from unbroken.run.layout import (
+    ATTEMPTS,
+    CODE,
+    CONFIG,
+    LOG,
+    RECORD,
+    SAMPLES,
+    SCORE_FILE,
+    SCORES,
+    TENSORBOARD,
+    TRAIN_LOG,
+)
 from unbroken.run.previews import stored_previews
 from unbroken.run.revision import JOURNAL
 from unbroken.run.run import RunReader
@@ -22,6 +33,7 @@ _OWN = {
     FROZEN: r"[0-9a-f]{32}\.th",
     TENSORBOARD: r"events\.out\.tfevents\.\d+\.unbroken(\.part-.*|\.\d+\.(draft|final))?",
     "": rf"({LOG}|{TRAIN_LOG})(\.part-.*)?",
+    SCORES: SCORE_FILE,
     ATTEMPTS: r"\d{4,}\.json",
 }
 _LIST = r"[0-9a-f]{16}\.json"  # of the files in one version of the code

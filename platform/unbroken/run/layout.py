@@ -23,6 +23,7 @@ CODE = "code"
 DAMAGED = "damaged"
 ROLLED_BACK = "rolled-back"
 SAMPLES = "samples"
+SCORES, SCORE_FILE = "scores", r"[0-9a-f]{32}\.json"
 SNAPSHOTS = "snapshots"
 TENSORBOARD = "tensorboard"
 SWEEP_RECORD, TRIALS = "sweep.json", "trials"  # in the folder of a sweep

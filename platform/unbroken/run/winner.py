@@ -5,17 +5,26 @@ The commands that use a run's weights take those that won.
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from unbroken.checkpointing.manifest import Manifest, best_first
+from unbroken.checkpointing.metrics import Metric, plain_mode
+from unbroken.checkpointing.weight_sets import is_tracked
 from unbroken.errors import InputError
 from unbroken.migrations.winners import winners_in_results
+from unbroken.monitoring.events import EventSink, Info
 from unbroken.run.citation import LEDGER, sweep_of, trial_number
+from unbroken.run.claims import OWNER
 from unbroken.run.layout import RECORD, SWEEP_RECORD, TRIALS
+from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError, seal, unseal
 from unbroken.settings.text import show_assignments
+from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder, read_errors_as_input
+from unbroken.storage.location import LocationLike
+from unbroken.wording import printable
 
 WINNER = "winner.json"
 _RESULTS = "results.parquet"
@@ -30,10 +39,18 @@ class Winner:
     metric: str
     score: float
 
+    @property
+    def logged_metric(self) -> str:
+        """A sweep names its metric as if each EMA were the first."""
+        quantity = Metric.parse(self.metric).quantity
+        return str(Metric(quantity, self.weights)) if is_tracked(self.weights) else quantity
+
+    def announcement(self) -> str:
+        score = f"{Metric.parse(self.metric).quantity} {self.score:.5g} at step {self.step}"
+        return f"Using the {self.weights} weights, which won in the sweep with {score}."
+
     def __str__(self) -> str:
-        options = f" with {show_assignments(self.settings)}" if self.settings else ""
-        score = f"{self.metric} {self.score:.5g} at step {self.step}"
-        return f"the {self.weights} weights{options} ({score})"
+        return f"--weights {self.weights} {show_assignments(self.settings)}".strip()
 
 
 def write_winners(sweep: Folder, winners: Sequence[Winner]) -> None:
@@ -62,11 +79,12 @@ def winner_of(run: Folder) -> Winner | None:
         return next((w for w in _former_winners(sweep) if w.trial == trial_number(run)), None)
 
 
-def best_run(folder: Folder) -> tuple[Folder, int] | None:
-    """If the folder holds a sweep, its best trial and the step that won."""
+def open_best(location: LocationLike, report: EventSink) -> tuple[RunReader, int | None]:
+    """The run that a command's RUN means. For a sweep, its best trial and the step that won."""
+    folder = open_folder(location)
     with read_errors_as_input(folder):
-        if not folder.stamp(SWEEP_RECORD) or LEDGER not in folder.list():
-            return None
+        if not folder.stamp(SWEEP_RECORD) or not folder.list().keys() & {LEDGER, OWNER}:
+            return RunReader(folder), None
         winner = _read(folder) or next(iter(_former_winners(folder)), None)
         if winner is None:
             trials = shlex.quote(folder.show_relative(TRIALS))
@@ -75,7 +93,42 @@ def best_run(folder: Folder) -> tuple[Folder, int] | None:
             )
         if not (run := _trial(folder, winner)).stamp(RECORD):
             raise InputError(f"The sweep's best run, {run}, is missing. best.yaml trains it again.")
-        return run, winner.step
+    report(Info(f"The sweep's best run is {printable(run.show_relative())}."))
+    return RunReader(run), winner.step
+
+
+def best_checkpoint(
+    winner: Winner | None, manifests: Collection[Manifest]
+) -> tuple[str, float | None, int] | None:
+    """The metric, value and step of a run's best checkpoint, by the weights that won."""
+    if winner and (winner.settings or not is_tracked(winner.weights)):
+        if any(manifest.step == winner.step for manifest in manifests):
+            return winner.logged_metric, winner.score, winner.step  # validations lack this result
+    elif winner:
+        manifests = [_ranked_by(winner.weights, manifest) for manifest in manifests]
+    best = next(iter(best_first(manifests)), None)
+    return best and (*best.logged_score(), best.step)
+
+
+def best_step(run: RunReader) -> int | None:
+    """None if no winner decides it."""
+    winner = winner_of(run.folder)
+    best = winner and best_checkpoint(winner, run.checkpoints.manifests().values())
+    return best[2] if best else None
+
+
+def _ranked_by(weights: str, manifest: Manifest) -> Manifest:
+    """As if `weights` were the first EMA, by which a run ranks its checkpoints."""
+    (name, value), details = manifest.logged_score(), manifest.details
+    metric = Metric.parse(name)
+    if not details or value is None or metric.weights != "ema":
+        return manifest
+    own = str(Metric(metric.quantity, weights))
+    is_maximised = (details.settings.get("keep_best_mode") or plain_mode(name)) == "max"
+    if (score := details.metrics.get(own)) is not None and is_maximised:
+        score = -score
+    details = details.model_copy(update={"score_metric": own})
+    return manifest.model_copy(update={"score": score, "details": details})
 
 
 def _trial(sweep: Folder, winner: Winner) -> Folder:

@@ -26,6 +26,7 @@ _BULK_DATA = "Keep bulk data in a file of its own, and give its path."
 
 SAMPLES = Limit(10_000_000, "samples")
 SCORED_SAMPLES = Limit(1_000_000, "samples to score")
+SCORED_COMBINATIONS = Limit(10_000, "combinations to score", "Shorten the lists.")
 SHOWN_SAMPLES = Limit(100_000, "samples in a preview or a grid", _TO_A_FOLDER)
 GRID_PIXELS = Limit(1_000_000_000, "pixels in a grid", _TO_A_FOLDER)
 WAV_BYTES = Limit(2**32 - 37, "bytes of sound in a WAV file", "Give a folder as --out.")
