@@ -9,7 +9,8 @@ import torch
 import unbroken
 from tests.support.processes import command
 from tests.support.runs import AWKWARD, file_digests, flip_a_bit, log, part, train
-from unbroken.evaluation.posthoc_ema import SnapshotBasis, Weighting, rebuild_emas
+from unbroken.evaluation.posthoc_ema import rebuild_emas
+from unbroken.evaluation.rebuilding import SnapshotBasis, Weighting
 from unbroken.monitoring.events import ignore
 from unbroken.settings.schedules import power_exponent
 

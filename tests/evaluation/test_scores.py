@@ -54,14 +54,14 @@ def best_by(run, metric, choose=min):
     return choose(log(run, "validation"), key=lambda row: row[metric])["step"]
 
 
-def test_eval_repeats_what_training_logged_and_leaves_the_run_alone(run):
+def test_eval_repeats_what_training_logged_and_adds_only_its_scores(run):
     before, row = all_files(run), log(run, "validation")[-1]
     result = scores(run, "--weights", "all")
     assert (result["step"], result["samples"], result["real_images"]) == (12, 40, 40)
     assert {"val_loss", "val_frechet_pixels", "val_recall_pixels"} < set(result["scores"]["raw"])
     for name, value in result["scores"]["raw"].items():
         assert (value, result["scores"]["ema"][name]) == (row[name], row[f"{name}_ema"])
-    assert all_files(run) == before
+    assert [name for name in all_files(run) if not name.startswith("scores/")] == before
 
 
 def test_the_text_names_the_features(run):

@@ -44,6 +44,7 @@ from unbroken.run.choosing_code import recipe_to_read
 from unbroken.run.run import RunReader
 from unbroken.run.winner import Winner, best_step, open_best, winner_of
 from unbroken.settings.schedules import EmaProfile
+from unbroken.settings.secret_options import split_secrets
 from unbroken.settings.text import show_assignments
 from unbroken.storage.location import LocationLike
 from unbroken.wording import counted, listed
@@ -144,8 +145,15 @@ class ModelLoader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the run itself, since a recipe's file may not be importable."""
-        recipe = self.recipe.portable()
-        return _reopen, (self.run.folder.location, recipe, self._changes, self._needs_data)
+        self.config.require_secrets()  # they go along, as it may lack this one's environment
+        secrets, _ = split_secrets(self.config.values(), self.recipe_type.Options)
+        changes = {**self._changes, **secrets}
+        return _reopen, (
+            self.run.folder.location,
+            self.recipe.portable(),
+            changes,
+            self._needs_data,
+        )
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """With more free settings or options."""
