@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from unbroken.checkpointing.reader import Checkpoint
+from unbroken.checkpointing.weight_sets import describe_weights, weights_name
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.evaluation.sample_output import sample_writer
 from unbroken.evaluation.sampling import Sampler, class_numbers, of_one_form
@@ -23,8 +24,6 @@ from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.recipes.importer import own_imports
 from unbroken.recipes.prompts import check_prompts
 from unbroken.recipes.recipe import Recipe, require_sample
-from unbroken.run.choosing_code import recipe_to_read
-from unbroken.run.run import RunReader
 from unbroken.samples import Samples
 from unbroken.settings import limits
 from unbroken.storage.location import LocationLike
@@ -43,8 +42,8 @@ def sample(
     prompts: str | Sequence[str] = (),
     labels: str | Sequence[int | str] | None = None,
     seed: int = 0,
-    weights: str | None = None,
-    step: int | str = "last",
+    weights: LocationLike | None = None,
+    step: int | str | None = None,
     recipe: str | Path | type[Recipe] | None = None,
     new_code: bool = False,
     adm: bool = False,
@@ -66,22 +65,22 @@ def sample(
         raise InputError("adm=True is a form of file, so it needs out=FILE.npz.")
     hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
     launcher = pool_launcher(workers, address, hardware)
-    run, changes, report = RunReader(run_dir), settings or {}, Display()
+    changes, report = settings or {}, Display()
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     subject = "The number of prompts" if prompts and not count else "--count"
     count = count or len(prompts) or _DEFAULT_COUNT
     if out is None:
         limits.SHOWN_SAMPLES.check(count, subject)
     write = None if out is None else sample_writer(os.fspath(out), count, subject, adm)
-    loader = ModelLoader(run, recipe_to_read(run, recipe, new_code, report), changes)
+    loader = ModelLoader.open(run_dir, changes, recipe=recipe, new_code=new_code, report=report)
     check_prompts(loader.recipe_type, "sample", bool(prompts), "--prompt or --prompts")
     if "preview_prompts" in changes.keys() - loader.recipe_type.Options.model_fields.keys():
         raise InputError("preview_prompts is for training. Here, give --prompt or --prompts.")
     if count < len(prompts):
         report(Warned(f"With --count {count}, not all of the {len(prompts):,} prompts are used."))
-    weights = weights or loader.default_weights(report)
+    weights = weights_name(weights) if weights else loader.default_weights(report)
     checkpoint = loader.read_checkpoint(step, [weights], report)
-    source = f"the {weights} weights of step {checkpoint.manifest.step}"
+    source = describe_weights(weights, checkpoint.manifest.step)
     is_shared = launcher.options.shares_tasks
     start = _Sampling(loader, checkpoint, weights, count, seed, labels, prompts, is_shared).start
     del checkpoint

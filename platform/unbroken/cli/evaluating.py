@@ -1,17 +1,12 @@
-"""The commands that use a run's weights: sample, eval and ema."""
+"""The commands that use a run's weights: sample and ema."""
 
-import contextlib
-import json
-import sys
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import unbroken
 from unbroken.cli import options
 from unbroken.cli.options import display, flag, key_values, option, parse_settings
-from unbroken.settings import limits
 
 commands = typer.Typer()
 
@@ -19,7 +14,7 @@ commands = typer.Typer()
 @commands.command()
 def sample(
     context: typer.Context,
-    run: options.Run,
+    run: options.Trained,
     out: Annotated[
         str,
         option(
@@ -43,7 +38,7 @@ def sample(
     ] = None,
     seed: Annotated[int, option("N", "The seed of the sampling noise.")] = 0,
     weights: options.Weights = None,
-    step: options.Step = "last",
+    step: options.Step = None,
     new_code: options.NewCode = False,
     adm: Annotated[
         bool, flag("--adm", "Write the .npz as ADM's evaluator takes it: RGB images in arr_0.")
@@ -79,67 +74,9 @@ def sample(
     )
 
 
-@commands.command("eval")
-def evaluate(
-    run: options.Run,
-    assignments: options.FreeSettings = None,
-    features: Annotated[
-        str | None,
-        option(
-            "NAME_OR_FILE",
-            "The features in which images are compared: pixels, dinov2, a TorchScript file, "
-            "or a .py file with feature_model(). By default the run's eval_features, or pixels.",
-        ),
-    ] = None,
-    count: Annotated[
-        int | None, option("N", "How many samples. By default the run's eval_samples.", min=4)
-    ] = None,
-    seed: Annotated[
-        int | None, option("N", "The noise's seed. By default the run's val_seed.", min=0)
-    ] = None,
-    weights: Annotated[
-        str | None, option("NAMES", "ema (the default), raw, ema2, a list such as raw,ema, or all.")
-    ] = None,
-    step: options.Step = "last",
-    new_code: options.NewCode = False,
-    as_json: options.Json = False,
-) -> None:
-    """Score a run: losses, Fréchet distance, precision and recall."""
-    limits.SCORED_SAMPLES.check(count or 0, "--count")
-    changes = parse_settings(assignments)
-    with contextlib.redirect_stdout(sys.stderr):  # what a recipe prints must not spoil the JSON
-        result = unbroken.evaluate(
-            run,
-            changes,
-            features=features,
-            count=count,
-            seed=seed,
-            weights=weights,
-            step=step,
-            new_code=new_code,
-        )
-    print(json.dumps(result, indent=1) if as_json else _format_scores(result))
-
-
-def _format_scores(result: Mapping[str, Any]) -> str:
-    lines = [f"Step {result['step']} of {result['run']}"]
-    if result["features"]:
-        lines.append(f"{result['samples']} samples against {result['real_images']} training images")
-        lines.append(f"Features: {result['features']}")
-    columns = result["scores"]
-    metrics = list(next(iter(columns.values())))
-    width = max(map(len, metrics))
-    lines.append(" " * width + "".join(f"{name:>12}" for name in columns))
-    for metric in metrics:
-        values = (scores[metric] for scores in columns.values())
-        cells = ("not finite" if value is None else f"{value:.6g}" for value in values)
-        lines.append(metric.ljust(width) + "".join(f"{cell:>12}" for cell in cells))
-    return "\n".join(lines)
-
-
 @commands.command()
 def ema(
-    run: options.Run,
+    run: options.Trained,
     assignments: Annotated[
         list[str] | None,
         key_values(

@@ -37,6 +37,9 @@ def display() -> EventSink:
 
 
 Run = Annotated[str, argument("RUN", "The run's directory or URI.")]
+Trained = Annotated[
+    str, argument("RUN", "The directory or URI of a run, or of a sweep for its best.")
+]
 Recipe = Annotated[
     str, argument("RECIPE", "A name such as edm, or file.py, file.py:Class or module:Class.")
 ]
@@ -49,8 +52,17 @@ FreeSettings = Annotated[
     key_values("Settings that do not affect training, such as guidance=2 or sample_batch_size=32."),
 ]
 Config = Annotated[str | None, option("FILE", "A YAML file of settings. KEY=VALUE overrides it.")]
-Step = Annotated[str, option("STEP", "Which checkpoint: last, best or a step number.", "--step")]
-Weights = Annotated[str | None, option("NAME", "Which weights: raw, ema (the default), ema2, ...")]
+Step = Annotated[
+    str | None,
+    option(
+        "STEP", "last, best or a step. By default last, or for a sweep the step that won.", "--step"
+    ),
+]
+WEIGHTS = (
+    "raw, ema, ema2, ..., a post-hoc EMA such as sigma_rel=0.08, or a file. "
+    "By default those that won a sweep, or else ema."
+)
+Weights = Annotated[str | None, option("NAME", WEIGHTS)]
 Prefix = Annotated[
     str | None,
     option("OLD[=NEW]", "Take the names that begin with OLD, and remove or replace that."),

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.colors import Normalize
 
 from unbroken.charts.chart import Chart, HeatMap, Mark
 from unbroken.charts.png import as_png
@@ -56,7 +54,7 @@ class SweepPlots:
 
     def heat_map(self, limit: int | None = None) -> HeatMap:
         """The best score for each pair of values. Past `limit` on a side, neighbours merge."""
-        keys, candidates, is_loss = self.keys, self.ranking.candidates, self.mode == "min"
+        keys, candidates = self.keys, self.ranking.candidates
         x_key = "lr" if "lr" in keys else keys[0]
         others = [key for key in keys if key != x_key]
         y_key = next((key for key in others if key in EMA_SETTINGS), others[0] if others else "")
@@ -65,13 +63,8 @@ class SweepPlots:
         cells = np.full((len(rows), len(columns)), np.nan)
         for x, y, each in reversed(list(zip(xs, ys, candidates, strict=True))):
             cells[y, x] = each.score  # the best comes last
-        # A few very poor cells would leave all the good ones the same colour.
-        low, high = np.nanpercentile(cells, [0, 75] if is_loss else [25, 100])
-        if low == high:  # widen the scale away from the best score, which keeps the best colour
-            low, high = (low, high + 1) if is_loss else (low - 1, high)
-        colours = matplotlib.colormaps["viridis_r" if is_loss else "viridis"]
-        label = f"best {self._score_name}"
-        return HeatMap(label, x_key, y_key, columns, rows, cells, colours, Normalize(low, high))
+        labels = f"best {self._score_name}", x_key, y_key
+        return HeatMap.of_scores(labels, columns, rows, cells, self.mode)
 
     @property
     def _score_name(self) -> str:
