@@ -6,18 +6,18 @@ import functools
 import gc
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from unbroken import torch_private
 from unbroken.checkpointing.state_dicts import load_plain_state_dict, plain_state_dict
 from unbroken.errors import InputError
 from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.setup import Setup
+from unbroken.training.copying import alias_of, can_share, copy_of_model
+from unbroken.training.teacher import Teacher
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In-place methods and operators, and the usual ways to get at a parameter's memory.
@@ -43,19 +43,23 @@ def model_with(setup: Setup, weights: Mapping[str, Any], layout: Layout) -> Iter
     rows = {weight: layout.own(weight) for weight in layout.rows}
     for name, weight in split.items():
         rows[weight] = cast(Any, weights)[name] = layout.own(weight, weights[name])
-    shards = {w: _alias(w, values.to(w.dtype), w.requires_grad) for w, values in rows.items()}
-    frozen = {n: w for n, w in named.items() if n not in split and _can_share(w, weights.get(n))}
-    aliases = {id(weight): _alias(weight, weight, False) for weight in frozen.values()}
+    shards = {w: alias_of(w, values.to(w.dtype), w.requires_grad) for w, values in rows.items()}
+    frozen = {n: w for n, w in named.items() if n not in split and can_share(w, weights.get(n))}
+    aliases = {id(weight): alias_of(weight, weight, False) for weight in frozen.values()}
     shared = {id(weight): shard for weight, shard in shards.items()} | aliases
     # A hook of the model may be a method of the recipe.
-    model = _copy(setup.model, {**shared, id(setup.recipe): setup.recipe})
+    model = copy_of_model(setup.model, {**shared, id(setup.recipe): setup.recipe})
     _copies.add(model)
     load_plain_state_dict(model, weights)
     for alias in aliases.values():
         alias.__class__ = _copy_on_write(alias.__class__)
     checksums, modes = _checksums(frozen), {each: each.training for each in setup.model.modules()}
+    teaching: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if setup.has_teacher:  # not the one of the steps, which an evaluation must not affect
+        _copies.add((teacher := Teacher(setup, layout)).module)
+        teaching = teacher.lent()
     try:
-        with layout.whole(model, shards), setup.reads.evaluating():
+        with layout.whole(model, shards), teaching, setup.reads.evaluating():
             yield model.eval()
     finally:
         for layer, mode in modes.items():  # the recipe may have kept the model that trains
@@ -79,23 +83,6 @@ def copies_freed() -> Iterator[None]:
     if _copies:
         _copies.clear()
         gc.collect()
-
-
-def _can_share(weight: Any, wanted: Any) -> bool:
-    # Not isinstance, which is also true of tensors that only wrap others, as torchao's do.
-    if not issubclass(type(weight), nn.Parameter) or not isinstance(wanted, Tensor):
-        return False
-    if weight.requires_grad or weight.layout != torch.strided or weight.is_quantized:
-        return False
-    # An EMA differs from a weight that before_step has frozen since the run began.
-    return wanted.data_ptr() == weight.data_ptr() or weight.equal(wanted.to(weight.device))
-
-
-def _alias(weight: Tensor, values: Tensor, requires_grad: bool) -> Any:
-    """Another parameter on the same memory, so that `model.half()` would change only the copy."""
-    alias = torch_private.make_subclass(type(weight), values.data, requires_grad)
-    vars(alias).update(vars(weight))
-    return alias
 
 
 @functools.cache
@@ -130,41 +117,3 @@ def _checksums(weights: Mapping[str, Tensor]) -> dict[str, int]:
         if integer := _INTEGERS.get(weight.itemsize):
             sums[name] = weight.detach().view(integer).sum(dtype=integer)
     return {name: int(total) for name, total in sums.items()}
-
-
-def _copy(model: nn.Module, shared: dict[int, Any]) -> nn.Module:
-    """Like deepcopy, but what a layer keeps and cannot be copied, such as a lock, is shared too."""
-    with _DetachingCopies():
-        with contextlib.suppress(Exception):  # pickling's hooks raise all kinds
-            return copy.deepcopy(model, dict(shared))
-        modules = list(model.modules())
-        known = {id(each): each for each in (*modules, *model.parameters(), *model.buffers())}
-        kept = (value for module in modules for value in vars(module).values())
-        uncopyable = {id(value): value for value in _uncopyable(kept, known | shared)}
-        return copy.deepcopy(model, shared | uncopyable)
-
-
-def _uncopyable(values: Iterable[Any], known: dict[int, Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, dict | list | tuple) and id(value) not in known:
-            known[id(value)] = value
-            yield from _uncopyable(value.values() if isinstance(value, dict) else value, known)
-            continue
-        size = len(known)
-        try:
-            copy.deepcopy(value, known)
-        except Exception:  # noqa: BLE001
-            while len(known) > size:  # forget the half-made copies
-                known.popitem()
-            yield value
-
-
-class _DetachingCopies(TorchFunctionMode):
-    """deepcopy refuses a computed tensor, such as an auxiliary loss that a layer has kept."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return function(*args, **(kwargs or {}))

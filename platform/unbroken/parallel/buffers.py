@@ -50,7 +50,7 @@ class Buffers:
     def begin(self) -> None:
         """Call it before a phase's microbatches."""
         if self._places:
-            _copy(self._at_start, self._current())
+            copy_all(self._at_start, self._current())
         if self._mean:
             self._mean.begin()
 
@@ -58,15 +58,15 @@ class Buffers:
         if self._places:
             current = self._current()
             if microbatch == 0:
-                _copy(self._after_first, current)
+                copy_all(self._after_first, current)
             if self._mean:
                 self._mean.add(microbatch, weight, current)
-            _copy(current, self._at_start)
+            copy_all(current, self._at_start)
 
     def restore(self) -> None:
         """Undo a forward pass that does not count, or that was interrupted."""
         if self._places:
-            _copy(self._current(), self._at_start)
+            copy_all(self._current(), self._at_start)
 
     def exchange(self, shares: Sequence[range]) -> None:
         """Apply the rule, to get the values that `commit` will store."""
@@ -78,7 +78,7 @@ class Buffers:
     def commit(self) -> None:
         """A skipped step does not call this, so no NaN gets in."""
         if self._places:
-            _copy(self._current(), self._after_first)
+            copy_all(self._current(), self._after_first)
 
 
 class _MeanChange:
@@ -110,7 +110,7 @@ class _MeanChange:
             into[index].copy_((old + change).where(change != 0, old))
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One call for each dtype. Given a mixed list, CUDA launches a kernel for each tensor."""
     pairs = zip(targets, sources, strict=True)
     for _, alike in itertools.groupby(pairs, key=lambda pair: pair[0].dtype):

@@ -47,12 +47,14 @@ class TrainingPhase:
 
     def all_passes(self) -> contextlib.AbstractContextManager[None]:
         """Wrap this worker's microbatches. If weights are split, it then serves the others'."""
-        is_split = isinstance(self.gradients, RowSums)
-        return self._all_passes() if self._others or is_split else contextlib.nullcontext()
+        is_plain = not (self._others or isinstance(self.gradients, RowSums) or self._state.teacher)
+        return contextlib.nullcontext() if is_plain else self._all_passes()
 
     @contextlib.contextmanager
     def _all_passes(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
+            if self._state.teacher:
+                undo.enter_context(self._state.teacher.lent())
             # So that autograd neither computes their gradients nor keeps a graph for them.
             frozen = [w.requires_grad_(False) for w in self._others if w.requires_grad]
             undo.callback(lambda: [weight.requires_grad_() for weight in frozen])

@@ -13,15 +13,22 @@ from unbroken.parallel.sharding.layout import Layout
 from unbroken.torch_private import tree_map
 from unbroken.training.optimizers import weights_of
 
-_THE_MODELS_OWN = ("model", "iterate")  # the parts that a worker holds wherever it holds the weight
+_THE_MODELS_OWN = ("model", "iterate")
 
 
 class SplitState:
     """Each method takes a part's name, and the state dict that the part itself gives or takes."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, optimizers: Mapping[str, Optimizer], emas: list[str]
+        self,
+        model: nn.Module,
+        layout: Layout,
+        optimizers: Mapping[str, Optimizer],
+        emas: list[str],
+        has_teacher: bool,
     ) -> None:
+        # The parts that a worker holds wherever it holds the weight.
+        self._with_the_model = (*_THE_MODELS_OWN, *emas[:has_teacher])
         self._layout, self._optimizers = layout, optimizers
         named = plain_state_dict(model, keep_vars=True) if layout.rows else {}
         split = {n: w for n, w in named.items() if isinstance(w, Tensor) and w in layout.rows}
@@ -67,7 +74,7 @@ class SplitState:
         return rows if shape == self._layout.shapes[weight] else None
 
     def _is_whole(self, part: str) -> bool:
-        return part in _THE_MODELS_OWN and not self._layout.splits_weights
+        return part in self._with_the_model and not self._layout.splits_weights
 
     def _as_rows(self, part: str, weight: Tensor, entry: Any) -> Any:
         def as_rows(leaf: Any) -> Any:

@@ -15,6 +15,7 @@ from unbroken.checkpointing.weight_sets import RAW, named_emas, weights_part
 from unbroken.errors import InputError
 from unbroken.migrations.corrections import with_added_parts
 from unbroken.parallel.group import WorkerGroup
+from unbroken.parallel.sharding.layout import Layout
 from unbroken.parallel.sharding.modes import lay_out
 from unbroken.recipes.reads import settings_read
 from unbroken.recipes.recipe import overrides
@@ -35,6 +36,7 @@ from unbroken.training.optimizers import (
 from unbroken.training.progress import Progress, StepResult
 from unbroken.training.schedule import Schedule
 from unbroken.training.split_state import SplitState
+from unbroken.training.teacher import TrainingTeacher
 from unbroken.wording import listed
 
 
@@ -58,10 +60,14 @@ class State(Mapping[str, Any]):
         self.master = MasterWeights(self.model, self.optimizers.values(), layout)
         self.iterate = Iterate(self.model, self.optimizers.values(), self.master)
         profiles = named_emas(setup.settings)
-        self.emas = {name: Ema(self.model, profile, layout) for name, profile in profiles.items()}
+        self.emas = {
+            name: Ema(self.model, p, self._layout_of(name)) for name, p in profiles.items()
+        }
         self._split = SplitState(
-            self.model, layout, self.optimizers, [*map(weights_part, profiles)]
+            self.model, layout, self.optimizers, [*map(weights_part, profiles)], setup.has_teacher
         )
+        self.teacher = TrainingTeacher(setup, layout) if setup.has_teacher else None
+        setup.ema_weights = self.emas["ema"].state_dict if self.teacher else None
         self.scaler = LossScaler(self.model, setup.device, setup.settings.precision == "fp16")
         self.progress = Progress()
         self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
@@ -75,6 +81,17 @@ class State(Mapping[str, Any]):
         self.schedule = Schedule(setup, self.optimizers, self.progress)
         self._running_values = RunningValues(self.optimizers, self.schedule.keys)
         self._recipe_state = _RecipeState(setup, self.progress)
+
+    def _layout_of(self, ema: str) -> Layout:
+        """Every worker calls the teacher, so that EMA is split only where the model is."""
+        if ema != "ema" or not self.setup.has_teacher or self.layout.splits_weights:
+            return self.layout
+        if self.iterate and self.is_sharded:
+            raise InputError(
+                "With sharding=optimizer, only one worker knows each of a schedule-free "
+                "optimizer's weights, and an EMA teacher needs them all. Set sharding=none."
+            )
+        return Layout()
 
     @property
     def _parts(self) -> dict[str, Any]:
@@ -130,6 +147,8 @@ class State(Mapping[str, Any]):
             self.iterate.cover_trainable()
             for ema in self.emas.values():
                 ema.cover_trainable()
+        if self.teacher:
+            self.teacher.forget()
 
     def state_dict(self) -> dict[str, Any]:
         """Each part's state dict. These hold the live tensors, apart from eval weights."""
@@ -170,6 +189,8 @@ class State(Mapping[str, Any]):
         for name in (*first, "sched"):
             load_part(self[name], name, saved)
         self["recipe"].load_state_dict(saved["recipe"])  # its errors keep their traceback
+        if self.teacher:
+            self.teacher.forget()
 
     def load_details(self, details: Details) -> None:
         """Take over what the manifest knows of the steps so far."""

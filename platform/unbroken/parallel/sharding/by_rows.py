@@ -18,7 +18,7 @@ from unbroken.parallel.sharding.blocks import blocks_of
 from unbroken.parallel.sharding.fsdp import Fsdp, mesh_of
 from unbroken.parallel.sharding.layout import Layout
 from unbroken.parallel.sharding.norm import spread_norm
-from unbroken.parallel.sharding.on_demand import OnDemand
+from unbroken.parallel.sharding.on_demand import InPasses, OnDemand
 from unbroken.parallel.sharding.row_sums import RowSums
 from unbroken.parallel.sharding.whole_vectors import in_whole_vectors
 from unbroken.recipes.setup import Setup
@@ -34,6 +34,7 @@ class ByRows(Layout):
     def __init__(self, setup: Setup, group: WorkerGroup) -> None:
         super().__init__()
         self._group, self._model, self._fsdp = group, setup.built_model, Fsdp(group)
+        self._evaluation: OnDemand | None = None  # within `whole`
         model = self._model
         _require_shardable(setup, model)
         self._paths = {layer: path for path, layer in blocks_of(setup.recipe, model).items()}
@@ -107,24 +108,38 @@ class ByRows(Layout):
 
     @contextlib.contextmanager
     def whole(self, model: nn.Module, copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
-        originals = [unit.block for unit in self._fsdp.units]
-        blocks = [BlockWeights([copies[w] for w in b.weights], b.shapes) for b in originals]
-        with self._on_demand(model, blocks, keeps_changes=False):
+        self._evaluation = OnDemand(self._group, self._fsdp.trimmer, keeps_changes=False)
+        try:
+            with self._evaluation.opened(self._with_layers(model, self._blocks_of(copies))):
+                yield
+        finally:
+            self._evaluation = None
+
+    @contextlib.contextmanager
+    def beside(self, model: nn.Module, copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        on_demand = self._evaluation or InPasses(self._fsdp)
+        with contextlib.ExitStack() as held:
+            for block, layer in self._with_layers(model, self._blocks_of(copies)):
+                held.enter_context(on_demand.holding(block, layer))
             yield
 
     def editable(self) -> contextlib.AbstractContextManager[None]:
         blocks = [unit.block for unit in self._fsdp.units]
-        return self._on_demand(self._model, blocks, keeps_changes=True)
+        on_demand = OnDemand(self._group, self._fsdp.trimmer, keeps_changes=True)
+        return on_demand.opened(self._with_layers(self._model, blocks))
 
-    def _on_demand(
-        self, model: nn.Module, blocks: list[BlockWeights], keeps_changes: bool
-    ) -> contextlib.AbstractContextManager[None]:
+    def _blocks_of(self, copies: Mapping[Tensor, Tensor]) -> list[BlockWeights]:
+        originals = (unit.block for unit in self._fsdp.units)
+        return [BlockWeights([copies[w] for w in b.weights], b.shapes) for b in originals]
+
+    def _with_layers(
+        self, model: nn.Module, blocks: list[BlockWeights]
+    ) -> list[tuple[BlockWeights, nn.Module | None]]:
         layers = (
             None if unit.layer is None else model.get_submodule(self._paths[unit.layer])
             for unit in self._fsdp.units
         )
-        pairs = [pair for pair in zip(blocks, layers, strict=True) if pair[0].weights]
-        return OnDemand(self._group, self._fsdp.trimmer, keeps_changes).opened(pairs)
+        return [pair for pair in zip(blocks, layers, strict=True) if pair[0].weights]
 
 
 def _splits(weight: Tensor) -> bool:

@@ -55,6 +55,7 @@ class Fsdp:
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
         self.units: list[Unit] = []
+        self.other_blocks: list[BlockWeights] = []  # a teacher's, numbered after the units
         self.trimmer = Trimmer()
         self.collectives: Collectives | None = None  # during a pass
         self.is_in_forward = False
@@ -71,6 +72,10 @@ class Fsdp:
                 self.units[-1].holder(lambda: None)  # FSDP2 sets itself up in its root's first call
                 for unit in self.units:
                     unit.learn_whole_weights()
+
+    def block(self, number: int) -> BlockWeights:
+        count = len(self.units)
+        return self.units[number].block if number < count else self.other_blocks[number - count]
 
     @contextlib.contextmanager
     def one_pass(self, collectives: Collectives) -> Iterator[Callable[..., Any]]:

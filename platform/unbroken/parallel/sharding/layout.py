@@ -66,6 +66,15 @@ class Layout:
         """
         return contextlib.nullcontext()
 
+    def beside(
+        self, model: nn.Module, copies: Mapping[Tensor, Tensor]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Let one more copy, a frozen one, compute in a phase's passes or within `whole`.
+
+        Its parameters hold this worker's rows if the layout `splits_weights`, and else are whole.
+        """
+        return contextlib.nullcontext()
+
     def editable(self) -> contextlib.AbstractContextManager[None]:
         """Let a recipe read and change the model's weights as if they were whole."""
         return contextlib.nullcontext()

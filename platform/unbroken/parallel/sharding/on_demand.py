@@ -1,4 +1,4 @@
-"""Gathering blocks as they are used, outside training: for evaluations and `before_step`."""
+"""Gathering blocks as they are used: for evaluations, `before_step` and an EMA teacher."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from unbroken import torch_private
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.block_weights import (
     BlockWeights,
@@ -15,6 +16,7 @@ from unbroken.parallel.sharding.block_weights import (
     rows_of,
     unobserved,
 )
+from unbroken.parallel.sharding.fsdp import Fsdp
 from unbroken.parallel.sharding.requests import Request, Requests
 from unbroken.runtime.heap import Trimmer
 
@@ -65,8 +67,10 @@ class OnDemand:
         if self._blocks[number].is_shown:
             return call(*args, **kwargs)
         self._fetch(number)
+        nodes = torch_private.next_node_number()
         result = call(*args, **kwargs)
-        if not torch.is_grad_enabled():  # or a backward pass may follow
+        has_graph = torch.is_grad_enabled() and torch_private.next_node_number() != nodes
+        if not has_graph:  # or a backward pass may follow
             self._put_away(number)
         return result
 
@@ -97,3 +101,19 @@ class OnDemand:
             for weight, rows in zip(block.weights, block.rows, strict=True):
                 own = rows_of(len(weight), self._group.rank, self._group.size)
                 rows.copy_(weight[own.start : own.stop])
+
+
+class InPasses(OnDemand):
+    """During a step, when the workers listen only to the requests of the model's own passes."""
+
+    def __init__(self, fsdp: Fsdp) -> None:
+        super().__init__(fsdp.group, fsdp.trimmer, keeps_changes=False)
+        self._fsdp, fsdp.other_blocks = fsdp, self._blocks
+
+    def _fetch(self, number: int) -> None:
+        fsdp, block = self._fsdp, self._blocks[number]
+        assert fsdp.collectives
+        with unobserved():
+            packed = block.packed(self._group.rank, self._group.size)
+            fsdp.collectives.all_gather(len(fsdp.units) + number, packed)
+            block.show(block.unpacked(packed))

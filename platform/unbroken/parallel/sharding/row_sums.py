@@ -149,7 +149,7 @@ class RowSums:
     def _serve(self, request: Request, senders: dict[int, int], own: Tensor | None) -> None:
         rank, size = self._group.rank, self._group.size
         if not request.time:
-            block = self._fsdp.units[request.block].block
+            block = self._fsdp.block(request.block)
             self._group.all_gather_rows(block.packed(rank, size) if own is None else own)
         elif senders:
             with on_stream(self._stream, self._group.device):
