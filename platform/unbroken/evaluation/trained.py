@@ -174,6 +174,7 @@ class ModelLoader:
         self, step: int | str | None, names: Sequence[str], report: EventSink
     ) -> Checkpoint:
         """The recipe's state, and a part for each of `names`: tracked, rebuilt or from a file."""
+        names = [*names, "ema"] if self.recipe_type.uses_ema_teacher else names
         widths = {name: profile for name in names if (profile := posthoc_profile(name))}
         files = [name for name in names if name not in (*self.weight_names, *widths)]
         for name in files:

@@ -6,11 +6,11 @@ from typing import Any
 from unbroken.errors import InputError
 from unbroken.recipes.recipe import Recipe, overrides
 
-# Each method of Recipe, with the names of its arguments after `self`.
+# Each method of Recipe that the platform may call, with the names of its arguments after `self`.
 _HOOKS = {
     name: list(inspect.signature(method).parameters)[1:]
     for name, method in vars(Recipe).items()
-    if inspect.isfunction(method) and not name.startswith("_")
+    if inspect.isfunction(method) and not name.startswith("_") and name != "ema_teacher"
 }
 _TAKE_PROMPTS = ("sample", "preview")
 _REPLACED_BY_PHASES = ("loss", "build_optimizer")  # beside build_phases, nothing calls these

@@ -43,12 +43,16 @@ class Recipe(ABC):
     uses_microbatch_statistics: bool = False
     """Set this if the loss is meant to depend on which examples share a microbatch."""
 
+    uses_ema_teacher: ClassVar[bool] = False
+    """Set this in the class if the loss calls `ema_teacher`. The first EMA then shapes training."""
+
     # The platform sets these, before `__init__` runs.
     settings: Settings
     options: Any
     device: torch.device
     step: int  # the number of finished steps
     _share: Callable[[Callable[[int], Any], int], list[Any]] | None = None  # set in `before_step`
+    _give_teacher: Callable[[], nn.Module] | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -128,6 +132,20 @@ class Recipe(ABC):
         if self._share is None:
             raise InputError("share_work() is for before_step(), where all workers call it alike.")
         return self._share(task, count)
+
+    def ema_teacher(self) -> nn.Module:
+        """The first EMA as a frozen module in eval mode, for a loss to call.
+
+        Its weights are the EMA's own memory, as of the latest finished step.
+        """
+        if not type(self).uses_ema_teacher:
+            raise InputError(
+                f"To call ema_teacher(), add to the class {type(self).__name__}: "
+                "uses_ema_teacher = True"
+            )
+        if self._give_teacher is None:
+            raise InputError("ema_teacher() is for a loss, metrics() and sample(). Call it there.")
+        return self._give_teacher()
 
     def lr_factor(self) -> float:
         """An extra factor on the scheduled learning rate of the coming step."""

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from unbroken.recipes.noting import NotingSettings, Reads
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.settings.config import Config
+from unbroken.settings.schedules import ema_profiles
 from unbroken.settings.schema import Settings
 
 
@@ -38,6 +40,14 @@ class Setup:
         self.config = config  # the values that the run starts with, and all their changes
         self.settings = config.settings  # those that hold now: for the latest step to begin
         self.device = device
+        self.has_teacher = bool(recipe_type.uses_ema_teacher)
+        if self.has_teacher and not ema_profiles(self.settings):
+            raise InputError(
+                f"{recipe_type.__name__} uses an EMA teacher, and the run keeps no EMA. "
+                "Set ema_rate or ema_halflife_kimg."
+            )
+        # Gives the teacher's state dict. Without it, the EMA is still the model as it was built.
+        self.ema_weights: Callable[[], Mapping[str, Any]] | None = None
         self.reads = Reads()
         self.recipe = instantiate(recipe_type, config, device, self.reads)
         own, given = self.recipe.settings, NotingSettings.of(self.settings, self.reads)

@@ -136,6 +136,8 @@ class Passes:
         if observer:
             observer.before_forward(phase.name, number, batch)
             loss = observer.wrap_loss(phase.name, number, loss)
+        if self._state.teacher:
+            self._state.teacher.reset()
         seed_generators(self._setup.settings.seed, "loss", self._state.step, number, *phase.key)
         if graphs and loss is phase.loss:
             passes = functools.partial(self.forward_backward, loss)
@@ -174,7 +176,7 @@ class Passes:
             is_odd = data.order.is_ragged(self._state.step) or bool(self._feed.damaged)
         self._is_uncompiled = is_odd
         with contextlib.ExitStack() as stance:
-            turns = 1 + len(stages) + self._state.modes.switches
+            turns = (1 + len(stages) + self._state.modes.switches) * (1 + self._setup.has_teacher)
             if (kinds := (len(data.train.arrangement.key_names) or 1) * turns) > 1:
                 stance.enter_context(torch_private.recompile_limits_times(kinds))
             if self._is_uncompiled:
