@@ -2,7 +2,8 @@
 
 sources/   Which files there are, which split each is for, and a reader for each format.
 cache/     What a node keeps of them on its disk: fetched blocks, and decoded images.
-sets/      `load_images` and `load_shards`, which give map-style data sets over those two.
+text/      Tokenising text into the cache, and packing it into sequences.
+sets/      `load_images`, `load_shards` and `load_text`, which give map-style data sets over those.
 order/     Which examples each step takes: shuffling, mixing, and packing into buckets.
 batches    The loader. `prefetch` fetches blocks ahead of it, and `loader_workers` decode ahead.
 

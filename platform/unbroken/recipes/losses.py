@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unbroken.determinism.tree import tree_sum
 from unbroken.errors import InputError
-from unbroken.recipes.recipe import Recipe
+from unbroken.recipes.recipe import Recipe, overrides
 
 BatchMeans = tuple[float, dict[str, float]]  # a count of targets, and the means over them
 
@@ -70,8 +70,11 @@ def as_floats(losses: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(v.item() if isinstance(v, Tensor) else v) for name, v in losses.items()}
 
 
-def count_targets(recipe: Recipe, batch: Any) -> float:
-    """Call the recipe's method of that name, and check its answer."""
+def count_targets(recipe: Recipe, batch: Any, examples: int) -> float:
+    """The checked answer of the recipe's method of that name, or else the labels of text."""
+    if not overrides(recipe, "count_targets"):
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        return float((labels != -100).sum()) if isinstance(labels, Tensor) else examples
     answer: Any = recipe.count_targets(batch)
     try:
         count = float(answer)

@@ -4,6 +4,7 @@ Shards, mixtures and buckets each have a subclass of `Arrangement`, and these ne
 do. Any other data set gets the base class: its examples can be read in any order.
 """
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -147,6 +148,18 @@ def check_wrapper(dataset: Any) -> None:
         "Pass transform= to load_shards, join sets with Mixture, or derive from torch's Subset.",
         stacklevel=3,
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """A set of `load_text` holds one, by which it is found in subsets, mixtures and wrappers."""
+
+    fingerprint: str  # empty if the tokens came with no tokenizer
+
+
+def vocabularies_in(dataset: Any) -> set[Vocabulary]:
+    """Empty unless the data is text."""
+    return {own for own in _held_by(dataset, _SEARCHED_DEPTH + 2) if isinstance(own, Vocabulary)}
 
 
 def _held_by(value: Any, depth: int) -> Iterator[Any]:

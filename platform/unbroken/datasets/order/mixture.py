@@ -21,6 +21,7 @@ from unbroken.datasets.order.arrangement import (
     digest,
     groups_of,
     items_of,
+    vocabularies_in,
 )
 from unbroken.datasets.order.buckets import BucketOrder
 from unbroken.datasets.order.lanes import EndlessOrder, Shuffling, Stream
@@ -54,6 +55,12 @@ class Mixture(Arranged[Any]):
         ]
         for dataset in self._datasets:
             check_wrapper(dataset)
+        known = {own for each in self._datasets for own in vocabularies_in(each) if own.fingerprint}
+        if len(known) > 1:
+            raise InputError(
+                "The sets of the Mixture have different vocabularies. Load them with one "
+                "tokenizer, as in load_text(location, first.tokenizer, length), or with bytes."
+            )
         described = [(part.size, part.fingerprint) for part in parts]
         self.fingerprint = digest(list(map(str, datasets)), shares, described)
         self._arrangement = self._mixed = _Mixed(parts, shares, self.fingerprint)

@@ -22,7 +22,7 @@ from unbroken.datasets.sources.column_types import (
     type_name,
 )
 from unbroken.datasets.sources.fields import KEY, PLAIN, Decoder
-from unbroken.datasets.sources.listing import Listing, is_json, is_tar
+from unbroken.datasets.sources.listing import Listing, is_arrow, is_parquet, is_tar
 from unbroken.datasets.sources.partitions import partitions_of, without_partitions
 from unbroken.datasets.sources.pixels import checked_channels, height_and_width
 from unbroken.datasets.sources.precomputed import require_finished
@@ -181,19 +181,29 @@ def _column_types(stores: list[ShardStore], raw: Collection[str]) -> dict[str, C
     return types
 
 
+def split_shards(
+    listing: Listing, names: list[str], splits: Splits | None, notes: list[str], rules: Rules
+) -> list[list[str]]:
+    """The names for training and, if there are any, those for validation."""
+    root = listing.folder.location.without_query()
+    splitter = Splitter(root, splits, rules, notes, listing.chosen)
+    groups = splitter.split(names)
+    rules.note_other_splits(splitter.had_other_splits)
+    if is_parquet(names[0]) or is_arrow(names[0]):
+        has_partitions = rules.converts_values and partitions_of(names)
+        plain = map(without_partitions, groups[0]) if has_partitions else groups[0]
+        splitter.check_folders(plain, are_chosen=bool(listing.pattern))
+    return groups
+
+
 def open_stores(
     listing: Listing, splits: Splits | None, notes: list[str], rules: Rules
 ) -> list[ShardStore]:
     """The training shards and, if there are any, the validation shards."""
     root, names = listing.folder.location.without_query(), listing.shard_names()
     is_precomputed = require_finished(listing.folder, names)
-    splitter = Splitter(root, splits, rules, notes, listing.chosen)
-    groups = splitter.split(names)
-    rules.note_other_splits(splitter.had_other_splits)
+    groups = split_shards(listing, names, splits, notes, rules)
     partitions = partitions_of(names) if rules.converts_values and not is_tar(names[0]) else {}
-    if not (is_tar(names[0]) or is_json(names[0])):
-        plain = map(without_partitions, groups[0]) if partitions else groups[0]
-        splitter.check_folders(plain, are_chosen=bool(listing.pattern))
     stamps = [{name: listing.stamps[name] for name in group} for group in groups]
     stores = [ShardStore(listing.folder, own, rules, partitions, is_precomputed) for own in stamps]
     for store in stores:

@@ -50,6 +50,19 @@ class IndexedShard(NamedTuple):
     blocks: np.ndarray  # of BLOCK
 
 
+@contextlib.contextmanager
+def opened_shard(folder: Folder, name: str) -> Iterator[IO[bytes]]:
+    """What goes wrong in reading it becomes an InputError."""
+    where = printable(folder.show(name))
+    try:
+        with read_errors_as_input(where), folder.open(name) as file:
+            # The others are read in small pieces, and each read of a bucket is a request.
+            yield file if is_parquet(name) else io.BufferedReader(file, _READ_BYTES)  # type: ignore[type-var]
+    except (ValueError, pyarrow.ArrowException) as error:
+        reason = printable(shortened(error, 300)).rstrip(".")
+        raise InputError(f"Cannot read {where}: {reason}. Mend or remove it.") from None
+
+
 class Index:
     def __init__(self, shards: Folder, block_bytes: int) -> None:
         self._shards, self._block_bytes = shards, block_bytes
@@ -120,17 +133,8 @@ class Index:
             raise InputError("\n".join(sorted(errors)[:_MOST_ERRORS]))
         return results  # type: ignore[return-value]
 
-    @contextlib.contextmanager
-    def opened(self, name: str) -> Iterator[IO[bytes]]:
-        """A shard. What goes wrong in reading it becomes an InputError."""
-        where = printable(self._shards.show(name))
-        try:
-            with read_errors_as_input(where), self._shards.open(name) as file:
-                # The others are read in small pieces, and each read of a bucket is a request.
-                yield file if is_parquet(name) else io.BufferedReader(file, _READ_BYTES)  # type: ignore[type-var]
-        except (ValueError, pyarrow.ArrowException) as error:
-            reason = printable(shortened(error, 300)).rstrip(".")
-            raise InputError(f"Cannot read {where}: {reason}. Mend or remove it.") from None
+    def opened(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return opened_shard(self._shards, name)
 
     def _completed(self, stamps: Mapping[str, Stamp]) -> dict[str, IndexedShard]:
         known = _current(self._read(self._node, self._name), stamps)

@@ -2,7 +2,7 @@
 
 import base64
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow
@@ -41,15 +41,12 @@ def scan(file: IO[bytes], size: int, block_bytes: int) -> tuple[Description, lis
     reader = _reader(file)
     own, spans, rows = reader.schema, [], 0
     start = stop = file.tell()
-    for batch in reader:
-        batch.validate(full=True)  # Arrow trusts the offsets in it, and would crash on a wrong one
+    for batch in _sound_batches(file, reader):
         stop, rows = file.tell(), rows + len(batch)
         # A batch may need any dictionary before it.
         if rows and stop - start >= block_bytes and not reader.stats.num_dictionary_batches:
             spans.append(BlockSpan(start, stop, rows, 0))
             start, rows = stop, 0
-    if file.tell() == stop:
-        raise ValueError("it has no end mark, and so may be cut short")
     spans += [BlockSpan(start, stop, rows, 0)] if rows else []
 
     head = own.remove_metadata().serialize().to_pybytes()
@@ -70,6 +67,25 @@ def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
     for batch in _reader(file):
         is_there = field in batch.schema.names
         yield sliceable(batch.select([field]))[0] if is_there else pyarrow.nulls(len(batch))
+
+
+def rows(
+    file: IO[bytes], wanted: Collection[str], beside: Collection[str]
+) -> Iterator[dict[str, Any]]:
+    for batch in _sound_batches(file, reader := _reader(file)):
+        needed = batch.select(parquet.needed_columns(reader.schema, wanted, beside))
+        for start in range(0, len(needed), parquet.FEW_ROWS):
+            yield from needed.slice(start, parquet.FEW_ROWS).to_pylist()
+
+
+def _sound_batches(file: IO[bytes], reader: pyarrow.ipc.RecordBatchStreamReader) -> Iterator[Any]:
+    stop = file.tell()
+    for batch in reader:
+        batch.validate(full=True)  # Arrow trusts the offsets in it, and would crash on a wrong one
+        stop = file.tell()
+        yield batch
+    if file.tell() == stop:
+        raise ValueError("it has no end mark, and so may be cut short")
 
 
 def _batches(file: IO[bytes], field: str) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from unbroken.datasets.sources.formats import (
     tfrecord,
     webdataset,
 )
-from unbroken.datasets.sources.formats.shard_format import ShardFormat
+from unbroken.datasets.sources.formats.shard_format import ShardFormat, TableFormat
 from unbroken.datasets.sources.former_splits import HUB_SHARD
 from unbroken.datasets.sources.listing import (
     Listing,
@@ -60,8 +60,10 @@ _UNREADABLE = (  # pictures that would be missed
 
 
 def shard_format(name: str) -> ShardFormat:
-    if is_tar(name):
-        return webdataset
+    return webdataset if is_tar(name) else table_format(name)
+
+
+def table_format(name: str) -> TableFormat:
     return parquet if is_parquet(name) else arrow if is_arrow(name) else json_lines
 
 

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow
@@ -65,6 +65,12 @@ def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
     with decompressed(file) as text:
         for _, rows in _runs(text, 2**23):
             yield pyarrow.array([row.get(field) for row in rows])
+
+
+def rows(file: IO[bytes], wanted: Collection[str], beside: Collection[str]) -> Iterator[Row]:
+    with decompressed(file) as text:
+        for _, some in _runs(text, 2**16):
+            yield from some
 
 
 def _is_array(text: Any) -> bool:

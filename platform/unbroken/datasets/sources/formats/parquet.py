@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow
@@ -29,6 +29,7 @@ Sampler = Callable[[str], Iterable[pyarrow.RecordBatch]]  # small batches of one
 
 _FOOTERS_IN_A_BLOCK = 16  # at least. The footer is fetched with each block, and must not dominate.
 _BATCH_ROWS, _COLUMN_ROWS = 1024, 2**16
+FEW_ROWS = 64  # at a time, where a row may be a book
 _BUFFER_BYTES = 2**20  # without a buffer, a whole row group is read at once
 _IMAGE_WORDS = frozenset(("image", "images", "img"))
 _BINARIES = (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
@@ -202,3 +203,20 @@ def column(file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
         return
     for batch in batches(table, _COLUMN_ROWS, [field]):
         yield sliceable(batch)[field]
+
+
+def rows(
+    file: IO[bytes], wanted: Collection[str], beside: Collection[str]
+) -> Iterator[dict[str, Any]]:
+    table = opened(file)
+    columns = needed_columns(table.schema_arrow, wanted, beside)
+    for group in range(table.num_row_groups):  # one call for all would keep what it has read
+        for batch in batches(table, FEW_ROWS, columns, [group]):
+            yield from batch.to_pylist()
+
+
+def needed_columns(
+    schema: pyarrow.Schema, wanted: Collection[str], beside: Collection[str]
+) -> list[str]:
+    found = [name for name in schema.names if name in wanted]
+    return [name for name in schema.names if not found or name in found or name in beside]

@@ -1,6 +1,6 @@
 """What a format must offer to be streamed, and the size of the blocks that it is cut into."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple, Protocol
 
 import pyarrow
@@ -75,3 +75,10 @@ class ShardFormat(Protocol):
 
     def column(self, file: IO[bytes], field: str) -> Iterator[pyarrow.Array]:
         """One field of every example in a shard, null where it is missing."""
+
+
+class TableFormat(ShardFormat, Protocol):
+    def rows(
+        self, file: IO[bytes], wanted: Collection[str], beside: Collection[str]
+    ) -> Iterator[dict[str, Any]]:
+        """Every example, in order. If any `wanted` column is there, only these need be read."""
