@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from unbroken.datasets.sets.images import load_images as load_images
     from unbroken.datasets.sets.shards import ShardSet as ShardSet
     from unbroken.datasets.sets.shards import load_shards as load_shards
+    from unbroken.datasets.sets.text import TextSet as TextSet
+    from unbroken.datasets.sets.text import load_text as load_text
+    from unbroken.datasets.text.tokenizer import Tokenizer as Tokenizer
     from unbroken.debugging.check.command import check as check
     from unbroken.determinism.randomness import reseed as reseed
     from unbroken.errors import DamagedExampleError as DamagedExampleError
@@ -69,6 +72,8 @@ _HOMES = {
     "SeekableLoader": "adapter.loader",
     "ShardSet": "datasets.sets.shards",
     "SweepResult": "sweeps.results",
+    "TextSet": "datasets.sets.text",
+    "Tokenizer": "datasets.text.tokenizer",
     "TrainedModel": "evaluation.trained",
     "UnbrokenError": "errors",
     "check": "debugging.check.command",
@@ -77,6 +82,7 @@ _HOMES = {
     "load_images": "datasets.sets.images",
     "load_model": "evaluation.trained",
     "load_shards": "datasets.sets.shards",
+    "load_text": "datasets.sets.text",
     "open_run": "reports.opened",
     "precompute": "api.precomputing",
     "prune": "api.pruning",

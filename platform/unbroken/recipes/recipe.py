@@ -77,7 +77,8 @@ class Recipe(ABC):
     def count_targets(self, batch: Any) -> Tensor | float:
         """How many terms `loss` averages over in `batch`, such as the tokens that are not padding.
 
-        Without it, examples are counted. `batch` is collated, and not yet on the device.
+        Without it, examples are counted, or with `load_text` the labels that are not -100. `batch`
+        is collated, and not yet on the device.
         """
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.order.arrangement import check_wrapper
+from unbroken.datasets.order.arrangement import check_wrapper, vocabularies_in
 from unbroken.datasets.order.resizing import ResizedOrder
 from unbroken.datasets.rules import rules_in_force
 from unbroken.determinism.randomness import seed_generators
@@ -60,6 +60,7 @@ class Setup:
             self.recipe.load_data_summary(data_summary)
         else:
             self._data = Data(self.recipe, config)  # first, since it may size the model
+            self.counts_targets |= self._data.is_text
 
     @property
     def has_read_data(self) -> bool:
@@ -119,7 +120,7 @@ class Setup:
         """The terms that the loss averages over, in a batch of so many `requested` examples."""
         examples = requested - len(loaded.damaged)
         return (
-            count_targets(self.recipe, loaded.batch)
+            count_targets(self.recipe, loaded.batch, examples)
             if examples and self.counts_targets
             else examples
         )
@@ -156,6 +157,7 @@ class Data:
         train, validation = found
         collate = recipe.collate if overrides(recipe, "collate") else None
         self.train = Batches(train, collate, "training", settings.skip_damaged)
+        self.is_text = bool(vocabularies_in(train))
         self.validation = None
         arrangements = {"training": self.train.arrangement}
         if validation is not None:
