@@ -10,7 +10,7 @@ from tests.gpu import recipes, unet
 from tests.gpu.machine import GPUS
 from tests.gpu.running import assert_exact, assignments, finish, start
 from tests.support.processes import Process, gloo_group, run_command, start_job, work
-from tests.train_fns.building import SHORT, SMALL, save_images
+from tests.train_fns.building import SHORT, SMALL, TEXT, save_documents, save_images
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import find_recipe
 from unbroken.storage import open_folder
@@ -90,6 +90,12 @@ def test_each_built_in(name):
         finish(start("vae", "vae", SHORT | SMALL["vae"]))
     settings = {"max_steps": 16, "precision": "bf16"} if GPUS else {"max_steps": 1}
     compare(name, SHORT | SMALL[name] | settings)
+
+
+def test_the_language_model():
+    """`cuda_graph` gives `lm` eager code's bits."""
+    save_documents("text.jsonl")
+    compare("lm", TEXT | ({"max_steps": 16, "precision": "bf16"} if GPUS else {"max_steps": 1}))
 
 
 def test_a_gradient_penalty():

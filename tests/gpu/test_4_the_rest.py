@@ -14,7 +14,7 @@ from tests.gpu.running import break_each, finish, start
 from tests.gpu.waits import assert_one_wait_a_phase
 from tests.support.processes import Process, command, run_on_gloo
 from tests.support.runs import file_digests, log
-from tests.train_fns.building import SHORT, SMALL, save_images
+from tests.train_fns.building import SHORT, SMALL, TEXT, save_documents, save_images
 
 WAITING = {
     "edm": ("edm", {"microbatches": 3, "max_grad_norm": 1.0}),
@@ -41,12 +41,14 @@ def test_awkward_recipes():
 
 
 def test_the_built_in_recipes():
-    """`reflected`, `imle`, `vae`, `seq`, `flow` and `gan` resume exactly, in bf16."""
+    """`reflected`, `imle`, `vae`, `seq`, `flow`, `gan` and `lm` resume exactly, in bf16."""
     save_images("set.npz")
+    save_documents("text.jsonl")
     short = SHORT | {"precision": "bf16", "val_batch_size": 8}
     short |= {} if GPUS else {"batch_size": 3, "max_steps": 3}
     settings = {name: short | small for name, small in SMALL.items()}
-    break_each({name: (name, settings[name]) for name in ("reflected", "imle", "vae")})
+    settings["lm"] = TEXT | short | {"data": "text.jsonl"}
+    break_each({name: (name, settings[name]) for name in ("reflected", "imle", "vae", "lm")})
     settings["seq"]["vae"] = "vae/whole"
     break_each({name: (name, settings[name]) for name in ("seq", "flow", "gan")})
 

@@ -13,7 +13,7 @@ import unbroken
 from tests.gpu_stand_ins.stand_ins import Graph, use_graphs
 from tests.support.processes import gloo_group, start_job, work
 from tests.support.runs import bits, train
-from tests.train_fns.building import SHORT, SMALL, save_images
+from tests.train_fns.building import SHORT, SMALL, TEXT, save_documents, save_images
 from unbroken.launch.plan import plan_train
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.reference import find_recipe
@@ -171,10 +171,12 @@ class Hidden(Noisy):
             for p in ["class", "array", "hook", "helper", "cell"]
         ),
         *((name, SHORT | SMALL[name] | {"max_steps": 12}) for name in ("edm", "flow", "gan")),
+        ("lm", TEXT | {"max_steps": 9, "blocks": 1}),
     ],
 )
 def test_replays_have_the_bits_of_eager_code(recipe, settings):
     save_images("set.npz")
+    save_documents("text.jsonl")
     train("eager", recipe, **settings)
     assert Graph.replays == 0
     train("run", recipe, stop_at=7, cuda_graph=True, **settings)

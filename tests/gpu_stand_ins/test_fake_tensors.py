@@ -15,10 +15,11 @@ import unbroken
 from tests.support.adversarial import Adversarial
 from tests.support.recipes import Awkward
 from tests.support.runs import train
-from tests.train_fns.building import SHORT, SMALL, save_images
+from tests.train_fns.building import SHORT, SMALL, TEXT, save_documents, save_images
 from unbroken.evaluation.evaluator import Evaluator
 from unbroken.launch.plan import plan_train
 from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.meta_init import MetaInit
 from unbroken.recipes.reference import find_recipe
 from unbroken.recipes.setup import Setup
 from unbroken.training.state import State
@@ -73,7 +74,7 @@ def _what_meta_lacks(monkeypatch):
         sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None
     )
     # Here a tensor on that device is not one that waits for its values.
-    monkeypatch.setattr("unbroken.recipes.setup.initialized", lambda _, model, blocks: [model])
+    monkeypatch.setattr(MetaInit, "initialized", lambda _, model, blocks: [model])
     autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda _, **options: autocast("cpu", **options))
 
@@ -91,7 +92,8 @@ def syncs_of_a_step(recipe, **settings):
                 result = stepper.step()
         syncs = mode.syncs
         evaluator = Evaluator(setup)
-        assert "val_loss_ema" in evaluator.evaluate(state.weight_sets(), full=True)
+        scores = evaluator.evaluate(state.weight_sets(), full=True)
+        assert ("val_loss" if recipe == "lm" else "val_loss_ema") in scores
         evaluator.preview(state.weight_sets())
     assert not result.skipped
     return syncs
@@ -107,6 +109,13 @@ def test_a_built_in_mixes_no_devices_and_syncs_once_a_phase(name, microbatches):
     settings = SHORT | SMALL[name] | {"microbatches": microbatches, "drop_last": True}
     phases = 2 if name == "gan" else 1  # R1 is not due in the second step
     assert syncs_of_a_step(name, **settings) == phases
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_language_model_mixes_no_devices_and_syncs_once(optimizer):
+    save_documents("text.jsonl")
+    small = {"optimizer": optimizer, "blocks": 1, "sample_tokens": 2, "val_batch_size": 200}
+    assert syncs_of_a_step("lm", **TEXT | small) == 1
 
 
 def test_buffers_clipping_and_several_emas_add_no_sync():

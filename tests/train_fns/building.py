@@ -1,4 +1,7 @@
-"""Recipes outside a run, and a small set of images."""
+"""Recipes outside a run, and small sets of images and of text."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +27,9 @@ SMALL = {
     "flow": {"width": 8, "heads": 2, "blocks": 1, "sampler_steps": 2, "flip": True},
     "gan": {"conv_width": 8, "r1_every": 3, "flip": True},
 }
+# A few steps of `lm`, on what `save_documents` writes.
+TEXT = SHORT | {"data": "text.jsonl", "length": 9, "sample_tokens": 12, "dropout": 0.1}
+TEXT |= {"width": 8, "heads": 2, "blocks": 2}
 
 
 def recipe_with(recipe_type, **settings):
@@ -37,3 +43,9 @@ def save_images(path, seed=0):
     """30 in colour, with odd sides and three classes. Too large for the MLP."""
     images = np.random.RandomState(seed).randint(0, 256, (30, 9, 11, 3), np.uint8)
     np.savez(path, images=images, labels=np.arange(30) % 3)
+
+
+def save_documents(path):
+    """200 short ones, of unequal lengths."""
+    rows = (json.dumps({"text": f"{number} " * (number % 5 + 1)}) for number in range(200))
+    Path(path).write_text("\n".join(rows))
