@@ -1,6 +1,6 @@
 """Unbroken beside its peers. docs/speed.md has the method and the figures.
 
-python -m benchmarks [NAME ...] [--rounds N] [--profile FILE]
+python -m benchmarks [NAME ...] [--rounds N] [--profile FILE] [--text FILE]
 """
 
 import argparse
@@ -37,12 +37,16 @@ BENCHMARKS = {
     "stream-bytes": "shards.training:fetching",
     "stream-kills": "shards.training:surviving",
     "mixing": "shards.mixing:mixing",
+    "shakespeare": "shakespeare:on_a_cpu",
+    "gpu-shakespeare": "shakespeare:on_a_gpu",
+    "gpu-gpt2": "gpt2:throughput",
     "gpu-launches": "gpu_steps:launch_bound",
     "gpu-unet": "gpu_steps:cifar_unet",
     "gpu-dit": "gpu_steps:dit",
     "gpu-sweep": "gpu_sweep:sweeping",
 }
-PROFILED = ("gpu-launches", "gpu-unet", "gpu-dit", "gpu-sweep", "stall")
+PROFILED = ("gpu-launches", "gpu-unet", "gpu-dit", "gpu-gpt2", "gpu-sweep", "stall")
+ON_TEXT = ("shakespeare", "gpu-shakespeare")
 # Read when a process starts.
 ALIKE = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # which deterministic kernels need
@@ -59,7 +63,12 @@ def main() -> None:
     parser.add_argument(
         "--profile", type=Path, metavar="FILE", help=f"add profiles to it: {', '.join(PROFILED)}"
     )
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help=f"tiny Shakespeare, for {', '.join(ON_TEXT)}"
+    )
     arguments = parser.parse_args()
+    if set(arguments.names) & set(ON_TEXT) and not (arguments.text and arguments.text.is_file()):
+        parser.error("add --text FILE, with the file of tiny Shakespeare")
     if arguments.profile and not set(arguments.names or BENCHMARKS) <= set(PROFILED):
         parser.error(f"--profile is for {', '.join(PROFILED)}")
     for name in set(arguments.names) - set(BENCHMARKS):
@@ -83,10 +92,14 @@ def main() -> None:
 
         print(", ".join(f"{key} {value}" for key, value in describe_environment(DEVICE).items()))
         for name in arguments.names or BENCHMARKS:
+            if name in ON_TEXT and not arguments.text:
+                print(f"\n{name} is left out, since it needs --text FILE.")
+                continue
+            text = {"text": arguments.text} if name in ON_TEXT else {}
             module, function = BENCHMARKS[name].split(":")
             run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
             profile = {"profile": arguments.profile} if arguments.profile else {}
-            run(*filter(None, [arguments.rounds]), **profile)
+            run(*filter(None, [arguments.rounds]), **profile, **text)
 
 
 if __name__ == "__main__":
