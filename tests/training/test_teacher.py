@@ -152,7 +152,8 @@ def test_a_resume_has_the_same_teacher(recipe):
 
 
 def test_the_commands_that_read_a_run_have_its_teacher(capsys):
-    train("run", Restless)
+    train("run", Restless, ema_sigma_rel=[0.1, 0.2])
+    app(["ema", "run", "ema_sigma_rel=0.15", "--max-residual", "1"], standalone_mode=False)
     final = log("run", "validation")[-1]
     for weights, name in (("raw", "val_loss"), ("ema2", "val_loss_ema2")):
         assert repr(final[name]) in repr(unbroken.evaluate("run", weights=weights))

@@ -11,6 +11,7 @@ from unbroken.interop.init_from.lineage import parse_init
 from unbroken.launch.display import Display
 from unbroken.launch.execution import Result, launch
 from unbroken.launch.given import given_to_train
+from unbroken.launch.length import Lengths
 from unbroken.launch.options import (
     DEFAULT_MAX_FAILURES,
     Hardware,
@@ -82,9 +83,9 @@ def train(
 
     def make_plan(most_workers: int) -> Plan:
         in_file, direct = read_mapping(config) if config is not None else {}, settings or {}
-        given = overlaid(in_file, direct)
-        found = recipe_to_train(folder, recipe, given, new_code, display)
-        plan = plan_train(found, given, folder, most_workers)
+        found = recipe_to_train(folder, recipe, {**in_file, **direct}, new_code, display)
+        given = overlaid(in_file, direct, found.load().Options)
+        plan = plan_train(found, given, folder, most_workers, lengths=Lengths(options, display))
         if plan.is_first_start:
             names = given_to_train(plan.recipe.load(), plan.config, config, in_file, direct)
             plan = dataclasses.replace(plan, given=names)
@@ -116,7 +117,7 @@ def resume(
 ) -> Result:
     """Resume a run from its newest good checkpoint. Returns and raises as `train` does.
 
-    `settings` may increase `max_steps`, and change the settings that never affect the weights.
+    `settings` may raise `max_steps` or `duration`, and change those that never affect the weights.
     With `change`, they are added to `changes`, and hold from that checkpoint on. `from_step` rolls
     the run back to an earlier checkpoint first. `recipe` is for a class that the run cannot find
     itself, such as one from a notebook's cell. `new_code` goes on with the files as they are now,
@@ -133,7 +134,7 @@ def resume(
 
     def make_plan(_most_workers: int) -> Plan:
         found = recipe_to_train(folder, recipe, settings, new_code, display, from_step)
-        plan = plan_resume(folder, settings or {}, flags, found)
+        plan = plan_resume(folder, settings or {}, flags, found, Lengths(options, display))
         return with_lineage(plan, plan.lineage.init if plan.lineage else None, options, display)
 
     with contextlib.closing(Display()) as display:

@@ -83,7 +83,7 @@ def resume(
     assignments: Annotated[
         list[str] | None,
         key_values(
-            "Settings that do not affect the weights, such as keep_last=5, or a higher max_steps. "
+            "Settings that do not affect the weights, such as keep_last=5, or a longer run. "
             "Others, such as lr=1e-4, need --change."
         ),
     ] = None,

@@ -56,8 +56,8 @@ class Display:
                 self._first_reports, self._next_draw = [], 0.0
                 verb = f"Resuming at step {step} of" if step else "Training to step"
                 self._line(f"{verb} {max_steps} on {counted(workers, 'worker')} ({device}).")
-            case Stepped(step, loss, timing):
-                self._progress(step, loss, timing)
+            case Stepped(step, loss, timing, tokens):
+                self._progress(step, loss, timing, tokens)
             case Validated(step, metrics):
                 names = [name for name in metrics if _SHOWN_METRICS.fullmatch(name)]
                 names.sort(key=lambda name: "loss" not in name)  # losses first
@@ -82,7 +82,9 @@ class Display:
             self._console.control(_CLEAR_LINE)
             self._bar_is_drawn = False
 
-    def _progress(self, step: int, loss: float, timing: Timing | None) -> None:
+    def _progress(
+        self, step: int, loss: float, timing: Timing | None, tokens: float | None
+    ) -> None:
         now = time.monotonic()
         self._next_draw = now + (_BAR_SECONDS if self._has_bar else _LINE_SECONDS)
         first_step, first_time = self._first_reports[-1]
@@ -91,6 +93,8 @@ class Display:
             rate = (step - first_step) / (now - first_time)
             left = timedelta(seconds=round((self._max_steps - step) / rate))
             status += f"  {rate:.3g} steps/s  {left} left"
+        if tokens is not None:
+            status += f"  {tokens:,.0f} tokens"
         if timing and timing.examples:
             status += f"  {timing.speed_in_words}  {timing.shares_in_words}"
             status += f"  {timing.memory_in_words}"

@@ -1,6 +1,6 @@
 """A plan's part for a run that exists: where it goes on from, and what `--change` adds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ def split_given(
     if not given:
         raise InputError("--change needs a KEY=VALUE, as in lr=1e-4.")
     known, skips = stored.values(), stored.key("skip_steps")
-    whole_run = ("max_steps", stored.key("changes"), skips)
+    whole_run = ("max_steps", stored.key("duration"), stored.key("changes"), skips)
     entry = {
         key: value
         for key, value in given.items()
@@ -70,11 +70,13 @@ def find_resume_point(
     config: Config,
     entry: Mapping[str, Any],
     from_step: int | None,
+    with_length: Callable[[Config], Config],
 ) -> ResumePoint:
     """Choose the checkpoint to go on from, and add `entry` to `changes` at its step.
 
     The caller refuses a result that would alter the finished steps.
     """
+    config = with_length(config)
     key, newest = config.key("changes"), run.checkpoints.newest_manifest()
     stored: Entries = record.settings.get(key) or {}
     planned = stored if record.planned_changes is None else record.planned_changes
@@ -93,7 +95,7 @@ def find_resume_point(
                 "Raise max_steps too, or go back with --from-step."
             )
         entries = with_entry
-    config = resolve(type(config.options), config.values(), {key: entries})
+    config = with_length(resolve(type(config.options), config.values(), {key: entries}))
     now = config.values()[key] or {}
     if from_step is None:
         return ResumePoint(config, newest, False, None if planned == now else planned)

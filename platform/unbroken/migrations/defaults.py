@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unbroken.settings.config import RESERVED
+from unbroken.settings.config import is_whole
 
 # Those of 0.1 and 0.2, which had `data_rules` without a setting.
 _FORMER_DEFAULTS = {"precision": "fp32", "data_rules": 1}
@@ -19,4 +19,4 @@ def former_defaults_in(
 
 def are_stored_settings(given: Mapping[str, Any]) -> bool:
     """As in a run's config.yaml or a sweep's best.yaml, which have every setting of their day."""
-    return given.keys() >= RESERVED
+    return is_whole(given)

@@ -21,6 +21,7 @@ class Stepped:
     step: int
     loss: float
     timing: Timing | None = None
+    tokens: float | None = None  # so far, where targets are counted
 
 
 @dataclass(frozen=True)

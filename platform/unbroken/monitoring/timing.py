@@ -18,6 +18,7 @@ class Timing:
     seconds: dict[str, float] = field(default_factory=dict)  # by part
     peak_memory: int = 0  # bytes of the process
     peak_gpu_memory: int = 0
+    tokens: float = 0  # where targets are counted
 
     @classmethod
     def total(cls, timings: Sequence[Self]) -> Self:
@@ -26,11 +27,13 @@ class Timing:
             {part: sum(each.seconds.get(part, 0) for each in timings) for part in PARTS},
             max(each.peak_memory for each in timings),
             max(each.peak_gpu_memory for each in timings),
+            sum(each.tokens for each in timings),
         )
 
     def since(self, earlier: Self) -> Self:
         seconds = {part: own - earlier.seconds.get(part, 0) for part, own in self.seconds.items()}
-        return replace(self, examples=self.examples - earlier.examples, seconds=seconds)
+        examples, tokens = self.examples - earlier.examples, self.tokens - earlier.tokens
+        return replace(self, examples=examples, seconds=seconds, tokens=tokens)
 
     @property
     def duration(self) -> float:
@@ -41,6 +44,10 @@ class Timing:
         return self.examples / (self.duration or 1)
 
     @property
+    def tokens_per_s(self) -> float:
+        return self.tokens / (self.duration or 1)
+
+    @property
     def shares(self) -> dict[str, float]:
         return {part: self.seconds.get(part, 0) / (self.duration or 1) for part in PARTS}
 
@@ -48,12 +55,15 @@ class Timing:
         """By the names that `status --json` and the trackers have."""
         shares = {f"{part}_share": share for part, share in self.shares.items()}
         peaks = {"peak_memory": self.peak_memory, "peak_gpu_memory": self.peak_gpu_memory}
-        return {"examples_per_s": self.examples_per_s, **shares, **peaks}
+        tokens = {"tokens_per_s": self.tokens_per_s} if self.tokens else {}
+        return {"examples_per_s": self.examples_per_s, **tokens, **shares, **peaks}
 
     @property
     def speed_in_words(self) -> str:
-        speed = self.examples_per_s
-        return f"{speed:,.0f} examples/s" if speed >= 10 else f"{speed:.2g} examples/s"
+        speed, unit = (
+            (self.tokens_per_s, "tokens") if self.tokens else (self.examples_per_s, "examples")
+        )
+        return f"{speed:,.0f} {unit}/s" if speed >= 10 else f"{speed:.2g} {unit}/s"
 
     @property
     def shares_in_words(self) -> str:

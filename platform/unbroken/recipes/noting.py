@@ -48,7 +48,7 @@ class NotingSettings(Settings):
     @classmethod
     def of(cls, settings: Settings, reads: Reads) -> Self:
         """Without the plans for later steps, so that editing those cannot alter earlier ones."""
-        values = dict(settings) | {"changes": None, "skip_steps": None}
+        values = dict(settings) | dict.fromkeys(("duration", "changes", "skip_steps"))
         noting = cls.model_construct(settings.model_fields_set, **values)
         noting._reads = reads
         return noting

@@ -13,7 +13,7 @@ from unbroken.run.log_reader import LogReader
 
 MAX_POINTS = 400
 _LARGEST = 1e150  # values are clipped to this, so that sums and axes stay finite
-_NOT_CURVES = {"step", "epoch", "batch_index", "elapsed_s", "kimg", "skipped"}
+_NOT_CURVES = {"step", "epoch", "batch_index", "elapsed_s", "kimg", "tokens", "skipped"}
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from unbroken.run.record import RunRecord, read_config
 from unbroken.run.run import RunReader
 from unbroken.run.train_log import check_table
 from unbroken.settings.changes import Change, is_free
-from unbroken.settings.config import resolve, unambiguous_setting
+from unbroken.settings.config import PREFIX, resolve, unambiguous_setting
 from unbroken.settings.schema import Options
 from unbroken.wording import listed
 
+_LENGTHS = ("max_steps", PREFIX + "duration")
 CONFIG_MEND = f"Correct it, or delete it: the next resume writes it again from {RECORD}."
 _RESUME_MENDS = "The next resume writes it again."
 
@@ -33,7 +34,7 @@ def examine_config(run: RunReader, record: RunRecord) -> tuple[list[str], list[s
         resolve(Options, {}, {key: config[key] for key in ours if is_free(key)})
     except InputError as error:
         return [f"{path}: {error} {CONFIG_MEND}"], []
-    if refused := [key for key in ours if not is_free(key) and key != "max_steps"]:
+    if refused := [key for key in ours if not is_free(key) and key not in _LENGTHS]:
         return [f"{path} has changed {listed(refused)}, which a resume refuses. {CONFIG_MEND}"], []
     return [], [f"{path} was edited: {listed(edits)}."] if edits else []
 

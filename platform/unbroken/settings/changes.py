@@ -2,7 +2,7 @@
 
 A setting or option that is declared `Free` never touches the weights, so it may change. The one
 exception is a change to or from `sharding=model`, which has arithmetic of its own. `max_steps`,
-`changes` and `skip_steps` may change as far as that leaves the finished steps as they were.
+`duration`, `changes` and `skip_steps` may change as far as the finished steps stay as they were.
 """
 
 from collections.abc import Collection, Mapping
@@ -80,6 +80,9 @@ def refused_on_resume(
         return refused
     if changes and steps_unchanged(stored, config, done) < done.step:
         return changes
+    # A run keeps its duration in fewer steps if its batches grow.
+    is_same_duration = all(change.key != config.key("duration") for change in changes)
+    may_shorten |= bool(config.settings.duration) and is_same_duration
     is_short = config.settings.max_steps <= done.step or not may_shorten
     return [c for c in changes if c.key == "max_steps" and c.new < c.old and is_short]
 
@@ -99,11 +102,12 @@ def changes_in_fork(stored: Mapping[str, Any], config: Config) -> list[Change]:
     """What keeps a fork from having its source's bits. The source may be another recipe's run."""
     names = {settings.lr_schedule for settings in config.every_settings()}
     allowed = "max_steps" if names <= {"constant", "inverse_sqrt"} else None
+    stored = {**stored, config.key("duration"): config.settings.duration}  # max_steps tells all
     return _refused(_differences(stored, config), config, allowed)
 
 
 def _timeline_keys(config: Config) -> list[str]:
-    return [config.key(name) for name in ("max_steps", "changes", "skip_steps")]
+    return [config.key(name) for name in ("max_steps", "duration", "changes", "skip_steps")]
 
 
 def _not_free(stored: Mapping[str, Any], config: Config, allowed: str = "") -> list[Change]:

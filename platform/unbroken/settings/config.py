@@ -108,7 +108,12 @@ def resolve(
         for layer in (defaults, given):
             if any(layer.get(key) is not None for key in exclusive):
                 values |= {key: layer.get(key) for key in exclusive}
-    values = {key: _normalise(key, value) for key, value in overlaid(values, given).items()}
+    # Defaults are merged from class to subclass, so the length that was added last is meant.
+    lengths = ("max_steps", duration := setting_keys(options_type)["duration"])
+    if tuple(key for key in defaults if key in lengths)[::-1] == lengths and not is_whole(defaults):
+        values[duration] = None
+    values = overlaid(values, given, options_type)
+    values = {key: _normalise(key, value) for key, value in values.items()}
     check_extent(values)
     of_settings = setting_keys(options_type)
     known = [*of_settings.values(), *options_type.model_fields]
@@ -121,9 +126,23 @@ def resolve(
     return config if settings.changes is None else _with_stages(config, settings.changes)
 
 
-def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """`below | above`, but keep_best_mode does not pass from one metric to another."""
-    values = {**below, **above}
+def is_whole(values: Mapping[str, Any]) -> bool:
+    """As stored settings are, which have every key of their day."""
+    return values.keys() >= RESERVED
+
+
+def overlaid(
+    below: Mapping[str, Any], above: Mapping[str, Any], options_type: type[Options]
+) -> dict[str, Any]:
+    """`below | above`, but a length replaces the other kind, and keep_best_mode does not pass
+    from one metric to another.
+    """
+    below, above = (with_stored_keys(layer, options_type) for layer in (below, above))
+    values, duration = below | above, setting_keys(options_type)["duration"]
+    if "max_steps" in above and below.get(duration) is not None and duration not in above:
+        values[duration] = None
+    if above.get(duration) is not None and "max_steps" not in above and not is_whole(below):
+        values.pop("max_steps", None)
     old, new = (str(each.get("keep_best_metric")).partition("_ema")[0] for each in (below, values))
     if old != new and "keep_best_mode" not in above:
         values.pop("keep_best_mode", None)

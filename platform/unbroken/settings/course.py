@@ -46,7 +46,7 @@ def course(config: Config, known: Position = _START, read: Collection[str] = ())
 
     `read` are those of DECAY_SETTINGS that the recipe reads.
     """
-    future = {*DECAY_SETTINGS, "changes", "skip_steps"} - {*read}
+    future = {*DECAY_SETTINGS, "duration", "changes", "skip_steps"} - {*read}
     turns = [Turn(0, values := _values_without(future, config))]
     turns += [Turn(step - 1, "skip") for step in config.settings.skip_steps or ()]
     largest = max(settings.batch_size for settings in config.every_settings())

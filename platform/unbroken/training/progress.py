@@ -96,6 +96,7 @@ class Progress:
     damaged: int = 0  # the examples that skip_damaged has left out
     left_out: int = 0  # the steps that were skipped on purpose
     recent_norms: dict[str, list[float]] = field(default_factory=dict)  # by phase
+    tokens: float | None = None  # the targets so far, if they have been counted from step 1 on
 
     def is_spike(self, phase: str, norm: float, ratio: float | None) -> bool:
         recent = self.recent_norms.get(phase, [])
@@ -110,13 +111,17 @@ class Progress:
                 norms = [*self.recent_norms.get(name, ()), result.grad_norm]
                 self.recent_norms[name] = norms[-_NORMS_KEPT:]
 
-    def add(self, result: StepResult, examples: int, phases: Mapping[str, StepResult]) -> None:
+    def add(
+        self, result: StepResult, examples: int, targets: float, phases: Mapping[str, StepResult]
+    ) -> None:
         self.step += 1
         for name in filter(None, phases):
             count, first, _ = self.failing_phases.pop(name, (0, self.step, 0))
             if phases[name].has_failed:
                 self.failing_phases[name] = count + 1, first, self.step
         self.examples += examples
+        if self.tokens is not None:
+            self.tokens += int(targets) if targets.is_integer() else targets
         self.skipped += result.has_failed
         self.left_out += bool(result.cause)
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.has_failed else 0
@@ -125,9 +130,11 @@ class Progress:
             window.add(result)
 
     def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        state = dataclasses.asdict(self)
+        return {key: value for key, value in state.items() if key != "tokens" or value is not None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         windows = ("since_log", "since_validation", "this_epoch")
         vars(self).update(state, **{name: Window(**state[name]) for name in windows})
+        self.tokens = state.get("tokens")
         self.last = state["last"] and StepResult(**state["last"])

@@ -69,7 +69,7 @@ class State(Mapping[str, Any]):
         self.teacher = TrainingTeacher(setup, layout) if setup.has_teacher else None
         setup.ema_weights = self.emas["ema"].state_dict if self.teacher else None
         self.scaler = LossScaler(self.model, setup.device, setup.settings.precision == "fp16")
-        self.progress = Progress()
+        self.progress = Progress(tokens=0 if setup.counts_targets else None)
         self.plateau: Plateau | None = None  # kept in the manifest, as validating changes no file
         self.witness: Witness | None = None  # the latest, which is kept there too
         self.is_from_earlier_release = False  # whether the checkpoint that it has loaded is
@@ -121,8 +121,8 @@ class State(Mapping[str, Any]):
         """The number of finished steps."""
         return self.progress.step
 
-    def advance(self, result: StepResult, phases: Mapping[str, StepResult]) -> None:
-        self.progress.add(result, self.setup.data.order.batch_length(self.step), phases)
+    def advance(self, result: StepResult, targets: float, phases: Mapping[str, StepResult]) -> None:
+        self.progress.add(result, self.setup.data.order.batch_length(self.step), targets, phases)
         if self.setup.settings.skip_spike_ratio is None:
             self.progress.recent_norms.clear()
         else:

@@ -14,12 +14,14 @@ from unbroken.debugging.check.runner import CheckRunner
 from unbroken.debugging.check.traced_runs import local_runs, runs_on_ray
 from unbroken.debugging.text import say
 from unbroken.errors import InputError, UnbrokenError
+from unbroken.launch.length import Lengths
 from unbroken.launch.options import Hardware, LaunchOptions, WorkerRange
 from unbroken.launch.plan import plan_train
 from unbroken.monitoring.events import EventSink, ignore
 from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.reference import RecipeReference, find_recipe, refuse_while_importing_a_recipe
+from unbroken.settings.config import overlaid
 from unbroken.settings.text import read_mapping
 from unbroken.storage.location import LocationLike
 from unbroken.wording import printable_lines
@@ -80,9 +82,11 @@ def find_faults(
     refuse_while_importing_a_recipe()
     if steps is not None and (not isinstance(steps, int) or steps < 2):
         raise InputError(f"A check needs at least 2 steps, to resume in between, not {steps!r}.")
-    given = (read_mapping(config) if config is not None else {}) | dict(settings or {})
+    in_file, direct = read_mapping(config) if config is not None else {}, settings or {}
+    found = find_recipe(recipe, [in_file, direct])
+    given = overlaid(in_file, direct, found.load().Options)
     workers = on_ray.workers.most if on_ray and on_ray.workers else LOCAL_WORKERS
-    plan = plan_train(find_recipe(recipe, given), given, None, workers)
+    plan = plan_train(found, given, None, workers, lengths=Lengths(on_ray, report))
     if on_ray:
         if workers > (most := plan.config.settings.microbatches):
             raise InputError(

@@ -210,7 +210,7 @@ class StateTransfer:
             if not source.optimizer:
                 raise InputError(f"{problem}.")
             self._unless_partial(problem, "count from 0")
-            return Progress()
+            return self._state.progress
         if source.layout == "five-file" and not _counts_agree(source):
             self._unless_partial(
                 f"The schedule of {source} is at step {source.step} and its optimizer at step "
@@ -224,6 +224,11 @@ class StateTransfer:
             self._missing.append(f"examples seen (taken as {expected}, by this batch size)")
             return Progress(source.step, expected)
         self._carry(f"{source.examples} examples seen")
+        if source.examples != expected and (duration := self._state.setup.settings.duration):
+            raise InputError(
+                f"duration={duration} is unclear here: the source has seen {source.examples} "
+                f"examples, and this run's batches hold {expected} up to its step. Give max_steps."
+            )
         if source.examples != expected:
             epoch, batch = order.position(source.step)
             self._notes.append(
@@ -233,6 +238,8 @@ class StateTransfer:
         progress = Progress(source.step, source.examples)
         if source.native and "progress" in source.native.parts:
             progress.load_state_dict(source.native.parts["progress"])
+        if not self._state.setup.counts_targets:
+            progress.tokens = None
         return progress
 
     def _optimizer(self, part: str, loaded: Weights) -> dict[str, Any] | None:
