@@ -15,11 +15,12 @@ from unbroken.credentials import is_credential
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, parse_init
 from unbroken.launch.leaks import refuse_leaks_in_upload
+from unbroken.launch.length import UnreadLengths
 from unbroken.launch.on_ray.connection import cluster_address, submit
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.code import SCRIPT, Code, code_of_script
 from unbroken.recipes.reference import RecipeReference, find_recipe
-from unbroken.settings.config import Config, unambiguous_setting
+from unbroken.settings.config import Config, overlaid, unambiguous_setting
 from unbroken.settings.secret_options import (
     credentials_in,
     refuse_credentials,
@@ -52,7 +53,10 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
     if command in ("train", "check"):
         from_file = read_mapping(flags["config"]) if flags["config"] else {}
         recipe = find_recipe(flags.pop("recipe"), [from_file, given])
-        unrecorded = _secrets(plan_train(recipe, from_file | given, None, None).config)
+        values = overlaid(from_file, given, recipe.load().Options)
+        unrecorded = _secrets(
+            plan_train(recipe, values, None, None, lengths=UnreadLengths()).config
+        )
         if unrecorded.keys() & from_file.keys():  # so the file must not be uploaded
             rest = {key: value for key, value in from_file.items() if key not in given}
             unrecorded, flags["config"] = rest | unrecorded, None

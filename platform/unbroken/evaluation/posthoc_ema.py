@@ -48,6 +48,8 @@ def rebuild_emas(
         report(Warned(warning))
 
     last = run.snapshots.load(steps[-1])
+    if loader.recipe_type.uses_ema_teacher:  # which a snapshot may lack
+        last.parts.update(loader.read_checkpoint("last", [], report).parts | last.parts)
     tracked = next(iter(snapshot_emas(loader.config.settings)))
     with loader.build(last, tracked, local_device(), report) as setup:
         evaluator = Evaluator(setup)

@@ -47,6 +47,7 @@ from unbroken.settings.schedules import EmaProfile
 from unbroken.settings.secret_options import split_secrets
 from unbroken.settings.text import show_assignments
 from unbroken.storage.location import LocationLike
+from unbroken.training.teacher import give_stored_teacher
 from unbroken.wording import counted, listed
 
 
@@ -248,6 +249,8 @@ class ModelLoader:
             before_loading(setup.model)
             load_part(setup.model, weights_part(weights), checkpoint.parts)
             _mark_unfrozen(setup.model, details)
+            if setup.has_teacher:
+                give_stored_teacher(setup, checkpoint.parts[weights_part("ema")])
             step, saved = checkpoint.manifest.step, checkpoint.parts["recipe"]
             try:
                 setup.restore_recipe(step, saved)

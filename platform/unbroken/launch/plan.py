@@ -5,6 +5,7 @@ The one exception: a plan first finishes what a killed command had committed.
 
 import contextlib
 import dataclasses
+import functools
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from unbroken.interop.init_from.transfer import StateTransfer
 from unbroken.interop.source import Source
 from unbroken.launch.given import given_to_resume
 from unbroken.launch.leaks import refuse_leaks
+from unbroken.launch.length import Lengths, require_one_length
 from unbroken.launch.on_ray.connection import will_embed
 from unbroken.launch.options import LaunchOptions
 from unbroken.launch.resuming import (
@@ -119,10 +121,12 @@ def plan_train(
     folder: Folder | None,
     workers: int | None,
     is_trial: bool = False,
+    lengths: Lengths | None = None,
 ) -> Plan:
-    recipe_type = recipe.load()
+    recipe_type, lengths = recipe.load(), lengths or Lengths()
     given = with_stored_keys(given, recipe_type.Options)
     config = resolve(recipe_type.Options, recipe_type.defaults, given)
+    require_one_length(given, config)
     check_preview_prompts(recipe_type, config.settings)
     with using_storage(folder):
         if folder:
@@ -147,7 +151,9 @@ def plan_train(
         former = former_defaults_in(record.settings if record else given, config.key)
         config = _with_defaults(config, former, chosen)
     if not (folder and record):
-        return Plan(folder, recipe, config, chosen=chosen, replaces=replaces)
+        return Plan(
+            folder, recipe, lengths.applied(recipe, config), chosen=chosen, replaces=replaces
+        )
 
     require_same_class(folder, record, recipe, " Choose another --run-dir.")
     config = resolve(recipe_type.Options, config.values(), _added_by_resumes(record, config, given))
@@ -159,7 +165,7 @@ def plan_train(
                 f"{folder.show(CONFIG)} was edited ({edit}), and `train` does not read it. "
                 "Use `resume`, or give that setting too. If nobody edited it, delete the file."
             )
-    plan = _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {})
+    plan = _plan_existing_run(folder, record, recipe, config, ResumeFlags(), {}, lengths)
     with using_storage(folder):
         is_first_start = not (plan.differences or has_history(RunReader(folder), record))
     return dataclasses.replace(plan, chosen=chosen, is_first_start=is_first_start)
@@ -193,6 +199,7 @@ def plan_resume(
     given: Mapping[str, Any],
     flags: ResumeFlags,
     recipe: RecipeReference,
+    lengths: Lengths | None = None,
 ) -> Plan:
     require_durable(folder)
     with using_storage(folder):
@@ -210,9 +217,10 @@ def plan_resume(
         entry, flags = {}, ResumeFlags(change=True)
         warnings.append("This --change was the run's last one already, so it is not made again.")
     config = resolve(recipe.load().Options, edited.values(), given)
+    require_one_length(given, config)
     refuse_leaks(config, recipe.code, folder, record)
     check_preview_prompts(recipe.load(), config.settings)
-    plan = _plan_existing_run(folder, record, recipe, config, flags, entry)
+    plan = _plan_existing_run(folder, record, recipe, config, flags, entry, lengths or Lengths())
     plan = dataclasses.replace(plan, given=given_to_resume(record.settings, plan.config))
     is_idle = not (plan.differences or plan.roll_back_to is not None)
     if flags.change and is_idle and signature != record.last_change:
@@ -233,7 +241,10 @@ def _with_edits(folder: Folder, record: RunRecord, options_type: type[Options]) 
     except InputError as error:
         raise InputError(f"{error} {CONFIG_MEND}") from None
     try:
-        return resolve(options_type, record.settings, edits)
+        edited = resolve(options_type, record.settings, edits)
+        if edited.settings.duration and edited.settings.max_steps != record.settings["max_steps"]:
+            raise InputError(f"{edited.key('duration')} decides max_steps, unless it is null.")
+        return edited
     except InputError as error:
         raise InputError(f"{folder.show(CONFIG)}: {error} {CONFIG_MEND}") from None
 
@@ -245,11 +256,13 @@ def _plan_existing_run(
     config: Config,
     flags: ResumeFlags,
     entry: Mapping[str, Any],
+    lengths: Lengths,
 ) -> Plan:
     run = RunReader(folder)
+    with_length = functools.partial(lengths.applied, recipe, stored=record.settings)
     with using_storage(folder):
         newest, in_config = run.checkpoints.newest_manifest(), read_config(folder)
-        point = find_resume_point(run, record, config, entry, flags.from_step)
+        point = find_resume_point(run, record, config, entry, flags.from_step, with_length)
         cited = cited_steps(folder)
     config, done = point.config, point.position
     if refused := refused_on_resume(record.settings, config, done, may_shorten=flags.change):
@@ -301,6 +314,11 @@ def _refusal_advice(refused: list[Change], config: Config, step: int) -> list[st
             "max_steps can only be raised, or lowered with --change, and only while no learning "
             "rate so far has depended on it. --stop-at ends a run early."
         )
+    if "max_steps" in keys and config.settings.duration and config.key("duration") not in keys:
+        advice.append(
+            f"The run's duration is {config.settings.duration}. To keep its number of steps "
+            f"instead, add {config.key('duration')}=null."
+        )
     if {config.key("changes"), config.key("skip_steps")} & {*keys}:
         advice.append(f"That alters the {step} steps that are done. --from-step goes back first.")
     if all(is_changeable(key, type(config.options)) for key in keys):
@@ -332,7 +350,9 @@ def _fork_advice(
         target = folder.show(script_in(record.code, recipe.code))
     by_kind = {"name": target, "object": "RECIPE"}  # a class without a file has no name to type
     words = ["unbroken", "train", by_kind.get(recipe.kind, f"{target}:{recipe.class_name}")]
-    words += [f"{c.key}={show_value(c.new)}" for c in changes_between(record.settings, config)]
+    derived = "max_steps" if config.settings.duration else None
+    changes = (c for c in changes_between(record.settings, config) if c.key != derived)
+    words += [f"{c.key}={show_value(c.new)}" for c in changes]
     command = shlex.join([*words, "--config", folder.uri(CONFIG)])
     if step is None:
         advice = "start a new run, since this one has no checkpoint to fork"

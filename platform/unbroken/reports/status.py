@@ -152,7 +152,7 @@ def _print_run(run: RunStatus) -> None:
         "State": f"{run.state} ({run.reason})" if run.reason else run.state,
         **_owner_fields(run.owner),
         "Stalled": str(run.stall or ""),
-        "Step": f"{run.step} of {run.max_steps}",
+        "Step": f"{run.step} of {run.max_steps}" + (f" ({run.duration})" if run.duration else ""),
         "Best": f"{best.metric} {show_rounded(best.value)} at step {best.step}"
         if best
         else "none yet",

@@ -75,6 +75,7 @@ class RunStatus:
     reason: str | None
     step: int
     max_steps: int
+    duration: str | None
     best: BestScore | None
     winner: Winner | None  # of a sweep's trial
     checkpoints: list[int]
@@ -138,6 +139,7 @@ class RunStatus:
             "recipe": self.recipe,
             "step": self.step,
             "max_steps": self.max_steps,
+            "duration": self.duration,
             "score_metric": metric,
             "best_score": score,
             "best_step": step,
@@ -190,6 +192,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         reason=reason or None,
         step=step,
         max_steps=max_steps,
+        duration=_setting(record, "duration"),
         best=best and BestScore(*best),
         winner=winner,
         checkpoints=list(manifests),
@@ -201,11 +204,15 @@ def run_status(folder: Folder) -> RunStatus | None:
     )
 
 
+def _setting(record: RunRecord, name: str) -> Any:
+    """One whose name an option of the recipe may have taken."""
+    is_taken = record.options is None or name in record.options
+    return record.settings.get(PREFIX + name if is_taken else name)
+
+
 def _changes_in_words(record: RunRecord, attempts: list[Attempt]) -> dict[int, str]:
-    is_taken = record.options is None or "changes" in record.options
-    key = PREFIX + "changes" if is_taken else "changes"
     values, words = dict(record.settings), {}
-    for step, entry in (record.settings.get(key) or {}).items():
+    for step, entry in (_setting(record, "changes") or {}).items():
         words[int(step)] = ", ".join(str(Change(k, values.get(k), new)) for k, new in entry.items())
         values |= entry
     for step in steps_with_new_code(attempts):

@@ -16,6 +16,8 @@ from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
 from pydantic.fields import FieldInfo
 
+from unbroken.settings.duration import Duration
+
 NAMED_FEATURES = ("pixels", "dinov2")
 
 T = TypeVar("T")
@@ -75,6 +77,9 @@ Steps = Annotated[
     BeforeValidator(lambda steps: [steps] if isinstance(steps, int) else steps),
     AfterValidator(lambda steps: tuple(sorted(set(steps or ()))) or None),
 ]
+Length = Annotated[
+    str | None, BeforeValidator(lambda text: None if text is None else str(Duration.parse(text)))
+]
 Trackers = Annotated[
     tuple[Literal["wandb", "mlflow"], ...] | None,
     BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names),
@@ -94,6 +99,9 @@ class Settings(Options):
 
     max_steps: Count = _setting(
         1000, "Updates in the run. A resume may raise it where that leaves the past unchanged."
+    )
+    duration: Length = _setting(
+        None, "`3epochs`, `200000kimg` or `2e9tokens`, in place of `max_steps`."
     )
     batch_size: Changeable[Count] = _setting(64, "Examples per update, over all workers.")
     microbatches: Changeable[Count] = _setting(

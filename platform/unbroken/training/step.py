@@ -105,7 +105,7 @@ class Stepper:
         result = StepResult.of_phases(results) if results else self._idle(is_in_skip_steps)
         if state.emas and not all(each.skipped for each in results.values()):
             self._update_emas()
-        state.advance(result, results)
+        state.advance(result, 0.0 if is_in_skip_steps else math.fsum(self.feed.targets), results)
         state.progress.damaged += len(self.feed.damaged)
         self._group.clock.step = state.step
         state.is_midway = False

@@ -126,7 +126,7 @@ class Loop:
         self.metrics = {}
         if self.meter.after_step():
             self._note_timing()
-        self.report(Stepped(progress.step, result.loss, self.meter.timing))
+        self.report(Stepped(progress.step, result.loss, self.meter.timing, progress.tokens))
         if damaged := self.stepper.feed.damaged:
             self._name_damaged(damaged)
         self.auditor.after_step()
@@ -247,6 +247,8 @@ class Loop:
                 self.report(Info(f"Step {progress.step} is skipped: {spike}."))
         if progress.last and is_due:
             summary = progress.since_log.summary() | {"kimg": progress.examples / 1000}
+            if progress.tokens is not None:
+                summary["tokens"] = progress.tokens
             if self.state.scaler.is_enabled():
                 summary["loss_scale"] = self.state.scaler.get_scale()
             if progress.damaged:

@@ -47,7 +47,8 @@ class Meter:
         for activity, spent in self._clock.seconds_spent().items():
             if activity in _PART_OF:
                 seconds[_PART_OF[activity]] += spent
-        now = Timing(self._progress.examples, seconds, *peak_memory(self._device))
+        progress = self._progress
+        now = Timing(progress.examples, seconds, *peak_memory(self._device), progress.tokens or 0)
         self._origin = self._origin or now
         self.timing = now.since(self._origin)
         self._next_reading = time.monotonic() + _PERIOD_SECONDS
