@@ -67,6 +67,7 @@ def test_free_settings_that_shape_previews_and_scores(unbroken, finished):
     assert set(filter(affects_evaluation, keys)) == {
         *("val_seed", "val_batch_size", "preview_count", "sample_batch_size"),
         *("eval_features", "eval_samples", "eval_real_images", "unbroken.preview_prompts"),
+        "unbroken.eval_reference",
     }
 
 

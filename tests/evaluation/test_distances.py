@@ -1,19 +1,21 @@
-import math
-
 import numpy as np
 import pytest
 import scipy.linalg
 import torch
 from sklearn.neighbors import NearestNeighbors
 
-from unbroken.evaluation import sample_scores
-from unbroken.evaluation.sample_scores import compare, covered_share, frechet_distance
+from unbroken.evaluation import distances
+from unbroken.evaluation.distances import Gaussian, covered_share
 
 
 def cloud(count, width, seed, shift=0.0):
     numbers = np.random.default_rng(seed)
     mixing = np.eye(width) + numbers.normal(size=(width, width)) / 5
     return torch.from_numpy(numbers.normal(size=(count, width)) @ mixing + shift)
+
+
+def frechet_distance(first, second):
+    return distances.frechet_distance(Gaussian.of_vectors(first), Gaussian.of_vectors(second))
 
 
 def test_frechet_agrees_with_the_matrix_root():
@@ -32,7 +34,7 @@ def test_frechet_is_exact_with_fewer_vectors_than_features():
 
 
 def test_coverage_agrees_with_a_neighbour_search(monkeypatch):
-    monkeypatch.setattr(sample_scores, "_CHUNK_VALUES", 1000)
+    monkeypatch.setattr(distances, "_CHUNK_VALUES", 1000)
     points, centres = cloud(90, 4, seed=0, shift=1), cloud(70, 4, seed=1)
     radii = NearestNeighbors(n_neighbors=3).fit(centres).kneighbors()[0][:, -1]
     gaps = np.linalg.norm(points.numpy()[:, None] - centres.numpy(), axis=2)
@@ -41,10 +43,6 @@ def test_coverage_agrees_with_a_neighbour_search(monkeypatch):
 
 def test_a_dropped_mode_costs_recall_and_not_precision():
     real = torch.cat([cloud(200, 2, seed=0), cloud(200, 2, seed=1, shift=50)])
-    scores = compare(cloud(400, 2, seed=0), real)
-    assert scores["precision"] > 0.9
-    assert 0.4 < scores["recall"] <= 0.5
-
-
-def test_features_that_are_not_finite_give_no_score():
-    assert all(map(math.isnan, compare(cloud(9, 2, 0) / 0, cloud(9, 2, 1)).values()))
+    samples = cloud(400, 2, seed=0)
+    assert covered_share(samples, real) > 0.9
+    assert 0.4 < covered_share(real, samples) <= 0.5

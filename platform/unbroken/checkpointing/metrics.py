@@ -14,7 +14,10 @@ from unbroken.settings.schema import Settings
 from unbroken.wording import did_you_mean
 
 DEFAULT_RANKING = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
-_SAMPLE_SCORE = re.compile(r"val_(frechet|precision|recall)_(pixels|dinov2|custom)")
+_SAMPLE_SCORE = re.compile(
+    r"val_(frechet|kid|precision|recall)_(pixels|inception|dinov2|dinov2_large|custom)"
+)
+_PAPERS_FRECHET = re.compile(r"val_(fid\d+k?|fd\d+k?_dinov2)(_vs\d+k?)?")
 _LOSSES = ("train_loss", "val_loss", "train_eval_loss")
 
 Mode = Literal["min", "max"]
@@ -52,15 +55,33 @@ def logged_names(quantities: Collection[str], emas: Collection[str]) -> list[str
     return [each.replace("_eval", "", 1) for each in trained] + names
 
 
+def frechet_name(features: str, samples: int, real_images: int | None) -> str:
+    """In the papers' features, it has the counts. `real_images` is None for the whole set."""
+
+    def short(count: int) -> str:
+        return str(count) if count % 1000 else f"{count // 1000}k"
+
+    papers = {"inception": f"fid{short(samples)}", "dinov2_large": f"fd{short(samples)}_dinov2"}
+    if features not in papers:
+        return f"frechet_{features}"
+    return papers[features] + ("" if real_images is None else f"_vs{short(real_images)}")
+
+
+def is_frechet(name: str) -> bool:
+    quantity = Metric.parse(name).quantity
+    match = _SAMPLE_SCORE.fullmatch(quantity)
+    return match[1] == "frechet" if match else bool(_PAPERS_FRECHET.fullmatch(quantity))
+
+
 def is_sample_score(name: str) -> bool:
-    return bool(_SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity))
+    return is_frechet(name) or bool(_SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity))
 
 
 def known_mode(name: str) -> Mode | None:
     """The direction of one of our own metrics. None for a recipe's."""
     quantity = Metric.parse(name).quantity
-    if match := _SAMPLE_SCORE.fullmatch(quantity):
-        return "min" if match[1] == "frechet" else "max"
+    if is_sample_score(name):
+        return "max" if quantity.startswith(("val_precision", "val_recall")) else "min"
     return "min" if quantity in _LOSSES else None
 
 
@@ -156,7 +177,10 @@ def require_metric(key: str, name: str | None, names: Collection[str]) -> None:
 
 def check_ranking(settings: Settings, features: str | None) -> None:
     """The checks that need no validation. `features` names the eval features in use."""
+    if settings.eval_reference and not features:
+        raise InputError("eval_reference needs the features that it has: eval_features=inception.")
     name = ranking_of(settings)[0] or ""
-    if (match := _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity)) and match[2] != features:
-        needed = "FILE" if match[2] == "custom" else match[2]
+    match = _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity)
+    if match and match[1] != "kid" and match[2] != features:  # a recipe may have its own KID
+        needed = "FILE" if match[2] == "custom" else match[2].replace("_", "-")
         raise InputError(f"keep_best_metric={name} needs eval_features={needed}.")

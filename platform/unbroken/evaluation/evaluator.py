@@ -22,9 +22,10 @@ from unbroken.determinism.randomness import generators_preserved, seed_generator
 from unbroken.evaluation.model_copy import copies_freed, model_with
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.evaluation.sampling import draw_preview
+from unbroken.evaluation.statistics import RealImages
 from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Stop, Warned, ignore
-from unbroken.monitoring.progress_bar import Track, no_progress_bar
+from unbroken.monitoring.progress_bar import Advance, Track, no_progress_bar
 from unbroken.parallel.group import WorkerGroup
 from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.losses import (
@@ -44,6 +45,7 @@ from unbroken.settings.schema import Settings
 from unbroken.wording import counted, listed
 
 _TRAIN_BATCHES_WITHOUT_VALIDATION = 4
+_BATCHES_OF_A_WORKER_IN_A_ROUND = 32
 
 
 class EvaluationInterrupted(Exception):
@@ -79,9 +81,10 @@ class Evaluator:
         self._should_stop, self._track = should_stop, track
         self._batch_size = validation_batch_size(settings)
         self.scorer = None
+        self._real: RealImages | None = None
         if score_samples and settings.eval_features is not None:
             with generators_preserved():
-                self.scorer = SampleScorer(setup, settings.eval_features, self._group, self._map)
+                self.scorer = SampleScorer(setup)
 
     def evaluate(self, weight_sets: Mapping[str, Any], full: bool) -> dict[str, float]:
         """The validation losses of each set of weights. If `full`, all other scores too."""
@@ -102,7 +105,7 @@ class Evaluator:
                 self._group.clock.enter(Activity.METRICS)
                 scores.append(("val", self._metrics(model)))
             if full and self.scorer:
-                scores.append(("val", self.scorer.score(model)))
+                scores.append(("val", self._sample_scores(self.scorer, model)))
         return _named(scores)
 
     @copies_freed()
@@ -138,6 +141,7 @@ class Evaluator:
                     (_, means), _ = self._pass(model, prefix, batches, first, 0)
                     found.append((prefix, means))
                 found.append(("val", self._metrics(model)))
+                found.append(("val", dict.fromkeys(self.scorer.names if self.scorer else (), 0.0)))
             if samples and not self._group.rank:
                 count = min(settings.preview_count, settings.sample_batch_size)
                 draw_preview(self._setup, model, count)
@@ -233,22 +237,57 @@ class Evaluator:
         with autocast(self._settings, self._setup.device):
             return as_floats(recipe.metrics(model))
 
+    def _sample_scores(self, scorer: SampleScorer, model: nn.Module) -> dict[str, float]:
+        """Every worker draws samples. Only rank 0 logs, so the others skip the comparison."""
+        real = self._real or scorer.new_real()
+        if not self._real:
+            self._fold("Scoring real images", scorer.embed_real, scorer.real_batches, real.add)
+        self._real, samples = real, scorer.new_samples()
+
+        def embed(positions: range) -> Any:
+            return scorer.embed_samples(model, positions, real.conditions(positions))
+
+        leads = not self._group.rank
+        add = samples.add if leads else lambda _: None
+        self._fold("Scoring samples", embed, scorer.sample_batches, add)
+        return scorer.compare(samples, real) if leads else {}
+
+    def _fold(
+        self,
+        title: str,
+        work: Callable[[range], Any],
+        batches: list[range],
+        add: Callable[[Any], None],
+    ) -> None:
+        """Add each batch's result, in order. They are gathered in rounds, to bound the memory."""
+        length = _BATCHES_OF_A_WORKER_IN_A_ROUND * self._group.size
+        with self._track(title, sum(map(len, batches))) as advance:
+            for start in range(0, len(batches), length):
+                numbers = range(len(batches))[start : start + length]
+                for result in self._share(lambda n: work(batches[n]), batches, numbers, advance):
+                    add(result)
+
     def _map(self, title: str, work: Callable[[int], Any], batches: list[range]) -> list[Any]:
-        """Share the calls `work(batch number)` among the workers. Each gets all the results."""
         if not batches:
             return []
-        results, stop = [], None
-        group, own = self._group, share(len(batches), self._group.rank, self._group.size)
-        collectives = group.recipes_collectives()
         with self._track(title, batches[-1].stop) as advance:
-            for index in own:
-                if (stop := self._should_stop()) and group.recipes_collectives() == collectives:
-                    break
-                results.append(work(index))
-                advance(len(batches[index]))
-                group.clock.enter(group.clock.activity)
+            return self._share(work, batches, range(len(batches)), advance)
+
+    def _share(
+        self, work: Callable[[int], Any], batches: list[range], numbers: range, advance: Advance
+    ) -> list[Any]:
+        """Share the calls `work(batch number)` among the workers. Each gets all the results."""
+        results, stop = [], None
+        group, own = self._group, share(len(numbers), self._group.rank, self._group.size)
+        collectives = group.recipes_collectives()
+        for index in numbers[own.start : own.stop]:
+            if (stop := self._should_stop()) and group.recipes_collectives() == collectives:
+                break
+            results.append(work(index))
+            advance(len(batches[index]))
+            group.clock.enter(group.clock.activity)
         may_communicate = not own or group.recipes_collectives() != collectives
-        if may_communicate and len(own) * group.size < len(batches):
+        if may_communicate and len(own) * group.size < len(numbers):
             work(0)  # discarded; it joins any collectives in the busier workers' last batch
         everyone = group.gather((results, stop))
         if stop := next((stop for _, stop in everyone if stop), None):

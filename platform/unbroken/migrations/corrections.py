@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from unbroken.settings.schema import Settings
+
 # The parts that release 0.1 did not keep. Each starts from the model's weights.
 _ADDED_PARTS = {
     "master": "16-bit weights are updated through fp32 copies",
@@ -26,6 +28,16 @@ def changed_kernels(release: str, model: nn.Module) -> list[str]:
     classes = {f"{c.__module__}.{c.__name__}" for m in model.modules() for c in type(m).__mro__}
     has_changed = release in _RELEASES_WITHOUT_FUSED_ATTENTION and classes & _FUSED_ATTENTION
     return ["attention uses torch's fused kernels"] if has_changed else []
+
+
+def changed_scores(release: str, settings: Settings, was_unfair: bool) -> list[str]:
+    """For a checkpoint of this release. Its scores `was_unfair` with conditions or with shards."""
+    if release not in ("0.1.0", "0.2.0") or settings.eval_features is None:
+        return []
+    # Larger sets are now summed batch by batch, and other features are those of the papers.
+    is_large = max(settings.eval_samples, settings.eval_real_images or 0) > 10_000
+    has_changed = was_unfair or is_large or settings.eval_features != "pixels"
+    return ["samples are scored by release 0.3's definition"] if has_changed else []
 
 
 def predates_cut_check(releases: Collection[str]) -> bool:

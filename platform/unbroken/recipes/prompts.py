@@ -2,6 +2,7 @@
 
 import inspect
 import io
+from collections.abc import Mapping
 
 from unbroken.errors import InputError, os_errors_as_input
 from unbroken.recipes.recipe import Recipe, overrides
@@ -14,20 +15,33 @@ def preview_method(recipe: type[Recipe]) -> str:
     return "preview" if overrides(recipe, "preview") else "sample"
 
 
+def takes_prompts(recipe: type[Recipe], method: str) -> bool:
+    parameters = _parameters(recipe, method)
+    return "prompts" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def needs_prompts(recipe: type[Recipe], method: str) -> bool:
+    own = _parameters(recipe, method).get("prompts")
+    return own is not None and own.default is own.empty
+
+
+def _parameters(recipe: type[Recipe], method: str) -> Mapping[str, inspect.Parameter]:
+    function = getattr(recipe if overrides(recipe, method) else Recipe, method)
+    return inspect.signature(function).parameters
+
+
 def check_prompts(recipe: type[Recipe], method: str, given: bool, source: str) -> None:
     """Refuse prompts that `method` cannot take, or the lack of those that it needs.
 
     `source` is the setting or flag that gives them.
     """
-    function = getattr(recipe if overrides(recipe, method) else Recipe, method)
-    parameters = inspect.signature(function).parameters
-    own, name = parameters.get("prompts"), f"{recipe.__name__}.{method}()"
-    if given and not (own or any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
+    name = f"{recipe.__name__}.{method}()"
+    if given and not takes_prompts(recipe, method):
         raise InputError(
             f"{name} takes no prompts. Leave out {source}, or define it as "
             f"{method}(self, model, count, labels, prompts=None)."
         )
-    if not given and own and own.default is own.empty:
+    if not given and needs_prompts(recipe, method):
         raise InputError(f"{name} needs prompts. Give {source}, or give `prompts` a default.")
 
 

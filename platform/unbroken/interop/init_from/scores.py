@@ -17,10 +17,12 @@ from unbroken.settings.changes import changes_in_fork
 from unbroken.settings.config import is_changeable
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.storage import open_folder
+from unbroken.training.corrected import has_outdated_score
 
 # With other values of these, the same weights get other scores.
 _MEASURING = (
     *("val_seed", "val_batch_size", "eval_features", "eval_samples", "eval_real_images"),
+    "eval_reference",
     *EMA_SETTINGS,
 )
 
@@ -46,11 +48,13 @@ def _scores_alike(source: Details, setup: Setup) -> bool:
     config, data = setup.config, setup.data
     values, timeline = config.values(), {*map(config.key, ("max_steps", "changes", "skip_steps"))}
     changed = {change.key for change in changes_in_fork(source.settings, config)} - timeline
+    measuring = map(config.key, _MEASURING)
     ranking = {key: source.settings.get(key) for key in ("keep_best_metric", "keep_best_mode")}
     return (
         (source.train_size, source.fingerprints) == (data.order.size, data.fingerprints)
         and all(is_changeable(key, type(config.options)) for key in changed)
-        and all(source.settings.get(key, values[key]) == values[key] for key in _MEASURING)
+        and all(source.settings.get(key, values[key]) == values[key] for key in measuring)
+        and not has_outdated_score(source, setup)
         and ranking_of(config.settings.model_copy(update=ranking)) == ranking_of(config.settings)
     )
 
