@@ -11,9 +11,11 @@ PYTEST := $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --dura
 
 install: $(INSTALLED)
 
+# The tests compare FID with torch-fidelity's. They need none of the torchvision that it would bring.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps torch-fidelity
 	touch $@
 
 run: install

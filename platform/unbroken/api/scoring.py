@@ -10,6 +10,7 @@ from typing import Any
 
 from unbroken.checkpointing.weight_sets import posthoc_profile, weights_name
 from unbroken.errors import InputError
+from unbroken.evaluation.sample_scores import default_changes
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.evaluation.weights_file import is_file
 from unbroken.launch.display import Display
@@ -34,6 +35,7 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
     *,
     features: str | None = None,
+    reference: LocationLike | None = None,
     count: int | None = None,
     seed: int | None = None,
     weights: LocationLike | Sequence[LocationLike] | None = None,
@@ -49,7 +51,10 @@ def evaluate(
     """
     limits.SCORED_SAMPLES.check(count or 0, "count")
     flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}
+    flags["eval_reference"] = None if reference is None else os.fspath(reference)
     changes = {**(settings or {}), **{k: v for k, v in flags.items() if v is not None}}
+    if isinstance(chosen := changes.get("eval_features"), str | os.PathLike):
+        changes = default_changes(os.fspath(chosen)) | changes
     lists = {key: list(values) for key, values in changes.items() if _is_list(values)}
     single = {key: value for key, value in changes.items() if key not in lists}
     report = Display()
@@ -72,7 +77,10 @@ def evaluate(
         launcher = launcher_for(_LAUNCH_OPTIONS)
         return score_grid(loader.changed(more), step, names, options, launcher, report)
 
-    if "eval_features" in changes or loader.config.settings.eval_features is not None:
+    wanted = loader.config.settings
+    if wanted.eval_reference and not wanted.eval_features and "eval_features" not in axes:
+        raise InputError("Name the features that the reference has, as in --features inception.")
+    if "eval_features" in changes or wanted.eval_features is not None:
         return _summary(loader, score({}))
     try:
         return _summary(loader, score({"eval_features": "pixels"}))
@@ -130,7 +138,7 @@ def _summary(loader: ModelLoader, found: list[KeptScore]) -> dict[str, Any]:
     return {
         "run": str(loader.run.folder),
         "step": first.step,
-        **dict.fromkeys(("features", "samples", "real_images")),
+        **dict.fromkeys(("features", "samples", "real_images", "reference")),
         **_shared([result.method for result in found]),
         "settings": _shared([result.settings for result in found]),
         "scores": {name: result.scores for name, result in results.items()},

@@ -30,12 +30,21 @@ def evaluate(
         str | None,
         option(
             "NAME_OR_FILE",
-            "The features in which images are compared: pixels, dinov2, a TorchScript file, "
-            "or a .py file with feature_model(). By default the run's eval_features, or pixels.",
+            "The features in which images are compared: pixels, inception, dinov2-large, dinov2, "
+            "or a model's file or folder. By default the run's eval_features, or pixels.",
         ),
     ] = None,
+    reference: Annotated[
+        str | None, option("FILE", "A paper's statistics to compare with: an .npz of mu and sigma.")
+    ] = None,
     count: Annotated[
-        int | None, option("N", "How many samples. By default the run's eval_samples.", min=4)
+        int | None,
+        option(
+            "N",
+            "How many samples. By default the run's eval_samples, "
+            "or 50,000 with --features inception or dinov2-large.",
+            min=4,
+        ),
     ] = None,
     seed: Annotated[
         int | None, option("N", "The noise's seed. By default the run's val_seed.", min=0)
@@ -55,6 +64,7 @@ def evaluate(
             run,
             changes,
             features=features,
+            reference=reference,
             count=count,
             seed=seed,
             weights=weights,
@@ -70,6 +80,8 @@ def _format_scores(result: Mapping[str, Any]) -> str:
     lines = [f"Step {result['step']} of {result['run']}"]
     if result["samples"] and result["real_images"]:
         lines.append(f"{result['samples']} samples against {result['real_images']} training images")
+    if result["samples"] and result["reference"]:
+        lines.append(f"{result['samples']} samples against {printable(result['reference'])}")
     if result["features"]:
         lines.append(f"Features: {result['features']}")
     shared = {key: value for key, value in result["settings"].items() if value is not None}

@@ -20,7 +20,9 @@ from unbroken.wording import counted
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10.0
-_SHOWN_METRICS = re.compile(r"train_loss|val_(loss|frechet_[a-z0-9]+)(_ema)?")
+_SHOWN_METRICS = re.compile(
+    r"train_loss|val_(loss|frechet_[a-z0-9]+|fi?d\d+k?(_dinov2)?)(_vs\d+k?)?(_ema)?"
+)
 _CLEAR_LINE = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
 
 

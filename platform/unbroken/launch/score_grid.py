@@ -17,6 +17,7 @@ from unbroken.credentials import redacted
 from unbroken.determinism.digests import joint_digest
 from unbroken.errors import InputError
 from unbroken.evaluation.evaluator import Evaluator, attributes_restored, validation_batch_size
+from unbroken.evaluation.sample_scores import scoring_identity
 from unbroken.evaluation.score_sources import (
     code_digest,
     data_digest,
@@ -166,10 +167,6 @@ class _Worker:
             yield prepare
 
 
-def scoring_identity(settings: Any) -> str:
-    return str(settings.eval_features)
-
-
 def score_cells(
     open_worker: Any, cells: Sequence[Cell], launcher: Launcher, settings: Any, report: EventSink
 ) -> Iterator[tuple[dict[str, float], dict[str, Any]]]:
@@ -178,11 +175,7 @@ def score_cells(
         def score(cell: Cell) -> Any:
             evaluator, weights = prepare(cell)
             scorer = evaluator.scorer
-            return evaluator.score(weights, full=True), {
-                "features": scorer and scorer.features.description,
-                "samples": scorer and settings.eval_samples,
-                "real_images": scorer and scorer.real_count,
-            }
+            return evaluator.score(weights, full=True), scorer.method if scorer else {}
 
         with open_worker(device, report) as prepare:
             yield score

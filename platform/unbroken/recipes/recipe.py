@@ -200,6 +200,13 @@ class Recipe(ABC):
             )
         return first
 
+    def labels_and_prompts(self, batch: Any) -> tuple[Tensor | None, Sequence[str] | None]:
+        """Those of the examples in `batch`, as `sample` takes them. Scored samples follow them.
+
+        Without it, they are the batch's class numbers below `num_classes`, and its list of str.
+        """
+        raise NotImplementedError
+
     def metrics(self, model: nn.Module) -> Mapping[str, float]:
         """Further scores of `model`, computed at each validation for raw and EMA weights."""
         return {}

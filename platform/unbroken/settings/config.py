@@ -226,7 +226,8 @@ def _normalise(key: str, value: Any) -> Any:
         value = value.tolist()
     if key == "val_extra_steps" and isinstance(value, int | float):
         return [value]
-    is_path = key == "data" or (key == "eval_features" and value not in NAMED_FEATURES)
+    is_named = key == "eval_features" and value in NAMED_FEATURES
+    is_path = key in ("data", "eval_features", "eval_reference") and not is_named
     if is_path and isinstance(value, str | os.PathLike):
         # Made absolute, as a resume may start elsewhere. A value that is no file may be a name.
         value = os.fspath(value)

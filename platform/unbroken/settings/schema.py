@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 
 from unbroken.settings.duration import Duration
 
-NAMED_FEATURES = ("pixels", "dinov2")
+NAMED_FEATURES = ("pixels", "inception", "dinov2", "dinov2-large")
 
 T = TypeVar("T")
 
@@ -232,11 +232,14 @@ class Settings(Options):
     )
 
     eval_features: Free[str | None] = _setting(
-        None, "Also score samples at each validation, in `pixels`, `dinov2` or a model file."
+        None, "Also score samples at each validation, in `pixels`, `inception` or other features."
     )
     eval_samples: Free[int] = _setting(2000, "Samples to draw for those scores.", ge=4)
     eval_real_images: Free[Annotated[int, Field(ge=4)] | None] = _setting(
-        None, "Training images to compare them with, at most. As many as samples if null."
+        None, "Training images to compare them with, at most. If null, as many, or all for FID."
+    )
+    eval_reference: Free[str | None] = _setting(
+        None, "Published statistics in place of those images: an `.npz` with `mu` and `sigma`."
     )
 
     log_every_updates: Free[Count | None] = _setting(50, "Log training statistics this often.")

@@ -10,6 +10,7 @@ from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError
 from unbroken.evaluation.evaluator import Evaluator
+from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.setup import Setup
 from unbroken.settings.config import Config
@@ -70,7 +71,6 @@ def _find_metric_names(plan: SweepPlan) -> list[str] | None:
 def _metric_names(plan: SweepPlan, config: Config) -> list[str]:
     """Recipes do not declare their metrics, so validate the untrained model on a few examples."""
     tiny = {"batch_size": 2, "microbatches": 1, "val_batch_size": None}
-    tiny |= {"eval_samples": 4, "eval_real_images": None}
     config = dataclasses.replace(config, settings=config.settings.model_copy(update=tiny))
     with numerics(config.settings, CPU):
         setup = Setup(plan.recipe.load(), config, CPU)
@@ -78,7 +78,10 @@ def _metric_names(plan: SweepPlan, config: Config) -> list[str]:
         if data.validation_size and plan.space.metric in _USUAL_METRICS:
             return list(_USUAL_METRICS)
         data.validation_size = min(data.validation_size, 2)
-        scored = list(Evaluator(setup).score(plain_state_dict(setup.model), full=True))
+        evaluator = Evaluator(setup, score_samples=False)
+        scored = list(evaluator.score(plain_state_dict(setup.model), full=True))
+        if config.settings.eval_features is not None:
+            scored += [f"val_{name}" for name in SampleScorer(setup).names]
     return logged_names(scored, ["ema"] if ema_profiles(config.settings) else [])
 
 

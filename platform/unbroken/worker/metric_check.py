@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Mapping
 
-from unbroken.checkpointing.metrics import is_sample_score, logged_names, require_metric
+from unbroken.checkpointing.metrics import logged_names, require_metric
 from unbroken.checkpointing.weight_sets import RAW
 from unbroken.determinism.numerics import nondeterminism_explained
 from unbroken.evaluation.evaluator import Evaluator, attributes_restored
@@ -30,7 +30,7 @@ def require_coming_metrics(
         return group.from_rank_0(quantities is not None and name not in names)
 
     for key, (name, step) in wanted.items():
-        if not name or is_sample_score(name) or not is_missing(name, rehearsed):
+        if not name or not is_missing(name, rehearsed):
             continue
         # A recipe may measure something only at some steps, or only in some batches.
         found, weights = None, state.weight_sets()[RAW]

@@ -10,6 +10,7 @@ from typing import Any
 from unbroken.checkpointing.commit import Guard
 from unbroken.checkpointing.frozen import FrozenWeights
 from unbroken.checkpointing.manifest import Manifest, Provenance
+from unbroken.checkpointing.metrics import is_out_of_patience
 from unbroken.checkpointing.reader import CHECKPOINTS, Checkpoint
 from unbroken.checkpointing.staging import Staging
 from unbroken.checkpointing.writer import CheckpointWriter, Retention
@@ -27,6 +28,7 @@ from unbroken.run.attempts import Attempt, Audits, MachineFault
 from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import RunReader
 from unbroken.run.stored_code import code_path
+from unbroken.training.corrected import has_outdated_score
 from unbroken.training.provenance import (
     check_checkpoint,
     check_workers,
@@ -307,7 +309,10 @@ class Opening:
 def _load(checkpoint: Checkpoint, state: State) -> Manifest:
     state.load_details(checkpoint.manifest.run_details)
     state.load_state_dict(checkpoint.parts)
-    state.plateau = checkpoint.manifest.run_details.plateau
+    details = checkpoint.manifest.run_details
+    has_ended = is_out_of_patience(details.plateau, state.setup.settings)
+    counts_afresh = has_outdated_score(details, state.setup) and not has_ended
+    state.plateau = None if counts_afresh else details.plateau
     state.witness = checkpoint.manifest.run_details.witness
     return checkpoint.manifest
 

@@ -20,6 +20,7 @@ from unbroken.run.attempts import Attempt, AttemptWriter
 from unbroken.run.log_writer import LogWriter
 from unbroken.run.run import RunReader
 from unbroken.settings.schema import Settings
+from unbroken.training.corrected import has_outdated_score
 from unbroken.training.details import changing_details, checkpoint_details
 from unbroken.training.state import State
 from unbroken.worker.cadence import Cadence
@@ -250,6 +251,8 @@ class RunWriter:
         """Whether a checkpoint's score was measured as this run would measure it now."""
         if details.score_metric in (None, *DEFAULT_RANKING):
             return True
+        if has_outdated_score(details, self._state.setup):
+            return False
         # Other metrics depend on the eval settings, and on the options that steer the sampler.
         values, options = self._details_template.settings, type(self._state.setup.config.options)
         keys = (key for key in values if key.startswith("eval_") or key in options.model_fields)

@@ -79,6 +79,10 @@ class Arrangement:
         """The blocks that hold these examples."""
         return []
 
+    def in_stored_order(self, indices: Indices) -> Indices:
+        """These examples, such that those of a block are together."""
+        return indices
+
     def keys(self, indices: Indices) -> Indices:
         """For each of these examples, the place of its bucket in `key_names`."""
         return np.zeros(len(indices), np.int64)

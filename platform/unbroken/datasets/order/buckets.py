@@ -121,6 +121,9 @@ class _Keyed(Arrangement):
     def blocks(self, indices: Indices) -> list[Block]:
         return self._inner.blocks(indices)
 
+    def in_stored_order(self, indices: Indices) -> Indices:
+        return self._inner.in_stored_order(indices)
+
     def keys(self, indices: Indices) -> Indices:
         return self._codes[indices].astype(np.int64)
 

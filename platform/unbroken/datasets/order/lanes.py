@@ -7,6 +7,7 @@ in every step, so it needs only the data that their lanes pass through.
 
 import bisect
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -102,10 +103,6 @@ class LaneOrder(DataOrder):
                 lanes[number].append(self.microbatch(step, number))
         return np.concatenate([examples for lane in lanes for examples in lane])
 
-    def sample(self, count: int, seed: int) -> Indices:
-        """The first batch under another seed. A uniform sample would fetch a block an example."""
-        return self.like(DataOrder(self.size, count, seed), self.stream_for, self.window).batch(0)
-
     @functools.cached_property
     def _per_epoch(self) -> list[int]:
         """How many examples each lane gives in an epoch."""
@@ -132,7 +129,7 @@ class LaneOrder(DataOrder):
 
 
 class StoredOrder(LaneOrder):
-    """For shards with shuffle=false. Only `sample` goes through lanes."""
+    """For shards with shuffle=false."""
 
     batch = DataOrder.batch
     microbatch = DataOrder.microbatch
@@ -150,3 +147,7 @@ class EndlessOrder(LaneOrder):
     def _lanes(self) -> Lanes:
         """A round is a step, so that the lanes go through a small set together."""
         return Lanes(self._widths)
+
+    def sample(self, count: int, seed: int) -> Indices:
+        """By the sets' weights. The window holds every block, since shards may be sorted."""
+        return self.like(DataOrder(self.size, count, seed), self.stream_for, sys.maxsize).batch(0)

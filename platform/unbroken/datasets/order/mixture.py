@@ -152,6 +152,14 @@ class _Mixed(Arrangement):
     def blocks(self, indices: Indices) -> list[Block]:
         return [b for part, _, own in self.split(indices) for b in self._parts[part].blocks(own)]
 
+    def in_stored_order(self, indices: Indices) -> Indices:
+        if not self.has_blocks:
+            return indices
+        split = self.split(indices)
+        return np.concatenate(
+            [self._starts[part] + self._parts[part].in_stored_order(own) for part, _, own in split]
+        )
+
     def keys(self, indices: Indices) -> Indices:
         keys = super().keys(indices)
         for part, places, own in self.split(indices) if self.key_names else ():

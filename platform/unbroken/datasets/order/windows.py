@@ -59,6 +59,9 @@ class InBlocks(Arrangement):
     def blocks(self, indices: Indices) -> list[Block]:
         return list(map(self._block_at, dict.fromkeys(self._numbers(indices).tolist())))
 
+    def in_stored_order(self, indices: Indices) -> Indices:
+        return indices[self._numbers(indices).argsort(kind="stable")]
+
     def _numbers(self, indices: Indices) -> Indices:
         places = indices if self._places is None else self._places[indices]
         return self._ends.searchsorted(places, "right")
