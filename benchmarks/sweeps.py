@@ -26,26 +26,36 @@ TRIAL_SECONDS = 20
 
 Axes = dict[str, list[Any]]
 Losses = dict[tuple[float, ...], float]
+Score = Callable[..., float]  # of the work, its EMA and the swept keys that are no part of the work
 
 
-def trial(work: Work, folder: Path) -> None:
+def trial(work: Work, folder: Path, score: Score | None, free: Mapping[str, Any]) -> None:
     """The tuned loop, then what our trials also do: validate and save."""
     start = time.perf_counter()
     ema = tuned_ema(work, folder)
     loss = validation_loss(work, ema)
+    if score:
+        loss = score(work, ema, **free)
     torch.save(ema.state_dict(), folder / "ema.th")
     (folder / "loss").write_text(repr(loss))
     (folder / "seconds").write_text(repr(time.perf_counter() - start))
 
 
 def on_tune(
-    work: Work, axes: Axes, with_trainer: bool, folder: Path, sharing: int | None = None
+    work: Work,
+    axes: Axes,
+    with_trainer: bool,
+    folder: Path,
+    sharing: int | None = None,
+    score: Score | None = None,
 ) -> Losses:
     """`sharing` is how many trials run at a time, all on one GPU if there is one."""
 
     def run(config: dict[str, Any]) -> dict[str, float]:
         (own := folder / "-".join(map(str, config.values()))).mkdir()
-        train = functools.partial(trial, dataclasses.replace(work, **config), own)
+        free = {key: value for key, value in config.items() if not hasattr(work, key)}
+        trained = dataclasses.replace(work, **{k: v for k, v in config.items() if k not in free})
+        train = functools.partial(trial, trained, own, score, free)
         if with_trainer:
             fit(lambda: train(), 1, own)
         else:
@@ -76,15 +86,16 @@ def ours(
     axes: Axes,
     folder: Path,
     sharing: int | None = None,
+    metric: str = "val_loss_ema",
 ) -> Losses:
     fixed = {key: value for key, value in settings.items() if key not in axes}
-    space = {"recipe": recipe, "space": axes}
+    space = {"recipe": recipe, "space": axes, "metric": metric}
     if sharing:
         space |= {"concurrency": sharing, "gpus_per_worker": _gpus_for_each(sharing)}
     with private_ray(sharing or CPUS):
         unbroken.sweep(space, fixed, run_dir=folder / "sweep")
     rows = pyarrow.parquet.read_table(folder / "sweep/results.parquet").to_pylist()
-    return {tuple(row[key] for key in axes): row["val_loss_ema"] for row in rows}
+    return {tuple(row[key] for key in axes): row[metric] for row in rows}
 
 
 def _gpus_for_each(trials: int) -> float:
@@ -93,14 +104,14 @@ def _gpus_for_each(trials: int) -> float:
 
 
 def sweeping(rounds: int = 1) -> None:
-    work = dataclasses.replace(LONG, max_steps=_steps_in(TRIAL_SECONDS))
+    work = dataclasses.replace(LONG, max_steps=steps_in(TRIAL_SECONDS))
     peers = {"Tune, reused actors": False, "Tune, a TorchTrainer a trial": True}
     _compare(f"A 3 × 3 × 4 sweep, {work.max_steps} steps a trial", work, AXES, peers, rounds)
 
 
 def with_lengths(rounds: int = 1) -> None:
     """The middle length takes as long as a trial of `sweeping`."""
-    shortest = round(_steps_in(TRIAL_SECONDS / 3), -1)
+    shortest = round(steps_in(TRIAL_SECONDS / 3), -1)
     lengths = [shortest * multiple for multiple in range(1, 6)]
     axes = AXES | {"warmup_steps": [0, shortest // 2], "max_steps": lengths}
     work, title = (
@@ -110,7 +121,7 @@ def with_lengths(rounds: int = 1) -> None:
     _compare(title, work, axes, {"Tune, reused actors": False}, rounds)
 
 
-def _steps_in(seconds: float) -> int:
+def steps_in(seconds: float) -> int:
     with scratch() as folder:
         turn = take_turns({"tuned": functools.partial(tuned, LONG)}, folder, False)["tuned"]
     return math.ceil(seconds / turn * (LONG.max_steps // TURNS))

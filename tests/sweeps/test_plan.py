@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from ray import tune
 
 import unbroken
 from tests.support.recipes import Awkward
@@ -38,10 +39,14 @@ def test_the_adaptive_space(capsys):
 )
 def test_a_sampled_ema_costs_no_training(key, bounds):
     plan = make_plan({"lr": [0.1, 0.2], key: {"loguniform": bounds}}, samples=5)
-    values = [ema[key] for ema in plan.ema_variants.values()]
+    values = [variant.ema[key] for variant in plan.variants]
     assert len(plan.trainings) == 2
     assert len(set(values)) == 5
     assert bounds[0] <= min(values) < max(values) <= bounds[1]
+
+
+def test_trials_without_an_ema_are_ranked_by_their_raw_weights():
+    assert make_plan({"lr": [1]}, {"ema_halflife_kimg": None}).space.metric == "val_loss"
 
 
 def test_more_samples_only_add_to_the_end():
@@ -137,7 +142,10 @@ def test_rungs_are_validated_steps():
         ("space: {lr: [1, -1]}", "lr=-1"),
         ("space: {lr_final_ratio: {uniform: [0, 1.001]}}", "less than or equal to 1"),
         ("space: {lr: {uniform: [0, 1e999]}}", "two numbers"),
-        ("space: {lr: [1]}\nsettings: {ema_halflife_kimg: null}", "keep no EMA"),
+        (
+            "space: {lr: [1]}\nmetric: val_loss_ema\nsettings: {ema_halflife_kimg: null}",
+            "keep no EMA",
+        ),
         ("space: {}", "nothing to sweep"),
         ("", "needs `space:`"),
         ("space: {lr: {loguniform: [1e-2, 1e-4]}}", "lower bound first"),
@@ -172,3 +180,35 @@ def test_a_bad_space_is_refused_and_leaves_nothing(text, message):
     with pytest.raises(unbroken.InputError, match=re.escape(message)):
         unbroken.sweep("space.yaml")
     assert [path.name for path in Path().iterdir()] == ["space.yaml"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        tune.choice([0.0, tune.uniform(0.2, 0.4)]),
+        tune.grid_search([0.0, tune.uniform(0.2, 0.4)]),
+        [0.0, tune.choice([tune.uniform(0.2, 0.3), tune.loguniform(0.3, 0.4)])],
+        {"choice": [0.0, {"uniform": [0.2, 0.4]}]},
+    ],
+)
+def test_a_sampler_among_an_axis_s_choices(written):
+    plan = make_plan({"weight_decay": written, "lr": [1, 2]}, samples=6)
+    drawn = [values["weight_decay"] for values in plan.trainings]
+    assert sorted(values["lr"] for values in plan.trainings) == [1] * 6 + [2] * 6
+    assert 0 in drawn
+    assert all(0.2 <= value <= 0.4 for value in drawn if value)
+    assert "uniform float [0.2, " in plan.axes[0].describe()
+
+
+def test_samplers_and_grids_inside_a_value():
+    space = {
+        "betas": [tune.uniform(0.8, 0.9), 0.99],
+        "changes": {2: {"lr": tune.grid_search([0.1, 0.2])}},
+    }
+    trainings = make_plan(space, samples=2).trainings
+    assert sorted(values["changes"]["2"]["lr"] for values in trainings) == [0.1, 0.1, 0.2, 0.2]
+    assert all(
+        0.8 <= first <= 0.9 and second == 0.99 for first, second in (v["betas"] for v in trainings)
+    )
+    with pytest.raises(unbroken.InputError, match="weight_decay"):  # which few draws would reach
+        make_plan({"weight_decay": tune.choice([0, tune.uniform(-1e-9, 1)])})

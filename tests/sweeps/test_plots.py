@@ -9,6 +9,7 @@ from PIL import Image
 from unbroken.sweeps.plots import SweepPlots, plot_results
 from unbroken.sweeps.ranking import rank
 from unbroken.sweeps.records import Trial
+from unbroken.sweeps.variants import Variant
 
 
 def plots_of(results, search="grid", mode="min"):
@@ -17,7 +18,7 @@ def plots_of(results, search="grid", mode="min"):
         Trial(number=n, values=values, metrics={"loss": score}, **{"status": "finished"} | fields)
         for n, (values, score, fields) in enumerate(results, 1)
     ]
-    ranking = rank(trials, {"ema": {}}, "loss", mode, search)
+    ranking = rank(trials, [Variant("ema", {}, {})], "loss", mode, search)
     return SweepPlots(ranking, list(results[0][0]), "loss", mode, search)
 
 

@@ -19,7 +19,7 @@ def upgrade_sweep_record(stored: dict[str, Any]) -> dict[str, Any]:
         stored = {"release": "0.1.0", "first_rung": _first_rung(identity), "lineage": None} | stored
     settings = {key.removeprefix("settings."): value for key, value in identity.items()}
     kept = former_defaults_in(settings) | {"keep_best_mode": "min"}  # then, for any metric
-    return {"kept_defaults": kept} | stored | {"identity": identity}
+    return {"kept_defaults": kept, "free": [{}], "widths": []} | stored | {"identity": identity}
 
 
 def _first_rung(identity: Mapping[str, Any]) -> int | None:

@@ -27,7 +27,7 @@ from unbroken.sweeps.records import (
 
 @dataclass(frozen=True)
 class TrialStatus:
-    best: TrialResult  # the result of the trial's best EMA
+    best: TrialResult  # the result of the trial's best variant
     run: RunStatus | Unreadable | None  # None until it has begun to train
     evolves: bool = False  # under PBT
 
@@ -124,7 +124,7 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
     was_live = is_owned(folder)
     stored = read_trials(folder, warnings.append)
     metric, mode, search = identity["metric"], identity["mode"], identity["search"]
-    ranking = rank(stored.values(), record.ema_variants(), metric, mode, search)
+    ranking = rank(stored.values(), variants := record.variants(), metric, mode, search)
     runs = dict(zip(stored, read_each(run_status, folder, map(trial_path, stored)), strict=True))
     trials: dict[int, TrialStatus] = {}
     for result in ranking.results:
@@ -132,13 +132,14 @@ def sweep_status(folder: Folder) -> SweepStatus | None:
         trials.setdefault(number, TrialStatus(result, runs[number], evolves=search == "pbt"))
 
     statuses = {trial.status for trial in stored.values()}
+    lacks_scores = any(t.status == "finished" and t.lacks(variants) for t in stored.values())
     planned = max(record.trainings, len(stored))
     state: RunState
     if was_live:
         state = "running"
     elif folder.stamp(RESULTS) is None:  # a sweep deletes this first and writes it last
         state = "running" if is_owned(folder) else "killed"
-    elif "unfinished" in statuses or len(stored) < planned:
+    elif "unfinished" in statuses or len(stored) < planned or lacks_scores:
         state = "stopped"
     elif "finished" in statuses:
         state = "finished"

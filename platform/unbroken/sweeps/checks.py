@@ -10,13 +10,14 @@ from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError
 from unbroken.evaluation.evaluator import Evaluator
+from unbroken.evaluation.rebuilding import MAX_RESIDUAL, fit_profiles
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.setup import Setup
 from unbroken.settings.config import Config
-from unbroken.settings.schedules import alike_halflives, ema_profiles
+from unbroken.settings.schedules import EmaProfile, alike_halflives, ema_profiles
 from unbroken.sweeps.plan import SweepPlan
-from unbroken.wording import did_you_mean
+from unbroken.wording import did_you_mean, listed
 
 _USUAL_METRICS = (
     "train_loss",
@@ -83,6 +84,26 @@ def _metric_names(plan: SweepPlan, config: Config) -> list[str]:
         if config.settings.eval_features is not None:
             scored += [f"val_{name}" for name in SampleScorer(setup).names]
     return logged_names(scored, ["ema"] if ema_profiles(config.settings) else [])
+
+
+def check_widths(plan: SweepPlan) -> None:
+    """Refuse post-hoc EMAs that the trials' snapshots will not give."""
+    if not (profiles := [EmaProfile("ema_sigma_rel", width) for width in plan.rebuilt_widths]):
+        return
+    configs = sorted(map(plan.resolve, plan.trainings), key=lambda c: c.settings.max_steps)
+    for config in {c.settings.max_steps: c for c in (configs[0], configs[-1])}.values():
+        last, count = config.settings.max_steps, config.settings.ema_snapshots
+        if not (count and config.settings.ema_sigma_rel):
+            raise InputError(
+                "Post-hoc EMAs need ema_snapshots, and an ema_sigma_rel such as [0.05,0.1]."
+            )
+        period = math.ceil(last / count)
+        fits = fit_profiles(None, config, [*range(period, last, period), last], profiles)
+        if poor := [f"{p.value:g}" for p, fit in fits.items() if fit.residual > MAX_RESIDUAL]:
+            raise InputError(
+                f"An EMA of width {listed(poor)} cannot be rebuilt from these trials' snapshots. "
+                "Leave it out, or begin a sweep with more ema_snapshots or a nearer ema_sigma_rel."
+            )
 
 
 def ema_warning(plan: SweepPlan) -> str | None:

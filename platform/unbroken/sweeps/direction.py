@@ -47,7 +47,7 @@ def _has_a_record(folder: Folder) -> bool:
 
 def _require_telling_axes(plan: SweepPlan) -> None:
     space, ema = plan.space, plan.ema_axis
-    is_compared = ema and ema.key in space.space and len(plan.ema_variants) > 1
+    is_compared = ema and ema.key in space.space and len(plan.variants) > len(plan.free)
     if ema and is_compared and not plan.ranks_emas:
         name = Metric.parse(space.metric).quantity.replace("train_loss", "train_eval_loss")
         raise InputError(

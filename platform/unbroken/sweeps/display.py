@@ -15,7 +15,8 @@ from unbroken.monitoring.events import Event, Info, Started, Stepped, Validated,
 from unbroken.sweeps.formatting import make_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.ranking import latest_values
-from unbroken.sweeps.records import Trial, TrialStore, Values
+from unbroken.sweeps.records import Trial, TrialStore
+from unbroken.sweeps.variants import Values, metrics_of
 
 _TABLE_SECONDS = 0.5
 _LINE_SECONDS = 30.0
@@ -46,13 +47,13 @@ class SweepDisplay:
         swept = "".join(
             f", {key}={show_rounded(value)}" for key, value in self._values(trial).items()
         )
-        metric, score = self._plan.space.metric, self._plan.score(trial.metrics)
-        result = trial.error if score is None else f"{metric} {show_rounded(score)}"
+        metric, score = self._plan.space.metric, self._plan.score(trial)
+        result = trial.error if score is None or trial.error else f"{metric} {show_rounded(score)}"
         at = f" at step {trial.step}" if trial.status != "failed" else ""
         line = f"Trial {trial.number}{swept}, {trial.status}{at}: {result}"
         with self._lock:
             self._active.pop(trial.number, None)
-            if trial.status == "failed":
+            if trial.status == "failed" or trial.lacks(self._plan.variants):
                 self(Warned(line))
             elif not self._live:
                 self(Info(line))
@@ -78,7 +79,9 @@ class SweepDisplay:
             case Stepped(step) if number in self._active:
                 self._active[number]["step"] = step
             case Validated(_, metrics) if number in self._active:
-                self._active[number]["score"] = self._plan.score(finite_or_none(metrics))
+                row, variants = finite_or_none(metrics), self._plan.rung_variants
+                rows = (metrics_of(row, variant.weights) for variant in variants)
+                self._active[number]["score"] = self._plan.best_of(rows)
 
     def _draw(self) -> None:
         assert self.store
@@ -103,7 +106,7 @@ class SweepDisplay:
         return latest_values(trial.values) if self._plan.space.search == "pbt" else trial.values
 
     def _row(self, trial: Trial, progress: str | None) -> list[str]:
-        score = self._active.get(trial.number, {}).get("score", self._plan.score(trial.metrics))
+        score = self._active.get(trial.number, {}).get("score", self._plan.score(trial))
         status = "running" if progress else trial.status.replace("unfinished", "waiting")
         values = (show_rounded(self._values(trial)[axis.key]) for axis in self._plan.axes)
         score_text = "" if score is None else show_rounded(score)

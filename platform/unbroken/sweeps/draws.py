@@ -1,8 +1,11 @@
-"""Drawing a space's trainings and EMAs from its axes, as a function of `search_seed`."""
+"""Drawing a space's trainings, EMAs and free values, as a function of `search_seed`."""
 
 import contextlib
+import functools
 import itertools
 import math
+import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Generator
 from typing import Any
 
@@ -13,8 +16,8 @@ from unbroken.determinism.randomness import generators_preserved, seed_generator
 from unbroken.errors import InputError
 from unbroken.settings import limits
 from unbroken.sweeps.axes import Axis
-from unbroken.sweeps.records import Values
 from unbroken.sweeps.space import Space
+from unbroken.sweeps.variants import Values
 from unbroken.wording import listed
 
 _DEFAULT_EMA_SAMPLES = 8
@@ -48,19 +51,24 @@ def draw_trainings(
 ) -> list[Values]:
     """Each grid point, `samples` times over. Raising `samples` only appends trainings."""
     as_grid = space.search == "grid"
-    grid = [len(axis.values or ()) for axis, *_ in groups if as_grid and not axis.sampler]
-    total = (wanted := samples * math.prod(grid)) * (space.replicates or 1)
+    grid = [group for group in groups if as_grid and not group[0].sampler]
+    wanted = samples * math.prod(len(axis.values or ()) for axis, *_ in grid)
+    total = wanted * (space.replicates or 1)
     amount = f"of {total:,} trainings" if total < 10**12 else "this large"
     limits.TRAININGS.check(total, f"A sweep {amount}")
     domains = {axis.key: axis.for_tune(as_grid, by_index=bool(rest)) for axis, *rest in groups}
     distinct: dict[str, Values] = {}
+    counts: Counter[str] = Counter()  # by grid point
     # Repeated draws are replaced, up to a limit, since a small space may run out of new values.
     with contextlib.closing(_sample(domains, space.search_seed)) as draws:
         for drawn in itertools.islice(draws, 2 * wanted + _SPARE_DRAWS):
             for group in (group for group in groups if len(group) > 1):
                 drawn.update(values_at(group, drawn[group[0].key]))
             values = canonical(drawn)
-            distinct[repr(values)] = values
+            point = repr([values[axis.key] for group in grid for axis in group])
+            if repr(values) not in distinct and counts[point] < samples:
+                distinct[repr(values)] = values
+                counts[point] += 1
             if len(distinct) == wanted:
                 break
     return list(distinct.values())
@@ -78,6 +86,28 @@ def _sample(domains: dict[str, Any], seed: int) -> Generator[Values, None, None]
             yield from (values for _, values in variants)
 
 
+def _shared_count(space: Space, trained: list[Axis]) -> int:
+    """How many values a sampled axis gets, if they all share a training."""
+    only_sampled_axis = not any(axis.sampler for axis in trained) and space.search == "grid"
+    return min(
+        space.ema_samples or (only_sampled_axis and space.samples) or _DEFAULT_EMA_SAMPLES, 64
+    )
+
+
+def draw_free(groups: list[list[Axis]], space: Space, axes: list[Axis]) -> list[Values]:
+    """Every trial is scored with the same values: all that are listed, times some joint draws."""
+    lists = [
+        [values_at(group, index) for index in range(len(values))]
+        for group in groups
+        if (values := group[0].values)
+    ]
+    if ranges := [group for group in groups if not group[0].values]:
+        count = _shared_count(space, [axis for axis in axes if [axis] not in groups])
+        lists.append(draw_trainings(ranges, space, count, dict))
+    limits.TRAININGS.check(math.prod(map(len, lists)), "The number of free values for each trial")
+    return [functools.reduce(operator.or_, parts, {}) for parts in itertools.product(*lists)]
+
+
 def ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:
     """Every trial keeps the same EMAs, so that they can be compared across trials."""
     if axis.values is not None:
@@ -86,9 +116,7 @@ def ema_values(axis: Axis, space: Space, axes: list[Axis]) -> list[Any]:
                 f"space: {axis.key} cannot hold null. Every trial has raw weights too."
             )
         return axis.values
-    only_sampled_axis = not any(other.sampler for other in axes) and space.search == "grid"
-    count = space.ema_samples or (only_sampled_axis and space.samples) or _DEFAULT_EMA_SAMPLES
-    count = min(count, 64)
+    count = _shared_count(space, axes)
     # Take evenly spaced quantiles of many draws, because a few plain draws would leave wide gaps.
     with contextlib.closing(_sample({axis.key: axis.sampler}, space.search_seed)) as draws:
         drawn = itertools.islice(draws, _DRAWS_PER_EMA * count)

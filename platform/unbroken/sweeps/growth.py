@@ -1,7 +1,7 @@
 """Whether a folder holds this sweep, or a smaller one that it has grown from, and adopting that.
 
-A sweep may gain values on a list, samples, replicates and steps. Its stored trials keep their
-numbers, their scores and the decisions that were made about them.
+A sweep may gain values on a list, samples, replicates, steps and variants. Its stored trials keep
+their numbers, their scores and the decisions that were made about them.
 """
 
 import contextlib
@@ -9,8 +9,10 @@ import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from unbroken.checkpointing.metrics import is_sample_score
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
 from unbroken.launch.leaks import refuse_leaks_in_code
@@ -22,22 +24,15 @@ from unbroken.settings.changes import Change, is_free
 from unbroken.settings.course import extension_step, shared_steps
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
-from unbroken.settings.secret_options import differ, left_out, refuse_credentials
+from unbroken.settings.secret_options import differ, left_out, refuse_credentials, secret_keys
 from unbroken.settings.text import parse_mapping
 from unbroken.storage.folder import Folder
-from unbroken.sweeps.plan import SweepPlan
+from unbroken.sweeps.plan import SCORING_SETTINGS, SweepPlan, plan_sweep
 from unbroken.sweeps.ranking import SEED
-from unbroken.sweeps.records import (
-    SWEEP_RECORD,
-    SweepRecord,
-    Trial,
-    Values,
-    identify,
-    read_trials,
-    trial_path,
-)
-from unbroken.sweeps.recovery import match_trials, values_of_runs
+from unbroken.sweeps.records import SWEEP_RECORD, SweepRecord, Trial, read_trials, trial_path
+from unbroken.sweeps.recovery import first_settings, match_trials, values_of_runs
 from unbroken.sweeps.tree import settings_read_by, trial_course
+from unbroken.sweeps.variants import Values, identify
 
 # A run may change these on resume, but a sweep may not, because they change the score.
 _SCORING_KEYS = ("val_seed", "val_batch_size", "early_stop_patience")
@@ -47,11 +42,19 @@ _LENGTH = "settings.max_steps"
 def identity(plan: SweepPlan) -> dict[str, Any]:
     """Everything that decides the trials and their ranking, so not `samples` or the hardware."""
     space, config = plan.space, plan.config(plan.trainings[0])
-    swept = {axis.key for axis in plan.axes}
+    swept = {axis.key for axis in (*plan.axes, *plan.free_axes)}
     settings = {
         k: v
         for k, v in config.values().items()
         if (k in _SCORING_KEYS or not is_free(k, config.options, [v])) and k not in swept
+    }
+    # A sampler's options are free for a run, but the scores of a sweep's samples must be alike.
+    drawn_with = {k for k, v in config.options if not isinstance(v, Path)} | {*SCORING_SETTINGS}
+    drawn_with -= {*swept, *settings, *secret_keys(type(config.options))}
+    sampling = {
+        k: v
+        for k, v in config.values().items()
+        if k in drawn_with and is_sample_score(space.metric)
     }
     return {
         "recipe": plan.recipe.class_name,
@@ -62,6 +65,7 @@ def identity(plan: SweepPlan) -> dict[str, Any]:
         "axes": [axis.key for axis in plan.all_axes],
         **{f"space.{axis.key}": axis.describe() for axis in plan.all_axes},
         **{f"settings.{key}": value for key, value in settings.items()},
+        **{f"sampling.{key}": value for key, value in sampling.items()},
     }
 
 
@@ -71,11 +75,11 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     try:
         record = SweepRecord.read(folder)
     except DamagedRecordError:
-        return _with_stored_numbers(folder, match_trials(folder, plan), {})
+        return _with_stored_numbers(folder, match_trials(folder, _as_begun(folder, plan, None)), {})
     if record is None:
         require_vacant(folder, "sweep")
         return plan
-    stored, plan = record.identity, plan.keeping(record.kept_defaults)
+    stored, plan = record.identity, _as_begun(folder, plan, record).keeping(record.kept_defaults)
     if "settings.microbatches" in stored:  # its default is the worker count, which may change
         fixed = {"microbatches": stored["settings.microbatches"]} | plan.fixed
         plan = dataclasses.replace(plan, fixed=fixed)
@@ -86,13 +90,31 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     secrets = {key.removeprefix("settings."): value for key, value in lacking}
     plan = dataclasses.replace(plan, fixed=secrets | plan.fixed)
     changes = _differences(stored, identity(plan))
-    if refused := [c for c in changes if not (may_grow and _is_growth(c, stored, plan, folder))]:
+    if refused := [c for c in changes if not (may_grow and _is_growth(c, record, plan, folder))]:
         advice = f"Choose another --run-dir. If {SWEEP_RECORD} is what has changed, delete it."
         lines = "\n  ".join([f"{folder} holds another sweep:", *map(str, refused)])
         raise InputError("\n".join([lines, *_why_no_growth(refused), advice]))
     lineage = Lineage.from_stored(record.lineage) if record.lineage else None
     plan = dataclasses.replace(plan, first_rung=record.first_rung, lineage=lineage)
     return _with_stored_numbers(folder, plan, _newly_swept(stored, plan))
+
+
+def _as_begun(folder: Folder, plan: SweepPlan, record: SweepRecord | None) -> SweepPlan:
+    """Trials keep the free values and the EMAs that they train with, whatever is scored."""
+    if not (plan.free_axes or plan.widths):
+        return plan
+    trained = {key for trial in read_trials(folder, ignore).values() for key in trial.values}
+    if record:
+        trained |= {*record.identity["axes"]} - record.free[0].keys()
+    if apart := trained & plan.free[0].keys():
+        plan = plan_sweep(plan.space, plan.overrides, plan.recipe, apart)
+    begun = first_settings(folder, plan)
+    if record:
+        begun["ema_sigma_rel"] = record.identity["settings.ema_sigma_rel"]
+    keys = [*plan.free[0]]
+    if plan.widths and begun.get("ema_sigma_rel") and "ema_sigma_rel" not in plan.space.settings:
+        keys.append("ema_sigma_rel")
+    return dataclasses.replace(plan, fixed=plan.fixed | {k: begun[k] for k in keys if k in begun})
 
 
 def refuse_new_credentials(folder: Folder | None, plan: SweepPlan) -> None:
@@ -105,7 +127,7 @@ def refuse_new_credentials(folder: Folder | None, plan: SweepPlan) -> None:
             first = RunReader(trial).read_record()
     config = plan.config(plan.trainings[0])
     values = config.values()
-    for axis in plan.axes:
+    for axis in (*plan.axes, *plan.free_axes):
         is_stored = stored.get(f"space.{axis.key}") == axis.describe()
         values[axis.key] = None if is_stored else axis.values
     refuse_credentials(values, stored | (first.settings if first else {}))
@@ -149,21 +171,36 @@ def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Chan
     ]
 
 
-def _is_growth(change: Change, stored: Mapping[str, Any], plan: SweepPlan, folder: Folder) -> bool:
-    kind, _, key = change.key.partition(".")
+def _is_growth(change: Change, record: SweepRecord, plan: SweepPlan, folder: Folder) -> bool:
+    (kind, _, key), stored = change.key.partition("."), record.identity
     if change.key == _LENGTH and change.new:
         return change.new > change.old and _can_be_longer(plan, change.old, folder)
+    # The axes whose values can be scored afterwards.
+    later = {*plan.free[0], *(plan.variants[0].ema if plan.widths else ())}
+    if kind == "space" and key in later:
+        return _keeps_scored_values(key, record, plan, folder)
+    if change.key == "axes":
+        newly_swept = {} if plan.space.search == "pbt" else _newly_swept(stored, plan)
+        return {*change.new} == {*change.old, *newly_swept, *later}
+    if key in plan.free[0] or (kind == "sampling" and change.key not in identity(plan)):
+        return True
     if plan.space.search == "pbt":
         return False
-    if change.key == "axes":
-        return {*change.new} == {*change.old, *_newly_swept(stored, plan)}
     if kind == "settings":
         return key in _newly_swept(stored, plan)
-    if kind != "space" or key in EMA_SETTINGS or not change.new:
+    if kind != "space" or f"settings.{key}" in stored or not change.new:
         return False
     old, new = _listed(change.old), _listed(change.new)
     is_same_form = change.old.startswith("choice") == change.new.startswith("choice")
     return is_same_form and bool(old) and all(value in new for value in old)
+
+
+def _keeps_scored_values(key: str, record: SweepRecord, plan: SweepPlan, folder: Folder) -> bool:
+    """A value that no trial could be scored with may go again."""
+    names = {name for trial in read_trials(folder, ignore).values() for name in trial.scored}
+    scored = (each for each in record.variants() if each.is_logged or each.name in names)
+    values = [variant.values[key] for variant in plan.variants]
+    return all(variant.values[key] in values for variant in scored)
 
 
 def _why_no_growth(refused: list[Change]) -> list[str]:
@@ -176,7 +213,13 @@ def _why_no_growth(refused: list[Change]) -> list[str]:
             "The recipe must not read max_steps."
         )
     if keys & {*EMA_SETTINGS} and len(keys) == 1:
-        reasons.append("An EMA cannot be added afterwards, since it needs every step's weights.")
+        reasons.append(
+            "An EMA cannot be added afterwards, since it needs every step's weights. Only if the "
+            "trials have tracked ema_sigma_rel can more widths be rebuilt."
+        )
+    for kind, _, key in (change.key.partition(".") for change in refused):
+        if kind == "sampling":
+            reasons.append(f"To score the trials with another {key}, give it a list of values.")
     return reasons
 
 

@@ -23,6 +23,7 @@ from unbroken.settings.config import resolve
 from unbroken.settings.course import shared_steps
 from unbroken.storage.folder import Folder
 from unbroken.sweeps.records import trial_path
+from unbroken.sweeps.scoring import ScoringInterrupted, score_variants
 from unbroken.sweeps.tree import settings_read_by, trial_course
 from unbroken.sweeps.trial_manager import Leg
 
@@ -39,7 +40,32 @@ def train_leg(
     """Returns the update for the trial's record."""
     run = RunReader(sweep.child(trial_path(leg.number)))
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
+    if leg.ended_at:
+        update: dict[str, Any] = {"status": "finished", "step": leg.ended_at}
+    else:
+        update = _train(leg, run, sweep, recipe, lineage, launcher, report, stop_flag)
+    if update["status"] not in ("finished", "at rung"):
+        return update
+    variants = leg.variants if update["status"] == "finished" else leg.rung_variants
+    try:
+        scored = score_variants(
+            run, recipe, leg.settings, update["step"], variants, launcher, report, stop_flag
+        )
+    except ScoringInterrupted:
+        return {"status": "interrupted"}
+    return update | {"scored": scored}
 
+
+def _train(
+    leg: Leg,
+    run: RunReader,
+    sweep: Folder,
+    recipe: RecipeReference,
+    lineage: Lineage | None,
+    launcher: Launcher,
+    report: EventSink,
+    stop_flag: StopFlag,
+) -> dict[str, Any]:
     def make_plan() -> Plan:
         plan = plan_train(recipe, leg.settings, run.folder, None, is_trial=True)
         return dataclasses.replace(

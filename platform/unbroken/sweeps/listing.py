@@ -9,11 +9,14 @@ from unbroken.wording import listed, shortened
 
 
 def print_plan(plan: SweepPlan, report: EventSink) -> None:
-    trainings, variants = len(plan.planned or plan.trainings), plan.ema_variants
+    trainings, variants = len(plan.planned or plan.trainings), plan.variants
     report(Info(f"Results: {trainings * len(variants)}. Trainings: {trainings}."))
-    if plan.ema_axis:
-        values = ", ".join(show_rounded(ema[plan.ema_axis.key]) for ema in variants.values())
-        report(Info(f"Each training keeps {plan.ema_axis.key} = {values}."))
+    for axis in plan.shared_axes:
+        values = ", ".join(dict.fromkeys(show_rounded(each.values[axis.key]) for each in variants))
+        is_kept = axis is plan.ema_axis and not plan.rebuilt_widths
+        report(
+            Info(f"Each training {'keeps' if is_kept else 'is scored with'} {axis.key} = {values}.")
+        )
     if rungs := shortened(", ".join(map(str, plan.rungs()))):
         judge = "ASHA judges" if plan.space.asha else "PBT replaces the worst trials"
         report(Info(f"{judge} at steps {rungs}."))
@@ -24,6 +27,8 @@ def print_plan(plan: SweepPlan, report: EventSink) -> None:
         report(Info(f"Common beginnings are trained once: {saving}."))
     if read := {*settings_read_by(plan.recipe.load())} & {axis.key for axis in plan.axes}:
         report(Info(f"The recipe reads {listed(sorted(read))}, so its values share no steps."))
+    if plan.rebuilt_widths and any(axis.key == "max_steps" for axis in plan.axes):
+        report(Info("Post-hoc EMAs need each length's own snapshots, so lengths share no steps."))
     if warning := ema_warning(plan):
         report(Warned(warning))
 

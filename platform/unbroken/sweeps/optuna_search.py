@@ -23,8 +23,9 @@ from unbroken.errors import InputError
 from unbroken.sweeps.draws import values_at
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.ranking import SEED
-from unbroken.sweeps.records import Trial, Values
+from unbroken.sweeps.records import Trial
 from unbroken.sweeps.search import Search, Trials
+from unbroken.sweeps.variants import Values
 
 _MAX_DRAWS = 50  # to find a training that has not been tried
 _LEAST_TO_LEARN_FROM = 3  # until then, the draws are random
@@ -47,6 +48,11 @@ def distributions(plan: SweepPlan) -> dict[str, Any]:
             positions = range(len(axis.values))
             found[axis.key] = optuna.distributions.CategoricalDistribution(positions)
             continue
+        if axis.is_nested:
+            raise InputError(
+                f"Optuna cannot search {axis.key}, whose samplers are nested. "
+                "Give one sampler or a list, or write `search: random`."
+            )
         try:
             found |= OptunaSearch.convert_search_space({axis.key: axis.sampler})
         except ValueError:
@@ -116,7 +122,7 @@ class TpeSearch(Search):
         if rung is not None and rung in trial.rungs:
             return _Evidence(trial.values, trial.rungs[rung], rung)
         pruned_at = trial.step if trial.status == "pruned" else None
-        return _Evidence(trial.values, self.plan.score(trial.metrics), pruned_at)
+        return _Evidence(trial.values, self.plan.score(trial), pruned_at)
 
     def _suggest(self, known: Sequence[_Evidence], tried: set[str], index: int) -> Values | None:
         """Returns None once every training in a finite space has been tried."""

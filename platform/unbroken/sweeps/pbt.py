@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from ray.tune.search.variant_generator import generate_variants
 
 from unbroken.determinism.randomness import key_bytes
 from unbroken.errors import InputError
@@ -18,9 +19,10 @@ from unbroken.settings.config import is_changeable
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.draws import values_at
 from unbroken.sweeps.plan import SweepPlan
-from unbroken.sweeps.records import Trial, Values, identify
+from unbroken.sweeps.records import Trial
 from unbroken.sweeps.search import Search, Trials
 from unbroken.sweeps.space import Pbt
+from unbroken.sweeps.variants import Values, identify
 
 # Changing these would change the trials of a stored sweep that goes on.
 _FACTORS = (0.8, 1.25)
@@ -142,6 +144,12 @@ def _moved(group: list[Axis], now: Values, generator: np.random.RandomState) -> 
         if is_resampled or not places:
             return choices[generator.randint(len(choices))]
         return choices[min(max(places[0] + generator.choice([-1, 1]), 0), len(choices) - 1)]
+    if axis.is_nested and not axis.is_computed:  # its values have no neighbours
+        return (
+            next(generate_variants({axis.key: axis.sampler}, False, generator))[1]
+            if is_resampled
+            else {}
+        )
     if axis.bounds is None:  # a `sample_from` function, which is called only at the start
         return {}
     value: Any = now[axis.key]

@@ -3,42 +3,65 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ray import cloudpickle
 
-from unbroken.checkpointing.metrics import Metric, plain_mode
+from unbroken.checkpointing.metrics import DEFAULT_RANKING, Metric, plain_mode
+from unbroken.checkpointing.weight_sets import snapshot_emas
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, Lineage, parse_init
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import RecipeReference, find_recipe
 from unbroken.settings import limits
 from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
-from unbroken.settings.schedules import EMA_SETTINGS
-from unbroken.settings.schema import Options
+from unbroken.settings.schedules import EMA_SETTINGS, ema_profiles
+from unbroken.settings.schema import Options, is_declared_free
 from unbroken.settings.secret_options import secret_keys
-from unbroken.sweeps.axes import Axis
-from unbroken.sweeps.draws import draw_trainings, ema_values, paired_axes
-from unbroken.sweeps.ranking import SEED, metrics_of
-from unbroken.sweeps.records import EmaVariants, Trial, Values, ema_variants, identify
+from unbroken.sweeps.axes import Axis, accepts
+from unbroken.sweeps.draws import draw_free, draw_trainings, ema_values, paired_axes
+from unbroken.sweeps.ranking import SEED
+from unbroken.sweeps.records import Trial
 from unbroken.sweeps.space import Space
+from unbroken.sweeps.variants import (
+    EMA_KEYS,
+    WIDTH,
+    Metrics,
+    Values,
+    Variant,
+    identify,
+    variants_of,
+)
 
 _DEFAULT_SAMPLES = 10
 _DEFAULT_PBT_ROUNDS = 10
+_TRACKED_WIDTHS = [0.05, 0.1]  # as in Karras et al. 2024
+# The settings that change a validation's scores, and nothing else.
+SCORING_SETTINGS = (
+    "val_seed",
+    "val_batch_size",
+    "eval_samples",
+    "eval_real_images",
+    "sample_batch_size",
+)
 
 
 @dataclass(frozen=True)
 class SweepPlan:
     space: Space
+    overrides: Mapping[str, Any]
     recipe: RecipeReference
     pickled_recipe: bytes  # pickled before any check can leave state in the recipe's class
     fixed: dict[str, Any]  # the settings of every trial, with the EMA axis as a list
-    axes: list[Axis]  # without the EMA axis, whose values share a training
+    axes: list[Axis]  # without the EMA axis and the free axes, whose values share a training
     ema_axis: Axis | None
     trainings: list[Values]  # under Optuna, these are random draws that are only checked
     groups: list[list[Axis]]  # the axes that are searched, with paired ones together
+    free_axes: list[Axis]
+    free: list[Values]  # each choice of their values. `fixed` has the one that trials train with.
+    widths: list[float]  # those of an axis of power EMAs
     first_rung: int | None = None  # as stored, since a sweep that grows longer keeps its rungs
     lineage: Lineage | None = None  # the checkpoint that `init_from` was resolved to
     numbered: dict[int, Values] | None = None  # the trainings, if stored ones have set the numbers
@@ -129,14 +152,29 @@ class SweepPlan:
         return identify({key: value for key, value in values.items() if key != SEED or not seeds})
 
     @functools.cached_property
-    def ema_variants(self) -> EmaVariants:
+    def variants(self) -> list[Variant]:
         settings = self.resolve(self.trainings[0]).settings
-        return ema_variants(settings, self.ema_axis.key if self.ema_axis else None)
+        return variants_of(settings, self.ema_axis and self.ema_axis.key, self.free, self.widths)
 
-    def score(self, metrics: Mapping[str, float | None]) -> float | None:
-        """The metric of a trial's best EMA, which is the score that the searches see."""
-        scores = (metrics_of(metrics, name).get(self.space.metric) for name in self.ema_variants)
-        finite = [score for score in scores if score is not None]
+    @functools.cached_property
+    def rung_variants(self) -> list[Variant]:
+        """A rung may have too few snapshots, so the tracked EMAs stand for the rebuilt ones."""
+        if tracked := [variant for variant in self.variants if not variant.is_rebuilt]:
+            return tracked
+        return variants_of(self.resolve(self.trainings[0]).settings, "ema_sigma_rel", self.free)
+
+    @property
+    def rebuilt_widths(self) -> list[float]:
+        rebuilt = (variant.ema.values() for variant in self.variants if variant.is_rebuilt)
+        return list(dict.fromkeys(width for (width,) in rebuilt))
+
+    def score(self, trial: Trial) -> float | None:
+        """The metric of a trial's best variant, which is the score that the searches see."""
+        variants = self.variants if trial.status == "finished" else self.rung_variants
+        return self.best_of(variant.metrics(trial.metrics, trial.scored) for variant in variants)
+
+    def best_of(self, rows: Iterable[Metrics]) -> float | None:
+        finite = [score for row in rows if (score := row.get(self.space.metric)) is not None]
         return (min if self.space.mode == "min" else max)(finite, default=None)
 
     @property
@@ -159,7 +197,8 @@ class SweepPlan:
 
     def trials_to_run(self, trials: Mapping[int, Trial]) -> list[int]:
         numbers = sorted({*(self.planned or range(1, self.trial_count + 1)), *trials})
-        return [n for n in numbers if n not in trials or not trials[n].is_settled]
+        done = {n for n, t in trials.items() if t.is_settled and not t.lacks(self.variants)}
+        return [number for number in numbers if number not in done]
 
     @property
     def ranks_emas(self) -> bool:
@@ -171,57 +210,113 @@ class SweepPlan:
 
     @property
     def all_axes(self) -> list[Axis]:
-        return [*self.axes, self.ema_axis] if self.ema_axis else self.axes
+        return [*self.axes, *self.shared_axes]
+
+    @property
+    def shared_axes(self) -> list[Axis]:
+        return [self.ema_axis, *self.free_axes] if self.ema_axis else self.free_axes
 
 
 def plan_sweep(
-    space: Space, overrides: Mapping[str, Any], recipe: RecipeReference | None = None
+    space: Space,
+    overrides: Mapping[str, Any],
+    recipe: RecipeReference | None = None,
+    apart: Collection[str] = (),
 ) -> SweepPlan:
+    """The values of the free keys in `apart` get a training each, as in sweeps of 0.2."""
     recipe = recipe or find_recipe(space.recipe, [space.settings, space.space, overrides])
+    options_type = recipe.load().Options
     written, fixed, overrides = (
-        with_stored_keys(values, recipe.load().Options)
+        with_stored_keys(values, options_type)
         for values in (space.space, space.settings, overrides)
     )
-    for key in {*written, *fixed} & ({"init_from"} - recipe.load().Options.model_fields.keys()):
+    # An EMA that the loss uses as its teacher shapes the training.
+    has_teacher = recipe.load().uses_ema_teacher
+    ema_keys = {*([WIDTH] if has_teacher else EMA_KEYS)} - options_type.model_fields.keys()
+    for key in {*written, *fixed} & ({"init_from"} - options_type.model_fields.keys()):
         raise InputError(
             f"{key} is a key of the space's own, beside `recipe:`. It cannot be swept."
         )
     for key in written.keys() & fixed.keys():
         raise InputError(f"{key} is under both `settings:` and `space:`. Keep one.")
     for key, value in overrides.items():
-        if key in written and _is_axis(value, written[key]):
+        if (
+            _is_axis(value, written[key])
+            if key in written
+            else _is_new_axis(key, value, options_type)
+        ):
             written[key] = value
+            fixed.pop(key, None)
         else:
             written.pop(key, None)
             fixed[key] = value
-    for key in written.keys() & secret_keys(recipe.load().Options):
+    for key in written.keys() & secret_keys(options_type):
         raise InputError(f"{key} holds a secret, so it cannot be swept. Give {key}=VALUE.")
     if not space.space:
         raise InputError("`space:` is empty, so there is nothing to sweep.")
-    if not any(key in written for key in EMA_SETTINGS):
+    if WIDTH in fixed and WIDTH in ema_keys:  # no run has such a setting, so even one is an axis
+        widths = fixed.pop(WIDTH)
+        written[WIDTH] = widths if isinstance(widths, list | tuple | dict) else [widths]
+    if not any(key in written for key in ema_keys):
         for key in EMA_SETTINGS[:2]:  # a list of EMAs is an axis wherever it is written
-            if isinstance(fixed.get(key), list | tuple):
+            if key in ema_keys and isinstance(fixed.get(key), list | tuple):
                 written[key] = fixed.pop(key)
 
     paired = {key for pair in space.paired for key in pair}
-    axes = [Axis.parse(key, value, may_repeat=key in paired) for key, value in written.items()]
-    ema_axes = [axis for axis in axes if axis.key in EMA_SETTINGS]
-    axes = [axis for axis in axes if axis.key not in EMA_SETTINGS]
+    axes = [Axis.parse(key, value, options_type, key in paired) for key, value in written.items()]
+    ema_axes = [axis for axis in axes if axis.key in ema_keys]
+    axes = [axis for axis in axes if axis.key not in ema_keys]
     if len(ema_axes) > 1:
         raise InputError(f"Sweep either {ema_axes[0].key} or {ema_axes[1].key}, not both.")
     ema_axis = ema_axes[0] if ema_axes else None
+    widths: list[float] = []
     if ema_axis:
-        fixed[ema_axis.key] = ema_values(ema_axis, space, axes)
+        emas = ema_values(ema_axis, space, axes)
+        if ema_axis.key in ("ema_sigma_rel", WIDTH):
+            checked = resolve(Options, {}, {"ema_sigma_rel": emas}).settings
+            widths = [ema.value for ema in snapshot_emas(checked).values()]
+        if ema_axis.key != WIDTH:
+            fixed[ema_axis.key] = emas
+        elif not recipe.load().defaults.get("ema_sigma_rel"):
+            fixed.setdefault("ema_sigma_rel", _TRACKED_WIDTHS)
 
     groups = paired_axes(space, axes, pinned=overrides.keys() & fixed.keys())
+    free_groups = _free_groups(groups, options_type, apart)
+    free_axes, free = (
+        [axis for group in free_groups for axis in group],
+        draw_free(free_groups, space, axes),
+    )
+    axes, groups = (
+        [a for a in axes if a not in free_axes],
+        [g for g in groups if g not in free_groups],
+    )
     pickled = cloudpickle.dumps(recipe.portable())
-    plan = SweepPlan(space, recipe, pickled, fixed, axes, ema_axis, [], groups)
+    plan = SweepPlan(
+        space,
+        overrides,
+        recipe,
+        pickled,
+        fixed | free[0],
+        axes,
+        ema_axis,
+        [],
+        groups,
+        free_axes,
+        free,
+        widths,
+    )
     seeds = _replicate_seeds(plan)
     trainings = draw_trainings(groups, space, plan.sample_count, plan.canonical)
     if seeds:
         trainings = [values | {SEED: seed} for values in trainings for seed in seeds]
         plan = dataclasses.replace(plan, axes=[*axes, Axis(SEED, seeds)])
     plan = dataclasses.replace(plan, trainings=trainings)
+    if free_axes and _scores_may_end_training(plan):
+        return plan_sweep(space, overrides, recipe, [*apart, *free[0]])
+    if free_axes:
+        whole = (plan.canonical(trainings[0] | values) for values in free)
+        stored = ({key: values[key] for key in free[0]} for values in whole)
+        plan = dataclasses.replace(plan, free=[*{identify(v): v for v in stored}.values()])
     for axis in axes:  # a sampler may reach a bad value only late in the sweep
         for value in axis.extremes():
             plan.canonical(plan.trainings[0] | {axis.key: value})
@@ -231,7 +326,40 @@ def plan_sweep(
         _check_population(plan)
     if ema_axis:
         _require_steady_emas(plan)
-    return _with_common_val_batch_size(_with_plain_mode(plan))
+    return _with_common_val_batch_size(_with_plain_mode(_with_default_metric(plan)))
+
+
+def _free_groups(
+    groups: list[list[Axis]], options_type: type[Options], apart: Collection[str]
+) -> list[list[Axis]]:
+    """The axes that cannot change training, and are not paired with one that can."""
+
+    def is_free(key: str) -> bool:
+        if key in options_type.model_fields:
+            return is_declared_free(options_type, key)
+        return key in SCORING_SETTINGS
+
+    found = [group for group in groups if all(is_free(a.key) and a.key not in apart for a in group)]
+    # A `sample_from` function may read any other axis, so it is drawn with them.
+    return [] if any(axis.is_computed for group in found for axis in group) else found
+
+
+def _scores_may_end_training(plan: SweepPlan) -> bool:
+    """Early stopping by a score that the free values change makes them shape the training."""
+    is_noise_swept = any(axis.key in ("val_seed", "val_batch_size") for axis in plan.free_axes)
+    return any(
+        each.early_stop_patience
+        and (is_noise_swept or each.keep_best_metric not in (None, *DEFAULT_RANKING))
+        for each in (plan.resolve(values).settings for values in plan.trainings)
+    )
+
+
+def _with_default_metric(plan: SweepPlan) -> SweepPlan:
+    """Trials that keep no EMA are ranked by the loss of their raw weights."""
+    has_ema = ema_profiles(plan.resolve(plan.trainings[0]).settings)
+    if has_ema or "metric" in plan.space.model_fields_set:
+        return plan
+    return dataclasses.replace(plan, space=plan.space.model_copy(update={"metric": "val_loss"}))
 
 
 def _with_plain_mode(plan: SweepPlan) -> SweepPlan:
@@ -285,6 +413,13 @@ def _is_axis(override: Any, written: Any) -> bool:
 
     is_flat = isinstance(override, list | tuple) and not is_nested(override)
     return isinstance(override, dict) or is_nested(override) or (is_flat and not is_nested(written))
+
+
+def _is_new_axis(key: str, override: Any, options_type: type[Options]) -> bool:
+    """Whether an override is a list of values for a key that the space does not sweep."""
+    if not isinstance(override, list | tuple) or accepts(options_type, key, override):
+        return False
+    return bool(override) and all(accepts(options_type, key, value) for value in override)
 
 
 def _with_common_val_batch_size(plan: SweepPlan) -> SweepPlan:

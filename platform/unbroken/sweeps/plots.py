@@ -10,10 +10,10 @@ import numpy as np
 from unbroken.charts.chart import Chart, HeatMap, Mark
 from unbroken.charts.png import as_png
 from unbroken.charts.scales import MAX_TICKS, Levels, Scale
-from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.sweeps.formatting import is_numeric, show_tick, sorted_distinct
 from unbroken.sweeps.ranking import SEED, Ranking, TrialResult, history_of
 from unbroken.sweeps.records import Trial
+from unbroken.sweeps.variants import EMA_KEYS
 
 _BLUE, _RED = 0, 3  # in the palette
 
@@ -44,9 +44,8 @@ class SweepPlots:
 
     def charts(self) -> list[Chart]:
         if self.search == "pbt":
-            charts = [
-                self._score_by(k) if k in EMA_SETTINGS else self._history(k) for k in self.keys
-            ]
+            shared = self.ranking.results[0].variant.values
+            charts = [self._score_by(k) if k in shared else self._history(k) for k in self.keys]
             return [*charts, self._population_scores()]
         if not self.keys and self.ranking.has_replicates:
             return [self._score_by_seed()]
@@ -57,7 +56,7 @@ class SweepPlots:
         keys, candidates = self.keys, self.ranking.candidates
         x_key = "lr" if "lr" in keys else keys[0]
         others = [key for key in keys if key != x_key]
-        y_key = next((key for key in others if key in EMA_SETTINGS), others[0] if others else "")
+        y_key = next((key for key in others if key in EMA_KEYS), others[0] if others else "")
         xs, columns = _bins([each.values[x_key] for each in candidates], limit)
         ys, rows = _bins([each.values.get(y_key) for each in candidates], limit)
         cells = np.full((len(rows), len(columns)), np.nan)
@@ -105,7 +104,7 @@ class SweepPlots:
         return Chart(self.metric, SEED, up.ticks(), across.ticks(), marks)
 
     def _population(self) -> dict[int, TrialResult]:
-        """Each trial of PBT, with its best EMA."""
+        """Each trial of PBT, with its best variant."""
         return {result.trial.number: result for result in reversed(self.ranking.results)}
 
     def _history(self, key: str) -> Chart:

@@ -2,14 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.checkpointing.metrics import Metric
-from unbroken.checkpointing.weight_sets import RAW
 from unbroken.storage.folder import Folder
-from unbroken.sweeps.records import EmaVariants, Trial, Values, identify, trial_path
+from unbroken.sweeps.records import Trial, trial_path
+from unbroken.sweeps.variants import Metrics, Values, Variant, identify
 
 SEED = "seed"
 
@@ -20,13 +19,20 @@ _CRITICAL_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
 
 @dataclass(frozen=True)
 class TrialResult:
-    """One trial with one of its EMAs, which is one row of results.parquet."""
+    """One trial with one of its variants, which is one row of results.parquet."""
 
     trial: Trial
-    weights: str
-    values: dict[str, Any]  # every swept key, the EMA's included
-    metrics: dict[str, float | None]
+    variant: Variant
+    metrics: Metrics
     score: float | None
+
+    @property
+    def weights(self) -> str:
+        return self.variant.weights
+
+    @property
+    def values(self) -> Values:
+        return self.trial.values | self.variant.values
 
     @property
     def has_final_score(self) -> bool:
@@ -48,7 +54,7 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One setting with one EMA, and its replicates. Without a seed axis, each has one result."""
+    """One setting with one variant, and its replicates. Without seeds, it has one result."""
 
     values: Values  # without the seed
     results: list[TrialResult]  # those with a final score, best first
@@ -86,7 +92,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Ranking:
-    results: list[TrialResult]  # one for each trial and EMA, best first
+    results: list[TrialResult]  # one for each trial and variant, best first
     candidates: list[Candidate]  # those with a final score, best first
     has_replicates: bool
 
@@ -113,16 +119,18 @@ class Ranking:
 
 
 def rank(
-    trials: Iterable[Trial], variants: EmaVariants, metric: str, mode: str, search: str = "grid"
+    trials: Iterable[Trial],
+    variants: Sequence[Variant],
+    metric: str,
+    mode: str,
+    search: str = "grid",
 ) -> Ranking:
     """A setting that lacks a replicate comes last: without its failures, its mean is too good."""
     sign, results = 1 if mode == "min" else -1, []
     for trial in sorted(trials, key=lambda trial: trial.number):
-        for weights, ema in variants.items():
-            metrics = {metric: None} | metrics_of(trial.metrics, weights)
-            results.append(
-                TrialResult(trial, weights, trial.values | ema, metrics, metrics[metric])
-            )
+        for variant in variants:
+            metrics = {metric: None} | variant.metrics(trial.metrics, trial.scored)
+            results.append(TrialResult(trial, variant, metrics, metrics[metric]))
 
     def order(result: TrialResult) -> tuple[float, ...]:
         trial, score = result.trial, result.score
@@ -135,7 +143,7 @@ def rank(
         values = latest_values(result.values) if search == "pbt" else dict(result.values)
         if has_replicates:
             values.pop(SEED, None)
-        key = identify(values) if has_replicates else result.trial.number, result.weights
+        key = identify(values) if has_replicates else result.trial.number, result.variant.name
         groups.setdefault(key, (values, []))[1].append(result)
     candidates = [
         Candidate(values, final, len(members))
@@ -165,15 +173,3 @@ def latest_values(values: Values) -> Values:
     for _, entry in sorted(history_of(values).items()):
         latest |= {key: value for key, value in entry.items() if key in latest}
     return latest
-
-
-def metrics_of(metrics: Mapping[str, float | None], weights: str) -> dict[str, float | None]:
-    """What a run would have logged if the EMA called `weights` had been its only one."""
-    own = {}
-    for name, value in metrics.items():
-        metric = Metric.parse(name)
-        if metric.weights == RAW:
-            own[name] = value
-        elif metric.weights == weights:
-            own[str(Metric(metric.quantity, "ema"))] = value
-    return own

@@ -10,13 +10,13 @@ import json
 import re
 import shlex
 import threading
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from unbroken.checkpointing.commit import Guard
-from unbroken.checkpointing.weight_sets import named_emas
 from unbroken.errors import InputError
 from unbroken.migrations.sweep_records import has_every_trial_key, upgrade_sweep_record
 from unbroken.monitoring.events import EventSink, Warned
@@ -27,23 +27,13 @@ from unbroken.run.sealed import DamagedRecordError, seal, unseal
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
 from unbroken.storage.folder import Folder
+from unbroken.sweeps.variants import WIDTH, Metrics, Values, Variant, variants_of
 
 RESULTS = "results.parquet"
 _FORMAT_VERSION = 1
-_IDENTITY_KEYS = (
-    "recipe",
-    "metric",
-    "mode",
-    "search",
-    *(f"settings.{key}" for key in EMA_SETTINGS),
-)
+_IDENTITY_KEYS = ("recipe", "metric", "mode", "search")
 
 Status = Literal["unfinished", "finished", "pruned", "diverged", "failed"]
-Values = dict[str, Any]  # the swept keys of one training
-
-# A training gives one result for each swept EMA. This maps the name of an EMA's weights to the
-# setting that defines it, as in {"ema2": {"ema_rate": 0.99}}.
-EmaVariants = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -55,6 +45,8 @@ class SweepRecord:
     first_rung: int | None
     lineage: dict[str, Any] | None  # the checkpoint that every trial starts from
     kept_defaults: dict[str, Any]  # those that the sweep began with, where a release changed them
+    free: list[Values]  # each choice of the free values that share a training
+    widths: list[float]  # those of an axis of power EMAs
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
@@ -63,7 +55,8 @@ class SweepRecord:
             content = upgrade_sweep_record(unseal(data or b"", path, _FORMAT_VERSION))
             record = cls(**{field.name: content[field.name] for field in fields(cls)})
             spaces = (f"space.{key}" for key in record.identity["axes"])
-            if {*_IDENTITY_KEYS, *spaces} <= record.identity.keys():
+            emas = (f"settings.{key}" for key in EMA_SETTINGS if key not in record.identity["axes"])
+            if {*_IDENTITY_KEYS, *spaces, *emas} <= record.identity.keys():
                 return record
         if holds_a_sweep(folder):
             raise DamagedRecordError(
@@ -78,10 +71,14 @@ class SweepRecord:
     def encode(self) -> bytes:
         return seal({"format_version": _FORMAT_VERSION, **asdict(self)})
 
-    def ema_variants(self) -> EmaVariants:
-        emas = Settings(**{key: self.identity[f"settings.{key}"] for key in EMA_SETTINGS})
-        swept = (key for key in self.identity["axes"] if key in EMA_SETTINGS)
-        return ema_variants(emas, next(swept, None))
+    def variants(self) -> list[Variant]:
+        # An EMA axis that shares a training is also a setting of every trial.
+        keys = [key for key in EMA_SETTINGS if f"settings.{key}" in self.identity]
+        emas = Settings(**{key: self.identity[f"settings.{key}"] for key in keys})
+        swept = (key for key in keys if key in self.identity["axes"])
+        return variants_of(
+            emas, next(swept, WIDTH if self.widths else None), self.free, self.widths
+        )
 
 
 class Trial(BaseModel):
@@ -91,7 +88,8 @@ class Trial(BaseModel):
     values: Values  # under PBT, a trial that took another's place has its `changes` too
     status: Status = "unfinished"
     step: int = 0
-    metrics: dict[str, float | None] = {}  # at `step`; None where one is not finite
+    metrics: Metrics = {}  # its validation at `step`
+    scored: dict[str, Metrics] = {}  # at `step` too, by the name of a variant that is not logged
     rungs: dict[int, float | None] = {}  # its score at each rung
     waits_at: int | None = None  # the rung at which it awaits its verdict
     error: str | None = None
@@ -101,13 +99,16 @@ class Trial(BaseModel):
         """Whether it has ended for good. A failed trial is retried whenever the sweep starts."""
         return self.status not in ("unfinished", "failed")
 
+    def lacks(self, variants: Iterable[Variant]) -> list[Variant]:
+        """Those that the sweep has gained since the trial ended. A pruned one rebuilds no EMA."""
+        is_finished = self.status == "finished"
+        if not (is_finished or self.status == "pruned"):
+            return []
+        lacking = (each for each in variants if not (each.is_logged or each.name in self.scored))
+        return [each for each in lacking if is_finished or not each.is_rebuilt]
+
     def encode(self) -> bytes:
         return seal(json.loads(self.model_dump_json()))
-
-
-def identify(values: Values) -> str:
-    """The same text for the same values, in any order, and also after they have been stored."""
-    return re.sub(r"\.0(?=[,\]}])", "", json.dumps(values, sort_keys=True))  # 1.0 is 1
 
 
 def trial_path(number: int) -> str:
@@ -175,10 +176,3 @@ class TrialStore:
         with self._lock:
             self._trials[trial.number] = trial
         return trial
-
-
-def ema_variants(settings: Settings, swept_key: str | None) -> EmaVariants:
-    if swept_key is None:
-        return {"ema": {}}
-    named = named_emas(settings).items()
-    return {name: {swept_key: ema.value} for name, ema in named if ema.setting == swept_key}

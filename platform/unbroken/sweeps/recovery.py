@@ -19,11 +19,12 @@ from unbroken.sweeps.records import (
     SWEEP_RECORD,
     Trial,
     TrialStore,
-    Values,
     ledger_path,
     read_trials,
     trial_path,
 )
+from unbroken.sweeps.scoring import recall_variants
+from unbroken.sweeps.variants import Values
 
 
 def match_trials(folder: Folder, plan: SweepPlan) -> SweepPlan:
@@ -86,7 +87,11 @@ def restore_ledger(folder: Folder, plan: SweepPlan, store: TrialStore, report: E
         passed = {rung for rung in plan.rungs() if rung < saved}
         lines = run.read_log().after(0) if passed else ()
         rows = (line.row() for line in lines if line.event == "validation" and line.step in passed)
-        rungs = {row["step"]: plan.score(row) for row in rows if row}
+        rungs = {
+            row["step"]: plan.best_of(recall_variants(run, row["step"], row, plan.rung_variants))
+            for row in rows
+            if row
+        }
         store.save(Trial(number=number, values=_values_of(record, plan, number), rungs=rungs))
         report(Warned(f"{folder.show(ledger_path(number))} is written again from its trial's run."))
 
@@ -95,6 +100,12 @@ def values_of_runs(folder: Folder, plan: SweepPlan, but: Container[int]) -> dict
     numbers = (number for number in started_trials(folder) if number not in but)
     records = {number: _record(folder, number, plan) for number in numbers}
     return {n: _values_of(record, plan, n) for n, record in records.items() if record}
+
+
+def first_settings(folder: Folder, plan: SweepPlan) -> Values:
+    """Those of the first trial that has a run."""
+    records = (_record(folder, number, plan) for number in started_trials(folder))
+    return next((dict(record.settings) for record in records if record), {})
 
 
 def _values_of(record: RunRecord, plan: SweepPlan, number: int) -> Values:

@@ -12,7 +12,9 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from unbroken.checkpointing.weight_sets import RAW
 from unbroken.monitoring.events import EventSink, Info
+from unbroken.run.winner import Winner, write_winners
 from unbroken.samples.kinds import as_html
 from unbroken.settings.config import PREFIX
 from unbroken.settings.schedules import EMA_SETTINGS
@@ -24,6 +26,7 @@ from unbroken.sweeps.formatting import print_table, show_rounded
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.ranking import SEED, Candidate, Ranking, TrialResult, rank
 from unbroken.sweeps.records import RESULTS, Trial, trial_path
+from unbroken.sweeps.variants import identify
 from unbroken.wording import printable, shortened
 
 _LEADERBOARD_ROWS = 10
@@ -56,7 +59,7 @@ class SweepResult:
 def rank_trials(plan: SweepPlan, trials: Mapping[int, Trial]) -> Ranking:
     """The ranking also lists planned trials that have not started."""
     space, every = plan.space, plan.planned | dict(trials)
-    return rank(every.values(), plan.ema_variants, space.metric, space.mode, space.search)
+    return rank(every.values(), plan.variants, space.metric, space.mode, space.search)
 
 
 def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepResult:
@@ -76,17 +79,36 @@ def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepRes
         folder.write(_PLOT, plot_results(plots))
     if best and ranking.has_replicates:
         folder.write("replicates.parquet", _parquet(list(map(_summary, ranking.candidates)), "std"))
+    write_winners(folder, _winners(plan, ranking) if best else [])
     if rows:
         folder.write(RESULTS, _parquet(rows, plan.space.metric))
     return SweepResult(str(folder), rows, settings)
 
 
+def _winners(plan: SweepPlan, ranking: Ranking) -> list[Winner]:
+    """Each trial's best result, in the order of the ranking."""
+    found: dict[int, Winner] = {}
+    for result in ranking.results:
+        trial, weights = result.trial, result.weights if plan.ranks_emas else RAW
+        if result.score is not None and trial.number not in found:
+            found[trial.number] = Winner(
+                trial.number,
+                trial.step,
+                weights,
+                result.variant.free,
+                plan.space.metric,
+                result.score,
+            )
+    return list(found.values())
+
+
 def _best_settings(plan: SweepPlan, best: TrialResult) -> dict[str, Any]:
     """The settings that reproduce this result as a run of its own."""
     settings = plan.config(best.trial.values).values()
-    if plan.ema_axis and plan.ema_axis.key == "ema_sigma_rel":
-        settings |= dict.fromkeys(EMA_SETTINGS)  # so that the best EMA becomes the first
-    return settings | plan.ema_variants[best.weights]
+    if not plan.widths:
+        return settings | best.variant.values
+    (width,) = best.variant.ema.values()  # it becomes the only EMA, and so the first
+    return settings | dict.fromkeys(EMA_SETTINGS) | {"ema_sigma_rel": width} | best.variant.free
 
 
 def _summary(candidate: Candidate) -> dict[str, Any]:
@@ -124,9 +146,13 @@ def print_summary(plan: SweepPlan, folder: Folder, ranking: Ranking, report: Eve
             report(Info(doubt))
         values = ranking.candidates[0].values
         axes = [axis for axis in plan.axes if axis.key != SEED and plan.space.search != "pbt"]
-        if plan.ema_axis and plan.ranks_emas:  # its range is that of the EMAs that were kept
-            key = plan.ema_axis.key
-            axes.append(Axis(key, [result.values[key] for result in ranking.results]))
+        for key in (
+            axis.key for axis in plan.shared_axes if plan.ranks_emas or axis in plan.free_axes
+        ):
+            if key in best.variant.free and _makes_no_difference(key, ranking):
+                report(Info(f"Every value of {key} gives the same {plan.space.metric}."))
+            else:  # its range is that of the values that were scored
+                axes.append(Axis(key, [variant.values[key] for variant in plan.variants]))
         for axis in axes:
             if edge := axis.edge(values[axis.key]):
                 value = show_rounded(values[axis.key])
@@ -137,6 +163,13 @@ def print_summary(plan: SweepPlan, folder: Folder, ranking: Ranking, report: Eve
     statuses = {result.trial.number: result.trial.status for result in ranking.results}
     tally = ", ".join(f"{count} {status}" for status, count in Counter(statuses.values()).items())
     report(Info(f"Trials: {tally or 'none'}. Results are in {folder.show_relative()}"))
+
+
+def _makes_no_difference(key: str, ranking: Ranking) -> bool:
+    scored = [result for result in ranking.results if result.has_final_score]
+    others = [identify(result.values | {key: None}) for result in scored]
+    with_scores = {(other, result.score) for other, result in zip(others, scored, strict=True)}
+    return len(with_scores) == len({*others}) < len(scored)
 
 
 def _print_leaderboard(plan: SweepPlan, ranking: Ranking) -> None:

@@ -21,9 +21,10 @@ from unbroken.run.layout import next_numbered, set_aside
 from unbroken.run.revision import finish_revision, settle
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.run.stop_request import ASKED
+from unbroken.run.winner import write_winners
 from unbroken.storage import open_folder
 from unbroken.storage.folder import Folder
-from unbroken.sweeps.checks import check_plan
+from unbroken.sweeps.checks import check_plan, check_widths
 from unbroken.sweeps.choosing_code import recipe_digest, recipe_has_changed
 from unbroken.sweeps.damage import deleted_trials
 from unbroken.sweeps.direction import with_sound_ranking
@@ -49,6 +50,7 @@ from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
 from unbroken.sweeps.unused import require_effect
 from unbroken.tracking.following import following
 from unbroken.tracking.tracker import require_installed
+from unbroken.wording import counted
 
 
 def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
@@ -58,6 +60,7 @@ def list_trials(plan: SweepPlan, folder: Folder | None) -> SweepResult:
     with using_storage(folder):
         plan = match_stored(folder, plan) if folder and holds_a_sweep(folder) else plan
         refuse_new_credentials(folder, plan)
+        check_widths(plan)
         plan = with_sound_ranking(plan, folder)
         if not (folder and holds_a_sweep(folder)):
             require_effect(plan, can_load_data=will_embed(None))
@@ -82,6 +85,7 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             stored = None if folder and has_only_false_starts(folder) else folder
             plan = with_sound_ranking(match_stored(stored, plan) if stored else plan, stored)
             refuse_new_credentials(stored, plan)
+            check_widths(plan)
             if not (stored and holds_a_sweep(stored)):
                 require_effect(plan, can_load_data=will_embed(address))
             plan = _with_lineage(plan, address, SweepDisplay(plan))
@@ -116,10 +120,13 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             follow(folder.child(trial_path(number)), False)
         manager = TrialManager(plan, folder, store, stop_flag, on_change)
         if store.trials():
-            display(Info(f"Resuming the sweep. Trainings left: {manager.trials_left}."))
+            display(Info(f"Resuming the sweep. Trainings left: {manager.trainings_left}."))
+        if count := manager.trials_left - manager.trainings_left:
+            display(Info(f"Ended trials to score with the new values: {count}."))
         try:
             if manager.trials_left:
                 folder.delete(RESULTS)  # it is stale now, and `status` reads its absence as a kill
+                write_winners(folder, [])
                 run_trials(manager, launch, address, display)
         except UnbrokenError:
             with ownership.as_owner(folder, launch):
@@ -144,6 +151,13 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             raise SystemExit(128 + stop.signal)
         if stop == ASKED:
             raise SystemExit(0)
+    elif unscored := [
+        n for n, t in store.trials().items() if t.status == "finished" and t.lacks(plan.variants)
+    ]:
+        raise UnbrokenError(
+            f"The results lack scores of {counted(len(unscored), 'finished trial')}. "
+            "Mend the fault above and run the command again, or take the new values out."
+        )
     elif not ranking.best:
         raise UnbrokenError("No trial has finished.")
     return outcome
@@ -186,6 +200,8 @@ def sweep_record(plan: SweepPlan) -> SweepRecord:
         first_rung=plan.first_rung or plan.first_rung_for(plan.max_steps),
         lineage=plan.lineage.stored() if plan.lineage else None,
         kept_defaults=plan.kept_defaults,
+        free=plan.free,
+        widths=plan.widths,
     )
 
 

@@ -5,6 +5,7 @@ rung, leaves no running training to kill, and the process and its workers serve 
 """
 
 import functools
+import gc
 import json
 import pickle
 import time
@@ -81,6 +82,9 @@ class TrialActor(tune.Trainable):
                     raise  # this process cannot use its GPU again
                 self._must_restart = bool(device_assert)
                 update = {"status": "failed", "error": device_assert or explain(error)}
+        if update["status"] != "failed" and not gc.get_freeze_count():
+            # What the first leg has left is the libraries, which each later one would scan again.
+            gc.freeze()
         if update["status"] == "interrupted" and not client.driver_stop:
             raise TrialInterrupted
         # The update goes as text, which Tune does not flatten.

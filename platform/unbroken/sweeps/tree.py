@@ -9,7 +9,7 @@ from unbroken.recipes.recipe import Recipe
 from unbroken.settings.config import Config
 from unbroken.settings.course import DECAY_SETTINGS, Turn, course, shared_steps
 from unbroken.sweeps.plan import SweepPlan
-from unbroken.sweeps.records import Values
+from unbroken.sweeps.variants import Values
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ def trial_course(config: Config, read: Collection[str]) -> list[Turn]:
 class Tree:
     def __init__(self, plan: SweepPlan) -> None:
         self._plan, self._read = plan, settings_read_by(plan.recipe.load())
+        if plan.rebuilt_widths:  # the length spaces the snapshots that they are rebuilt from
+            self._read.append("max_steps")
         self._courses: dict[int, list[Turn]] = {}
         self._values: dict[int, Values] = {}
         self._families: dict[Turn, list[int]] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.records import Trial, TrialStore, trial_path
 from unbroken.sweeps.search import Search
 from unbroken.sweeps.tree import Tree
+from unbroken.sweeps.variants import Variant
 
 NO_METRIC = Stop("the metric is missing")
 
@@ -24,15 +25,18 @@ _MAX_CRASHES = 2  # of a trial's process, not counting crashes that follow a new
 
 @dataclass(frozen=True)
 class Leg:
-    """A trial's training up to its next rung, or to its end."""
+    """A trial's training up to its next rung, or to its end, and the scoring of its variants."""
 
     number: int
     settings: dict[str, Any]
-    rung: int | None
-    kept_steps: tuple[int, ...]  # where other trials may branch off
-    source: tuple[int, int] | None  # a trial, and the step of its checkpoint that this takes over
     metric: str
+    rung: int | None = None
+    kept_steps: tuple[int, ...] = ()  # where other trials may branch off
+    source: tuple[int, int] | None = None  # a trial, and the step that this takes over from it
     has_chosen_cut: bool = True  # or else `microbatches` is only the trial's number of workers
+    variants: Sequence[Variant] = ()  # to score if it finishes
+    rung_variants: Sequence[Variant] = ()
+    ended_at: int | None = None  # the trial has ended, and only its `variants` at this step are due
 
 
 def search_for(plan: SweepPlan) -> Search:
@@ -63,6 +67,7 @@ class TrialManager:
             self._trials[trial.number] = trial.model_copy(update={"status": "unfinished"})
         for trial in self._trials.values():
             self._tree.add(trial.number, trial.values)
+        self._unscored = {n for n, trial in self._trials.items() if trial.lacks(plan.variants)}
         self._running: dict[int, Leg] = {}
         self._saved: dict[int, set[int]] = {}  # each trial's checkpoints, once they were needed
         self._newest_at_start: dict[int, int] = {}  # of each trial's latest leg
@@ -72,6 +77,11 @@ class TrialManager:
 
     @property
     def trials_left(self) -> int:
+        with self._lock:
+            return self.trainings_left + len(self._unscored)
+
+    @property
+    def trainings_left(self) -> int:
         """Under PBT, whose later trials are not known yet, how many can train at a time."""
         with self._lock:
             unfinished = sum(trial.status == "unfinished" for trial in self._trials.values())
@@ -83,11 +93,14 @@ class TrialManager:
             if self._is_stuck or self.stop_flag():
                 return None
             self._judge()
+            if unscored := self._unscored - self._running.keys():
+                return self._begin_scoring(self._trials[min(unscored)])
             while True:
                 ready = (t for _, t in sorted(self._trials.items()) if self._is_ready(t))
                 if trial := next(ready, None):
                     return self._begin(trial)
-                if not (proposed := self._search.propose(self._trials)):
+                # A search learns from the scores, so it waits for those that are being added.
+                if self._unscored or not (proposed := self._search.propose(self._trials)):
                     self._is_stuck = True
                     return None
                 for trial in proposed:
@@ -110,13 +123,18 @@ class TrialManager:
             trial, status = self._trials[number], update.pop("status")
             if status == "interrupted":
                 return
-            metric, score = self.plan.space.metric, self.plan.score(update.get("metrics", {}))
-            if status == "at rung":
-                status, rung = "unfinished", update["step"]
-                update["rungs"] = trial.rungs | {rung: score}
-                update["waits_at"] = None if score is None else rung
+            if number in self._unscored:
+                self._end_scoring(trial, update.get("scored", {}), update.get("error"))
+                return
+            metric, is_at_rung = self.plan.space.metric, status == "at rung"
+            status = "unfinished" if is_at_rung else status
+            update = {"metrics": {}, "scored": {}} | update
+            score = self.plan.score(trial.model_copy(update=update | {"status": status}))
+            if is_at_rung:
+                update["rungs"] = trial.rungs | {update["step"]: score}
+                update["waits_at"] = None if score is None else update["step"]
             if status in ("diverged", "failed"):
-                update["metrics"] = {}
+                pass
             elif metric not in update["metrics"]:
                 status, update["error"] = "failed", f"It has no metric {metric!r}."
                 if not any(other.status == "finished" for other in self._trials.values()):
@@ -133,7 +151,12 @@ class TrialManager:
             self._crashes[number] += max(self._checkpoints(number), default=0) <= before
             if self._crashes[number] > _MAX_CRASHES:
                 text = f"Its process keeps dying: {error}"
-                self._save(self._trials[number], status="failed", error=text, metrics={})
+                if number in self._unscored:
+                    self._end_scoring(self._trials[number], {}, text)
+                else:
+                    self._save(
+                        self._trials[number], status="failed", error=text, metrics={}, scored={}
+                    )
 
     def _judge(self) -> None:
         """Prune or promote the trials at a rung. It repeats, as one verdict can settle the next."""
@@ -142,13 +165,15 @@ class TrialManager:
             for number, passes in verdicts.items():
                 status = "unfinished" if passes else "pruned"
                 self._save(self._trials[number], status=status, waits_at=None)
+                if self._trials[number].lacks(self.plan.variants):  # it waited while the sweep grew
+                    self._unscored.add(number)
 
     def _is_ready(self, trial: Trial) -> bool:
         number = trial.number
         if trial.status != "unfinished" or trial.waits_at or number in self._running:
             return False
         for other, leg in self._running.items():
-            if (shared := self._tree.shared(number, other)) <= self.plan.first_step:
+            if leg.ended_at or (shared := self._tree.shared(number, other)) <= self.plan.first_step:
                 continue
             wanted = min(shared, self._next_rung(trial) or shared, leg.rung or shared)
             begun_at = leg.source[1] if leg.source else self._search.start_step(other)
@@ -174,18 +199,34 @@ class TrialManager:
             kept = {*sorted([*trial.rungs, self._search.start_step(number)])[-2:]}
         elif any(axis.key == "max_steps" for axis in self.plan.axes):
             kept.add(self._tree.growth_step(number))  # for a longer trial that is added later
-        given, resolved = (
-            self.plan.trial_settings(trial.values),
-            self.plan.config(trial.values).values(),
-        )
-        secret = secret_keys(self.plan.recipe.load().Options)  # the environment may have given one
-        settings = {key: resolved[key] for key in (*given, "microbatches", *sorted(secret))}
         steps = tuple(sorted(step for step in kept if self.plan.first_step < step < length))
-        self._newest_at_start[number] = max(self._checkpoints(number), default=0)
-        has_chosen_cut = "microbatches" in {*given, *self.plan.recipe.load().defaults}
-        metric = self.plan.space.metric
-        self._running[number] = Leg(number, settings, rung, steps, source, metric, has_chosen_cut)
+        leg = self._start(
+            trial, rung=rung, kept_steps=steps, source=source, variants=self.plan.variants
+        )
         self._save(trial, error=None)
+        return leg
+
+    def _begin_scoring(self, trial: Trial) -> Leg:
+        """The user may have trained the run further, so this leg only reads its cited step."""
+        return self._start(trial, variants=trial.lacks(self.plan.variants), ended_at=trial.step)
+
+    def _end_scoring(self, trial: Trial, scored: dict[str, Any], error: str | None) -> None:
+        self._unscored.remove(trial.number)
+        self._save(trial, scored=trial.scored | scored, error=error)
+
+    def _start(self, trial: Trial, **task: Any) -> Leg:
+        plan, number, recipe_type = self.plan, trial.number, self.plan.recipe.load()
+        given, resolved = plan.trial_settings(trial.values), plan.config(trial.values).values()
+        secret = secret_keys(recipe_type.Options)  # the environment may have given one
+        self._newest_at_start[number] = max(self._checkpoints(number), default=0)
+        self._running[number] = Leg(
+            number,
+            settings={key: resolved[key] for key in (*given, "microbatches", *sorted(secret))},
+            metric=plan.space.metric,
+            has_chosen_cut="microbatches" in {*given, *recipe_type.defaults},
+            rung_variants=plan.rung_variants,
+            **task,
+        )
         return self._running[number]
 
     def _next_rung(self, trial: Trial) -> int | None:
