@@ -29,6 +29,7 @@ BENCHMARKS = {
     "growth": "growth:growing",
     "sweep": "sweeps:sweeping",
     "sweep-lengths": "sweeps:with_lengths",
+    "sweep-guidance": "guided_sweep:sweeping",
     "sweep-busy": "sweep_busy:staying_busy",
     "stream": "shards.reading:fashion",
     "stream-photos": "shards.reading:photos",
