@@ -134,7 +134,8 @@ def _summary(loader: ModelLoader, found: list[KeptScore]) -> dict[str, Any]:
 
     results = {label(result): result for result in found}
     metric, mode = main_metric(first.scores, loader.config.values())
-    best = best_of(found, metric, mode)
+    # Results with other seeds or counts are no rivals.
+    best = best_of(found, metric, mode) if {*varied} <= first.options.keys() else None
     return {
         "run": str(loader.run.folder),
         "step": first.step,

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from unbroken.determinism.randomness import CPU
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import affects_evaluation, is_free
-from unbroken.settings.config import PREFIX, Config
+from unbroken.settings.config import PREFIX, RESERVED, Config
 from unbroken.settings.schema import Settings
 from unbroken.settings.secret_options import for_showing
 
@@ -33,14 +32,18 @@ def scoring_settings(config: Config) -> dict[str, Any]:
     """The free settings that decide a score. The others went into the weights, or into nothing."""
     values = config.values()
     names = (name for name in Settings.model_fields if not name.startswith("preview_"))
-    keys = [config.key(name) for name in names if affects_evaluation(PREFIX + name)]
+    plain = {name: name if name in RESERVED else PREFIX + name for name in names}
+    keys = [config.key(name) for name, key in plain.items() if affects_evaluation(key)]
     return {key: for_showing(key, values[key]) for key in keys}
 
 
 def code_digest(loader: ModelLoader) -> str:
-    """Of the user's code, and the files of the installed classes that the recipe is made of."""
-    if loader.recipe.kind == "object":  # nothing shows whether a notebook's cells have changed
-        return secrets.token_hex(16)
+    """Of the user's code, and the files of the installed classes that the recipe is made of.
+
+    It is empty for a class without a file, since nothing shows whether a notebook has changed.
+    """
+    if loader.recipe.kind == "object":
+        return ""
     copied = set(map(loader.recipe.file, loader.recipe.code.sources))
     texts = [loader.recipe.code.digest, __version__, str(torch.__version__)]
     for base in loader.recipe_type.__mro__:

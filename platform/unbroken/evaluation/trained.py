@@ -141,7 +141,7 @@ class ModelLoader:
         loader = cls(run, reference, {**won, **changes}, needs_data)
         loader._winner, loader._default_step = winner, "last" if step is None else step
         if won:
-            report(Info(f"Using {show_assignments(won)}, which won in the sweep."))
+            report(Info(f"Using {show_assignments(won)}, the run's best in its sweep."))
         return loader
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -72,7 +72,9 @@ def score_grid(
             cells.append(Cell(name, changes))
             planned.append(_unscored(checkpoint.manifest.step, name, config, sources, attempt))
     keys = list(map(_key, planned))
-    results = dict(zip(keys, folder.each(lambda key: read_score(folder, key), keys), strict=True))
+    results: dict[str, KeptScore | None] = dict.fromkeys(keys)
+    if shared["code"]:
+        results |= zip(keys, folder.each(lambda key: read_score(folder, key), keys), strict=True)
     if known := sum(map(bool, results.values())):
         report(Info(f"The run has {known} of {len(results)} results already."))
     can_keep = True

@@ -1,10 +1,12 @@
 """Releases 0.1 and 0.2 wrote no winner.json. Their results.parquet has the same, best first."""
 
+import functools
 import json
 import re
 from typing import Any
 
 
+@functools.lru_cache(1)  # a sweep's status asks for each of its trials
 def winners_in_results(results: bytes, sweep_record: bytes) -> list[dict[str, Any]]:
     """Every scored result, or none if no trial has finished. Damage raises ValueError."""
     import pyarrow.parquet

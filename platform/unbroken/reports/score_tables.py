@@ -1,6 +1,7 @@
 """The results that `eval` has kept in a run, as the report's tables and heat maps."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from unbroken.sweeps.formatting import show_rounded, sorted_distinct
 class ScoreTable:
     """Results that can be compared, since they differ only in their weights and free options."""
 
-    results: list[KeptScore]
+    results: list[KeptScore]  # in the order of their weights
     varied: list[str]  # the options that differ
     metric: str
     mode: Mode
@@ -29,8 +30,12 @@ class ScoreTable:
         return list(dict.fromkeys([self.metric, *(n for r in self.results for n in r.scores)]))
 
     @property
-    def best(self) -> KeptScore | None:
-        return best_of(self.results, self.metric, self.mode)
+    def ranked(self) -> list[KeptScore]:
+        def rank(result: KeptScore) -> float:
+            value = result.scores.get(self.metric)
+            return math.inf if value is None else value if self.mode == "min" else -value
+
+        return sorted(self.results, key=rank)
 
     @property
     def shared(self) -> str:
@@ -47,7 +52,7 @@ class ScoreTable:
     @property
     def heat(self) -> HeatMap | None:
         """An option across, and the weights down. Further options are at their best."""
-        if not (self.varied and self.best):
+        if not (self.varied and best_of(self.results, self.metric, self.mode)):
             return None
         key = "guidance" if "guidance" in self.varied else self.varied[0]
         values = sorted_distinct(result.options[key] for result in self.results)
@@ -67,27 +72,25 @@ class ScoreTable:
 
 def score_tables(run: RunReader) -> list[ScoreTable]:
     """The latest step comes first, and within a step the latest `eval`."""
-    groups: dict[str, dict[str, KeptScore]] = {}
-    for result in kept_scores(run):
+    results = kept_scores(run)
+    latest = {(result.step, result.weights): result.sources["weights"] for result in results}
+    groups: dict[str, list[KeptScore]] = {}
+    for result in reversed(results):
+        if result.sources["weights"] != latest[result.step, result.weights]:
+            continue  # of a file that has been replaced
         settings = {k: v for k, v in result.settings.items() if k not in result.options}
-        sources = [result.sources[name] for name in ("data", "features")]
+        sources = [result.sources[name] for name in ("code", "data", "features")]
         alike = json.dumps([result.step, settings, sources, list(result.options)])
-        # A result replaces the one that an earlier version of the code, or of a file, has given.
-        groups[alike] = groups.pop(alike, {}) | {
-            json.dumps([result.weights, result.options]): result
-        }
-    tables = [_table([*own.values()], run.record.settings) for own in reversed(groups.values())]
+        groups.setdefault(alike, []).append(result)
+    tables = [_table(own, run.record.settings) for own in groups.values()]
     return sorted(tables, key=lambda table: -table.results[0].step)
 
 
 def _table(results: list[KeptScore], settings: dict[str, Any]) -> ScoreTable:
-    values = {key: sorted_distinct(r.options[key] for r in results) for key in results[0].options}
-    varied = [key for key, own in values.items() if len(own) > 1]
+    first = results[0].options
+    varied = [key for key in first if any(each.options[key] != first[key] for each in results)]
 
     def order(result: KeptScore) -> Any:
-        weights = result.weights != RAW, not result.ema, [*result.ema.items()], result.weights
-        return weights, [values[key].index(result.options[key]) for key in varied]
+        return result.weights != RAW, not result.ema, [*result.ema.items()], result.weights
 
-    return ScoreTable(
-        sorted(results, key=order), varied, *main_metric(results[-1].scores, settings)
-    )
+    return ScoreTable(sorted(results, key=order), varied, *main_metric(results[0].scores, settings))

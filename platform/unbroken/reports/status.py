@@ -82,7 +82,7 @@ def problems_of(found: RunStatus | SweepStatus | FolderStatus | Unreadable) -> l
     if isinstance(found, Unreadable):
         return [found.reason]
     if isinstance(found, RunStatus):
-        return [f"Damaged checkpoint: {problem}." for problem in found.damage]
+        return [f"Damaged checkpoint: {problem}." for problem in found.damage] + found.winner_damage
     if isinstance(found, SweepStatus):
         runs = (trial.run for trial in found.trials.values() if trial.run)
         return found.damage + [problem for run in runs for problem in problems_of(run)]

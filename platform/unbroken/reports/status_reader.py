@@ -14,6 +14,7 @@ from unbroken.run.heartbeat import OwnerProcess
 from unbroken.run.ownership import read_owner
 from unbroken.run.record import RunRecord
 from unbroken.run.run import RunReader
+from unbroken.run.sealed import DamagedRecordError
 from unbroken.run.stall_notice import Stall, read_stall
 from unbroken.run.stored_code import steps_with_new_code
 from unbroken.run.winner import Winner, best_checkpoint, winner_of
@@ -78,6 +79,7 @@ class RunStatus:
     duration: str | None
     best: BestScore | None
     winner: Winner | None  # of a sweep's trial
+    winner_damage: list[str]
     checkpoints: list[int]
     damage: list[str]
     attempts: list[Attempt]  # of groups of workers
@@ -153,7 +155,7 @@ class RunStatus:
             "machine_faults": [fault.model_dump(mode="json") for fault in self.audits.faults],
             "stall": self.stall and self.stall.model_dump(),
             "lineage": self.lineage,
-            "damage": self.damage,
+            "damage": self.damage + self.winner_damage,
         }
 
 
@@ -170,7 +172,10 @@ def run_status(folder: Folder) -> RunStatus | None:
     last = attempts[-1] if attempts else Attempt()
     max_steps = record.settings["max_steps"]
     step, reason = run.reached_step(last, manifests), last.reason
-    winner = winner_of(folder)
+    try:
+        winner, winner_damage = winner_of(folder), []
+    except DamagedRecordError as error:
+        winner, winner_damage = None, [str(error)]
     best = best_checkpoint(winner, manifests.values())
     final = manifests[max_steps].details if max_steps in manifests else None
 
@@ -195,6 +200,7 @@ def run_status(folder: Folder) -> RunStatus | None:
         duration=_setting(record, "duration"),
         best=best and BestScore(*best),
         winner=winner,
+        winner_damage=winner_damage,
         checkpoints=list(manifests),
         damage=damage,
         attempts=attempts,

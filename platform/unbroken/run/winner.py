@@ -1,6 +1,6 @@
 """winner.json: the best result of a sweep, in its folder, and that of each trial, in the trial's.
 
-The commands that use a run's weights take those that won.
+The commands that use a run's weights take those that won, with the free options that did.
 """
 
 import dataclasses
@@ -47,7 +47,7 @@ class Winner:
 
     def announcement(self) -> str:
         score = f"{Metric.parse(self.metric).quantity} {self.score:.5g} at step {self.step}"
-        return f"Using the {self.weights} weights, which won in the sweep with {score}."
+        return f"Using the {self.weights} weights, the run's best in its sweep: {score}."
 
     def __str__(self) -> str:
         return f"--weights {self.weights} {show_assignments(self.settings)}".strip()
@@ -142,7 +142,7 @@ def _read(folder: Folder) -> Winner | None:
         return Winner(**unseal(data, folder.show(WINNER)))
     except (ValueError, TypeError):
         raise DamagedRecordError(
-            f"{folder.show(WINNER)} is damaged. The sweep's command writes it again."
+            f"{folder.show(WINNER)} is damaged. Run the sweep's command again, or delete it."
         ) from None
 
 
