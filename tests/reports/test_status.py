@@ -41,6 +41,7 @@ def test_a_finished_run_and_the_keys_that_scripts_rely_on(run):
         "score_metric": "val_loss_ema",
         "best_score": best["val_loss_ema"],
         "best_step": best["step"],
+        "winner": None,
         "checkpoints": steps(run),
         "restarts": 1,
         "exact": True,

@@ -167,8 +167,6 @@ class ModelLoader:
         if self._winner:
             report(Info(self._winner.announcement()))
             return self._winner.weights
-        if self.weight_names == [RAW]:
-            report(Warned("The run keeps no EMA, so the raw weights are used."))
         return self.weight_names[0]
 
     def read_checkpoint(

@@ -96,7 +96,9 @@ def export(
             )
         check_overwrites(folder, names, overwrite, source.files)
 
-        default = source.named_by_path or ("raw" if source.layout == "bare" else "ema")
+        # A run without an EMA has only raw weights. Another trainer's may have gone unrecognised.
+        is_plain = source.layout == "bare" or (source.native and "ema" not in source.weights)
+        default = source.named_by_path or ("raw" if is_plain else "ema")
         if layout:
             # Raw weights go into the EMA's file only if they are asked for.
             chosen = weights or ("ema" if "ema" in source.weight_names else None)
