@@ -129,8 +129,7 @@ def test_a_missing_ema_is_never_replaced_by_raw_weights(run_of):
     ]:
         with pytest.raises(InputError, match="no 'ema' weights"):
             ask(weights="ema")
-    (warning,) = exported(run)
-    assert "no EMA" in warning
+    assert exported(run) == []
 
 
 def test_a_wrapper_gives_its_one_trained_part(run_of):

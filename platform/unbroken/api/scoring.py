@@ -12,7 +12,6 @@ from unbroken.checkpointing.weight_sets import posthoc_profile, weights_name
 from unbroken.errors import InputError
 from unbroken.evaluation.sample_scores import default_changes
 from unbroken.evaluation.trained import ModelLoader
-from unbroken.evaluation.weights_file import is_file
 from unbroken.launch.display import Display
 from unbroken.launch.launcher import launcher_for
 from unbroken.launch.options import LaunchOptions
@@ -55,7 +54,8 @@ def evaluate(
     changes = {**(settings or {}), **{k: v for k, v in flags.items() if v is not None}}
     if isinstance(chosen := changes.get("eval_features"), str | os.PathLike):
         changes = default_changes(os.fspath(chosen)) | changes
-    lists = {key: list(values) for key, values in changes.items() if _is_list(values)}
+    changes = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in changes.items()}  # NumPy's
+    lists = {k: list(v) for k, v in changes.items() if isinstance(v, list | tuple | range)}
     single = {key: value for key, value in changes.items() if key not in lists}
     report = Display()
     loader = ModelLoader.open(
@@ -89,10 +89,6 @@ def evaluate(
     return _summary(loader, score({}))
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
-
-
 def _is_axis(loader: ModelLoader, key: str, values: list[Any]) -> bool:
     """A list is one value if the key takes it as such. A list of lists then has several."""
 
@@ -110,7 +106,7 @@ def _weights_names(given: LocationLike | Sequence[LocationLike], loader: ModelLo
     """`raw,ema`, `all` and `sigma_rel=[0.05,0.1]` each stand for several."""
     names: list[str] = []
     for text in map(os.fspath, given if isinstance(given, list | tuple) else [given]):
-        if "," in text and is_file(text):
+        if "," in text and os.path.isfile(text):  # noqa: PTH113 (never raises)
             names.append(text)
             continue
         for word in map(str.strip, text.replace("sigma_rel=[", "sigma_rel=").strip("[").split(",")):

@@ -131,13 +131,13 @@ class ModelLoader:
         That is, for the keys that are not in `changes`, and that the caller will not have `varied`.
         """
         run, step = open_best(location, report)
+        reference = recipe_to_read(run, recipe, new_code, report)
         winner = winner_of(run.folder)
         won = (
             {k: v for k, v in winner.settings.items() if k not in {*changes, *varied}}
             if winner
             else {}
         )
-        reference = recipe_to_read(run, recipe, new_code, report)
         loader = cls(run, reference, {**won, **changes}, needs_data)
         loader._winner, loader._default_step = winner, "last" if step is None else step
         if won:

@@ -16,10 +16,10 @@ from unbroken.checkpointing.state_dicts import trainable_names
 from unbroken.checkpointing.unread import read_tensors
 from unbroken.checkpointing.weight_sets import (
     RAW,
-    check_weights_name,
     is_tracked,
     weights_part,
 )
+from unbroken.credentials import redacted
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
@@ -82,11 +82,15 @@ def export(
                 report(Info(winner.announcement()))
                 weights = None if layout and winner.weights == RAW else winner.weights
         read = partial(open_source, report=report, weights_only=weights_only, lazily=True, key=key)
-        if weights and is_run and open_loader and not is_tracked(weights):
+        if not weights or is_tracked(weights):
+            source = read(location, step=step)
+        elif is_run and open_loader:
             source = _with_weights(open_loader(), weights, step, read, bool(layout), report)
         else:
-            check_weights_name(weights)
-            source = read(location, step=step)
+            raise InputError(
+                f"Weights are called raw, ema, ema2, ..., not {redacted(weights)!r}. "
+                "A post-hoc EMA or a file needs a run's own folder as the source."
+            )
         source = source if prefix is None else source.renamed(Rename.parse(prefix))
         source = source.in_order(trainable) if trainable else source
         if layout == "five-file" and source.optimizer and not source.is_in_order:
