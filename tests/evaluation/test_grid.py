@@ -306,3 +306,12 @@ def test_the_free_options_that_won_hold_unless_others_are_given(run):
     assert "winner.json is damaged" in status(trial)["damage"][0]
     with pytest.raises(unbroken.InputError, match=r"winner\.json is damaged"):
         unbroken.load_model(trial)
+
+
+def test_a_sweep_of_the_first_release_has_a_winner_too():
+    sweep = shutil.copytree(Path(__file__).parents[1] / "data" / "sweep-format-1", "sweep")
+    best = status(sweep)["trials"][0]
+    winner = best["run"]["winner"]
+    assert [winner[key] for key in ("trial", "weights", "score")] == [
+        best[key] for key in ("trial", "weights", "score")
+    ]
