@@ -6,12 +6,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.settings.test_secrets import CANARY, GATED, KEY, OTHER, TOKEN, WORDS, leaks, noted
 from tests.support.cluster import Cluster, clone
 from tests.support.looking import status
 from tests.support.processes import command, wait_for
 from tests.support.runs import AWKWARD, bits, steps, train
+from unbroken import cli
 from unbroken.settings.text import dump_mapping
 from unbroken.storage import open_folder
 
@@ -125,4 +127,27 @@ def test_secrets_reach_a_job_and_none_of_rays_records(cluster, tmp_path, monkeyp
     output += command("resume", run, *words).succeeds()
     assert noted() == [[OTHER, KEY]]
     assert CANARY not in output + json.dumps(cluster.get("/api/jobs/"))
+    assert not leaks(run, cluster.home / "r")
+
+
+def test_samples_and_scores_from_a_laptop(cluster, tmp_path, monkeypatch):
+    for name, value in (cluster.client | {"RAY_ADDRESS": cluster.url}).items():
+        monkeypatch.setenv(name, value)
+    run, secrets = tmp_path / "run", WORDS[:2]
+    command("train", shutil.copy(GATED, "g.py"), *secrets, "--local", "--run-dir", run).succeeds()
+    Path("g.py").unlink()
+    shutil.copytree(run, "twin")
+    sample = ["sample", run, *secrets, "sample_batch_size=9", "--adm", "--out"]
+    assert "Submitted" not in command(*sample, "here.npz").succeeds()
+    refused = command(*sample, "lost.npz", "--workers", 2)
+    assert (refused.wait(), "--out must be an absolute path" in refused.output) == (2, True)
+    assert "Submitted" in command(*sample, tmp_path / "there.npz", "--workers", 2).succeeds()
+    assert Path("here.npz").read_bytes() == Path("there.npz").read_bytes()
+
+    here, there = (
+        json.loads(CliRunner().invoke(cli.app, ["eval", *words, *secrets, "--json"]).stdout)
+        for words in (["twin"], [str(run), "--address", cluster.url])
+    )
+    assert there["scores"] == here["scores"]
+    assert CANARY not in json.dumps(cluster.get("/api/jobs/"))
     assert not leaks(run, cluster.home / "r")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from unbroken.checkpointing.reader import Checkpoint
 from unbroken.checkpointing.weight_sets import describe_weights, weights_name
 from unbroken.errors import InputError, UnbrokenError
 from unbroken.evaluation.sample_output import sample_writer
-from unbroken.evaluation.sampling import Sampler, class_numbers, of_one_form
+from unbroken.evaluation.sampling import Sampler, class_numbers, of_one_form, require_repeatable
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.launch.display import Display
 from unbroken.launch.launcher import pool_launcher
@@ -86,7 +86,7 @@ def sample(
     del checkpoint
 
     stored = loader.config.settings
-    with launcher.pool(start, report, stored.threads) as map_tasks:
+    with contextlib.closing(launcher), launcher.pool(start, report, stored.threads) as map_tasks:
         starts = range(0, count, stored.sample_batch_size)
         batches = _with_progress(of_one_form(map_tasks(starts), "sample"), count)
         if write is None:
@@ -118,7 +118,7 @@ class _Sampling:
             model = setup.model.eval()
             sampler = Sampler(setup, model, self.count, self.seed, classes, self.prompts)
             if self.is_shared:
-                sampler.require_repeatable()
+                require_repeatable(lambda n: replace(sampler, count=n).batch_at(0), setup.settings)
             yield sampler.batch_at
 
 

@@ -1,7 +1,7 @@
 """Drawing samples from a model, for previews, for sample scores and for `unbroken sample`."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from unbroken.recipes.setup import Setup
 from unbroken.samples import Images, Samples
 from unbroken.samples.returned import Captioned, are_images, as_samples, encodable
 from unbroken.settings import limits
+from unbroken.settings.schema import Settings
 from unbroken.wording import did_you_mean
 
 T = TypeVar("T")
@@ -56,19 +57,6 @@ class Sampler:
             raise _cannot_score(as_samples(drawn, len(positions), self.method))
         return images
 
-    def require_repeatable(self) -> None:
-        """For a process that draws only some batches. It tries a small one twice."""
-        if not self.setup.settings.deterministic:
-            return
-        few = replace(self, count=min(self.count, _TRIED))
-        if joint_digest(few.batch_at(0)) != joint_digest(few.batch_at(0)):
-            raise InputError(
-                f"{self.method}() gave other samples for the same seed, so several workers would "
-                "not give those of one process, and might all draw the same. Take its noise from "
-                "the global generators, which are seeded for each batch, and give --new-code. "
-                "Or leave out --workers."
-            )
-
     @torch.no_grad()
     def _draw(self, positions: range) -> Any:
         """Draw one of `batches`. Its noise depends only on the seed and its first position."""
@@ -101,6 +89,16 @@ def draw_preview(setup: Setup, model: nn.Module, count: int) -> Samples:
     if settings.eval_features and method == "sample" and not isinstance(samples, Images):
         raise _cannot_score(samples)
     return samples
+
+
+def require_repeatable(draw: Callable[[int], Any], settings: Settings) -> None:
+    """For a process that gets only some of the batches. `draw` takes a number of samples."""
+    if settings.deterministic and joint_digest(draw(_TRIED)) != joint_digest(draw(_TRIED)):
+        raise InputError(
+            "sample() gave other samples for the same seed, so several workers would not give "
+            "those of one process, and might all draw the same. Take its noise from the global "
+            "generators, which are seeded for each batch, and give --new-code. Or give --workers 1."
+        )
 
 
 def of_one_form(batches: Iterable[Samples], method: str) -> Iterator[Samples]:

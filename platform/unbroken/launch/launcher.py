@@ -55,9 +55,12 @@ def launcher_for(options: LaunchOptions, keeps_workers: bool = False) -> Launche
 def pool_launcher(
     workers: int | str | tuple[int, int] | None, address: str | None, hardware: Hardware
 ) -> Launcher:
-    """For `sample` and `eval`, which stay in this process unless they are asked for Ray."""
+    """For `sample` and `eval`, which stay in this process unless they are asked for Ray.
+
+    Its pools share one Ray, until it is closed.
+    """
     options = LaunchOptions(parse_workers(workers), address=address, hardware=hardware)
-    return launcher_for(replace(options, local=not options.asks_for_ray))
+    return launcher_for(replace(options, local=not options.asks_for_ray), keeps_workers=True)
 
 
 def run_as_driver(

@@ -32,6 +32,7 @@ class RayLauncher:
     def __init__(self, options: LaunchOptions, keeps_workers: bool = False) -> None:
         self.options = options
         self._trainer = BackgroundTrainer(keeps_workers)
+        self._kept_ray = contextlib.ExitStack()
 
     def train(
         self,
@@ -89,7 +90,9 @@ class RayLauncher:
                 "each worker builds for itself, or local=True."
             ) from None
         self.require_gpus(workers := self.options.workers)
-        with self.connected(workers, threads, report) as (capacity, resources):
+        with contextlib.ExitStack() as own_ray:
+            owner = self._kept_ray if self._trainer.keeps_workers else own_ray
+            capacity, resources = owner.enter_context(self.connected(workers, threads, report))
             if reason := capacity.why_waiting(1, resources):
                 report(Info(reason))
             count = workers.most if workers else max(capacity.room_now(resources), 1)
@@ -98,6 +101,7 @@ class RayLauncher:
 
     def close(self) -> None:
         self._trainer.close(waits=True)
+        self._kept_ray.close()
 
     def require_gpus(self, workers: WorkerRange | None) -> None:
         """Refuse what an embedded Ray could not give, before any time is spent."""
