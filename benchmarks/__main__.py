@@ -31,6 +31,7 @@ BENCHMARKS = {
     "sweep-lengths": "sweeps:with_lengths",
     "sweep-guidance": "guided_sweep:sweeping",
     "sweep-busy": "sweep_busy:staying_busy",
+    "sample": "sampling:sampling",
     "stream": "shards.reading:fashion",
     "stream-photos": "shards.reading:photos",
     "stream-text": "shards.reading:text",

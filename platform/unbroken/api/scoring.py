@@ -1,5 +1,6 @@
 """`unbroken eval` as a function. Its keyword arguments are the command's flags."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -13,8 +14,8 @@ from unbroken.errors import InputError
 from unbroken.evaluation.sample_scores import default_changes
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.launch.display import Display
-from unbroken.launch.launcher import launcher_for
-from unbroken.launch.options import LaunchOptions
+from unbroken.launch.launcher import pool_launcher
+from unbroken.launch.options import Hardware
 from unbroken.launch.score_grid import score_grid
 from unbroken.monitoring.events import Warned
 from unbroken.recipes.importer import own_imports
@@ -24,8 +25,6 @@ from unbroken.settings import limits
 from unbroken.settings.config import resolve
 from unbroken.settings.text import show_assignments
 from unbroken.storage.location import LocationLike
-
-_LAUNCH_OPTIONS = LaunchOptions(local=True)
 
 
 @own_imports()
@@ -41,6 +40,11 @@ def evaluate(
     step: int | str | None = None,
     recipe: str | Path | type[Recipe] | None = None,
     new_code: bool = False,
+    workers: int | str | tuple[int, int] | None = None,
+    address: str | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_worker: float | None = None,
+    accelerator_type: str | None = None,
 ) -> dict[str, Any]:
     """Score a run's checkpoint, and return what `unbroken eval --json` prints.
 
@@ -49,6 +53,8 @@ def evaluate(
     from a notebook's cell.
     """
     limits.SCORED_SAMPLES.check(count or 0, "count")
+    hardware = Hardware(gpus_per_worker, cpus_per_worker, accelerator_type)
+    launcher = pool_launcher(workers, address, hardware)
     flags = {"eval_features": features, "eval_samples": count, "val_seed": seed}
     flags["eval_reference"] = None if reference is None else os.fspath(reference)
     changes = {**(settings or {}), **{k: v for k, v in flags.items() if v is not None}}
@@ -74,19 +80,19 @@ def evaluate(
     names = _weights_names(weights, loader) if weights else [loader.default_weights(report)]
 
     def score(more: Mapping[str, Any]) -> list[KeptScore]:
-        launcher = launcher_for(_LAUNCH_OPTIONS)
         return score_grid(loader.changed(more), step, names, options, launcher, report)
 
     wanted = loader.config.settings
     if wanted.eval_reference and not wanted.eval_features and "eval_features" not in axes:
         raise InputError("Name the features that the reference has, as in --features inception.")
-    if "eval_features" in changes or wanted.eval_features is not None:
+    with contextlib.closing(launcher):
+        if "eval_features" in changes or wanted.eval_features is not None:
+            return _summary(loader, score({}))
+        try:
+            return _summary(loader, score({"eval_features": "pixels"}))
+        except NoImagesError as error:
+            report(Warned(f"{error} Only the losses are reported."))
         return _summary(loader, score({}))
-    try:
-        return _summary(loader, score({"eval_features": "pixels"}))
-    except NoImagesError as error:
-        report(Warned(f"{error} Only the losses are reported."))
-    return _summary(loader, score({}))
 
 
 def _is_axis(loader: ModelLoader, key: str, values: list[Any]) -> bool:

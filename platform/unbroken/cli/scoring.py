@@ -19,6 +19,7 @@ commands = typer.Typer()
 
 @commands.command("eval")
 def evaluate(
+    context: typer.Context,
     run: options.Trained,
     assignments: Annotated[
         list[str] | None,
@@ -55,9 +56,17 @@ def evaluate(
     step: options.Step = None,
     new_code: options.NewCode = False,
     as_json: options.Json = False,
+    workers: options.PoolWorkers = None,
+    address: options.PoolAddress = None,
+    gpus_per_worker: options.Gpus = None,
+    cpus_per_worker: options.Cpus = None,
+    accelerator_type: options.AcceleratorType = None,
 ) -> None:
     """Score a run's losses and samples, and keep the results in it."""
+    from unbroken.cli.remote import submit_reader_if_remote
+
     limits.SCORED_SAMPLES.check(count or 0, "--count")
+    submit_reader_if_remote(context)
     changes = parse_settings(assignments)
     with contextlib.redirect_stdout(sys.stderr):  # what a recipe prints must not spoil the JSON
         result = unbroken.evaluate(
@@ -70,6 +79,11 @@ def evaluate(
             weights=weights,
             step=step,
             new_code=new_code,
+            workers=workers,
+            address=address,
+            gpus_per_worker=gpus_per_worker,
+            cpus_per_worker=cpus_per_worker,
+            accelerator_type=accelerator_type,
         )
     print(json.dumps(result, indent=1) if as_json else _format_scores(result))
 

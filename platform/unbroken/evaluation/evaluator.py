@@ -47,6 +47,9 @@ from unbroken.wording import counted, listed
 _TRAIN_BATCHES_WITHOUT_VALIDATION = 4
 _BATCHES_OF_A_WORKER_IN_A_ROUND = 32
 
+LossPass = tuple[BatchMeans, list[str]]  # and the damaged examples that were left out
+Scores = list[tuple[str, dict[str, float]]]  # each with the prefix of its names
+
 
 class EvaluationInterrupted(Exception):
     """A worker was asked to stop during an evaluation. Raised on all workers."""
@@ -96,22 +99,44 @@ class Evaluator:
 
     @copies_freed()
     def score(self, weights: Mapping[str, Any], full: bool) -> dict[str, float]:
-        scores = []
-        with self._model_with(weights) as model:
-            self._group.clock.enter(Activity.VALIDATION)
-            for prefix, (batches, examples) in self._sets(full).items():
-                scores.append((prefix, self._mean_losses(model, prefix, batches, examples)))
-            if full:
-                self._group.clock.enter(Activity.METRICS)
-                scores.append(("val", self._metrics(model)))
+        with self.model_with(weights) as model:
+            scores = self.losses_and_metrics(model, full, {})
             if full and self.scorer:
                 scores.append(("val", self._sample_scores(self.scorer, model)))
-        return _named(scores)
+        return named_scores(scores)
+
+    def losses_and_metrics(
+        self, model: nn.Module, full: bool, known: Mapping[str, list[LossPass]]
+    ) -> Scores:
+        """`known` has the passes of the sets that others have computed with `loss_passes`."""
+        self._group.clock.enter(Activity.VALIDATION)
+        scores = [
+            (prefix, self._mean_losses(model, prefix, batches, examples, known.get(prefix)))
+            for prefix, (batches, examples) in self._sets(full).items()
+        ]
+        if full:
+            self._group.clock.enter(Activity.METRICS)
+            scores.append(("val", self._metrics(model)))
+        return scores
+
+    def requests_to_share(self) -> dict[str, list[BatchRequest]]:
+        """For a pool. None if the recipe has `metrics`, which may read what `loss` has counted."""
+        sets = {} if overrides(self._setup.recipe, "metrics") else self._sets(full=True)
+        return {prefix: self._requests(prefix, *own) for prefix, own in sets.items()}
+
+    def loss_passes(
+        self, model: nn.Module, purpose: str, requests: list[BatchRequest], first: int
+    ) -> list[LossPass]:
+        """Some of a set's requests, from the number `first` on."""
+        batches, _ = self._sets(full=True)[purpose]
+        with contextlib.closing(batches.fetched(requests)) as fetched:
+            numbered = enumerate(fetched, first)
+            return [self._pass(model, purpose, batches, request, n) for n, request in numbered]
 
     @copies_freed()
     def first_batch_loss(self) -> float:
         """What the log gives as the training loss at step 0, before any step has produced one."""
-        with self._model_with(plain_state_dict(self._setup.model)) as model:
+        with self.model_with(plain_state_dict(self._setup.model)) as model:
             examples = self._data.first_order.batch(0)
             means = self._mean_losses(model, "train_eval", self._data.train, examples)
         return means.get("loss", math.nan)
@@ -121,7 +146,7 @@ class Evaluator:
         """Rank 0 draws from the first EMA, or from the raw weights of a run that has none."""
         if self._group.rank and not self._layout.rows:
             return None
-        with self._model_with(weight_sets.get("ema", weight_sets[RAW])) as model:
+        with self.model_with(weight_sets.get("ema", weight_sets[RAW])) as model:
             count = self._settings.preview_count
             return None if self._group.rank else draw_preview(self._setup, model, count)
 
@@ -132,7 +157,7 @@ class Evaluator:
         Returns the names of the quantities that were measured.
         """
         settings, found = self._settings, []
-        with attributes_restored(self._setup.recipe), self._model_with(weights) as model:
+        with attributes_restored(self._setup.recipe), self.model_with(weights) as model:
             if validates:
                 for prefix, (batches, examples) in self._sets(full=True).items():
                     # Near this worker's own share, so that it fetches no other node's shards.
@@ -145,7 +170,7 @@ class Evaluator:
             if samples and not self._group.rank:
                 count = min(settings.preview_count, settings.sample_batch_size)
                 draw_preview(self._setup, model, count)
-        return list(_named(found))
+        return list(named_scores(found))
 
     def _sets(self, full: bool) -> dict[str, tuple[Batches, Indices]]:
         validation, size = self._data.validation, self._data.validation_size
@@ -162,24 +187,19 @@ class Evaluator:
         return order.first_examples(count)
 
     @contextlib.contextmanager
-    def _model_with(self, weights: Mapping[str, Any]) -> Iterator[nn.Module]:
+    def model_with(self, weights: Mapping[str, Any]) -> Iterator[nn.Module]:
         with generators_preserved(), model_with(self._setup, weights, self._layout) as model:
             yield model
 
     def _mean_losses(
-        self, model: nn.Module, purpose: str, batches: Batches, examples: Indices
+        self,
+        model: nn.Module,
+        purpose: str,
+        batches: Batches,
+        examples: Indices,
+        passes: list[LossPass] | None = None,
     ) -> dict[str, float]:
-        requests = self._requests(purpose, batches, examples)
-        ends = itertools.accumulate((len(request.indices) for request in requests), initial=0)
-        spans = list(itertools.starmap(range, itertools.pairwise(ends)))
-        own = share(len(requests), self._group.rank, self._group.size)
-        with contextlib.closing(batches.fetched(requests[own.start : own.stop])) as fetched:
-
-            def measure(index: int) -> tuple[BatchMeans, list[str]]:
-                next(fetched, None)
-                return self._pass(model, purpose, batches, requests[index], index)
-
-            passes = self._map(f"Computing {purpose}_loss", measure, spans)
+        passes = passes or self._passes_in_group(model, purpose, batches, examples)
         means = weighted_means([own for own, _ in passes])
         damaged = [example for _, examples in passes for example in examples]
         if not damaged or batches is self._data.train:  # the steps count those
@@ -189,6 +209,21 @@ class Evaluator:
         self._report_once = ignore  # every validation would say the same
         return joined(means, {"damaged": len(damaged)})
 
+    def _passes_in_group(
+        self, model: nn.Module, purpose: str, batches: Batches, examples: Indices
+    ) -> list[LossPass]:
+        requests = self._requests(purpose, batches, examples)
+        ends = itertools.accumulate((len(request.indices) for request in requests), initial=0)
+        spans = list(itertools.starmap(range, itertools.pairwise(ends)))
+        own = share(len(requests), self._group.rank, self._group.size)
+        with contextlib.closing(batches.fetched(requests[own.start : own.stop])) as fetched:
+
+            def measure(index: int) -> LossPass:
+                next(fetched, None)
+                return self._pass(model, purpose, batches, requests[index], index)
+
+            return self._map(f"Computing {purpose}_loss", measure, spans)
+
     def _requests(self, purpose: str, batches: Batches, examples: Indices) -> list[BatchRequest]:
         """The seeds ignore the step and the weights, so every evaluation sees the same noise."""
         passes, seed = batches.passes(examples, self._batch_size), self._settings.val_seed
@@ -196,8 +231,7 @@ class Evaluator:
 
     def _pass(
         self, model: nn.Module, purpose: str, batches: Batches, request: BatchRequest, number: int
-    ) -> tuple[BatchMeans, list[str]]:
-        """Also returns the examples that were left out."""
+    ) -> LossPass:
         setup, seed = self._setup, self._settings.val_seed
         loaded = batches[request]
         damaged = [example.text for example in loaded.damaged]
@@ -295,7 +329,7 @@ class Evaluator:
         return [result for results, _ in everyone for result in results]
 
 
-def _named(scores: list[tuple[str, dict[str, float]]]) -> dict[str, float]:
+def named_scores(scores: Scores) -> dict[str, float]:
     """Each value under its prefix and its name."""
     named = joined(*({f"{prefix}_{k}": v for k, v in own.items()} for prefix, own in scores))
     check_ema_names(named)

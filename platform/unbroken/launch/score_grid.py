@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from unbroken.evaluation.score_sources import (
 from unbroken.evaluation.swapped_halves import fault_of_validation
 from unbroken.evaluation.trained import ModelLoader
 from unbroken.launch.launcher import Launcher
+from unbroken.launch.score_pool import Prepare, score_cells
 from unbroken.monitoring.events import EventSink, Info, Warned
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.parallel.sharding.layout import Layout
@@ -40,9 +41,6 @@ from unbroken.settings.config import Config
 class Cell:
     weights: str
     changes: Mapping[str, Any]
-
-
-Prepare = Callable[[Cell], tuple[Evaluator, Mapping[str, Any]]]
 
 
 def score_grid(
@@ -167,20 +165,3 @@ class _Worker:
 
         with contextlib.ExitStack() as built, contextlib.ExitStack() as scoring:
             yield prepare
-
-
-def score_cells(
-    open_worker: Any, cells: Sequence[Cell], launcher: Launcher, settings: Any, report: EventSink
-) -> Iterator[tuple[dict[str, float], dict[str, Any]]]:
-    @contextlib.contextmanager
-    def start(device: torch.device, report: EventSink) -> Iterator[Any]:
-        def score(cell: Cell) -> Any:
-            evaluator, weights = prepare(cell)
-            scorer = evaluator.scorer
-            return evaluator.score(weights, full=True), scorer.method if scorer else {}
-
-        with open_worker(device, report) as prepare:
-            yield score
-
-    with launcher.pool(start, report, settings.threads) as map_tasks:
-        yield from map_tasks(cells)
