@@ -1,7 +1,7 @@
 """A consistency model (Song et al. 2023) that draws the bundled digits in one or two steps.
 
 unbroken train examples/consistency.py --local --run-dir runs/consistency
-unbroken sample runs/consistency sampling_steps=1
+unbroken sample runs/consistency sampling_steps=1 --out one-step.png
 """
 
 from typing import Literal

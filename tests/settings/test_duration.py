@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 import unbroken
 from tests.support.plain import Plain
+from tests.support.processes import command
 from tests.support.runs import bits, log, part, steps, train
 from unbroken.errors import InputError
 from unbroken.launch.plan import plan_train
@@ -166,3 +167,36 @@ def test_counted_targets_are_shown_as_tokens(capsys):
 
     train("uncounted", Plain, log_every_updates=1)
     assert "tokens" not in log("uncounted", "train")[0].keys() | part("uncounted", "progress")
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_a_sweep_gives_each_trial_its_own_steps_and_can_grow_longer():
+    space = {"recipe": Plain, "settings": {"max_steps": 50}, "space": {"batch_size": [4, 10]}}
+    for duration, expected in (("1epochs", [5, 2]), ("2epochs", [10, 4])):
+        unbroken.sweep(space, {"duration": duration}, run_dir="sweep")
+        assert [steps(f"sweep/trials/000{number}")[-1] for number in (1, 2)] == expected
+    with pytest.raises(InputError, match="holds another sweep"):
+        unbroken.sweep(space, {"duration": "1epochs"}, run_dir="sweep")
+    with pytest.raises(InputError, match="equally many steps"):
+        unbroken.sweep(space | {"search": "pbt"}, {"duration": "9epochs"}, dry_run=True)
+
+
+def test_the_durations_of_a_sweep_share_their_beginning(without_ray):
+    unbroken.sweep({"recipe": Plain, "space": {"duration": ["2epochs", "3epochs"]}}, run_dir="s")
+    assert len(without_ray) == 9 + 1
+
+
+@pytest.mark.ray
+@pytest.mark.thorough
+@pytest.mark.usefixtures("shared_ray")
+def test_on_a_cluster_only_workers_read_the_data():
+    Path("remote.py").write_text(
+        "import ray\n"
+        "from tests.support.plain import Plain\n"
+        "class Remote(Plain):\n"
+        "    def datasets(self):\n"
+        "        assert ray.is_initialized() and ray.get_runtime_context().get_actor_id()\n"
+        "        return super().datasets()\n"
+    )
+    command("train", "remote.py:Remote", "duration=2epochs", "--run-dir", "run").succeeds()
+    assert steps("run")[-1] == 6

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import TensorDataset
 import unbroken
 from tests.gpu_stand_ins.stand_ins import Graph, use_graphs
 from tests.support.processes import train_on_gloo
-from tests.support.runs import bits, log, part, results, train
+from tests.support.runs import bits, log, part, results, train, values
 from unbroken.cli import app
 from unbroken.errors import InputError
 from unbroken.training.ema import Ema
@@ -245,3 +246,16 @@ class UpdatesItself(Taught):
 def test_misuse_is_refused(recipe, settings, message):
     with pytest.raises(InputError, match=message):
         train("run", recipe, **settings)
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_a_sweep_trains_each_rate_apart():
+    unbroken.sweep({"recipe": Taught, "space": {"ema_rate": [0.5, 0.9]}}, run_dir="sweep")
+    train("alone", Taught, ema_rate=0.9)
+    assert values("sweep/trials/0002") == values("alone") != values("sweep/trials/0001")
+
+
+@pytest.mark.thorough
+def test_the_example_passes_the_check():
+    example = Path(__file__).parents[2] / "examples/consistency.py"
+    unbroken.check(example, {"batch_size": 6, "val_batch_size": 180}, steps=2)

@@ -181,5 +181,8 @@ def sweep(
     }
     read, folder = read_space(space, flags), None if run_dir is None else open_folder(run_dir)
     found = recipe_to_sweep(folder, read, settings, new_code, Display())
-    plan = dataclasses.replace(plan_sweep(read, settings or {}, found), inexact=inexact)
+    placed = LaunchOptions(address=address, hardware=read.hardware)
+    lengths = Lengths(None if dry_run else placed, Display())
+    plan = plan_sweep(read, settings or {}, found, lengths=lengths)
+    plan = dataclasses.replace(plan, inexact=inexact)
     return list_trials(plan, folder) if dry_run else run_sweep(plan, folder, address)
