@@ -71,7 +71,7 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
         space = read_space(flags["space"], {"recipe": flags["recipe"]})
         if space.init_from:
             _check_location(space.init_from, "init_from")
-        plan = plan_sweep(space, given)
+        plan = plan_sweep(space, given, lengths=UnreadLengths())
         config = plan.config(plan.trainings[0])
         refuse_credentials(config.values() | {axis.key: axis.values for axis in plan.axes}, {})
         unrecorded = _secrets(config)

@@ -7,6 +7,7 @@ their numbers, their scores and the decisions that were made about them.
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError
 from unbroken.settings.changes import Change, is_free
 from unbroken.settings.course import extension_step, shared_steps
+from unbroken.settings.duration import Duration
 from unbroken.settings.schedules import EMA_SETTINGS
 from unbroken.settings.schema import Settings
 from unbroken.settings.secret_options import differ, left_out, refuse_credentials, secret_keys
@@ -36,13 +38,14 @@ from unbroken.sweeps.variants import Values, identify
 
 # A run may change these on resume, but a sweep may not, because they change the score.
 _SCORING_KEYS = ("val_seed", "val_batch_size", "early_stop_patience")
-_LENGTH = "settings.max_steps"
+_LENGTHS = ("settings.max_steps", "settings.duration", "settings.unbroken.duration")
 
 
 def identity(plan: SweepPlan) -> dict[str, Any]:
     """Everything that decides the trials and their ranking, so not `samples` or the hardware."""
     space, config = plan.space, plan.config(plan.trainings[0])
     swept = {axis.key for axis in (*plan.axes, *plan.free_axes)}
+    swept |= {"max_steps"} if plan.has_duration else set()  # which is then each trial's own
     settings = {
         k: v
         for k, v in config.values().items()
@@ -107,7 +110,7 @@ def _as_begun(folder: Folder, plan: SweepPlan, record: SweepRecord | None) -> Sw
     if record:
         trained |= {*record.identity["axes"]} - record.free[0].keys()
     if apart := trained & plan.free[0].keys():
-        plan = plan_sweep(plan.space, plan.overrides, plan.recipe, apart)
+        plan = plan_sweep(plan.space, plan.overrides, plan.recipe, apart, plan.lengths)
     begun = first_settings(folder, plan)
     if record:
         begun["ema_sigma_rel"] = record.identity["settings.ema_sigma_rel"]
@@ -140,7 +143,8 @@ def grown_trials(folder: Folder, plan: SweepPlan) -> Iterator[Trial]:
         stored = record.identity if (record := SweepRecord.read(folder)) else {}
     except DamagedRecordError:
         return
-    is_longer = stored.get(_LENGTH, 0) < identity(plan).get(_LENGTH, 0)
+    length = f"settings.{plan.length_key}"
+    is_longer = _is_longer(stored.get(length), identity(plan).get(length))
     for trial in read_trials(folder, ignore).values():
         values = trial.values | {
             k: v for k, v in _newly_swept(stored, plan).items() if k not in trial.values
@@ -173,8 +177,8 @@ def _differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Chan
 
 def _is_growth(change: Change, record: SweepRecord, plan: SweepPlan, folder: Folder) -> bool:
     (kind, _, key), stored = change.key.partition("."), record.identity
-    if change.key == _LENGTH and change.new:
-        return change.new > change.old and _can_be_longer(plan, change.old, folder)
+    if change.key == f"settings.{plan.length_key}" and change.new:
+        return _is_longer(change.old, change.new) and _can_be_longer(plan, change.old, folder)
     # The axes whose values can be scored afterwards.
     later = {*plan.free[0], *(plan.variants[0].ema if plan.widths else ())}
     if kind == "space" and key in later:
@@ -204,9 +208,9 @@ def _keeps_scored_values(key: str, record: SweepRecord, plan: SweepPlan, folder:
 
 
 def _why_no_growth(refused: list[Change]) -> list[str]:
-    keys = {change.key.partition(".")[2] for change in refused if change.key != _LENGTH}
+    keys = {change.key.partition(".")[2] for change in refused if change.key not in _LENGTHS}
     reasons = []
-    if any(change.key == _LENGTH and change.old < (change.new or 0) for change in refused):
+    if any(change.key in _LENGTHS and _is_longer(change.old, change.new) for change in refused):
         reasons.append(
             "Trials can only be made longer under `constant` or `inverse_sqrt`, or under `wsd` "
             "with a decay that begins after their start and before their end. "
@@ -243,16 +247,26 @@ def _newly_swept(stored: Mapping[str, Any], plan: SweepPlan) -> Values:
     return found
 
 
-def _can_be_longer(plan: SweepPlan, old_length: int, folder: Folder) -> bool:
+def _is_longer(old: Any, new: Any) -> bool:
+    """Of two numbers of steps, or two durations in one unit."""
+    if isinstance(old, int) and isinstance(new, int):
+        return new > old
+    with contextlib.suppress(ValueError):
+        before, now = map(Duration.parse, (old, new))
+        return before.unit == now.unit and now.amount > before.amount
+    return False
+
+
+def _can_be_longer(plan: SweepPlan, old_length: int | str, folder: Folder) -> bool:
     """Whether each trial can go on from its end, or from where its decay began."""
     runs = (RunReader(folder.child(trial_path(number))) for number in read_trials(folder, ignore))
     newest = filter(None, (run.checkpoints.newest_manifest() for run in runs))
     noted = [manifest.run_details.settings_read for manifest in newest] or [None]
     read = {name for each in noted for name in settings_read_by(plan.recipe.load(), each)}
     for values in plan.trainings:
-        old, new = plan.resolve(values | {"max_steps": old_length}), plan.resolve(values)
+        old, new = plan.resolve(values, {plan.length_key: old_length}), plan.resolve(values)
         shared = shared_steps(trial_course(old, read), trial_course(new, read))
-        if shared not in (old_length - 1, extension_step(old)):
+        if shared not in (old.settings.max_steps - 1, extension_step(old), math.inf):
             return False
     return True
 

@@ -27,7 +27,7 @@ def print_plan(plan: SweepPlan, report: EventSink) -> None:
         report(Info(f"Common beginnings are trained once: {saving}."))
     if read := {*settings_read_by(plan.recipe.load())} & {axis.key for axis in plan.axes}:
         report(Info(f"The recipe reads {listed(sorted(read))}, so its values share no steps."))
-    if plan.rebuilt_widths and any(axis.key == "max_steps" for axis in plan.axes):
+    if plan.rebuilt_widths and plan.sweeps_length:
         report(Info("Post-hoc EMAs need each length's own snapshots, so lengths share no steps."))
     if warning := ema_warning(plan):
         report(Warned(warning))

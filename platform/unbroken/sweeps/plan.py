@@ -13,10 +13,18 @@ from unbroken.checkpointing.metrics import DEFAULT_RANKING, Metric, plain_mode
 from unbroken.checkpointing.weight_sets import snapshot_emas
 from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import InitOptions, Lineage, parse_init
+from unbroken.launch.length import Lengths, UnreadLengths
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import RecipeReference, find_recipe
 from unbroken.settings import limits
-from unbroken.settings.config import Config, is_changeable, resolve, with_stored_keys
+from unbroken.settings.config import (
+    Config,
+    is_changeable,
+    overlaid,
+    resolve,
+    setting_keys,
+    with_stored_keys,
+)
 from unbroken.settings.schedules import EMA_SETTINGS, ema_profiles
 from unbroken.settings.schema import Options, is_declared_free
 from unbroken.settings.secret_options import secret_keys
@@ -62,6 +70,7 @@ class SweepPlan:
     free_axes: list[Axis]
     free: list[Values]  # each choice of their values. `fixed` has the one that trials train with.
     widths: list[float]  # those of an axis of power EMAs
+    lengths: Lengths
     first_rung: int | None = None  # as stored, since a sweep that grows longer keeps its rungs
     lineage: Lineage | None = None  # the checkpoint that `init_from` was resolved to
     numbered: dict[int, Values] | None = None  # the trainings, if stored ones have set the numbers
@@ -88,9 +97,26 @@ class SweepPlan:
     def config(self, values: Values) -> Config:
         return self.resolve(self.trial_settings(values))
 
-    def resolve(self, values: Values) -> Config:
+    def resolve(self, values: Values, length: Values | None = None) -> Config:
+        """A `length`, as max_steps or duration, replaces the trial's own."""
         given = self.kept_defaults | self.fixed | values
-        return plan_train(self.recipe, given, None, self.space.workers, is_trial=True).config
+        given = overlaid(given, length, self.recipe.load().Options) if length else given
+        plan = plan_train(self.recipe, given, None, self.space.workers, True, self.lengths)
+        return plan.config
+
+    @functools.cached_property
+    def has_duration(self) -> bool:
+        """Then the trials' steps may differ along any axis, such as the batch size."""
+        return self.resolve(self.trainings[0]).settings.duration is not None
+
+    @property
+    def length_key(self) -> str:
+        duration = setting_keys(self.recipe.load().Options)["duration"]
+        return duration if self.has_duration else "max_steps"
+
+    @property
+    def sweeps_length(self) -> bool:
+        return any(axis.key == self.length_key for axis in self.axes)
 
     def canonical(self, values: Values) -> Values:
         """The values as a run stores them, so that 1e3 and 1000 count as one training."""
@@ -103,8 +129,9 @@ class SweepPlan:
         for axis in self.axes:
             if axis.key == "max_steps" and axis.bounds and math.isfinite(axis.bounds[1]):
                 return int(axis.bounds[1])
-        swept = any(axis.key == "max_steps" for axis in self.axes)
-        trainings = self.trainings if swept else self.trainings[:1]
+        trainings = (
+            self.trainings if self.sweeps_length or self.has_duration else self.trainings[:1]
+        )
         return max(self.resolve(values).settings.max_steps for values in trainings)
 
     def rungs(self) -> list[int]:
@@ -222,6 +249,7 @@ def plan_sweep(
     overrides: Mapping[str, Any],
     recipe: RecipeReference | None = None,
     apart: Collection[str] = (),
+    lengths: Lengths | None = None,
 ) -> SweepPlan:
     """The values of the free keys in `apart` get a training each, as in sweeps of 0.2."""
     recipe = recipe or find_recipe(space.recipe, [space.settings, space.space, overrides])
@@ -239,6 +267,10 @@ def plan_sweep(
         )
     for key in written.keys() & fixed.keys():
         raise InputError(f"{key} is under both `settings:` and `space:`. Keep one.")
+    length_keys = {"max_steps", setting_keys(options_type)["duration"]}
+    for key in length_keys - overrides.keys() if any(map(overrides.get, length_keys)) else ():
+        written.pop(key, None)
+        fixed.pop(key, None)
     for key, value in overrides.items():
         if (
             _is_axis(value, written[key])
@@ -304,6 +336,7 @@ def plan_sweep(
         free_axes,
         free,
         widths,
+        lengths or Lengths(),
     )
     seeds = _replicate_seeds(plan)
     trainings = draw_trainings(groups, space, plan.sample_count, plan.canonical)
@@ -312,7 +345,7 @@ def plan_sweep(
         plan = dataclasses.replace(plan, axes=[*axes, Axis(SEED, seeds)])
     plan = dataclasses.replace(plan, trainings=trainings)
     if free_axes and _scores_may_end_training(plan):
-        return plan_sweep(space, overrides, recipe, [*apart, *free[0]])
+        return plan_sweep(space, overrides, recipe, [*apart, *free[0]], plan.lengths)
     if free_axes:
         whole = (plan.canonical(trainings[0] | values) for values in free)
         stored = ({key: values[key] for key in free[0]} for values in whole)
@@ -320,6 +353,8 @@ def plan_sweep(
     for axis in axes:  # a sampler may reach a bad value only late in the sweep
         for value in axis.extremes():
             plan.canonical(plan.trainings[0] | {axis.key: value})
+    if isinstance(lengths, UnreadLengths) and plan.has_duration:
+        return plan  # what is left to check needs the steps
     if space.asha and not plan.rungs():
         raise InputError(f"asha: grace_steps must be below max_steps, which is {plan.max_steps}.")
     if space.search == "pbt":
@@ -387,8 +422,11 @@ def _replicate_seeds(plan: SweepPlan) -> list[int]:
 
 def _check_population(plan: SweepPlan) -> None:
     keys = [axis.key for axis in plan.axes]
-    for key in {"max_steps", plan.changes_key} & {*keys}:
+    for key in {plan.length_key, plan.changes_key} & {*keys}:
         raise InputError(f"`search: pbt` cannot sweep {key}.")
+    steps = {plan.resolve(values).settings.max_steps for values in plan.trainings}
+    if plan.has_duration and ("batch_size" in keys or len(steps) > 1):
+        raise InputError("`search: pbt` needs trials of equally many steps. Give max_steps.")
     if not any(is_changeable(key, plan.recipe.load().Options) for key in keys):
         raise InputError("`search: pbt` needs an axis that can change in mid-run, such as lr.")
     if len(plan.trainings) < 2:

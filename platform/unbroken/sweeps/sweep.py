@@ -167,7 +167,7 @@ def _with_lineage(plan: SweepPlan, address: str | None, report: EventSink) -> Sw
     """Choose the checkpoint of `init_from` once, since its run may go on saving newer ones."""
     if plan.lineage or not plan.init:
         return plan
-    shortest = min(plan.trainings, key=lambda values: values.get("max_steps", 0))
+    shortest = min(plan.trainings, key=lambda values: plan.resolve(values).settings.max_steps)
     first = Plan(None, plan.recipe, plan.config(shortest))
     fork = with_lineage(first, plan.init, LaunchOptions(address=address), report)
     plan = plan.keeping(former_defaults_in(fork.config.values(), fork.config.key))

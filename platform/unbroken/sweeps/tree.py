@@ -56,7 +56,7 @@ class Tree:
     def growth_step(self, number: int) -> int:
         """The steps that the trial would have in common with a longer one."""
         values, length = self._values[number], self.length(number)
-        longer = trial_course(self._plan.resolve(values | {"max_steps": 2 * length}), self._read)
+        longer = trial_course(self._plan.resolve(values, {"max_steps": 2 * length}), self._read)
         return int(shared_steps(self._courses[number], longer))
 
     def shared(self, one: int, other: int) -> int:

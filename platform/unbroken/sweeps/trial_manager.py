@@ -197,7 +197,7 @@ class TrialManager:
         kept = {*relatives.values(), *(step for step in self._rungs if step <= furthest)}
         if self.plan.space.search == "pbt":  # a new trial branches off at one of the last two rungs
             kept = {*sorted([*trial.rungs, self._search.start_step(number)])[-2:]}
-        elif any(axis.key == "max_steps" for axis in self.plan.axes):
+        elif self.plan.sweeps_length:
             kept.add(self._tree.growth_step(number))  # for a longer trial that is added later
         steps = tuple(sorted(step for step in kept if self.plan.first_step < step < length))
         leg = self._start(
