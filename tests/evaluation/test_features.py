@@ -73,3 +73,21 @@ def test_dinov2_from_a_folder_gets_normalised_colour_images():
     assert torch.equal(features(IMAGES), features(IMAGES.expand(-1, 3, -1, -1)))
     with pytest.raises(InputError, match="Cannot load DINOv2"):
         load_features(".", CPU)
+
+
+@pytest.mark.slow
+def test_dinov2_resizes_images_and_positions_as_the_papers_code_does():
+    from transformers import Dinov2Config, Dinov2Model
+
+    tiny = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = Dinov2Model(Dinov2Config(**tiny, image_size=518, initializer_range=1.0)).eval()
+    model.save_pretrained("folder")
+    first, patches = model.embeddings.position_embeddings[0].split([1, 37 * 37])
+    grid = nn.functional.interpolate(patches.T.view(1, 8, 37, 37), None, 16.1 / 37, "bicubic")
+    positions = torch.cat([first, grid.reshape(8, 256).T])[None]
+    model.embeddings.interpolate_pos_encoding = lambda *_: positions
+    large = nn.functional.interpolate(IMAGES / 255, 224, mode="bicubic", antialias=True)
+    assert large.max() > 1 or large.min() < 0
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    expected = model((large - mean) / std).pooler_output
+    torch.testing.assert_close(load_features("folder", CPU)(IMAGES), expected, rtol=1e-4, atol=1e-4)

@@ -14,6 +14,7 @@ from unbroken.settings.schema import Settings
 from unbroken.wording import did_you_mean
 
 DEFAULT_RANKING = ("val_loss_ema", "val_loss", "train_eval_loss_ema", "train_eval_loss")
+OF_PAPERS = ("inception", "dinov2_large")  # the features that published scores are in
 _SAMPLE_SCORE = re.compile(
     r"val_(frechet|kid|precision|recall)_(pixels|inception|dinov2|dinov2_large|custom)"
 )
@@ -181,6 +182,8 @@ def check_ranking(settings: Settings, features: str | None) -> None:
         raise InputError("eval_reference needs the features that it has: eval_features=inception.")
     name = ranking_of(settings)[0] or ""
     match = _SAMPLE_SCORE.fullmatch(Metric.parse(name).quantity)
-    if match and match[1] != "kid" and match[2] != features:  # a recipe may have its own KID
-        needed = "FILE" if match[2] == "custom" else match[2].replace("_", "-")
+    # The papers' names have counts, and a recipe may use them itself. A rehearsal checks those.
+    has_plain_name = match and match[1] != "kid" and not {match[2], features} & {*OF_PAPERS}
+    if match and has_plain_name and match[2] != features:
+        needed = "FILE" if match[2] == "custom" else match[2]
         raise InputError(f"keep_best_metric={name} needs eval_features={needed}.")

@@ -91,6 +91,8 @@ class ConditionReader:
     ) -> Place:
         places = [place for place, value in entries.items() if fits(value)]
         places = [place for place in places if place and place[-1] in usual_keys] or places
+        # Beside class numbers, a weight of 1.0 or a flag is not the label.
+        places = [p for p in places if getattr(entries[p], "dtype", 0) == torch.int64] or places
         if len(places) != 1:
             amount = "several entries" if places else "no entry"
             raise self._refusal(f"{amount} of its batches could be the {noun}")

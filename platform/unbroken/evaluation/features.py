@@ -24,8 +24,6 @@ from unbroken.storage import open_parent
 from unbroken.storage.location import is_uri
 from unbroken.wording import did_you_mean
 
-OF_PAPERS = ("inception", "dinov2_large")
-
 _PIXELS_SIDE = 32
 _DINOV2 = {"dinov2": "facebook/dinov2-small", "dinov2-large": "facebook/dinov2-large"}
 _DINOV2_LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "patch_size": 14}

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from unbroken.checkpointing.metrics import frechet_name
+from unbroken.checkpointing.metrics import OF_PAPERS, frechet_name
 from unbroken.datasets.batches import BatchRequest, to_device
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import digest
@@ -24,7 +24,7 @@ from unbroken.evaluation.distances import (
     frechet_distance,
     kernel_distance,
 )
-from unbroken.evaluation.features import OF_PAPERS, features_name, load_features
+from unbroken.evaluation.features import features_name, load_features
 from unbroken.evaluation.sampling import Sampler, batch_ranges
 from unbroken.evaluation.statistics import (
     RealBatch,
@@ -76,16 +76,16 @@ class SampleScorer:
         indices = setup.data.first_order.sample(count, settings.val_seed)
         if not (batches := list(self._loaded(indices, 0))):
             raise InputError(f"{count} real images in a row are damaged. Mend the data.")
-        largest = max(batches, key=lambda each: each[1])
-        self._conditions = ConditionReader(setup.recipe, *largest)
         if self._moments:  # the data may be latents, with no images to try
             self._width = len(self._moments[0])
             if self.features.name in OF_PAPERS:
                 self._vectors(torch.zeros(2, 3, 8, 8, dtype=torch.uint8, device=setup.device))
-            return
-        images = _joined([self._images_of(batch, count, 0) for batch, count in batches])
-        self._shape = images.shape[1:]
-        self._width = self.features(as_uint8(images[:2])).shape[1]
+        else:
+            images = _joined([self._images_of(batch, count, 0) for batch, count in batches])
+            self._shape = images.shape[1:]
+            self._width = self.features(as_uint8(images[:2])).shape[1]
+        largest = max(batches, key=lambda each: each[1])
+        self._conditions = ConditionReader(setup.recipe, *largest)
 
     @property
     def names(self) -> list[str]:

@@ -31,13 +31,16 @@ def changed_kernels(release: str, model: nn.Module) -> list[str]:
 
 
 def changed_scores(release: str, settings: Settings, was_unfair: bool) -> list[str]:
-    """For a checkpoint of this release. Its scores `was_unfair` with conditions or with shards."""
+    """As "key: old -> new", for an attempt's record. The weights keep their bits.
+
+    `was_unfair` says that the model is conditional, or that the real images are in shards.
+    """
     if release not in ("0.1.0", "0.2.0") or settings.eval_features is None:
         return []
     # Larger sets are now summed batch by batch, and other features are those of the papers.
     is_large = max(settings.eval_samples, settings.eval_real_images or 0) > 10_000
     has_changed = was_unfair or is_large or settings.eval_features != "pixels"
-    return ["samples are scored by release 0.3's definition"] if has_changed else []
+    return [f"sample scores: as in {release} -> as in 0.3.0"] if has_changed else []
 
 
 def predates_cut_check(releases: Collection[str]) -> bool:

@@ -12,7 +12,7 @@ from unbroken.recipes.reads import settings_read
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import changes_in_fork, refused_by_checkpoint
 from unbroken.settings.config import Config
-from unbroken.training.corrected import corrected_scores, corrected_training
+from unbroken.training.corrected import corrected_training
 from unbroken.training.state import State
 
 
@@ -89,7 +89,6 @@ def corrections_since(manifest: Manifest, state: State) -> list[str]:
         data = state.setup.data
         if data.train.draws_privately(BatchRequest((0,), data.order.batch(manifest.step))):
             found.append("the data set's own random generators are seeded for each microbatch")
-    found += corrected_scores(stored, state.setup)
     return found + changed_kernels(stored.environment.get("unbroken", ""), state.model)
 
 
