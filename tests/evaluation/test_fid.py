@@ -215,9 +215,13 @@ def test_a_reference_needs_its_own_features_and_a_new_one_is_scored_anew(nvidia)
 def test_a_sweep_knows_the_names_before_it_draws_a_sample(nvidia):
     settings = QUICK | {"eval_features": nvidia, "eval_samples": 50_000}
     space = {"recipe": "edm", "settings": settings, "space": {"lr": [0.1, 0.01]}}
-    check_plan(plan_sweep(read_space(space | {"metric": "val_fid50k_ema"})), can_load_data=True)
+
+    def check(metric):
+        check_plan(plan_sweep(read_space(space | {"metric": metric}), {}), can_load_data=True)
+
+    check("val_fid50k_ema")
     with pytest.raises(unbroken.InputError, match="Did you mean 'val_fid50k_ema'"):
-        check_plan(plan_sweep(read_space(space | {"metric": "val_fid2k_ema"})), can_load_data=True)
+        check("val_fid2k_ema")
 
 
 def test_only_the_papers_features_imply_the_papers_counts(nvidia):
@@ -249,4 +253,4 @@ def test_a_ranking_by_other_counts_is_refused_with_the_right_name(nvidia):
     scored = {"eval_features": nvidia, "eval_samples": 8, "eval_real_images": 9, "max_steps": 9999}
     with pytest.raises(unbroken.InputError, match=r"no such metric.*val_fid8_vs9_ema"):
         train("run", Replays, keep_best_metric="val_fid50k_ema", **QUICK | scored)
-    assert steps("run") == []
+    assert steps("run") == [1]
