@@ -32,6 +32,7 @@ from unbroken.sweeps.display import SweepDisplay
 from unbroken.sweeps.driver import on_cluster, run_trials
 from unbroken.sweeps.growth import identity, match_stored, refuse_new_credentials
 from unbroken.sweeps.listing import print_plan, print_trials
+from unbroken.sweeps.outdated_scores import require_one_definition
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.records import (
     RESULTS,
@@ -86,7 +87,9 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             plan = with_sound_ranking(match_stored(stored, plan) if stored else plan, stored)
             refuse_new_credentials(stored, plan)
             check_widths(plan)
-            if not (stored and holds_a_sweep(stored)):
+            if stored and holds_a_sweep(stored):
+                require_one_definition(plan, stored, can_load_data=will_embed(address))
+            else:
                 require_effect(plan, can_load_data=will_embed(address))
             plan = _with_lineage(plan, address, SweepDisplay(plan))
             folder = folder or next_numbered(name)

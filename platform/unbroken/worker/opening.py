@@ -28,7 +28,7 @@ from unbroken.run.attempts import Attempt, Audits, MachineFault
 from unbroken.run.ownership import Fence, require_launch
 from unbroken.run.run import RunReader
 from unbroken.run.stored_code import code_path
-from unbroken.training.corrected import has_outdated_score
+from unbroken.training.corrected import corrected_scores, has_outdated_score
 from unbroken.training.provenance import (
     check_checkpoint,
     check_workers,
@@ -168,12 +168,15 @@ class Opening:
         self._checkpoints.go_on_from(resumed, self.report)
         if job.lineage and not earlier:
             copy_best_checkpoints(job.lineage, state.setup, self._checkpoints, self.report)
+        scores = corrected_scores(resumed.run_details, state.setup) if resumed else []
+        for change in scores:
+            self.report(Info(f"New scores cannot be compared with the earlier ones ({change})."))
         attempt = _attempt(
             resumed,
             group.size,
             here,
             earlier,
-            changes=job.change_notes,
+            changes=(*job.change_notes, *scores),
             code=code_path(job.recipe.code),
         )
         audits, since = attempt.audits, f"from step {state.step + 1} on"
