@@ -25,6 +25,7 @@ from tests.support.processes import (
 from tests.support.runs import bits, file_digests, log, part, results, steps, train, values
 from unbroken.debugging.diff.command import diff
 from unbroken.debugging.verify import verify
+from unbroken.determinism.digests import name_of
 from unbroken.monitoring.events import ignore
 from unbroken.recipes.reference import recipe_names
 from unbroken.run.run import RunReader
@@ -67,7 +68,11 @@ def test_a_run_goes_on_with_the_same_bits(name, release, tmp_path):
     # A new run may hold out other examples, and a built-in may have other defaults.
     if "data" not in settings and recipe not in recipe_names():
         train(tmp_path / "today", recipe, **settings)
-        assert outcome(tmp_path / "today") == outcome(whole)
+        today = outcome(tmp_path / "today")
+        if name == "counted-targets":  # a new run also counts its tokens
+            del today["values"][name_of("progress", ("tokens",))]
+            assert all(row.pop("tokens") for row in today["log"] if row["event"] == "train")
+        assert today == outcome(whole)
 
 
 @among_its_runs
