@@ -19,6 +19,7 @@ class Lora(unbroken.Recipe):
 
     defaults = {"batch_size": 8, "lr": 2e-3, "max_steps": 100, "save_frozen": "once"}
     defaults |= {"val_every_updates": 50, "sample_every_updates": 50, "preview_count": 4}
+    defaults |= {"ema_halflife_kimg": None}
 
     def __init__(self):
         self.tokenizer = AutoTokenizer.from_pretrained(self.options.base)

@@ -50,7 +50,7 @@ def test_it_ends_as_an_adapter_with_the_logged_loss(capsys):
     trained = unbroken.load_model("run")
     assert trained.model.is_activation_checkpointing
     one_padded_batch = model(**trained.recipe.collate(LINES[:2])).loss.item()
-    assert log("run", "validation")[-1]["val_loss_ema"] == pytest.approx(one_padded_batch, rel=1e-6)
+    assert log("run", "validation")[-1]["val_loss"] == pytest.approx(one_padded_batch, rel=1e-6)
 
 
 def train_until_killed():
@@ -78,4 +78,4 @@ def test_on_distilgpt2_a_checkpoint_is_hardly_larger_than_its_trainable_state():
     adapter = sum(weight.nbytes for weight in part("run", "model").values())
     stored = sum(file.stat().st_size for file in Path("run/checkpoints/step-00000001").iterdir())
     assert adapter == 294_912
-    assert stored < 1.1 * 4 * adapter  # the weights, an EMA and two moments
+    assert stored < 1.1 * 3 * adapter  # the weights and two moments

@@ -156,6 +156,13 @@ def losses_of(setup: Setup) -> Iterator[tuple[str, Loss]]:
 
 
 def about_counts(setup: Setup, loss: str, consequence: str) -> str:
+    if setup.counts_targets and not overrides(setup.recipe, "count_targets"):
+        return (
+            f"{loss} averages over other terms than the labels that are not -100. {consequence} "
+            "Add a method that counts them. For a mean over all tokens or over sequences:\n"
+            '    def count_targets(self, batch): return batch["input_ids"].numel()\n'
+            f"To keep a mean of the batches' means instead, add to the recipe: {DECLARATION}"
+        )
     if setup.counts_targets:
         fault = f"{loss} averages over other terms than count_targets counts"
         mend = "Correct count_targets"

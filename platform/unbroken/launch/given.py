@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unbroken.migrations.defaults import are_stored_settings
+from unbroken.recipes.defaults import defaults_of
 from unbroken.recipes.recipe import Recipe
 from unbroken.recipes.unused import WATCHED, settings_among
 from unbroken.run.layout import RECORD, SWEEP_RECORD
@@ -45,6 +46,6 @@ def _chosen(recipe_type: type[Recipe], config: Config, given: Mapping[str, Any])
         return set()
     left_out = {*map(config.key, (*WATCHED, "changes"))}
     others = {key: value for key, value in config.values().items() if key not in left_out}
-    defaults = resolve(recipe_type.Options, recipe_type.defaults, others).settings
+    defaults = resolve(recipe_type.Options, defaults_of(recipe_type), others).settings
     stages = config.every_settings()
     return {n for n in names if any(getattr(each, n) != getattr(defaults, n) for each in stages)}

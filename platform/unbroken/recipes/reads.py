@@ -29,6 +29,7 @@ _EVALUATION = {"sample", "preview", "images", "metrics"}
 class _Function(NamedTuple):
     uses: set[str]  # the names and texts in its code
     gives: set[str]  # its own name, its class's, and the attributes that it sets
+    of_unbroken: set[str]  # the names that it may take from this package
 
 
 def settings_read(noted: dict[str, bool] | None, recipe_type: type[Recipe]) -> dict[str, bool]:
@@ -47,6 +48,11 @@ def depends_on(recipe_type: type, setting: str) -> set[str]:
         count = len(found)
         found = found.union(*(each.gives for each in functions if each.uses & found))
     return found - {setting}
+
+
+def names_public_function(recipe_type: type, name: str) -> bool:
+    """Whether the recipe's code names `unbroken.NAME`, under whatever name it imported that."""
+    return any(name in each.of_unbroken for each in _functions_of(recipe_type))
 
 
 def _functions_of(recipe_type: type) -> list[_Function]:
@@ -98,7 +104,11 @@ def _describe(function: FunctionType) -> _Function:
     for code in _nested(function.__code__):
         uses |= {*code.co_names, *code.co_freevars, *(c for c in code.co_consts if type(c) is str)}
         gives |= {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
-    return _Function(uses - {"__init__"}, gives)
+    named = _named_by(function, uses)
+    functions = (each for each in named if isinstance(each, FunctionType))
+    ours = {each.__name__ for each in functions if str(each.__module__).startswith("unbroken.")}
+    has_package = "unbroken" in uses or any(each is sys.modules["unbroken"] for each in named)
+    return _Function(uses - {"__init__"}, gives, ours | uses if has_package else ours)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

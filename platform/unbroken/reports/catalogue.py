@@ -60,10 +60,11 @@ def print_settings(recipe: str | None) -> None:
         _print_section("Settings of every run:", settings_of(Settings))
         print("For a recipe's own options and defaults: unbroken settings RECIPE")
     else:
-        from unbroken.recipes.reference import find_recipe  # it imports torch
+        from unbroken.recipes.defaults import defaults_of  # these import torch
+        from unbroken.recipes.reference import find_recipe
 
         found = find_recipe(recipe).load()
-        name, defaults = found.__name__, with_stored_keys(found.defaults, found.Options)
+        name, defaults = found.__name__, with_stored_keys(defaults_of(found), found.Options)
         own, keys = set(defaults), setting_keys(found.Options)
         for exclusive in EXCLUSIVE_KEYS:
             if any(defaults.get(key) is not None for key in exclusive):

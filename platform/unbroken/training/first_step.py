@@ -7,6 +7,7 @@ from torch import Tensor
 from unbroken.checkpointing.state_dicts import names_of
 from unbroken.errors import InputError
 from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.defaults import refuse_unasked_ema
 from unbroken.recipes.unused import Usage
 from unbroken.training.modes import has_modes
 from unbroken.training.optimizers import weights_of
@@ -32,6 +33,7 @@ class FirstStepCheck:
         state, setup = self._state, self._state.setup
         if self._is_new:
             self._require_original_settings()
+            refuse_unasked_ema(setup, self._given)
             self._require_optimizers()
             self._require_gradients_where_woken()
         if self._given:  # a worker that had no microbatch has not seen the loss read any

@@ -43,7 +43,7 @@ class TextSet(Dataset[dict[str, Tensor]]):
     def __init__(self, corpus: Corpus, number: int, length: int) -> None:
         split = corpus.splits[number]
         self._corpus, self.tokenizer, self.length = corpus, corpus.tokenizer, length
-        self._vocabulary = Vocabulary(codec_of(self.tokenizer).behaviour)
+        self._vocabulary = Vocabulary(codec_of(self.tokenizer).vocabulary)
         self._packing = (
             WholeDocuments(corpus, number, length) if corpus.has_chats else EndToEnd(split, length)
         )

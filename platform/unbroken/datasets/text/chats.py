@@ -1,27 +1,31 @@
 """A chat's tokens by the tokenizer's template, and which of them the assistant says."""
 
+import bisect
 import contextlib
 import datetime
+import functools
 import itertools
 import operator
 import re
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unbroken.datasets.text.files import Chat
-from unbroken.datasets.text.tokenizer import Codec, Fast
+from unbroken.datasets.text.tokenizer import Codec, Fast, without_surrogates
 from unbroken.errors import InputError
 from unbroken.wording import shortened
 
 Span = tuple[int, int]
-Messages = list[dict[str, Any]]
+Marked = tuple[list[int], NDArray[np.bool_]]  # a chat's tokens, and whether each is learned
 
 _BLANK = "\ue000blank\ue001"  # stands in for an answer, to see where the template puts one
 _BLANK_ANSWER = {"role": "assistant", "content": _BLANK}
 _HAS_MARKERS = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
+_FRAMES = 256
 _MARKING = threading.Lock()  # transformers follows one template's markers at a time
 # Some templates write today's date, and a resume must find the same tokens on any day.
 _FIXED = {"strftime_now": datetime.date(2024, 7, 26).strftime}
@@ -42,24 +46,42 @@ class Template:
             )
         self._has_markers = bool(_HAS_MARKERS.search(str(self._source.chat_template)))
         self._closing = self._closing_of_a_turn()
+        self._frame = functools.lru_cache(_FRAMES)(self._frame_of)
 
-    def tokenised(self, chat: Chat) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """The tokens, and for each whether it is learned."""
+    def tokenised(self, chats: list[Chat]) -> list[Marked]:
         try:
             if self._has_markers:
-                with _MARKING:
-                    how = {"return_dict": True, "return_assistant_tokens_mask": True, **_FIXED}
-                    found = self._source.apply_chat_template(chat.messages, tools=chat.tools, **how)
-                return np.array(found["input_ids"]), np.array(found["assistant_masks"], bool)
-            text = self._rendered(chat.messages, chat.tools)
-            return self._marked(text, self._answers(chat, text))
+                return list(map(self._by_markers, chats))
+            if any(chat.tools for chat in chats):
+                texts = [self._rendered(chat.messages, chat.tools) for chat in chats]
+            else:
+                texts = self._rendered([chat.messages for chat in chats])
+            spans = list(map(self._answers, chats, texts))
+            if isinstance(self._codec, Fast):
+                found = self._codec.backend.encode_batch(texts, add_special_tokens=False)
+                return list(map(_by_offsets, found, spans))
+            return list(map(self._by_beginnings, texts, spans))
         except Exception as error:  # noqa: BLE001 (a template may raise anything)
-            reason = shortened(error, 300).rstrip(".")
-            raise InputError(f"The chat template fails on {chat.where}: {reason}.") from None
+            failure = shortened(error, 300).rstrip(".")
+        if len(chats) > 1:  # to name the one at fault
+            return [self.tokenised([chat])[0] for chat in chats]
+        raise InputError(f"The chat template fails on {chats[0].where}: {failure}.")
 
-    def _rendered(self, messages: Messages, tools: Any = None, prompts: bool = False) -> str:
-        return self._source.apply_chat_template(
+    def _by_markers(self, chat: Chat) -> Marked:
+        with _MARKING:
+            how = {"return_dict": True, "return_assistant_tokens_mask": True, **_FIXED}
+            found = self._source.apply_chat_template(chat.messages, tools=chat.tools, **how)
+        return found["input_ids"], np.array(found["assistant_masks"], bool)
+
+    def _rendered(self, messages: list[Any], tools: Any = None, prompts: bool = False) -> Any:
+        """The text of a chat, or a list of texts for a list of chats."""
+        found = self._source.apply_chat_template(
             messages, tools=tools, add_generation_prompt=prompts, tokenize=False, **_FIXED
+        )
+        return (
+            without_surrogates(found)
+            if isinstance(found, str)
+            else [*map(without_surrogates, found)]
         )
 
     def _closing_of_a_turn(self) -> str:
@@ -80,19 +102,22 @@ class Template:
         return [(start, stop + _shared(self._closing, text[stop:])) for start, stop in spans]
 
     def _if_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[Span] | None:
-        """The quick way, for answers that stand in the text just as they are."""
-        answers = [chat.messages[turn]["content"] for turn in turns]
-        if not all(isinstance(own, str) for own in answers):
+        """The quick way, for a template that only puts a frame around the messages."""
+        contents = [message["content"] for message in chat.messages]
+        if chat.tools or not all(isinstance(own, str) for own in contents):
             return None
-        if any("tool_calls" in chat.messages[turn] for turn in turns):
-            return None
-        blanked = [_BLANK_ANSWER if n in turns else own for n, own in enumerate(chat.messages)]
-        around = self._rendered(blanked, chat.tools).split(_BLANK)
-        parts = [*itertools.chain(*zip(around, [*answers, ""], strict=False))]
-        if len(around) != len(answers) + 1 or "".join(parts) != text:
-            return None
-        ends = [*itertools.accumulate(map(len, parts))]
-        return list(zip(ends[:-2:2], ends[1::2], strict=False))
+        frame = self._frame(tuple(message["role"] for message in chat.messages))
+        for own in (contents, [content.strip() for content in contents]):
+            parts = [*itertools.chain(*zip(frame, [*own, ""], strict=False))]
+            if len(frame) == len(own) + 1 and "".join(parts) == text:
+                ends = [*itertools.accumulate(map(len, parts))]
+                return [(ends[2 * turn], ends[2 * turn + 1]) for turn in turns]
+        return None
+
+    def _frame_of(self, roles: tuple[str, ...]) -> list[str]:
+        with contextlib.suppress(Exception):  # it may need more than roles and contents
+            return self._rendered([{"role": own, "content": _BLANK} for own in roles]).split(_BLANK)
+        return []
 
     def _answer(self, chat: Chat, turn: int, text: str) -> Span:
         """From the end of its prompt to the text that does not depend on it."""
@@ -118,21 +143,26 @@ class Template:
             stop = len(so_far)
         return start, stop
 
-    def _marked(self, text: str, spans: list[Span]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """A token is learned if any of it lies in one of the spans."""
-        if isinstance(self._codec, Fast):
-            (found,) = self._codec.backend.encode_batch([text], add_special_tokens=False)
-            ids, (starts, stops) = found.ids, np.array(found.offsets).reshape(-1, 2).T
-            places = [(stops.searchsorted(a, "right"), starts.searchsorted(b)) for a, b in spans]
-        else:
-            cuts = [text[:end] for span in spans for end in span]
-            ids, *heads = self._codec.encode_all([text, *cuts])
-            ends = [_shared(head, ids) for head in heads]
-            places = list(zip(ends[::2], ends[1::2], strict=True))
-        learned = np.zeros(len(ids), bool)
-        for first, stop in places:
-            learned[first:stop] = True
-        return np.array(ids), learned
+    def _by_beginnings(self, text: str, spans: list[Span]) -> Marked:
+        """For a tokenizer that cannot say where its tokens lie."""
+        ids, *heads = self._codec.encode_all([text, *(text[:end] for own in spans for end in own)])
+        ends = [_shared(head, ids) for head in heads]
+        return _marked(ids, zip(ends[::2], ends[1::2], strict=True))
+
+
+def _by_offsets(encoding: Any, spans: list[Span]) -> Marked:
+    """A token is learned if any of it lies in one of the spans."""
+    tokens, place = range(len(encoding)), encoding.token_to_chars
+    firsts = (bisect.bisect_right(tokens, own[0], key=lambda n: place(n)[1]) for own in spans)
+    stops = (bisect.bisect_left(tokens, own[1], key=lambda n: place(n)[0]) for own in spans)
+    return _marked(encoding.ids, zip(firsts, stops, strict=True))
+
+
+def _marked(ids: list[int], places: Iterable[Span]) -> Marked:
+    learned = np.zeros(len(ids), bool)
+    for first, stop in places:
+        learned[first:stop] = True
+    return ids, learned
 
 
 def _shared(first: Any, second: Any) -> int:

@@ -21,8 +21,8 @@ from unbroken.datasets.sources.shard_index import opened_shard
 from unbroken.datasets.sources.split_names import refuse_mixed_rows
 from unbroken.datasets.text.chats import template_state
 from unbroken.datasets.text.files import TEXT, Chat, Passage, kind_of, passages_in
-from unbroken.datasets.text.tokenising import Tokenising, Tokens, without_surrogates
-from unbroken.datasets.text.tokenizer import CHARACTERS, Tokenizer, codec_of
+from unbroken.datasets.text.tokenising import Tokenising, Tokens
+from unbroken.datasets.text.tokenizer import CHARACTERS, Tokenizer, codec_of, without_surrogates
 from unbroken.errors import InputError
 from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage import open_folder
@@ -64,14 +64,14 @@ class Corpus:
         self._sizes = {name: listing.stamps[name][0] for group in groups for name in group}
         self._given, self._has_named_splits = tokenizer, has_named_splits
         self.name = str(listing)
-        behaviour, state = CHARACTERS, None
+        vocabulary, state = CHARACTERS, None
         if tokenizer:
             own = codec_of(tokenizer)
-            behaviour = digest(own.behaviour, own.start_ids, own.end_id, template_state(own))
+            vocabulary = digest(own.vocabulary, own.start_ids, own.end_id, template_state(own))
             state = own.state
         place = listing.folder.uri(""), listing.file, listing.pattern
         chosen = groups if has_named_splits else None
-        self.subject = digest(_FORMAT, place, chosen, column, behaviour)
+        self.subject = digest(_FORMAT, place, chosen, column, vocabulary)
         self.version = digest(state, groups, [listing.stamps[name] for name in self._sizes])
         self._entry = KeptRecords(self.subject, self.version, self._records, f"tokenise {listing}")
         contents = Contents(*json.loads(self._entry.last))

@@ -167,7 +167,7 @@ def _in_row(
     if isinstance(value, list) and all(type(each) is int for each in value):
         return [_stored_tokens(value, row, where)]
     messages = list(map(_parsed, value)) if isinstance(value, list) else [None]
-    if not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
+    if not all(map(_is_message, messages)):
         raise InputError(
             f"The {column} in {where} is {shortened(repr(value), 80)}. It should be text, a list "
             'of tokens, or a chat such as [{"role": "user", "content": "Hello"}, ...].'
@@ -175,6 +175,11 @@ def _in_row(
     # A table gives each message the keys of all, and templates test for the presence of keys.
     messages = [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in messages]
     return [Passage(Chat(messages, _parsed(row.get("tools")) or None, where))]
+
+
+def _is_message(value: Any) -> bool:
+    has_role = isinstance(value, dict) and isinstance(value.get("role"), str)
+    return has_role and isinstance(value.get("content"), str | list | dict | None)
 
 
 def _parsed(value: Any) -> Any:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from unbroken.datasets.cache.journal import Journal
 from unbroken.datasets.text.chats import Template
 from unbroken.datasets.text.files import PASSAGE, Chat, Passage
-from unbroken.datasets.text.tokenizer import Codec
+from unbroken.datasets.text.tokenizer import Codec, without_surrogates
 from unbroken.errors import InputError
 
 _BATCH = 2 * PASSAGE  # characters or tokens, for one task
@@ -24,7 +24,6 @@ _MOST_THREADS = 32
 _CONTEXT = 256  # characters on each side of a cut
 _CUTS_TRIED = 64
 _END_OF_A_WORD = re.compile(r"\w\s")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _HEAD = struct.Struct("<2I")  # the number of tokens, and the bytes of each
 
 
@@ -107,12 +106,7 @@ class Tokenising:
         return len(text), len(text), 0
 
     def _encoded(self, texts: list[str]) -> Any:
-        try:
-            return self._codec.encode_all(texts) if texts else []
-        except (UnicodeEncodeError, TypeError):
-            if not any(map(_SURROGATE.search, texts)):
-                raise
-        return self._codec.encode_all(list(map(without_surrogates, texts)))
+        return self._codec.encode_all(list(map(without_surrogates, texts))) if texts else []
 
     @functools.cached_property
     def _template(self) -> Template:
@@ -121,6 +115,8 @@ class Tokenising:
     def _tokens(self, batch: list[Passage]) -> Tokens:
         codec = self._codec
         encoded = iter(self._encoded([p.content for p in batch if isinstance(p.content, str)]))
+        chats = [passage.content for passage in batch if isinstance(passage.content, Chat)]
+        marked = iter(self._template.tokenised(chats) if chats else ())
         parts: list[Any] = []
         firsts, ignored, size = [], [], 0
         for passage in batch:
@@ -131,7 +127,7 @@ class Tokenising:
                 has_end = len(ids) and ids[-1] == codec.end_id
                 own += [ids, self._ending] if passage.ends and not has_end else [ids]
             elif isinstance(content, Chat):
-                ids, learned = self._template.tokenised(content)
+                ids, learned = next(marked)
                 own, mask = [ids], ~learned
             else:
                 own = [content]
@@ -158,11 +154,6 @@ class Tokenising:
             )
 
 
-def without_surrogates(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which is no character. Crawled text often does."""
-    return _SURROGATE.sub("\ufffd", text)
-
-
 def _array(parts: list[Any], size: int) -> NDArray[np.int64]:
     if all(isinstance(part, list) for part in parts):
         return np.fromiter(itertools.chain.from_iterable(parts), np.int64, size)
@@ -174,7 +165,10 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     for passage in passages:
         batch.append(passage)
         content = passage.content
-        size += 16 + len(str(content.messages) if isinstance(content, Chat) else content)
+        texts = (
+            [own["content"] for own in content.messages] if isinstance(content, Chat) else [content]
+        )
+        size += sum(16 + len(text) for text in texts)
         if size >= _BATCH:
             yield batch
             batch, size = [], 0

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import pickle
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -67,8 +68,8 @@ class Codec:
     size = 0  # of the vocabulary, if it is known
     end_id: int | None = None
     source: Any = None  # a library's object
-    behaviour = ""  # a hash that tells different vocabularies apart
-    state = ""  # one that changes whenever the tokens might
+    vocabulary = ""  # a hash of it, which checkpoints record
+    state = ""  # one that changes whenever the tokens might, for the cache
 
     def __init__(self) -> None:
         self.start_ids: list[int] = []
@@ -84,8 +85,16 @@ def codec_of(tokenizer: Tokenizer) -> Codec:
     return tokenizer._codec
 
 
+def without_surrogates(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which is no character. Crawled text often does."""
+    try:
+        return text if text.isascii() else text.encode().decode()
+    except UnicodeEncodeError:
+        return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
 class _Bytes(Codec):
-    size, end_id, behaviour = 257, 256, BYTES
+    size, end_id, vocabulary = 257, 256, BYTES
 
     def encode_all(self, texts: list[str]) -> Sequence[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -103,7 +112,7 @@ class _Characters(Codec):
         self._ids[points] = np.arange(len(points))
         self.size = size or len(characters)
         self.end_id = len(characters) if self.size > len(characters) else None
-        self.behaviour = digest(characters)
+        self.vocabulary = digest(characters)
 
     def encode_all(self, texts: list[str]) -> Sequence[Any]:
         found = [self._ids.take(_code_points(text), mode="clip") for text in texts]
@@ -134,7 +143,7 @@ class _Object(Codec):
         start = next((n for n in range(len(whole)) if whole[n : n + len(bare)] == bare), 0)
         self.start_ids, closing = whole[:start], whole[start + len(bare) :]
         self.end_id = closing[-1] if closing else self._end()
-        self.behaviour, self.state = self._hashes()
+        self.vocabulary, self.state = self._hashes()
 
     def encode_all(self, texts: list[str]) -> Sequence[Any]:
         how = {"add_special_tokens": False} if self._adds_tokens else {}
@@ -203,9 +212,9 @@ class Fast(_Object):
         return next((own for own in found if own is not None), None)
 
     def _hashes(self) -> tuple[str, str]:
-        rules = self.backend.to_str()
-        words = digest(rules[rules.find('"model":') :])
-        return words, digest(rules, self.backend.encode_special_tokens)
+        words = self.backend.get_vocab(with_added_tokens=False)
+        rules = self.backend.to_str(), self.backend.encode_special_tokens
+        return digest(sorted(words, key=words.get)), digest(*rules)
 
 
 def _number(source: Any, *names: str) -> int | None:
