@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from unbroken.datasets.batches import Batches, BatchRequest
 from unbroken.datasets.order import Indices
+from unbroken.datasets.order.arrangement import text_in
 from unbroken.determinism.randomness import generators_preserved
 from unbroken.errors import DamagedExampleError
 from unbroken.evaluation.small_batches import Mean, SmallBatches, small_batches
@@ -134,7 +136,7 @@ def half_size(batch_size: int) -> int:
     return min(max(batch_size // 2, 1), _LARGEST_HALF)
 
 
-def fetch_halves(batches: Batches, candidates: Indices, size: int) -> Halves | None:
+def fetch_halves(setup: Setup, batches: Batches, candidates: Indices, size: int) -> Halves | None:
     """From the first candidates that share a bucket. Too few are repeated."""
     keys = batches.arrangement.keys(candidates)
     indices = np.resize(candidates[keys == keys[0]], HALVES * size)
@@ -142,8 +144,24 @@ def fetch_halves(batches: Batches, candidates: Indices, size: int) -> Halves | N
         examples, _ = batches.examples(BatchRequest(("swap", "examples"), indices))
         # A data set may return whole batches, which cannot be taken apart.
         if isinstance(examples, list) and (size := len(examples) // HALVES):
+            if _counts_uneven_labels(setup, batches):
+                examples[:size] = map(_with_fewer_targets, examples[:size])
             return [examples[number * size : (number + 1) * size] for number in range(HALVES)]
     return None
+
+
+def _counts_uneven_labels(setup: Setup, batches: Batches) -> bool:
+    has_documents = any(own.has_documents for own in text_in(batches.dataset))
+    return has_documents and not overrides(setup.recipe, "count_targets")
+
+
+def _with_fewer_targets(example: Any) -> Any:
+    """Packed sequences differ by so few targets that rounding would hide a wrong count."""
+    labels = example.get("labels") if isinstance(example, dict) else None
+    if not isinstance(labels, Tensor) or labels.shape != np.shape(example.get("position_ids")):
+        return example
+    so_far = (labels != -100).cumsum(0)
+    return example | {"labels": labels.masked_fill(so_far > so_far[-1] // 4 + 1, -100)}
 
 
 def losses_of(setup: Setup) -> Iterator[tuple[str, Loss]]:
@@ -189,7 +207,7 @@ def fault_of_validation(
     starts = np.arange(HALVES) * math.ceil(total / HALVES)  # consecutive examples share a block
     candidates = (starts + np.arange(size * HALVES)[:, None]) % total
     candidates = np.concatenate([candidates[:size].T.ravel(), candidates[size:].ravel()])
-    if not (halves := fetch_halves(batches, candidates, size)):
+    if not (halves := fetch_halves(setup, batches, candidates, size)):
         return None
     with small_batches(setup, weights, layout, batches) as small:
         for name, loss in losses_of(setup):

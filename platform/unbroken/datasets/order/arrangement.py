@@ -155,15 +155,17 @@ def check_wrapper(dataset: Any) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Vocabulary:
+class AboutText:
     """A set of `load_text` holds one, by which it is found in subsets, mixtures and wrappers."""
 
-    fingerprint: str  # empty if the tokens came with no tokenizer
+    vocabulary: str  # a hash, or empty if the tokens came with no tokenizer
+    has_documents: bool  # so that its sequences differ in their numbers of targets
+    tokenizer: Any  # a library's own object, if there is one
 
 
-def vocabularies_in(dataset: Any) -> set[Vocabulary]:
-    """Empty unless the data is text."""
-    return {own for own in _held_by(dataset, _SEARCHED_DEPTH + 2) if isinstance(own, Vocabulary)}
+def text_in(dataset: Any) -> list[AboutText]:
+    """One for each set of `load_text` that the data is made of."""
+    return [own for own in _held_by(dataset, _SEARCHED_DEPTH + 2) if isinstance(own, AboutText)]
 
 
 def _held_by(value: Any, depth: int) -> Iterator[Any]:

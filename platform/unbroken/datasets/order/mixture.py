@@ -21,7 +21,7 @@ from unbroken.datasets.order.arrangement import (
     digest,
     groups_of,
     items_of,
-    vocabularies_in,
+    text_in,
 )
 from unbroken.datasets.order.buckets import BucketOrder
 from unbroken.datasets.order.lanes import EndlessOrder, Shuffling, Stream
@@ -55,8 +55,7 @@ class Mixture(Arranged[Any]):
         ]
         for dataset in self._datasets:
             check_wrapper(dataset)
-        known = {own for each in self._datasets for own in vocabularies_in(each) if own.fingerprint}
-        if len(known) > 1:
+        if len({own.vocabulary for each in self._datasets for own in text_in(each)} - {""}) > 1:
             raise InputError(
                 "The sets of the Mixture have different vocabularies. Load them with one "
                 "tokenizer, as in load_text(location, first.tokenizer, length), or with bytes."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from unbroken.datasets.order.arrangement import Vocabulary, checked_indices, digest
+from unbroken.datasets.order.arrangement import AboutText, checked_indices, digest
 from unbroken.datasets.rules import NEWEST
 from unbroken.datasets.sets.shards import announce, split_shards
 from unbroken.datasets.sources.listing import Listing
@@ -43,7 +43,8 @@ class TextSet(Dataset[dict[str, Tensor]]):
     def __init__(self, corpus: Corpus, number: int, length: int) -> None:
         split = corpus.splits[number]
         self._corpus, self.tokenizer, self.length = corpus, corpus.tokenizer, length
-        self._vocabulary = Vocabulary(codec_of(self.tokenizer).vocabulary)
+        codec = codec_of(self.tokenizer)
+        self._about = AboutText(codec.vocabulary, split.has_documents, codec.source)
         self._packing = (
             WholeDocuments(corpus, number, length) if corpus.has_chats else EndToEnd(split, length)
         )

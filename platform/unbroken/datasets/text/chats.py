@@ -28,7 +28,8 @@ _HAS_MARKERS = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
 _FRAMES = 256
 _MARKING = threading.Lock()  # transformers follows one template's markers at a time
 # Some templates write today's date, and a resume must find the same tokens on any day.
-_FIXED = {"strftime_now": datetime.date(2024, 7, 26).strftime}
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+_FIXED_DAY = datetime.date(2024, 7, 26)  # which Llama 3's templates fall back on
 
 
 def template_state(codec: Codec) -> object:
@@ -45,7 +46,11 @@ class Template:
                 "instruction-tuned model, or an object whose chat_template you have set."
             )
         self._has_markers = bool(_HAS_MARKERS.search(str(self._source.chat_template)))
-        self._closing = self._closing_of_a_turn()
+        self._has_date = "strftime_now" in str(self._source.chat_template)
+        self._specials = [*map(str, getattr(self._source, "added_tokens_decoder", {}).values())]
+        self._closing: str | None = None
+        with contextlib.suppress(Exception):  # if it wants more than this, each chat is asked
+            self._closing = self._closing_after([{"role": "user", "content": "?"}], None)
         self._frame = functools.lru_cache(_FRAMES)(self._frame_of)
 
     def tokenised(self, chats: list[Chat]) -> list[Marked]:
@@ -67,39 +72,42 @@ class Template:
             return [self.tokenised([chat])[0] for chat in chats]
         raise InputError(f"The chat template fails on {chats[0].where}: {failure}.")
 
+    def _applied(self, messages: list[Any], tools: Any, **how: Any) -> Any:
+        if self._has_date:
+            text = self._source.get_chat_template(None, tools)
+            how["chat_template"] = _TODAY.sub(lambda own: repr(_FIXED_DAY.strftime(own[2])), text)
+        return self._source.apply_chat_template(messages, tools=tools, **how)
+
     def _by_markers(self, chat: Chat) -> Marked:
         with _MARKING:
-            how = {"return_dict": True, "return_assistant_tokens_mask": True, **_FIXED}
-            found = self._source.apply_chat_template(chat.messages, tools=chat.tools, **how)
+            how = {"return_dict": True, "return_assistant_tokens_mask": True}
+            found = self._applied(chat.messages, chat.tools, **how)
         return found["input_ids"], np.array(found["assistant_masks"], bool)
 
     def _rendered(self, messages: list[Any], tools: Any = None, prompts: bool = False) -> Any:
         """The text of a chat, or a list of texts for a list of chats."""
-        found = self._source.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=prompts, tokenize=False, **_FIXED
-        )
-        return (
-            without_surrogates(found)
-            if isinstance(found, str)
-            else [*map(without_surrogates, found)]
-        )
+        found = self._applied(messages, tools, add_generation_prompt=prompts, tokenize=False)
+        if isinstance(found, str):
+            return without_surrogates(found)
+        return list(map(without_surrogates, found))
 
-    def _closing_of_a_turn(self) -> str:
+    def _closing_after(self, earlier: list[Any], tools: Any) -> str:
         """What follows an answer, up to its first special token. The model must learn to stop."""
-        with contextlib.suppress(Exception):  # the real chats will show what is wrong
-            text = self._rendered([{"role": "user", "content": "?"}, _BLANK_ANSWER])
-            closing = text.partition(_BLANK)[2]
-            specials = [*map(str, self._source.added_tokens_decoder.values())]
-            words = [re.escape(own) for own in specials if own.strip() and own in closing]
-            first = re.search(rf"({'|'.join(words)})\s*", closing) if words else None
-            return closing[: first.end()] if first else closing
-        return ""
+        closing = self._rendered([*earlier, _BLANK_ANSWER], tools).partition(_BLANK)[2]
+        words = [re.escape(own) for own in self._specials if own.strip() and own in closing]
+        first = re.search(rf"({'|'.join(words)})\s*", closing) if words else None
+        return closing[: first.end()] if first else closing
 
     def _answers(self, chat: Chat, text: str) -> list[Span]:
         """Where in `text` the assistant's turns are, without the words that announce them."""
         turns = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        spans = self._if_verbatim(chat, turns, text) or [self._answer(chat, n, text) for n in turns]
-        return [(start, stop + _shared(self._closing, text[stop:])) for start, stop in spans]
+        if not turns:
+            return []
+        if (closing := self._closing) is None:
+            closing = self._closing_after(chat.messages[: turns[0]], chat.tools)
+        spans = self._if_verbatim(chat, turns, text)
+        spans = spans or [self._answer(chat, turn, text, closing) for turn in turns]
+        return [(start, stop + _shared(closing, text[stop:])) for start, stop in spans]
 
     def _if_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[Span] | None:
         """The quick way, for a template that only puts a frame around the messages."""
@@ -119,7 +127,7 @@ class Template:
             return self._rendered([{"role": own, "content": _BLANK} for own in roles]).split(_BLANK)
         return []
 
-    def _answer(self, chat: Chat, turn: int, text: str) -> Span:
+    def _answer(self, chat: Chat, turn: int, text: str, closing: str) -> Span:
         """From the end of its prompt to the text that does not depend on it."""
         earlier, later = chat.messages[:turn], chat.messages[turn + 1 :]
         blanked = self._rendered([*earlier, _BLANK_ANSWER, *later], chat.tools)
@@ -131,7 +139,7 @@ class Template:
         if prompt and text.startswith(prompt) and prompt != self._rendered(earlier, chat.tools):
             start = min(start, len(prompt))  # what lies between, such as <think>, is generated too
         stop = len(text) - _shared(after[::-1], text[start:][::-1])
-        if len(text) - stop < len(after) - len(self._closing):
+        if len(text) - stop < len(after) - len(closing):
             # Later turns depend on this one, so the chat is cut short after it.
             if not text.startswith(
                 so_far := self._rendered([*chat.messages[: turn + 1]], chat.tools)
