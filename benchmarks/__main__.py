@@ -42,6 +42,7 @@ BENCHMARKS = {
     "shakespeare": "shakespeare:on_a_cpu",
     "gpu-shakespeare": "shakespeare:on_a_gpu",
     "gpu-gpt2": "gpt2:throughput",
+    "tokenising": "tokenising:tokenising",
     "gpu-launches": "gpu_steps:launch_bound",
     "gpu-unet": "gpu_steps:cifar_unet",
     "gpu-dit": "gpu_steps:dit",

@@ -271,6 +271,12 @@ class ModelLoader:
         now = data.order.size, data.fingerprints
         if not stored or (stored.train_size, stored.fingerprints) == now:
             return
+        vocabularies = {each.fingerprints.get("vocabulary") for each in (stored, data)} - {None}
+        if len(vocabularies) > 1:
+            raise InputError(
+                "This text has another vocabulary than the run's, so its tokens would mean other "
+                "things. With tokenizer=characters, a text must have just the run's characters."
+            )
         learned = summary and summary.get("class_names")
         found = learned and (setup.data_summary() or {}).get("class_names")
         if learned and found and found != learned:

@@ -13,6 +13,7 @@ import safetensors
 from torch import nn
 
 from unbroken.checkpointing.weight_sets import describe_weights
+from unbroken.datasets.order.arrangement import text_in
 from unbroken.determinism.digests import digest
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError, os_errors_as_input
@@ -71,6 +72,7 @@ def export_pretrained(
         trained, changed = _changes(setup, as_built, has_source=bool(loader.run.record.lineage))
         with checked_saving(model := _uncompiled(setup.model.eval()), changed, Path(scratch)):
             _save(model, trained, Path(scratch), report)
+        _save_tokenizer(setup, Path(scratch))
         with os_errors_as_input(f"Cannot write {folder}"):
             names = _publish(Path(scratch), folder, overwrite)
     source = describe_weights(weights, setup.recipe.step)
@@ -125,6 +127,18 @@ def _save(model: nn.Module, trained: set[Place], scratch: Path, report: EventSin
             f"save_pretrained() failed in {scratch.parent}: {str(error).rstrip('.')}. If that "
             "folder has too little room, set TMPDIR to another."
         ) from None
+
+
+def _save_tokenizer(setup: Setup, scratch: Path) -> None:
+    """That of `load_text`, whose template or added tokens the base model's may lack."""
+    found = text_in(setup.data.train.dataset) if setup.has_read_data else ()
+    tokenizers = [own.tokenizer for own in found if hasattr(own.tokenizer, "save_pretrained")]
+    if (
+        len({own.vocabulary for own in found}) == 1
+        and tokenizers
+        and not any(scratch.rglob("tokenizer_config.json"))
+    ):
+        tokenizers[0].save_pretrained(str(scratch))
 
 
 def _trained_parts(model: nn.Module, trained: set[Place]) -> dict[str, Any]:

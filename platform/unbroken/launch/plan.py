@@ -38,6 +38,7 @@ from unbroken.launch.resuming import (
 from unbroken.migrations.defaults import are_stored_settings, former_defaults_in
 from unbroken.monitoring.events import EventSink, ignore
 from unbroken.parallel.group import WorkerGroup
+from unbroken.recipes.defaults import defaults_of
 from unbroken.recipes.prompts import check_preview_prompts
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
@@ -125,7 +126,7 @@ def plan_train(
 ) -> Plan:
     recipe_type, lengths = recipe.load(), lengths or Lengths()
     given = with_stored_keys(given, recipe_type.Options)
-    config = resolve(recipe_type.Options, recipe_type.defaults, given)
+    config = resolve(recipe_type.Options, defaults_of(recipe_type), given)
     require_one_length(given, config)
     check_preview_prompts(recipe_type, config.settings)
     with using_storage(folder):

@@ -11,7 +11,7 @@ from torch import nn
 
 from unbroken.datasets.batches import Batches, Loaded
 from unbroken.datasets.order import DataOrder
-from unbroken.datasets.order.arrangement import check_wrapper, vocabularies_in
+from unbroken.datasets.order.arrangement import check_wrapper, text_in
 from unbroken.datasets.order.resizing import ResizedOrder
 from unbroken.datasets.rules import rules_in_force
 from unbroken.determinism.randomness import seed_generators
@@ -157,7 +157,8 @@ class Data:
         train, validation = found
         collate = recipe.collate if overrides(recipe, "collate") else None
         self.train = Batches(train, collate, "training", settings.skip_damaged)
-        self.is_text = bool(vocabularies_in(train))
+        vocabularies = sorted({own.vocabulary for own in text_in(train)})
+        self.is_text = bool(vocabularies)
         self.validation = None
         arrangements = {"training": self.train.arrangement}
         if validation is not None:
@@ -169,6 +170,8 @@ class Data:
             for role, own in arrangements.items()
             if own.fingerprint is not None
         }
+        if any(vocabularies):
+            self.fingerprints["vocabulary"] = "+".join(filter(None, vocabularies))
         with rules_in_force(settings.data_rules):
             check_wrapper(train)
         size = self.train.arrangement.size

@@ -143,7 +143,7 @@ class CutCheck:
             )
             found, step = np.concatenate([found, more]), step + 1
         np.random.default_rng(step).shuffle(found)  # the data may be sorted
-        return fetch_halves(batches, found, size)
+        return fetch_halves(self.state.setup, batches, found, size)
 
     def _stirred_weights(self) -> dict[str, Any]:
         """Noise on weights near 0, since such a last layer hides what the layers before it do."""
