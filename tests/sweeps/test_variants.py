@@ -133,15 +133,15 @@ def test_rungs_judge_by_the_best_variant_also_after_the_ledger_is_lost(taken):
     assert read_trials(open_folder("sweep"), ignore) == before
 
 
-def test_a_stop_while_scoring_loses_nothing(taken, monkeypatch):
+def test_a_stop_while_scoring_loses_only_the_score_in_progress(taken, monkeypatch):
     axes = {"guidance": [0, 1, 2, 3]}
     with monkeypatch.context() as patch:
         DRAWN.clear()
-        patch.setattr(StopFlag, "__call__", lambda _: Stop("asked") if 3 in DRAWN else None)
+        patch.setattr(StopFlag, "__call__", lambda _: Stop("asked") if DRAWN.count(3) == 2 else None)
         assert sweep(axes).best is None
     DRAWN.clear()
     resumed = sweep(axes)
-    assert (len(taken), {*DRAWN}) == (6, {3})
+    assert (len(taken), DRAWN) == (6, [3])
     assert table(resumed) == table(sweep(axes, run_dir="fresh"))
 
 
@@ -223,4 +223,4 @@ def test_trials_on_two_ray_workers_score_their_variants(shared_ray):
     axes = {"guidance": [0, 1]}
     result = sweep(axes, workers=2, asha={"grace_steps": 3}, cpus_per_worker=0.5)
     for row in result.rows:
-        assert_is_a_separate_run(row, axes, {"microbatches": 2})
+        assert_is_a_separate_run(row, axes, {"microbatches": 2, "val_extra_steps": [3]})

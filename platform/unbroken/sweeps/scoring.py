@@ -123,9 +123,10 @@ class _Stoppable:
         with self.launcher.pool(start, report, threads) as map_tasks:
 
             def until_stopped(tasks: Sequence[Any]) -> Iterator[Any]:
-                for result in map_tasks(tasks):
-                    yield result
+                results = map_tasks(tasks)
+                for _ in tasks:
                     if self.stop_flag():
                         raise ScoringInterrupted
+                    yield next(results)
 
             yield until_stopped

@@ -56,7 +56,7 @@ class TrialActor(tune.Trainable):
     def setup(self, config: dict[str, Any], context: TrialContext) -> None:  # type: ignore[override]
         self._context = context
         self._launcher = launcher_for(context.options, keeps_workers=True)
-        self._must_restart = False
+        self._must_restart = self._has_frozen = False
 
     def cleanup(self) -> None:
         self._launcher.close()
@@ -82,9 +82,10 @@ class TrialActor(tune.Trainable):
                     raise  # this process cannot use its GPU again
                 self._must_restart = bool(device_assert)
                 update = {"status": "failed", "error": device_assert or explain(error)}
-        if update["status"] != "failed" and not gc.get_freeze_count():
+        if update["status"] != "failed" and not self._has_frozen:
             # What the first leg has left is the libraries, which each later one would scan again.
             gc.freeze()
+            self._has_frozen = True
         if update["status"] == "interrupted" and not client.driver_stop:
             raise TrialInterrupted
         # The update goes as text, which Tune does not flatten.
