@@ -137,7 +137,9 @@ def test_a_stop_while_scoring_loses_only_the_score_in_progress(taken, monkeypatc
     axes = {"guidance": [0, 1, 2, 3]}
     with monkeypatch.context() as patch:
         DRAWN.clear()
-        patch.setattr(StopFlag, "__call__", lambda _: Stop("asked") if DRAWN.count(3) == 2 else None)
+        patch.setattr(
+            StopFlag, "__call__", lambda _: Stop("asked") if DRAWN.count(3) == 2 else None
+        )
         assert sweep(axes).best is None
     DRAWN.clear()
     resumed = sweep(axes)
