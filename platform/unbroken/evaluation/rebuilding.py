@@ -143,12 +143,6 @@ def fit_profiles(
     return {profile: basis.fit(wanted(profile), untracked) for profile in profiles}
 
 
-def residual_of(config: Config, width: float, steps: Sequence[int]) -> float:
-    """For a run that has yet to be trained, and will have snapshots at `steps`."""
-    profile = EmaProfile("ema_sigma_rel", width)
-    return fit_profiles(None, config, steps, [profile])[profile].residual
-
-
 def _untracked_steps(run: RunReader, config: Config) -> int:
     """Those before a fork, unless its source is still there and shows the same tracked EMAs."""
     if not (lineage := run.record.lineage) or not (first := lineage["first_step"]):

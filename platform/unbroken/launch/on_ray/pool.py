@@ -70,7 +70,10 @@ class ActorPool:
         self._work, self._count, self._report = ray.put((pickled, *scripts_code())), count, report
         rest = dict(resources)
         self._new_actor: Any = ray.remote(_Actor).options(
-            num_cpus=rest.pop("CPU"), num_gpus=rest.pop("GPU", 0), resources=rest
+            num_cpus=rest.pop("CPU"),
+            num_gpus=rest.pop("GPU", 0),
+            resources=rest,
+            scheduling_strategy="DEFAULT",  # not in the placement group of a sweep's trial
         )
         self._loads: dict[Any, int] = {}  # by actor, the calls that it has yet to answer
         self._started: set[Any] = set()
