@@ -52,7 +52,9 @@ class Attention(nn.Module):
             new = torch.stack([key, value]).to(value.dtype)
             key, value = cache[self] = torch.cat([cache[self], new], 2) if self in cache else new
         mixed = functional.scaled_dot_product_attention(
-            *(part.transpose(1, 2) for part in (query, key, value)),
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
             attn_mask=mask,
             dropout_p=self.dropout if self.training else 0.0,
             is_causal=is_causal,

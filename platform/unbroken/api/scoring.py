@@ -111,7 +111,8 @@ def _is_axis(loader: ModelLoader, key: str, values: list[Any]) -> bool:
 def _weights_names(given: LocationLike | Sequence[LocationLike], loader: ModelLoader) -> list[str]:
     """`raw,ema`, `all` and `sigma_rel=[0.05,0.1]` each stand for several."""
     names: list[str] = []
-    for text in map(os.fspath, given if isinstance(given, list | tuple) else [given]):
+    several: Any = given if isinstance(given, list | tuple) else [given]
+    for text in map(os.fspath, several):
         if "," in text and os.path.isfile(text):  # noqa: PTH113 (never raises)
             names.append(text)
             continue

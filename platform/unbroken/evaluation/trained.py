@@ -261,7 +261,7 @@ class ModelLoader:
     def _details(self, manifest: Manifest) -> Details | None:
         """A snapshot has none of its own."""
         known = manifest if manifest.details else self.run.checkpoints.newest_manifest()
-        return known and known.run_details
+        return known.run_details if known else None
 
     def _check_data(
         self, setup: Setup, summary: Mapping[str, Any] | None, report: EventSink

@@ -145,7 +145,7 @@ def built_with_counted_writes(build: Callable[[], Any]) -> Any:
     finally:
         for weight in watched:
             if type(weight) is _Watched:
-                weight.__class__ = nn.Parameter
+                weight.__class__ = nn.Parameter  # type: ignore[assignment]
     return model
 
 

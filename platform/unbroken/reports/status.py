@@ -156,7 +156,7 @@ def _print_run(run: RunStatus) -> None:
         "Best": f"{best.metric} {show_rounded(best.value)} at step {best.step}"
         if best
         else "none yet",
-        "Sweep's choice": run.winner and str(run.winner),
+        "Sweep's choice": str(run.winner or ""),
         "Changes": shortened(
             "; ".join(f"after step {s}, {text}" for s, text in run.changes.items()), 600
         ),

@@ -107,7 +107,7 @@ def best_checkpoint(
     elif winner:
         manifests = [_ranked_by(winner.weights, manifest) for manifest in manifests]
     best = next(iter(best_first(manifests)), None)
-    return best and (*best.logged_score(), best.step)
+    return (*best.logged_score(), best.step) if best else None
 
 
 def best_step(run: RunReader) -> int | None:

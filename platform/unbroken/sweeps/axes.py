@@ -50,7 +50,7 @@ class Axis:
         elif _is_form(written) or (
             isinstance(written, dict) and len(written) == 1 and not _varies(written)
         ):
-            written = _sampler(key, *next(iter(written.items())), fits)
+            written = _sampler(key, written, fits)
         else:
             written = _with_samplers(key, written, lambda _: False)
 
@@ -217,7 +217,7 @@ def _with_samplers(key: str, written: Any, fits: Callable[[Any], bool]) -> Any:
     ):
         return written
     if _is_form(written):
-        return _sampler(key, *next(iter(written.items())), fits)
+        return _sampler(key, written, fits)
     return _rebuilt(written, (_with_samplers(key, c, lambda _: False) for c in _children(written)))
 
 
@@ -256,7 +256,8 @@ def _described(written: Any) -> str:
     return f"{kind}[{', '.join(parts)}]"
 
 
-def _sampler(key: str, form: str, arguments: Any, fits: Callable[[Any], bool]) -> Any:
+def _sampler(key: str, written: dict[Any, Any], fits: Callable[[Any], bool]) -> Any:
+    ((form, arguments),) = written.items()
     if form not in _FORMS:
         hint = did_you_mean(str(form), _FORMS) or f" There are {', '.join(_FORMS)}."
         raise InputError(f"space: {key} has an unknown sampler {shortened(repr(form))}.{hint}")

@@ -181,7 +181,8 @@ class SweepPlan:
     @functools.cached_property
     def variants(self) -> list[Variant]:
         settings = self.resolve(self.trainings[0]).settings
-        return variants_of(settings, self.ema_axis and self.ema_axis.key, self.free, self.widths)
+        key = self.ema_axis.key if self.ema_axis else None
+        return variants_of(settings, key, self.free, self.widths)
 
     @functools.cached_property
     def rung_variants(self) -> list[Variant]:
@@ -287,8 +288,8 @@ def plan_sweep(
     if not space.space:
         raise InputError("`space:` is empty, so there is nothing to sweep.")
     if WIDTH in fixed and WIDTH in ema_keys:  # no run has such a setting, so even one is an axis
-        widths = fixed.pop(WIDTH)
-        written[WIDTH] = widths if isinstance(widths, list | tuple | dict) else [widths]
+        given = fixed.pop(WIDTH)
+        written[WIDTH] = given if isinstance(given, list | tuple | dict) else [given]
     if not any(key in written for key in ema_keys):
         for key in EMA_SETTINGS[:2]:  # a list of EMAs is an axis wherever it is written
             if key in ema_keys and isinstance(fixed.get(key), list | tuple):

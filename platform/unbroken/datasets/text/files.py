@@ -116,7 +116,7 @@ def passages_in(
 
 
 def _one_document(blocks: Iterable[Any], is_row: bool) -> Iterator[Passage]:
-    pairs = itertools.pairwise(itertools.chain(blocks, [None]))
+    pairs: Any = itertools.pairwise(itertools.chain(blocks, [None]))
     for number, (block, following) in enumerate(pairs):
         yield Passage(block, number == 0, following is None, is_row)
 
@@ -166,7 +166,7 @@ def _in_row(
         return ()
     if isinstance(value, list) and all(type(each) is int for each in value):
         return [_stored_tokens(value, row, where)]
-    messages = list(map(_parsed, value)) if isinstance(value, list) else [None]
+    messages: list[Any] = list(map(_parsed, value)) if isinstance(value, list) else [None]
     if not all(map(_is_message, messages)):
         raise InputError(
             f"The {column} in {where} is {shortened(repr(value), 80)}. It should be text, a list "

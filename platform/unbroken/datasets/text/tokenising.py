@@ -121,6 +121,7 @@ class Tokenising:
         firsts, ignored, size = [], [], 0
         for passage in batch:
             content, mask = passage.content, passage.ignored
+            own: list[Any]
             if isinstance(content, str):
                 ids = next(encoded)[passage.context :]
                 own = [codec.start_ids] if passage.begins and codec.start_ids else []
