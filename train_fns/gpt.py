@@ -43,13 +43,11 @@ class Attention(nn.Module):
             project(hidden).unflatten(2, (self.heads, -1))
             for project in (self.query, self.key, self.value)
         )
-        query, key = (
-            _rotate(self.query_norm(query), rotation),
-            _rotate(self.key_norm(key), rotation),
-        )
+        query = _rotate(self.query_norm(query), rotation).to(value.dtype)
+        key = _rotate(self.key_norm(key), rotation).to(value.dtype)
         is_causal = mask is None and key.shape[1] > 1
         if cache is not None:
-            new = torch.stack([key, value]).to(value.dtype)
+            new = torch.stack([key, value])
             key, value = cache[self] = torch.cat([cache[self], new], 2) if self in cache else new
         mixed = functional.scaled_dot_product_attention(
             query.transpose(1, 2),
@@ -107,9 +105,13 @@ class GPT(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def forward(
-        self, input_ids: Tensor, position_ids: Tensor | None = None, cache: Cache | None = None
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        targets: Tensor | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
-        """For each token, the logits of the next one.
+        """For each token, the logits of the next one; or their mean cross-entropy with `targets`.
 
         With `position_ids`, a token sees only its own document. With a cache, give a prompt and
         then one new token in each call. Only the last token's logits are returned.
@@ -124,4 +126,9 @@ class GPT(nn.Module):
             hidden = block(hidden, rotation, mask, cache)
         if cache is not None:
             hidden = hidden[:, -1:]
-        return self.head(self.norm(hidden))[..., : self.vocabulary]
+        logits = self.head(self.norm(hidden))[..., : self.vocabulary]
+        if targets is None:
+            return logits
+        # The loss is in here, so that `compile` fuses it and stores no logits in fp32. It is flat,
+        # because a GPU has no deterministic kernel for logits with three axes.
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn import functional
 
 import unbroken
 from train_fns.gpt import GPT
@@ -116,9 +115,7 @@ class LM(unbroken.Recipe):
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
         """The cross-entropy, in nats a token."""
         position_ids = batch["position_ids"][:, :-1] if self.has_documents else None
-        logits = model(batch["input_ids"][:, :-1], position_ids)
-        # Flat, because a GPU has no deterministic kernel for logits with three axes.
-        return functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
+        return model(batch["input_ids"][:, :-1], position_ids, targets=batch["labels"][:, 1:])
 
     def sample(
         self,
@@ -129,10 +126,8 @@ class LM(unbroken.Recipe):
     ) -> list[str]:
         """Each text is its prompt and what follows, up to the end of the document."""
         tokenizer, texts = self.tokenizer, []
-        starts = [
-            [*tokenizer.start_ids, *tokenizer.encode(prompt)] or [self._draw_opening()]
-            for prompt in prompts or [""] * count
-        ]
+        given = map(tokenizer.encode, prompts) if prompts else [[]] * count
+        starts = [[*tokenizer.start_ids, *tokens] or [self._draw_opening()] for tokens in given]
         for start, added in zip(starts, self._continue(model, starts), strict=True):
             kept = added[: added.index(tokenizer.end_id)] if tokenizer.end_id in added else added
             texts.append(tokenizer.decode([*start[len(tokenizer.start_ids) :], *kept]))

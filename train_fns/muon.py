@@ -1,6 +1,6 @@
 """Muon (Jordan et al. 2024): momentum, with each matrix's update made orthogonal.
 
-torch's own always computes in bf16, which most CPUs emulate, many times more slowly than fp32.
+torch's own computes in bf16 also on CPUs that only emulate it. This one does so on GPUs alone.
 """
 
 from collections.abc import Iterable

@@ -5,6 +5,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -128,6 +129,14 @@ def test_a_sample_begins_and_ends_as_a_document_does():
     train("run", "lm", **TEXT | {"max_steps": 40, "microbatches": 1, "lr": 0.05, "temperature": 0})
     trained = unbroken.load_model("run")
     assert trained.recipe.sample(trained.model, 8, None) == ["abcd"] * 8
+
+
+def test_token_ids_need_no_tokenizer():
+    np.save("ids.npy", np.arange(200, dtype=np.uint16) % 70)
+    train("run", "lm", **TEXT | {"data": "ids.npy", "tokenizer": None, "max_steps": 1})
+    trained = unbroken.load_model("run")
+    (text,) = trained.recipe.sample(trained.model, 1, None)
+    assert [int(token) < 70 for token in text.split()] == [True] * (1 + TEXT["sample_tokens"])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,6 @@ blocks: 2  # in so short a run, four learn no more
 heads: 4
 
 batch_size: 24
-max_steps: 200
+max_steps: 250
 lr: 0.02
 warmup_steps: 10
