@@ -1,5 +1,6 @@
 """Chats stay whole, and only the assistant's turns are learned, whatever the template."""
 
+import copy
 import datetime
 import json
 from pathlib import Path
@@ -67,7 +68,14 @@ class WithoutOffsets:
         return self.inner.apply_chat_template(*arguments, **keywords)
 
 
-@pytest.mark.parametrize("wrap", [lambda own: own, WithoutOffsets], ids=["fast", "slow"])
+def without_decoder(tokenizer):
+    """Then nothing says how many bytes a token has."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.decoder = None
+    return tokenizer
+
+
+@pytest.mark.parametrize("wrap", [copy.copy, without_decoder, WithoutOffsets])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_chat_is_whole_and_learned_on_its_answers(name, wrap):
     template, closing = TEMPLATES[name]

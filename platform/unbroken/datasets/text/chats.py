@@ -20,7 +20,7 @@ from unbroken.errors import InputError
 from unbroken.wording import shortened
 
 Span = tuple[int, int]
-Marked = tuple[list[int], NDArray[np.bool_]]  # a chat's tokens, and whether each is learned
+Marked = tuple[Any, NDArray[np.bool_]]  # a chat's tokens, and whether each is learned
 
 _BLANK = "\ue000blank\ue001"  # stands in for an answer, to see where the template puts one
 _BLANK_ANSWER = {"role": "assistant", "content": _BLANK}
@@ -62,10 +62,15 @@ class Template:
             else:
                 texts = self._rendered([chat.messages for chat in chats])
             spans = list(map(self._answers, chats, texts))
-            if isinstance(self._codec, Fast):
-                found = self._codec.backend.encode_batch(texts, add_special_tokens=False)
-                return list(map(_by_offsets, found, spans))
-            return list(map(self._by_beginnings, texts, spans))
+            if not isinstance(self._codec, Fast):
+                return list(map(self._by_beginnings, texts, spans))
+            if self._codec.token_bytes is not None:  # offsets make tokenising a quarter slower
+                sizes = itertools.repeat(self._codec.token_bytes)
+                found = list(map(_by_sizes, self._codec.encode_all(texts), sizes, texts, spans))
+                if all(found):
+                    return list(filter(None, found))
+            encodings = self._codec.backend.encode_batch(texts, add_special_tokens=False)
+            return list(map(_by_offsets, encodings, spans))
         except Exception as error:  # noqa: BLE001 (a template may raise anything)
             failure = shortened(error, 300).rstrip(".")
         if len(chats) > 1:  # to name the one at fault
@@ -166,7 +171,18 @@ def _by_offsets(encoding: Any, spans: list[Span]) -> Marked:
     return _marked(encoding.ids, zip(firsts, stops, strict=True))
 
 
-def _marked(ids: list[int], places: Iterable[Span]) -> Marked:
+def _by_sizes(ids: list[int], sizes: NDArray[Any], text: str, spans: list[Span]) -> Marked | None:
+    """The same, if the tokens hold just the text's bytes."""
+    tokens = np.array(ids, np.int64)
+    edges = np.append(0, sizes[tokens].cumsum())
+    if edges[-1] != len(text.encode()):
+        return None
+    starts, stops = ([len(text[: own[side]].encode()) for own in spans] for side in (0, 1))
+    firsts = edges.searchsorted(starts, "right") - 1
+    return _marked(tokens, zip(firsts, edges.searchsorted(stops), strict=True))
+
+
+def _marked(ids: Any, places: Iterable[Span]) -> Marked:
     learned = np.zeros(len(ids), bool)
     for first, stop in places:
         learned[first:stop] = True

@@ -204,6 +204,18 @@ class Fast(_Object):
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
+    @functools.cached_property
+    def token_bytes(self) -> NDArray[np.int64] | None:
+        """The size of each token, for a byte-level tokenizer that adds nothing to a text."""
+        if type(self.backend.decoder).__name__ != "ByteLevel":
+            return None
+        sizes = {n: len(word) for word, n in self.backend.get_vocab(False).items()}
+        added = self.backend.get_added_tokens_decoder()
+        sizes |= {n: len(token.content.encode()) for n, token in added.items()}
+        table = np.zeros(max(sizes) + 1, np.int64)
+        table[list(sizes)] = list(sizes.values())
+        return table if table[self._encoded("a", add_special_tokens=False)].sum() == 1 else None
+
     def _encoded(self, text: str, **how: bool) -> list[int]:
         return self.backend.encode(text, **how).ids
 
