@@ -122,8 +122,8 @@ class Corpus:
                 raise InputError(f"There is no text in {listed(names)}.")
             if not tally.has_targets:
                 raise InputError(
-                    f"There is nothing to learn in {listed(names)}. "
-                    + 'Only turns with the role "assistant" are learned.' * (Chat in tally.kinds)
+                    f"There is nothing to learn in {listed(names)}."
+                    + ' Only turns with the role "assistant" are learned.' * (Chat in tally.kinds)
                 )
 
     def _passages(self, names: list[str], title: str) -> Iterator[Passage]:

@@ -27,7 +27,7 @@ PASSAGE = 2**16  # characters or tokens. A longer document is read in parts.
 _BESIDE = ("tools", "labels", "attention_mask", "split")
 _TEXTS = (".txt", ".text", ".md", ".raw", ".tokens")
 _NEVER_TEXT = (".csv", ".tsv", ".tar", ".tgz", ".zip", ".npz", ".pt", ".pkl", ".pdf", ".docx")
-_DESCRIBES = re.compile(r"(.*/)?(readme|licen[cs]e|notice|citation)([-_.][^/]*)?", re.IGNORECASE)
+_DESCRIBES = re.compile(r"(.*/)?(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -164,7 +164,7 @@ def _in_row(
     where = f"row {number:,} of {name}"
     if (value := _parsed(value)) == []:
         return ()
-    if isinstance(value, list) and all(type(each) is int for each in value):
+    if isinstance(value, list) and all(type(n) is int and abs(n) < 2**63 for n in value):
         return [_stored_tokens(value, row, where)]
     messages: list[Any] = list(map(_parsed, value)) if isinstance(value, list) else [None]
     if not all(map(_is_message, messages)):
