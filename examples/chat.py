@@ -26,7 +26,7 @@ class Chat(unbroken.Recipe):
         return AutoModelForCausalLM.from_pretrained(self.options.base, dtype="float32").train()
 
     def loss(self, model, batch):
-        return model(**batch, use_cache=False).loss  # with a cache, packed chats see each other
+        return model(**batch).loss
 
     def sample(self, model, count, labels, prompts=None):
         return [self.answer(model, prompt) for prompt in prompts or ["Who are you?"] * count]

@@ -115,6 +115,20 @@ def test_the_length_that_is_given_last_holds():
         resume()
 
 
+def test_an_edit_of_the_steps_in_a_copy_of_the_settings_is_not_lost():
+    def length(**given):
+        found = unbroken.train(Plain, given, config="copy.yaml", local=True, dry_run=True)
+        return found.dry_run["settings"]["max_steps"]
+
+    train("run", Plain, duration="1epochs")
+    text = Path("run/config.yaml").read_text()
+    Path("copy.yaml").write_text(text.replace("max_steps: 3", "max_steps: 9"))
+    for given in ({}, {"batch_size": 4}):
+        with pytest.raises(InputError, match="add max_steps=9 or duration=1epochs"):
+            length(**given)
+    assert (length(max_steps=9), length(duration="1epochs")) == (9, 3)
+
+
 def test_an_option_of_that_name_stays_the_recipes():
     class Clips(Plain):
         class Options(unbroken.Options):

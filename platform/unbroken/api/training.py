@@ -85,7 +85,9 @@ def train(
         in_file, direct = read_mapping(config) if config is not None else {}, settings or {}
         found = recipe_to_train(folder, recipe, {**in_file, **direct}, new_code, display)
         given = overlaid(in_file, direct, found.load().Options)
-        plan = plan_train(found, given, folder, most_workers, lengths=Lengths(options, display))
+        lengths = Lengths(options, display)
+        plan = plan_train(found, given, folder, most_workers, lengths=lengths)
+        lengths.require_unedited(found, plan.config, in_file, direct)
         if plan.is_first_start:
             names = given_to_train(plan.recipe.load(), plan.config, config, in_file, direct)
             plan = dataclasses.replace(plan, given=names)

@@ -12,6 +12,7 @@ import torch
 
 from unbroken.datasets.batches import BatchRequest
 from unbroken.datasets.order import DataOrder
+from unbroken.datasets.sets.shards import unannounced
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
 from unbroken.errors import InputError
@@ -23,7 +24,7 @@ from unbroken.monitoring.events import EventSink, ignore
 from unbroken.recipes.reference import RecipeReference
 from unbroken.recipes.setup import Setup
 from unbroken.settings.changes import is_free
-from unbroken.settings.config import Config, is_whole, resolve
+from unbroken.settings.config import Config, is_whole, resolve, with_stored_keys
 from unbroken.settings.duration import Duration
 from unbroken.settings.schema import Settings
 
@@ -60,6 +61,33 @@ class Lengths:
         ):
             return _with_steps(config, old.settings.max_steps)
         return _with_steps(config, self._steps(recipe, config))
+
+    def require_unedited(
+        self,
+        recipe: RecipeReference,
+        config: Config,
+        in_file: Mapping[str, Any],
+        direct: Mapping[str, Any],
+    ) -> None:
+        """A copy of stored settings has both lengths, and an edit of `max_steps` would be lost."""
+        key, options_type = config.key("duration"), type(config.options)
+        is_from_file = config.settings.duration and key not in with_stored_keys(
+            direct, options_type
+        )
+        if not (is_from_file and is_whole(in_file)):
+            return
+        if (written := in_file["max_steps"]) == config.settings.max_steps:
+            return
+        try:  # the command's own settings may be why they differ
+            steps = self._steps(recipe, resolve(options_type, {}, in_file))
+        except (InputError, OSError):  # such as for data that has moved
+            return
+        if steps != written:
+            raise InputError(
+                f"The settings file has max_steps: {written}, and a {key} of "
+                f"{config.settings.duration}, which comes to {steps} steps. Choose one: add "
+                f"max_steps={written} or {key}={config.settings.duration} to the command."
+            )
 
     def _steps(self, recipe: RecipeReference, config: Config) -> int:
         for read, known in self._known.items():
@@ -116,7 +144,8 @@ class _Search:
 
     def _once(self, config: Config, device: torch.device) -> _Found:
         # Deterministic mode would only import torch's compiler.
-        with numerics(config.settings.model_copy(update={"deterministic": False}), device):
+        settings = config.settings.model_copy(update={"deterministic": False})
+        with numerics(settings, device), unannounced():
             setup = Setup(self.recipe.load(), config, device)
             return _Found(_steps_of(setup), frozenset(setup.reads.found))
 
@@ -153,7 +182,7 @@ def _tokens_per_example(setup: Setup) -> Fraction:
     if not setup.counts_targets:
         raise InputError(
             f"{given} needs a count of tokens, and {name} has none. Give epochs or kimg, take "
-            "the data from load_text, or add a method count_targets(batch)."
+            "the labels from load_text, or add a method count_targets(batch)."
         )
     batches, order = setup.data.train, setup.data.first_order
     examples = order.sample(min(order.size, _SAMPLE), seed=0)

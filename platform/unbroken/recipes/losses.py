@@ -70,11 +70,15 @@ def as_floats(losses: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(v.item() if isinstance(v, Tensor) else v) for name, v in losses.items()}
 
 
+def labels_in(batch: Any) -> Tensor | None:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return labels if isinstance(labels, Tensor) else None
+
+
 def count_targets(recipe: Recipe, batch: Any, examples: int) -> float:
     """The checked answer of the recipe's method of that name, or else the labels of text."""
     if not overrides(recipe, "count_targets"):
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        return float((labels != -100).sum()) if isinstance(labels, Tensor) else examples
+        return examples if (labels := labels_in(batch)) is None else float((labels != -100).sum())
     answer: Any = recipe.count_targets(batch)
     try:
         count = float(answer)

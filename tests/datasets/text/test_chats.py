@@ -152,3 +152,25 @@ def test_chats_that_cannot_be_learned_are_refused():
     Path("both.jsonl").write_text(json.dumps({"messages": CHATS[0]}) + '\n{"text": "a"}')
     with pytest.raises(InputError, match="both chats and other documents"):
         load_text("both.jsonl", tiny_tokenizer(), 64)
+
+
+@pytest.mark.parametrize("name", ["plain", "marked"])
+def test_parts_of_text_are_joined_and_a_turn_without_weight_is_not_learned(name):
+    template, closing = TEMPLATES[name]
+    parts = [{"type": "text", "text": own} for own in ("Go", "od")]
+    answers = [{"content": "Bad", "weight": 0}, {"content": parts, "weight": 1}]
+    question = {"role": "user", "content": "?"}
+    chat = [own for answer in answers for own in (question, {"role": "assistant", **answer})]
+    tokenizer = tiny_tokenizer(template)
+    ((text, said),) = learned(load([chat], tokenizer, 99), tokenizer)
+    assert "Bad" in text
+    assert said == f"Good{closing}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [({"value": "Hi"}, "It should be"), ({"tool_calls": [{"name": "f"}]}, "leaves out tool_calls")],
+)
+def test_an_answer_that_would_be_lost_is_refused(answer, message):
+    with pytest.raises(InputError, match=message):
+        load([[CHATS[0][0], {"role": "assistant", **answer}]], tiny_tokenizer(), 99)

@@ -223,3 +223,13 @@ def test_what_is_not_sound_is_refused(files, tokenizer, message):
         Path("set", name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_text("set", tokenizer, 4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [("<u2", 4), ("<u2", 50_000), ("<u4", 4), ("<u4", 150_000), ("<i8", 4), ("<i8", 150_000)],
+)
+def test_bare_tokens_are_read_at_their_own_width(dtype, size):
+    tokens = np.random.default_rng(0).integers(size, size=400)
+    tokens.astype(dtype).tofile("a.bin")
+    assert stream(load_text("a.bin", None, 8)[0]) == tokens[:360].tolist()

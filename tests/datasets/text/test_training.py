@@ -160,3 +160,48 @@ def test_the_chat_example_exports_a_model_with_the_logged_loss_of_separate_chats
             total += targets * model(ids[None], labels=labels[None]).loss.item()
             count += targets
     assert log("run", "validation")[-1]["val_loss"] == pytest.approx(total / count, rel=1e-5)
+
+
+def test_batches_without_labels_are_not_taken_for_tokens():
+    class Pairs(Bigram):
+        def collate(self, examples):
+            ids = default_collate(examples)["input_ids"]
+            return ids[:, :-1], ids[:, 1:]
+
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+
+    with pytest.raises(unbroken.InputError, match="needs a count of tokens"):
+        train("run", Pairs, duration="66tokens")
+    train("run", Pairs, microbatches=2)
+    assert "tokens" not in part("run", "progress")
+
+
+def test_the_data_is_announced_once_with_a_duration(capsys):
+    train("run", Bigram, duration="100tokens")
+    assert capsys.readouterr().err.count("Text in") == 1
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_packed_documents_stay_apart_with_no_word_on_the_cache(has_adapter):
+    import peft
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    class Packed(unbroken.Recipe):
+        datasets, defaults = Bigram.datasets, Bigram.defaults | {"val_batch_size": 99}
+
+        def build_model(self):
+            torch.manual_seed(0)
+            config = GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1, initializer_range=0.5)
+            model, adapter = GPT2LMHeadModel(config), peft.LoraConfig(fan_in_fan_out=True)
+            return peft.get_peft_model(model, adapter) if has_adapter else model
+
+        def loss(self, model, batch):
+            assert model(batch["input_ids"]).past_key_values is not None  # as for sampling
+            return model(**batch).loss
+
+    train("run", Packed, val_extra_steps=[0])
+    batch = default_collate([*unbroken.load_text("a.jsonl", "characters", 12)[1]])
+    model = Packed().build_model().eval()
+    apart, together = (model(**batch, use_cache=own).loss.item() for own in (False, True))
+    assert log("run", "validation")[0]["val_loss"] == pytest.approx(apart, rel=1e-5) != together

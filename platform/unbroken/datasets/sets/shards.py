@@ -1,6 +1,7 @@
 """`unbroken.load_shards`, and the data sets that it returns."""
 
 import contextlib
+import contextvars
 import dataclasses
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -34,6 +35,8 @@ from unbroken.storage.location import LocationLike
 from unbroken.wording import counted, did_you_mean, listed, printable, printable_lines
 
 Transform = Callable[[dict[str, Any]], Any]
+
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 class ShardSet(Arranged[Any]):
@@ -221,9 +224,19 @@ def uneven_fields(store: ShardStore, fields: Sequence[str]) -> list[str]:
     return [f"Of the {store.size:,} training examples, only {listed(uneven)}."] if uneven else []
 
 
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """For a look at data that the run itself will load, and announce, again."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def announce(summary: str, notes: Sequence[str]) -> None:
     """Say what was understood. File names may hold terminal escape codes."""
-    if dist.is_initialized() and dist.get_rank():  # every worker loads the same data
+    if _is_quiet.get() or (dist.is_initialized() and dist.get_rank()):  # all load the same data
         return
     for line in (summary, *(f"Warning: {note}" for note in notes)):
         print(printable_lines(line), file=sys.stderr, flush=True)

@@ -47,6 +47,7 @@ class Template:
             )
         self._has_markers = bool(_HAS_MARKERS.search(str(self._source.chat_template)))
         self._has_date = "strftime_now" in str(self._source.chat_template)
+        self._writes_calls = "tool_calls" in str(self._source.chat_template)
         self._specials = [*map(str, getattr(self._source, "added_tokens_decoder", {}).values())]
         self._closing: str | None = None
         with contextlib.suppress(Exception):  # if it wants more than this, each chat is asked
@@ -55,27 +56,34 @@ class Template:
 
     def tokenised(self, chats: list[Chat]) -> list[Marked]:
         try:
-            if self._has_markers:
-                return list(map(self._by_markers, chats))
-            if any(chat.tools for chat in chats):
-                texts = [self._rendered(chat.messages, chat.tools) for chat in chats]
-            else:
-                texts = self._rendered([chat.messages for chat in chats])
-            spans = list(map(self._answers, chats, texts))
-            if not isinstance(self._codec, Fast):
-                return list(map(self._by_beginnings, texts, spans))
-            if self._codec.token_bytes is not None:  # offsets make tokenising a quarter slower
-                sizes = itertools.repeat(self._codec.token_bytes)
-                found = list(map(_by_sizes, self._codec.encode_all(texts), sizes, texts, spans))
-                if all(found):
-                    return list(filter(None, found))
-            encodings = self._codec.backend.encode_batch(texts, add_special_tokens=False)
-            return list(map(_by_offsets, encodings, spans))
+            messages = (own for chat in chats for own in chat.messages)
+            calls = (own for own in messages if own.get("tool_calls") and not own["content"])
+            if not self._writes_calls and any(calls):
+                raise ValueError("it leaves out tool_calls, so an empty answer would be learned")
+            return list(map(_without_unwanted_turns, chats, self._marked(chats)))
         except Exception as error:  # noqa: BLE001 (a template may raise anything)
             failure = shortened(error, 300).rstrip(".")
         if len(chats) > 1:  # to name the one at fault
             return [self.tokenised([chat])[0] for chat in chats]
         raise InputError(f"The chat template fails on {chats[0].where}: {failure}.")
+
+    def _marked(self, chats: list[Chat]) -> list[Marked]:
+        if self._has_markers:
+            return list(map(self._by_markers, chats))
+        if any(chat.tools for chat in chats):
+            texts = [self._rendered(chat.messages, chat.tools) for chat in chats]
+        else:
+            texts = self._rendered([chat.messages for chat in chats])
+        spans = list(map(self._answers, chats, texts))
+        if not isinstance(self._codec, Fast):
+            return list(map(self._by_beginnings, texts, spans))
+        if self._codec.token_bytes is not None:  # offsets make tokenising a quarter slower
+            sizes = itertools.repeat(self._codec.token_bytes)
+            found = list(map(_by_sizes, self._codec.encode_all(texts), sizes, texts, spans))
+            if all(found):
+                return list(filter(None, found))
+        encodings = self._codec.backend.encode_batch(texts, add_special_tokens=False)
+        return list(map(_by_offsets, encodings, spans))
 
     def _applied(self, messages: list[Any], tools: Any, **how: Any) -> Any:
         if self._has_date:
@@ -161,6 +169,18 @@ class Template:
         ids, *heads = self._codec.encode_all([text, *(text[:end] for own in spans for end in own)])
         ends = [_shared(head, ids) for head in heads]
         return _marked(ids, zip(ends[::2], ends[1::2], strict=True))
+
+
+def _without_unwanted_turns(chat: Chat, marked: Marked) -> Marked:
+    """In OpenAI's format for fine-tuning, a turn whose weight is 0 is only context."""
+    wanted = [own.get("weight") != 0 for own in chat.messages if own["role"] == "assistant"]
+    if all(wanted):
+        return marked
+    ids, learned = marked
+    turns = np.cumsum(np.diff(learned, prepend=False) & learned)  # how many have begun
+    if turns[-1] != len(wanted):
+        raise ValueError("cannot tell which tokens are those of the turn whose weight is 0")
+    return ids, learned & np.array([False, *wanted])[turns]
 
 
 def _by_offsets(encoding: Any, spans: list[Span]) -> Marked:

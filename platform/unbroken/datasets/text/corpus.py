@@ -28,7 +28,7 @@ from unbroken.monitoring.progress_bar import progress_bar
 from unbroken.storage import open_folder
 from unbroken.wording import listed
 
-_FORMAT = 1  # increase this whenever the same files would give another entry or journal
+_FORMAT = 2  # increase this whenever the same files would give another entry or journal
 _RECORD = 2**13  # tokens
 # Stored runs depend on these two.
 _ONE_IN = 10

@@ -172,14 +172,25 @@ def _in_row(
             f"The {column} in {where} is {shortened(repr(value), 80)}. It should be text, a list "
             'of tokens, or a chat such as [{"role": "user", "content": "Hello"}, ...].'
         )
-    # A table gives each message the keys of all, and templates test for the presence of keys.
-    messages = [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in messages]
-    return [Passage(Chat(messages, _parsed(row.get("tools")) or None, where))]
+    return [
+        Passage(Chat([*map(_plain_message, messages)], _parsed(row.get("tools")) or None, where))
+    ]
 
 
 def _is_message(value: Any) -> bool:
     has_role = isinstance(value, dict) and isinstance(value.get("role"), str)
-    return has_role and isinstance(value.get("content"), str | list | dict | None)
+    says_something = has_role and not value.keys().isdisjoint(("content", "tool_calls"))
+    return says_something and isinstance(value.get("content"), str | list | dict | None)
+
+
+def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
+    # A table gives each message the keys of all, and templates test for the presence of keys.
+    message = {"content": ""} | {key: own for key, own in message.items() if own is not None}
+    if isinstance(parts := message["content"], list):  # many templates would write its repr
+        texts = [own.get("text") for own in parts if isinstance(own, dict) and "type" in own]
+        if len(texts) == len(parts) and all(isinstance(own, str) for own in texts):
+            message["content"] = "".join(map(str, texts))
+    return message
 
 
 def _parsed(value: Any) -> Any:
@@ -216,15 +227,27 @@ def _in_npy(file: IO[bytes]) -> Iterator[Passage]:
 
 
 def _in_bin(file: Any) -> Iterator[Passage]:
-    """Bare numbers of 16 or 32 bits, as nanoGPT and Megatron write them, or llm.c's files."""
+    """Bare numbers, as nanoGPT and Megatron write them, or llm.c's files."""
     start = file.read(2**16)
     words = np.frombuffer(start, "<u4", len(start) // 4)
     if len(words) > 2 and (dtype := _LLM_C_TYPES.get(int(words[0]))):
         start, count = start[_LLM_C_HEADER_BYTES:], float(words[2])
-    else:  # two tokens of 16 bits make a huge number, unless the second is one of the first few
-        is_wide = len(start) % 4 == 0 and words.max(initial=0) < _LARGEST_VOCABULARY
-        dtype, count = "<u4" if is_wide else "<u2", math.inf
+    else:
+        dtype, count = _type_of_tokens(start), math.inf
     yield from _one_document(_numbers(file, np.dtype(dtype), count, start), is_row=False)
+
+
+def _type_of_tokens(start: bytes) -> str:
+    """The widest that fits, since two narrow tokens read as one make a huge number."""
+    for dtype in map(np.dtype, ("<u8", "<u4")):
+        if len(start) % dtype.itemsize == 0:
+            tokens = np.frombuffer(start, dtype)
+            most = tokens.max(initial=0)
+            # Pairs from a tiny vocabulary, such as DNA's, are not huge. But both halves are tiny.
+            are_pairs = most >= 2**16 and (tokens % 2**16).max() < 2**8
+            if most < _LARGEST_VOCABULARY and not are_pairs:
+                return dtype.str
+    return "<u2"
 
 
 def _numbers(

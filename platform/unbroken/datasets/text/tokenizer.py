@@ -75,7 +75,10 @@ class Codec:
         self.start_ids: list[int] = []
 
     def encode_all(self, texts: list[str]) -> Sequence[Any]:
-        raise InputError("Text needs a tokenizer: bytes, characters, a hub name or a folder.")
+        raise InputError(
+            "Text needs a tokenizer: bytes, characters, a hub name or a folder. If its rows hold "
+            "tokens too, name those, as in column='input_ids'."
+        )
 
     def decode(self, ids: list[int]) -> str:
         return " ".join(map(str, ids))
