@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbroken.datasets.batches import Batches, Loaded
+from unbroken.datasets.batches import Batches, BatchRequest, Loaded
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.order.arrangement import check_wrapper, text_in
 from unbroken.datasets.order.resizing import ResizedOrder
 from unbroken.datasets.rules import rules_in_force
-from unbroken.determinism.randomness import seed_generators
+from unbroken.determinism.randomness import generators_preserved, seed_generators
 from unbroken.errors import InputError
-from unbroken.recipes.losses import count_targets
+from unbroken.recipes.losses import count_targets, labels_in
 from unbroken.recipes.meta_init import MetaInit, built_with_counted_writes
 from unbroken.recipes.noting import NotingSettings, Reads
+from unbroken.recipes.packed_text import keep_documents_apart
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.settings.config import Config
@@ -52,7 +53,6 @@ class Setup:
         self.recipe = instantiate(recipe_type, config, device, self.reads)
         own, given = self.recipe.settings, NotingSettings.of(self.settings, self.reads)
         self.has_replaced_settings = isinstance(own, Settings) and vars(own) != vars(given)
-        self.counts_targets = overrides(recipe_type, "count_targets")
         self.meta_init = MetaInit(self.recipe)
         self._data: Data | None = None
         if data_summary is not None and _summarises_its_data(recipe_type):
@@ -60,7 +60,17 @@ class Setup:
             self.recipe.load_data_summary(data_summary)
         else:
             self._data = Data(self.recipe, config)  # first, since it may size the model
-            self.counts_targets |= self._data.is_text
+
+    @functools.cached_property
+    def counts_targets(self) -> bool:
+        """Text needs no method for that, unless the recipe's batches have lost its labels."""
+        if overrides(self.recipe, "count_targets"):
+            return True
+        if not (self._data and self._data.is_text):
+            return False
+        request = BatchRequest(("labels",), self._data.first_order.microbatch(0, 0))
+        with generators_preserved():
+            return labels_in(self._data.train[request].batch) is not None
 
     @property
     def has_read_data(self) -> bool:
@@ -107,6 +117,8 @@ class Setup:
         for buffer in model.buffers():
             if buffer.layout == torch.strided and 0 in buffer.stride():
                 buffer.data = buffer.contiguous()  # nothing can be loaded into an expanded tensor
+        if self._data and self._data.is_text:
+            keep_documents_apart(model)
         return model
 
     @functools.cached_property
