@@ -15,7 +15,7 @@ from tests.support.runs import bits, log, train
 from tests.support.shards import example, write_shards
 from unbroken.datasets.order import DataOrder
 from unbroken.datasets.order.arrangement import arrangement_of
-from unbroken.evaluation import evaluator
+from unbroken.evaluation import evaluator, statistics
 from unbroken.evaluation.conditions import Condition, ConditionReader
 
 SCORED = {"max_steps": 1, "batch_size": 4, "eval_features": "pixels", "sample_every_updates": None}
@@ -175,3 +175,9 @@ def test_a_damaged_shard_may_fill_whole_batches_of_real_images():
     small |= {"eval_samples": 8, "eval_real_images": 70, "skip_damaged": True}
     train("run", "edm", data="set", splits=splits, **SCORED, **small)
     assert log("run", "validation")[-1]["val_frechet_pixels"] > 0
+
+
+def test_the_samples_that_are_compared_in_pairs_have_all_classes(monkeypatch):
+    monkeypatch.setattr(statistics, "KEPT_VECTORS", 200)
+    train("run", Copier, eval_samples=1000, **SCORED)
+    assert log("run", "validation")[-1]["val_recall_pixels"] == 1

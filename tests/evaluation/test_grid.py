@@ -167,6 +167,7 @@ def test_a_list_is_one_value_where_the_option_takes_one(run):
         ({"lr": [0.05, 1]}, None, "lr shaped the training"),
         ({"guidance": [1, "high"]}, None, "guidance=high"),
         ({"guidance": []}, None, r"guidance=\[\]"),
+        ({"data": ["a", "b"]}, None, "Give one data=PATH"),
         ({"guidnace": [0, 1]}, None, "Did you mean 'guidance'"),
         ({}, "ema,emma", "no 'emma' weights"),
         ({}, "ema,", "no '' weights"),
@@ -315,3 +316,107 @@ def test_a_sweep_of_the_first_release_has_a_winner_too():
     assert [winner[key] for key in ("trial", "weights", "score")] == [
         best[key] for key in ("trial", "weights", "score")
     ]
+
+
+def test_a_sweep_keeps_its_results_when_its_best_run_goes_back(trained, without_ray):
+    """Under wsd, a longer run goes back to where its decay began, and passes step 40 again."""
+    space = {
+        "recipe": str(trained / "guided.py"),
+        "metric": f"{FRECHET}_ema",
+        "settings": {"lr_schedule": "wsd", "eval_features": "pixels", "ema_halflife_kimg": 8},
+        "space": {"guidance": [0, 0.5], "sigma_rel": [0.07, 0.08]},
+    }
+    found = unbroken.sweep(space, run_dir="sweep").rows
+    shutil.copytree("sweep", "untouched")
+    before, run = unbroken.load_model("sweep").checksum, "sweep/trials/0001"
+    unbroken.resume(run, {"max_steps": 80}, local=True)
+    call("prune", "sweep")
+    assert unbroken.load_model("sweep").checksum == before
+    assert unbroken.evaluate("sweep")["results"][0]["scores"][FRECHET] == found[0][space["metric"]]
+    assert status(run)["best_score"] != found[0][space["metric"]], "that was of other weights"
+
+    def grown(folder):
+        rows = unbroken.sweep(space, {"guidance": [0, 0.5, 1]}, run_dir=folder).rows
+        return [row[space["metric"]] for row in rows]
+
+    assert grown("sweep") == grown("untouched")
+    shutil.rmtree(f"{run}/rolled-back")
+    with pytest.raises(unbroken.InputError, match="gone back"):
+        unbroken.load_model("sweep")
+
+
+def test_a_trial_has_its_winner_before_the_sweep_ends(trained, without_ray, monkeypatch):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("unbroken.sweeps.results.write_winners", die)
+    space = {"recipe": str(trained / "guided.py"), "space": {"ema_halflife_kimg": [8, 0.02]}}
+    with pytest.raises(KeyboardInterrupt):
+        unbroken.sweep(space, run_dir="sweep")
+    assert unbroken.load_model("sweep/trials/0001").weights == "ema2"
+
+
+FEATURES = """
+def feature_model():
+    def embed(images):
+        with open("calls.txt", "a") as file:
+            print("embed", len(images), file=file)
+        return images.mean(3)
+    return embed
+"""
+
+
+@pytest.mark.parametrize("most_kept", [5, 100])
+def test_the_features_of_real_images_are_cached_until_any_image_changes(
+    run, most_kept, monkeypatch
+):
+    monkeypatch.setenv("UNBROKEN_CACHE_DIR", str(Path("cache").resolve()))
+    monkeypatch.setattr("unbroken.evaluation.statistics.KEPT_VECTORS", most_kept)
+    Path("rows.py").write_text(FEATURES)
+
+    def score(**flags):
+        shutil.rmtree("run/scores", ignore_errors=True)
+        settings = {"eval_real_images": 32}
+        found = unbroken.evaluate(run, settings, features="rows.py", **flags)["scores"]
+        return found, "embed 32" in calls()
+
+    first, _ = score()
+    assert score() == (first, False)
+    assert not score(count=8, weights="raw")[1]
+    (file,) = Path("cache/unbroken-features").iterdir()
+    assert not file.parent.stat().st_mode & 0o077
+    file.write_bytes(file.read_bytes().replace(b"<f4", b">f4"))
+    assert score() == (first, True)
+    assert score(seed=1)[1]
+    # The few images that a scorer tries at its start stay the same.
+    edit = "batch.index_fill(0, torch.tensor([31]), 0) if len(batch) == 32 else batch"
+    Path("edited.py").write_text(RECIPE.replace("return batch", f"return {edit}"))
+    assert score(recipe="edited.py")[0] != first
+    Path("rows.py").write_text(FEATURES.replace("mean(3)", "mean(2)"))
+    assert score()[1]
+
+
+def test_a_free_option_may_change_the_real_images_or_name_a_file(run):
+    edit = "return batch * float(open(self.options.tag).read())"
+    Path("edited.py").write_text(RECIPE.replace("return batch", edit))
+    Path("dark").write_text("0.5")
+    Path("plain").write_text("1")
+
+    def distances(tags):
+        results = unbroken.evaluate(run, {"tag": tags}, recipe="edited.py")["results"]
+        return [each["scores"][FRECHET] for each in results]
+
+    dark, plain = distances(["dark", "plain"])
+    assert dark != plain == unbroken.evaluate(run)["scores"]["ema"][FRECHET]
+    Path("dark").write_text("1.00")
+    assert distances("dark") == [plain]
+
+
+def test_a_sweep_does_not_rank_scores_against_two_references(trained, without_ray):
+    np.savez("other.npz", mu=np.zeros(4), sigma=np.eye(4))
+    space = {"recipe": str(trained / "guided.py"), "metric": FRECHET, "space": {"lr": [0.1]}}
+    settings = {"eval_features": "pixels", "max_steps": 2}
+    unbroken.sweep(space, settings, run_dir="sweep")
+    settings |= {"lr": [0.1, 0.2], "eval_reference": "other.npz"}
+    with pytest.raises(unbroken.InputError, match=r"eval_reference: null -> other\.npz"):
+        unbroken.sweep(space, settings, run_dir="sweep")

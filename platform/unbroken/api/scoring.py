@@ -22,6 +22,7 @@ from unbroken.recipes.importer import own_imports
 from unbroken.recipes.recipe import NoImagesError, Recipe
 from unbroken.run.scores import KeptScore, best_of, main_metric
 from unbroken.settings import limits
+from unbroken.settings.changes import is_free
 from unbroken.settings.config import resolve
 from unbroken.settings.text import show_assignments
 from unbroken.storage.location import LocationLike
@@ -74,6 +75,8 @@ def evaluate(
         varied=lists,
     )
     axes = {key: values for key, values in lists.items() if _is_axis(loader, key, values)}
+    if "data" in axes and not is_free("data", loader.config.options):
+        raise InputError("Scores on other data cannot be ranked together. Give one data=PATH.")
     loader = loader.changed({key: changes[key] for key in lists.keys() - axes.keys()})
     limits.SCORED_COMBINATIONS.check(math.prod(map(len, axes.values())), "The grid")
     options = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

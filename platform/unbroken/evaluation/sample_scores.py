@@ -11,10 +11,12 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from unbroken import __version__
 from unbroken.checkpointing.metrics import OF_PAPERS, frechet_name
 from unbroken.datasets.batches import BatchRequest, to_device
 from unbroken.datasets.order import Indices
 from unbroken.datasets.order.arrangement import digest
+from unbroken.determinism.digests import joint_digest
 from unbroken.determinism.randomness import seed_generators
 from unbroken.errors import InputError
 from unbroken.evaluation.conditions import Condition, ConditionReader
@@ -76,6 +78,7 @@ class SampleScorer:
         indices = setup.data.first_order.sample(count, settings.val_seed)
         if not (batches := list(self._loaded(indices, 0))):
             raise InputError(f"{count} real images in a row are damaged. Mend the data.")
+        images = vectors = None
         if self._moments:  # the data may be latents, with no images to try
             self._width = len(self._moments[0])
             if self.features.name in OF_PAPERS:
@@ -83,7 +86,11 @@ class SampleScorer:
         else:
             images = _joined([self._images_of(batch, count, 0) for batch, count in batches])
             self._shape = images.shape[1:]
-            self._width = self.features(as_uint8(images[:2])).shape[1]
+            vectors = self.features(as_uint8(images[:2]))
+            self._width = vectors.shape[1]
+        # These tell whether free options have changed the real images, or anything their features.
+        self.tried_data = joint_digest([self._real_count, indices, batches, images])
+        self._tried_vectors = joint_digest(vectors)
         largest = max(batches, key=lambda each: each[1])
         self._conditions = ConditionReader(setup.recipe, *largest)
 
@@ -111,6 +118,19 @@ class SampleScorer:
         }
 
     @property
+    def cache_key(self) -> str | None:
+        """For the real images' statistics. Pixels cost no more than reading the images does."""
+        if self._moments or self.features.name == "pixels":
+            return None
+        device, settings = self._setup.device, self._setup.settings
+        is_gpu = device.type == "cuda"
+        hardware = torch.cuda.get_device_name(device) if is_gpu else torch.get_num_threads()
+        software = __version__, str(torch.__version__), settings.deterministic
+        batches = settings.val_seed, settings.sample_batch_size
+        features = self.features.name, scoring_identity(settings), self._tried_vectors
+        return joint_digest([self.tried_data, batches, features, hardware, software])
+
+    @property
     def real_batches(self) -> list[range]:
         is_needed = not self._moments or self._conditions.is_conditional
         return self._batches(self._real_count) if is_needed else []
@@ -130,7 +150,7 @@ class SampleScorer:
         settings = self._setup.settings
         return Statistics(settings.eval_samples, self._width, settings.val_seed)
 
-    def embed_real(self, positions: range) -> RealBatch:
+    def embed_real(self, positions: range, with_vectors: bool = True) -> RealBatch:
         indices = self._real_examples[positions.start : positions.stop]
         images, conditions = [], []
         for batch, count in self._loaded(indices, positions.start):
@@ -138,7 +158,8 @@ class SampleScorer:
             if not self._moments:
                 images.append(self._images_of(batch, count, positions.start))
         none = np.empty((0, self._width), np.float32)
-        return RealBatch(self._vectors(_joined(images)) if images else none, conditions)
+        vectors = self._vectors(_joined(images)) if images and with_vectors else none
+        return RealBatch(vectors, conditions, joint_digest(images))
 
     def embed_samples(
         self, model: nn.Module, positions: range, conditions: Sequence[Condition]

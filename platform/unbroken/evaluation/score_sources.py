@@ -19,6 +19,7 @@ from unbroken.settings.changes import affects_evaluation, is_free
 from unbroken.settings.config import PREFIX, RESERVED, Config
 from unbroken.settings.schema import Settings
 from unbroken.settings.secret_options import for_showing
+from unbroken.storage.disk import DiskFolder
 
 _EXAMPLES_READ = 256  # of a data set that has no fingerprint
 
@@ -26,6 +27,19 @@ _EXAMPLES_READ = 256  # of a data set that has no fingerprint
 def free_options(config: Config) -> dict[str, Any]:
     values = config.stored_options.items()
     return {key: for_showing(key, value) for key, value in values if is_free(key, config.options)}
+
+
+def files_named_by(config: Config) -> list[Any]:
+    """The sizes and times of the files that free options name, such as a guiding network's."""
+    found: list[Any] = []
+    for key in free_options(config):
+        value = getattr(config.options, key)
+        with contextlib.suppress(OSError):  # a text may be too long for a path
+            if isinstance(value, str | Path) and (path := Path(value)).is_file():
+                found.append(DiskFolder(path.parent).stamp(path.name))
+            elif isinstance(value, Path) and value.is_dir():
+                found += sorted(DiskFolder(value).walk(lambda name: name.startswith(".")).items())
+    return found
 
 
 def scoring_settings(config: Config) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import math
 import zipfile
 import zlib
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from unbroken.datasets.order import Indices, permute
+from unbroken.datasets.order.arrangement import digest
 from unbroken.datasets.sources.fields import npy_header
 from unbroken.errors import InputError
 from unbroken.evaluation.conditions import Condition
@@ -45,7 +47,7 @@ class Statistics:
     def add(self, vectors: Vectors) -> None:
         self.are_finite = self.are_finite and bool(np.isfinite(vectors).all())
         if len(vectors) and self.are_finite:
-            ranks = _ranks(self.count, len(vectors), self._total, self._seed)
+            ranks = _ranks(self.count, len(vectors), self._total, self._seed, "kept")
             self._kept.append(vectors[ranks < self._most_kept])
             if self._sums:
                 self._sums.add(vectors)
@@ -60,6 +62,16 @@ class Statistics:
         if self._sums:
             return gaussian_of(self._sums.moments(), device)
         return Gaussian.of_vectors(self.kept(device))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Arrays, once all vectors are added."""
+        own = {"count": np.array(self.count), "kept": np.concatenate(self._kept)}
+        return own | (self._sums.state_dict() if self._sums else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count, self._kept = int(state["count"]), [state["kept"]]
+        if self._sums:
+            self._sums.load_state_dict(state)
 
 
 class _Sums:
@@ -82,6 +94,15 @@ class _Sums:
         scatter = self._products - np.outer(offset, self._sum)
         return self._centre + offset, scatter / (self._count - 1)
 
+    def state_dict(self) -> dict[str, Any]:
+        if self._waiting:
+            self._sum_up()
+        return {"centre": self._centre, "sum": self._sum, "products": self._products}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._count, self._centre = int(state["count"]), state["centre"]
+        self._sum, self._products = state["sum"], state["products"]
+
     def _sum_up(self) -> None:
         rows, self._waiting = np.concatenate(self._waiting, dtype=np.float64), []
         if not self._count:
@@ -95,6 +116,7 @@ class _Sums:
 class RealBatch(NamedTuple):
     vectors: Vectors  # no rows if published statistics stand for the real images
     conditions: list[Condition]  # none for an unconditional model
+    digest: str  # of the images
 
 
 class RealImages:
@@ -103,13 +125,14 @@ class RealImages:
     def __init__(self, total: int, width: int, seed: int, samples: int) -> None:
         self.statistics = Statistics(total, width, seed)
         self._total, self._seed, self._samples = total, seed, samples
-        self._seen = 0
+        self.digest, self._seen = "", 0
         self._counts: Counter[Condition] = Counter()
         self._table: tuple[list[Condition], Indices] | None = None
 
     def add(self, batch: RealBatch) -> None:
         self.statistics.add(batch.vectors)
-        ranks = _ranks(self._seen, len(batch.conditions), self._total, self._seed)
+        self.digest = digest(self.digest, batch.digest)
+        ranks = _ranks(self._seen, len(batch.conditions), self._total, self._seed, "kept")
         pairs = zip(batch.conditions, ranks, strict=True)
         self._counts.update(c for c, rank in pairs if c.prompt is None or rank < _KEPT_CAPTIONS)
         self._seen, self._table = self._seen + len(ranks), None
@@ -120,14 +143,15 @@ class RealImages:
             return []
         self._table = self._table or (list(self._counts), np.cumsum(list(self._counts.values())))
         distinct, ends = self._table
-        ranks = _ranks(positions.start, len(positions), self._samples, self._seed)
+        # Not the shuffle that chooses the kept vectors, or those would be of the first classes.
+        ranks = _ranks(positions.start, len(positions), self._samples, self._seed, "scores")
         places = (2 * ranks + 1) * ends[-1] // (2 * self._samples)
         return [distinct[index] for index in ends.searchsorted(places, "right")]
 
 
-def _ranks(start: int, count: int, total: int, seed: int) -> Indices:
+def _ranks(start: int, count: int, total: int, seed: int, purpose: str) -> Indices:
     """Where a shuffle of `total` rows puts these. The rows themselves may be sorted by class."""
-    return permute(np.arange(start, start + count), total, f"{seed}/scores", epoch=0)
+    return permute(np.arange(start, start + count), total, f"{seed}/{purpose}", epoch=0)
 
 
 def gaussian_of(moments: Moments, device: torch.device) -> Gaussian:

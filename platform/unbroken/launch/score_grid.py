@@ -21,6 +21,7 @@ from unbroken.evaluation.sample_scores import scoring_identity
 from unbroken.evaluation.score_sources import (
     code_digest,
     data_digest,
+    files_named_by,
     free_options,
     scoring_settings,
 )
@@ -64,9 +65,11 @@ def score_grid(
 
     cells, planned = [], []
     for changes, config in zip(options, configs, strict=True):
-        features = {"features": scoring_identity(config.settings)}
+        given = {"features": scoring_identity(config.settings)}
+        if files := files_named_by(config):
+            given["data"] = joint_digest([shared["data"], files])
         for name in weights:
-            sources = {"weights": digests[name], **shared, **features}
+            sources = {"weights": digests[name], **shared, **given}
             cells.append(Cell(name, changes))
             planned.append(_unscored(checkpoint.manifest.step, name, config, sources, attempt))
     keys = list(map(_key, planned))
@@ -87,7 +90,7 @@ def score_grid(
                 report(Warned(f"The scores cannot be kept in {folder}: {error.strerror or error}."))
             can_keep = False
 
-    # Cells with the same settings share the real images' features, whatever their options.
+    # Cells with the same settings share a pool, and with it the real images' features.
     groups: dict[str, dict[str, int]] = {}
     for index, key in enumerate(keys):
         if (kept := results[key]) is None:

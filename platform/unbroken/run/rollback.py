@@ -9,6 +9,7 @@ from unbroken.checkpointing.reader import FROZEN
 from unbroken.checkpointing.writer import CheckpointWriter
 from unbroken.monitoring.events import AT_STEP
 from unbroken.run.attempts import record_move
+from unbroken.run.citation import loses_cited_step
 from unbroken.run.layout import ATTEMPTS, CODE, CONFIG, LOG, RECORD, ROLLED_BACK, TRAIN_LOG
 from unbroken.run.previews import stored_previews
 from unbroken.run.run import RunReader
@@ -45,6 +46,9 @@ class RollBack:
                 reason = f"rolled back from step {self.reached}, which is kept in {place}"
                 has_checkpoint, last = self.step in run.checkpoints.steps(), run.last_attempt()
                 record_move(folder, self.step, has_checkpoint, reason, last, is_roll_back=True)
+        if loses_cited_step(folder, self.step):  # the sweep's post-hoc EMAs need every snapshot
+            for step in sorted({*run.snapshots.steps()} - {*aside.snapshots.steps()}):
+                CheckpointWriter(aside.snapshots, guard).copy_from(run.snapshots, step)
         for own, theirs in ((run.snapshots, aside.snapshots), (run.checkpoints, aside.checkpoints)):
             copied = theirs.steps()
             for later in (step for step in own.steps() if step > self.step):

@@ -15,7 +15,7 @@ from unbroken.checkpointing.weight_sets import is_tracked
 from unbroken.errors import InputError
 from unbroken.migrations.winners import winners_in_results
 from unbroken.monitoring.events import EventSink, Info
-from unbroken.run.citation import LEDGER, sweep_of, trial_number
+from unbroken.run.citation import LEDGER, cited_run, sweep_of, trial_number, without_part
 from unbroken.run.claims import OWNER
 from unbroken.run.layout import RECORD, SWEEP_RECORD, TRIALS
 from unbroken.run.run import RunReader
@@ -55,25 +55,21 @@ class Winner:
 
 def write_winners(sweep: Folder, winners: Sequence[Winner]) -> None:
     """`winners` has each trial's best result, and the sweep's best first."""
-
-    def write(folder: Folder, winner: Winner) -> None:
-        if folder.read_if_present(WINNER) != (content := seal(dataclasses.asdict(winner))):
-            folder.write(WINNER, content)
-
-    def write_in_trial(winner: Winner) -> None:
-        if (run := _trial(sweep, winner)).stamp(RECORD):  # the user may have deleted it
-            write(run, winner)
-
-    sweep.each(write_in_trial, winners)
+    sweep.each(lambda winner: write_trials_winner(sweep, winner), winners)
     if winners:
-        write(sweep, winners[0])
+        _write(sweep, winners[0])
     else:
         sweep.delete(WINNER)
 
 
+def write_trials_winner(sweep: Folder, winner: Winner) -> None:
+    if (run := _trial(sweep, winner)).stamp(RECORD):  # the user may have deleted it
+        _write(run, winner)
+
+
 def winner_of(run: Folder) -> Winner | None:
     """None unless the run is a sweep's trial that has been scored."""
-    with read_errors_as_input(run):
+    with read_errors_as_input(run := without_part(run)):
         if (winner := _read(run)) or not (sweep := sweep_of(run)):
             return winner
         return next((w for w in _former_winners(sweep) if w.trial == trial_number(run)), None)
@@ -93,18 +89,20 @@ def open_best(location: LocationLike, report: EventSink) -> tuple[RunReader, int
             )
         if not (run := _trial(folder, winner)).stamp(RECORD):
             raise InputError(f"The sweep's best run, {run}, is missing. best.yaml trains it again.")
-    report(Info(f"The sweep's best run is {printable(run.show_relative())}."))
-    return RunReader(run), winner.step
+        cited = cited_run(run)
+    report(Info(f"The sweep's best run is {printable(cited.folder.show_relative())}."))
+    return cited, winner.step
 
 
 def best_checkpoint(
     winner: Winner | None, manifests: Collection[Manifest]
 ) -> tuple[str, float | None, int] | None:
     """The metric, value and step of a run's best checkpoint, by the weights that won."""
-    if winner and (winner.settings or not is_tracked(winner.weights)):
-        if any(manifest.step == winner.step for manifest in manifests):
-            return winner.logged_metric, winner.score, winner.step  # validations lack this result
-    elif winner:
+    # Validations lack such a result. So once the run has trained further, they alone can judge.
+    is_unlogged = winner and (winner.settings or not is_tracked(winner.weights))
+    if winner and is_unlogged and winner.step == max((m.step for m in manifests), default=None):
+        return winner.logged_metric, winner.score, winner.step
+    if winner and is_tracked(winner.weights):
         manifests = [_ranked_by(winner.weights, manifest) for manifest in manifests]
     best = next(iter(best_first(manifests)), None)
     return (*best.logged_score(), best.step) if best else None
@@ -133,6 +131,11 @@ def _ranked_by(weights: str, manifest: Manifest) -> Manifest:
 
 def _trial(sweep: Folder, winner: Winner) -> Folder:
     return sweep.child(f"{TRIALS}/{winner.trial:04d}")
+
+
+def _write(folder: Folder, winner: Winner) -> None:
+    if folder.read_if_present(WINNER) != (content := seal(dataclasses.asdict(winner))):
+        folder.write(WINNER, content)
 
 
 def _read(folder: Folder) -> Winner | None:

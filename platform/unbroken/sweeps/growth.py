@@ -38,6 +38,7 @@ from unbroken.sweeps.variants import Values, identify
 
 # A run may change these on resume, but a sweep may not, because they change the score.
 _SCORING_KEYS = ("val_seed", "val_batch_size", "early_stop_patience")
+_YARDSTICKS = ("eval_features", "eval_reference")  # unlike SCORING_SETTINGS, no free axes
 _LENGTHS = ("settings.max_steps", "settings.duration", "settings.unbroken.duration")
 
 
@@ -53,6 +54,7 @@ def identity(plan: SweepPlan) -> dict[str, Any]:
     }
     # A sampler's options are free for a run, but the scores of a sweep's samples must be alike.
     drawn_with = {k for k, v in config.options if not isinstance(v, Path)} | {*SCORING_SETTINGS}
+    drawn_with |= set(map(config.key, _YARDSTICKS))
     drawn_with -= {*swept, *settings, *secret_keys(type(config.options))}
     sampling = {
         k: v
@@ -222,7 +224,7 @@ def _why_no_growth(refused: list[Change]) -> list[str]:
             "trials have tracked ema_sigma_rel can more widths be rebuilt."
         )
     for kind, _, key in (change.key.partition(".") for change in refused):
-        if kind == "sampling":
+        if kind == "sampling" and not key.endswith(_YARDSTICKS):
             reasons.append(f"To score the trials with another {key}, give it a list of values.")
     return reasons
 

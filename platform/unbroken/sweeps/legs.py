@@ -16,6 +16,7 @@ from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import AT_STEP, EventSink, Warned
 from unbroken.recipes.reference import RecipeReference
 from unbroken.run.branch import take_steps
+from unbroken.run.citation import cited_run
 from unbroken.run.ownership import as_owner
 from unbroken.run.run import RunReader
 from unbroken.run.stored_code import is_same_code
@@ -42,6 +43,7 @@ def train_leg(
     recipe = dataclasses.replace(recipe, loaded=recipe.load())
     if leg.ended_at:
         update: dict[str, Any] = {"status": "finished", "step": leg.ended_at}
+        run = cited_run(run.folder)
     else:
         update = _train(leg, run, sweep, recipe, lineage, launcher, report, stop_flag)
     if update["status"] not in ("finished", "at rung"):

@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from unbroken.checkpointing.weight_sets import RAW
 from unbroken.monitoring.events import EventSink, Info
-from unbroken.run.winner import Winner, write_winners
+from unbroken.run.winner import Winner, write_trials_winner, write_winners
 from unbroken.samples.kinds import as_html
 from unbroken.settings.config import PREFIX
 from unbroken.settings.schedules import EMA_SETTINGS
@@ -83,6 +83,13 @@ def write_results(plan: SweepPlan, folder: Folder, ranking: Ranking) -> SweepRes
     if rows:
         folder.write(RESULTS, _parquet(rows, plan.space.metric))
     return SweepResult(str(folder), rows, settings)
+
+
+def write_winner_of(trial: Trial, plan: SweepPlan, folder: Folder) -> None:
+    """As soon as a trial ends, since the sweep may go on for days, or be killed."""
+    ranking = rank([trial], plan.variants, plan.space.metric, plan.space.mode, plan.space.search)
+    for winner in _winners(plan, ranking):
+        write_trials_winner(folder, winner)
 
 
 def _winners(plan: SweepPlan, ranking: Ranking) -> list[Winner]:

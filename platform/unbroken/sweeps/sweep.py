@@ -45,7 +45,13 @@ from unbroken.sweeps.records import (
     trial_path,
 )
 from unbroken.sweeps.recovery import restore_ledger
-from unbroken.sweeps.results import SweepResult, print_summary, rank_trials, write_results
+from unbroken.sweeps.results import (
+    SweepResult,
+    print_summary,
+    rank_trials,
+    write_results,
+    write_winner_of,
+)
 from unbroken.sweeps.revising import has_only_false_starts, revision_of_sweep
 from unbroken.sweeps.trial_manager import NO_METRIC, TrialManager
 from unbroken.sweeps.unused import require_effect
@@ -117,6 +123,7 @@ def run_sweep(plan: SweepPlan, folder: Folder | None, address: str | None) -> Sw
             is_live = trial.status == "unfinished"
             follow(folder.child(trial_path(trial.number)), is_live and not trial.waits_at)
             if not is_live:
+                write_winner_of(trial, plan, folder)
                 display.trial_ended(trial)
 
         for number in store.trials():  # a tracker may lack the last steps of earlier commands
