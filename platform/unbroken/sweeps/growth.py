@@ -61,6 +61,8 @@ def identity(plan: SweepPlan) -> dict[str, Any]:
         for k, v in config.values().items()
         if k in drawn_with and is_sample_score(space.metric)
     }
+    for key in sampling.keys() & set(map(config.key, _YARDSTICKS)):  # their files may move
+        sampling[key] = sampling[key] and Path(sampling[key]).name
     return {
         "recipe": plan.recipe.class_name,
         **space.model_dump(include={"metric", "mode", "search", "search_seed", "asha"}),
