@@ -14,6 +14,7 @@ from torch import nn
 from unbroken.datasets.batches import BatchRequest
 from unbroken.evaluation.conditions import Condition
 from unbroken.evaluation.evaluator import Evaluator, LossPass, Scores, named_scores
+from unbroken.evaluation.feature_cache import cache_statistics, cached_statistics
 from unbroken.evaluation.model_copy import copies_freed
 from unbroken.evaluation.sample_scores import SampleScorer
 from unbroken.evaluation.sampling import batch_ranges, require_repeatable
@@ -34,9 +35,10 @@ _MOST_TASKS_FOR_A_LOSS = 200
 class _Images(NamedTuple):
     real_batches: list[range]
     sample_batches: list[range]
-    real: RealImages
+    no_real: RealImages
     no_samples: Statistics
     method: dict[str, Any]
+    tried_data: str
 
 
 def score_cells(
@@ -49,16 +51,16 @@ def score_cells(
     """Yields each cell's scores, and how its samples were scored. All share the `settings`."""
     start = functools.partial(_start, open_worker, settings, launcher.options.shares_tasks)
     with launcher.pool(start, report, settings.threads) as map_tasks:
-        requests, images = _Calls(map_tasks, cells[0], "").one(_Worker.plan)
+        known: dict[str, RealImages] = {}
         for number, cell in enumerate(cells, 1):
             calls = _Calls(map_tasks, cell, f" ({number} of {len(cells)})" * (len(cells) > 1))
+            requests, images = calls.one(_Worker.plan)  # a free option may change the data
             passes = {name: _loss_passes(calls, name, own) for name, own in requests.items()}
             scores = calls.one(_Worker.losses_and_metrics, passes)
-            if images and number == 1:
-                work = [(len(each), each) for each in images.real_batches]
-                calls.fold("Scoring real images", _Worker.embed_real, work, images.real.add)
             if images:
-                scores.append(("val", _sample_scores(calls, images)))
+                real = known.get(images.tried_data) or _real_images(calls, images)
+                known = {images.tried_data: real}
+                scores.append(("val", _sample_scores(calls, images, real)))
             yield named_scores(scores), images.method if images else {}
 
 
@@ -93,11 +95,32 @@ def _loss_passes(calls: _Calls, purpose: str, requests: list[BatchRequest]) -> l
     return passes
 
 
-def _sample_scores(calls: _Calls, images: _Images) -> dict[str, float]:
-    samples = copy.deepcopy(images.no_samples)
-    work = [(len(each), each, images.real.conditions(each)) for each in images.sample_batches]
+def _real_images(calls: _Calls, images: _Images) -> RealImages:
+    """They are read even if their statistics are cached, to prove that they are the same."""
+
+    def fold(title: str, with_vectors: bool) -> RealImages:
+        real = copy.deepcopy(images.no_real)
+        work = [(len(each), each, with_vectors) for each in images.real_batches]
+        calls.fold(title, _Worker.embed_real, work, real.add)
+        return real
+
+    key = calls.one(_Worker.cache_key)
+    if key and (cached := cached_statistics(key)):
+        digest, state = cached
+        if (real := fold("Reading real images", with_vectors=False)).digest == digest:
+            real.statistics.load_state_dict(state)
+            return real
+    real = fold("Scoring real images", with_vectors=True)
+    if key:
+        cache_statistics(key, real)
+    return real
+
+
+def _sample_scores(calls: _Calls, images: _Images, real: RealImages) -> dict[str, float]:
+    samples = images.no_samples
+    work = [(len(each), each, real.conditions(each)) for each in images.sample_batches]
     calls.fold("Scoring samples", _Worker.embed_samples, work, samples.add)
-    return calls.one(_Worker.compare, samples, images.real)  # a worker has the GPU
+    return calls.one(_Worker.compare, samples, real)  # a worker has the GPU
 
 
 @contextlib.contextmanager
@@ -146,7 +169,11 @@ class _Worker:
         if not (scorer := self._evaluator.scorer):
             return requests, None
         empty = scorer.new_real(), scorer.new_samples()
-        return requests, _Images(scorer.real_batches, scorer.sample_batches, *empty, scorer.method)
+        batches = scorer.real_batches, scorer.sample_batches
+        return requests, _Images(*batches, *empty, scorer.method, scorer.tried_data)
+
+    def cache_key(self) -> str | None:
+        return self._scorer.cache_key
 
     def loss_passes(self, purpose: str, requests: list[BatchRequest], first: int) -> list[LossPass]:
         return self._evaluator.loss_passes(self._model, purpose, requests, first)
@@ -154,8 +181,8 @@ class _Worker:
     def losses_and_metrics(self, passes: Mapping[str, list[LossPass]]) -> Scores:
         return self._evaluator.losses_and_metrics(self._model, True, passes)
 
-    def embed_real(self, positions: range) -> RealBatch:
-        return self._scorer.embed_real(positions)
+    def embed_real(self, positions: range, with_vectors: bool) -> RealBatch:
+        return self._scorer.embed_real(positions, with_vectors)
 
     def embed_samples(self, positions: range, conditions: Sequence[Condition]) -> Vectors:
         def embed(count: int) -> Vectors:

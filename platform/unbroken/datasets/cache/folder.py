@@ -14,7 +14,9 @@ from unbroken.storage.location import local_path
 
 VARIABLE = "UNBROKEN_CACHE_DIR"
 LOCK = "lock"
-SUBFOLDERS = BLOCKS, INDEXES, KEPT = "unbroken-blocks", "unbroken-indexes", "unbroken-decoded"
+BLOCKS, INDEXES, KEPT = "unbroken-blocks", "unbroken-indexes", "unbroken-decoded"
+FEATURES = "unbroken-features"
+SUBFOLDERS = BLOCKS, INDEXES, KEPT, FEATURES
 
 _SILENT_WAIT = 5.0  # seconds
 
