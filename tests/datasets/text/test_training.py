@@ -94,6 +94,24 @@ def test_another_vocabulary_is_refused_in_a_mixture_and_by_eval():
         unbroken.evaluate("run", {"data": "b.txt"}, recipe=Bigram)
 
 
+def test_weights_are_not_taken_over_for_another_vocabulary():
+    train("source", Bigram)
+    flags = {"init_from": "source", "local": True}
+    unbroken.train(Bigram, run_dir="same", **flags)
+    with pytest.raises(unbroken.InputError, match="another vocabulary"):
+        unbroken.train(Bigram, {"data": "b.txt"}, run_dir="other", **flags)
+    unbroken.train(Bigram, {"data": "b.txt"}, run_dir="other", init_partial=True, **flags)
+
+
+def test_eval_names_the_text_once_and_asks_for_no_images(capsys):
+    train("run", Bigram)
+    capsys.readouterr()
+    unbroken.evaluate("run", recipe=Bigram)
+    said = "".join(capsys.readouterr())
+    assert said.count("Text in") == 1
+    assert "Warning" not in said
+
+
 def test_an_export_is_an_ema_only_if_one_was_asked_for():
     class Asking(Bigram):
         defaults = Bigram.defaults | {"ema_rampup_ratio": 0.5}

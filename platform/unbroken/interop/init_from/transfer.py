@@ -159,6 +159,7 @@ class StateTransfer:
 
     def _model(self) -> Weights:
         source = self._source
+        self._check_vocabulary()
         default = source.named_by_path or "raw"
         name = source.choose_weights(self._init.init_weights, default, self._report)
         given = named_weights(source, name, self._trainable)
@@ -174,6 +175,20 @@ class StateTransfer:
         self._carry(f"model (from {name})", name == "raw")
         self._takes_raw = name == "raw"
         return matched
+
+    def _check_vocabulary(self) -> None:
+        """The embeddings of another one may have the same shape."""
+        if not (details := self._source.native and self._source.native.manifest.details):
+            return
+        theirs, ours = (
+            each.fingerprints.get("vocabulary") for each in (details, self._state.setup.data)
+        )
+        if theirs and ours and theirs != ours:
+            self._unless_partial(
+                f"{self._source} has learned another vocabulary, as tokenizer=characters makes "
+                "for another text. Give the source's tokenizer",
+                "load its weights although the tokens mean other things",
+            )
 
     def _ema_sources(self) -> dict[str, str]:
         """For each EMA, the source's EMA to start from: one with the same profile, or the first."""
