@@ -19,7 +19,7 @@ from unbroken.launch.options import Hardware
 from unbroken.launch.score_grid import score_grid
 from unbroken.monitoring.events import Warned
 from unbroken.recipes.importer import own_imports
-from unbroken.recipes.recipe import NoImagesError, Recipe
+from unbroken.recipes.recipe import NoImagesError, Recipe, overrides
 from unbroken.run.scores import KeptScore, best_of, main_metric
 from unbroken.settings import limits
 from unbroken.settings.changes import is_free
@@ -89,13 +89,19 @@ def evaluate(
     if wanted.eval_reference and not wanted.eval_features and "eval_features" not in axes:
         raise InputError("Name the features that the reference has, as in --features inception.")
     with contextlib.closing(launcher):
-        if "eval_features" in changes or wanted.eval_features is not None:
+        if "eval_features" in changes or wanted.eval_features is not None or _is_text(loader):
             return _summary(loader, score({}))
         try:
             return _summary(loader, score({"eval_features": "pixels"}))
         except NoImagesError as error:
             report(Warned(f"{error} Only the losses are reported."))
         return _summary(loader, score({}))
+
+
+def _is_text(loader: ModelLoader) -> bool:
+    stored = loader.run.last_attempt().provenance
+    has_vocabulary = stored is not None and "vocabulary" in stored.fingerprints
+    return has_vocabulary and not overrides(loader.recipe_type, "images")
 
 
 def _is_axis(loader: ModelLoader, key: str, values: list[Any]) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from unbroken import __version__
 from unbroken.datasets.batches import Batches, BatchRequest
+from unbroken.datasets.sets.shards import unannounced
 from unbroken.determinism.digests import joint_digest
 from unbroken.determinism.numerics import numerics
 from unbroken.determinism.randomness import CPU
@@ -68,7 +69,7 @@ def code_digest(loader: ModelLoader) -> str:
 
 
 def data_digest(loader: ModelLoader) -> str:
-    with numerics(loader.config.settings, CPU):
+    with numerics(loader.config.settings, CPU), unannounced():
         data = Setup(loader.recipe_type, loader.config, CPU).data
         return joint_digest([own and _contents(own) for own in (data.train, data.validation)])
 
