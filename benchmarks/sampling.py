@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import io
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +20,8 @@ from train_fns.edm import EDM
 from unbroken.determinism.randomness import seed_generators
 
 BATCH, BATCHES = 128, 3 * TURNS
-COUNT, OUT, STARTS = BATCH * BATCHES, "samples.npz", "starts"
+COUNT, OUT, TIMES = BATCH * BATCHES, "samples.npz", "times"
+STARTS = range(0, COUNT, BATCH)
 BARE, ONE, TWO = "bare loop", "Unbroken", "Unbroken, 2 workers"
 
 
@@ -40,17 +43,30 @@ def _clock(folder: Path | None) -> Clock:
     return Clock(BATCHES, folder)
 
 
-def _bare_loop(run: Path, folder: Path) -> None:
+def _bare_loop(run: Path, folder: Path, starts: range = STARTS, takes_turns: bool = True) -> None:
     """It takes our seeds, so that the samples can be compared."""
-    trained, clock, drawn = unbroken.load_model(run), Clock(BATCHES, folder), []
-    for start in range(0, COUNT, BATCH):
+    trained, drawn = unbroken.load_model(run), []
+    clock, began = Clock(BATCHES, folder if takes_turns else None), time.time()
+    for start in starts:
         clock.tick()
         seed_generators(0, "sample", start)
         labels = torch.arange(start, start + BATCH) % trained.recipe.num_classes
         with torch.no_grad():
             images = EDM.sample(trained.recipe, trained.model, BATCH, labels)
         drawn.append((images.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy())
-    np.savez(folder / OUT, images=np.concatenate(drawn))
+    np.savez(folder / OUT, images=np.concatenate(drawn), seconds=time.time() - began)
+
+
+def _two_bare_loops(run: Path, folder: Path) -> float:
+    """What the machine allows: two cores that are both busy may each be slower than one alone."""
+    halves = {folder / str(half): STARTS[half::2] for half in range(2)}
+    with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver")) as pool:
+        for place in halves:
+            place.mkdir()
+        list(
+            pool.map(functools.partial(_bare_loop, run, takes_turns=False), halves, halves.values())
+        )
+    return max(float(np.load(place / OUT)["seconds"]) for place in halves)
 
 
 def _in_turns(run: Path, folder: Path) -> None:
@@ -60,10 +76,10 @@ def _in_turns(run: Path, folder: Path) -> None:
 
 def _once_started(run: Path, workers: int | None, expected: np.ndarray, folder: Path) -> float:
     """From the start of the first batch until the file is whole."""
-    settings = {"starts": folder / STARTS}
+    settings = {"starts": folder / TIMES}
     unbroken.sample(run, settings, count=COUNT, out=folder / OUT, workers=workers)
     _require_same(folder, expected)
-    return (folder / OUT).stat().st_mtime - min(map(float, (folder / STARTS).read_text().split()))
+    return (folder / OUT).stat().st_mtime - min(map(float, (folder / TIMES).read_text().split()))
 
 
 def _require_same(folder: Path, expected: np.ndarray) -> None:
@@ -90,6 +106,7 @@ def sampling(rounds: int = 3) -> None:
             name: functools.partial(_once_started, run, workers, expected)
             for name, workers in ((ONE, None), (TWO, 2))
         }
+        whole["two bare loops"] = functools.partial(_two_bare_loops, run)
         seconds = interleave(whole, rounds)
         show(f"{COUNT:,} digits, once started", seconds, TWO)
         show_target(seconds, ONE, TWO, at_least=1.8)
