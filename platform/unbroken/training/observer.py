@@ -17,6 +17,12 @@ class Observer:
     def before_passes(self, shares: Sequence[Sequence[int]], is_first_step: bool) -> None:
         """`shares` are the microbatches that each worker will compute."""
 
+    def wrap_whole_batch_loss(self, phase: str, loss: Loss) -> Loss:
+        """Only where there are two passes. The calls below then see each microbatch's second one,
+        with `encode_microbatch` as the loss to wrap, and the losses of the whole batch.
+        """
+        return loss
+
     def before_forward(self, phase: str, microbatch: int, batch: Any) -> None:
         """The generators are seeded after this call."""
 

@@ -17,6 +17,7 @@ from unbroken.parallel.buffers import Buffers
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.losses import named_losses
 from unbroken.recipes.phase import Loss
+from unbroken.recipes.whole_batch import is_whole_batch, loss_of_sample
 from unbroken.training.cuda_graphs import CudaGraphs
 from unbroken.training.exchange import Losses
 from unbroken.training.feed import Microbatch, MicrobatchFeed
@@ -24,6 +25,7 @@ from unbroken.training.model_check import ModelCheck
 from unbroken.training.observer import Observer
 from unbroken.training.phases import TrainingPhase
 from unbroken.training.state import State
+from unbroken.training.whole_batch import WholeBatch
 
 
 class Passes:
@@ -87,8 +89,11 @@ class Passes:
         """Compute a batch between two steps, for the `observer` alone."""
         compiles = self._setup.settings.compile
         stance = self._compiler_stance(is_odd) if compiles else contextlib.nullcontext()
+        loss = phase.loss
+        if is_whole_batch(loss):
+            loss = functools.partial(loss_of_sample, self._setup.recipe)
         with stance, phase.all_passes(), phase.gradients.repeating():
-            self._compute(phase, Microbatch(0, 1, 1, fetch), observer)
+            self._compute(phase, loss, Microbatch(0, 1, 1, fetch), observer)
 
     def _run(
         self, phase: TrainingPhase, microbatches: list[Microbatch], observer: Observer | None
@@ -100,70 +105,105 @@ class Passes:
         self._model_check.before_microbatches()
         if observer:
             observer.before_passes(feed.with_targets(), is_first)
+        graphs = None if may_communicate or self._is_uncompiled else self._graphs
+        whole = None
+        # A single microbatch is the whole batch, and needs only one pass.
+        if is_whole_batch(phase.loss) and sum(map(bool, feed.targets)) > 1:
+            whole = self._whole_batch(phase, observer, is_first)
+            extra = self._missing_passes() if may_communicate else []
+            whole.prepare(microbatches, map(feed.take_again, extra), graphs)
         # NCCL needs one order of collectives on all workers, so none may come between the buckets.
         # And a graph runs none of the hooks that send them.
         if not (may_communicate or self._graphs or (observer and observer.repeats)):
             phase.gradients.overlap(feed.shares)
-        graphs = None if may_communicate or self._is_uncompiled else self._graphs
 
         losses: Losses = {}
+        loss = whole or phase.loss
         for microbatch in microbatches:
             if microbatch.targets:  # a mean over no targets would be NaN
-                losses[microbatch.number] = self._compute(phase, microbatch, observer, graphs)
+                found = self._compute(phase, loss, microbatch, observer, graphs)
+                if not whole or microbatch.number == whole.first:
+                    losses[microbatch.number] = found
             phase.gradients.collect(microbatch.number)
             self._buffers.after_microbatch(microbatch.number, microbatch.weight)
 
         state.is_mutated_by_forward |= self._model_check.after_microbatches()
         if may_communicate or state.is_mutated_by_forward:
-            self._catch_up(phase)
+            for number in self._missing_passes():
+                self._repeat(phase, loss, number)
         communicated = group.recipes_collectives() != collectives
         if observer:
-            repeat = functools.partial(self._repeat, phase, observer=observer)
+            repeat = functools.partial(self._repeat, phase, loss, observer=observer)
             observer.after_passes(phase.name, communicated, repeat)
         return losses, communicated
+
+    def _whole_batch(
+        self, phase: TrainingPhase, observer: Observer | None, is_first: bool
+    ) -> WholeBatch:
+        loss: Loss = self._setup.recipe.whole_batch_loss
+        loss = observer.wrap_whole_batch_loss(phase.name, loss) if observer else loss
+        seed = functools.partial(self._begin_pass, phase)
+        parts = self._setup, self._group, phase, self._buffers, self._model, loss
+        return WholeBatch(*parts, seed, self.forward_backward, checks_repeat=is_first)
+
+    def _begin_pass(self, phase: TrainingPhase, microbatch: int | str) -> None:
+        if self._state.teacher:
+            self._state.teacher.reset()
+        seed_generators(self._setup.settings.seed, "loss", self._state.step, microbatch, *phase.key)
 
     def _compute(
         self,
         phase: TrainingPhase,
+        loss: Loss | WholeBatch,
         microbatch: Microbatch,
         observer: Observer | None,
         graphs: CudaGraphs | None = None,
     ) -> dict[str, Any]:
         number, _, weight, fetch = microbatch
-        batch, loss = fetch(), phase.loss
+        batch, watch = fetch(), None
+        called = loss.encoder if isinstance(loss, WholeBatch) else loss
         self._group.clock.enter(Activity.COMPUTE)
         self._group.clock.microbatches += 1
         if observer:
             observer.before_forward(phase.name, number, batch)
-            loss = observer.wrap_loss(phase.name, number, loss)
-        if self._state.teacher:
-            self._state.teacher.reset()
-        seed_generators(self._setup.settings.seed, "loss", self._state.step, number, *phase.key)
-        if graphs and loss is phase.loss:
-            passes = functools.partial(self.forward_backward, loss)
+            wrapped, watch = observer.wrap_loss(phase.name, number, called), observer.note_gradient
+            called, graphs = wrapped, graphs if wrapped is called else None
+        self._begin_pass(phase, number)
+        if isinstance(loss, WholeBatch):
+            losses = loss.backward(called, batch, number, watch, graphs)
+        elif graphs:
+            passes = functools.partial(self.forward_backward, called)
             losses = graphs.run(phase, passes, batch, weight)
         else:
-            with phase.one_pass(number, observer.note_gradient if observer else None) as call:
-                losses = self.forward_backward(loss, batch, weight, call)
+            with phase.one_pass(number, watch) as call:
+                losses = self.forward_backward(called, batch, weight, call)
         if observer:
             observer.after_backward(phase.name, number, losses, weight)
         return losses
 
-    def _repeat(self, phase: TrainingPhase, number: int, observer: Observer | None = None) -> None:
+    def _repeat(
+        self,
+        phase: TrainingPhase,
+        loss: Loss | WholeBatch,
+        number: int,
+        observer: Observer | None = None,
+    ) -> None:
         """Compute any worker's microbatch once more, and let it count for nothing."""
+        microbatch = self._feed.take_again(number)
+        if observer and isinstance(loss, WholeBatch):
+            loss.prepare_again(microbatch)
         with phase.gradients.repeating():
-            self._compute(phase, self._feed.take_again(number), observer)
+            self._compute(phase, loss, microbatch, observer)
         self._buffers.restore()
 
-    def _catch_up(self, phase: TrainingPhase) -> None:
-        """Make as many passes as the busiest worker.
+    def _missing_passes(self) -> list[int]:
+        """The microbatches to repeat, so as to make as many passes as the busiest worker.
 
         Otherwise a collective in its forward pass would wait for ever, and a change to the weights
         there would be made more often on that worker than on this one.
         """
         shares = self._feed.with_targets()
-        for number in max(shares, key=len)[len(shares[self._group.rank]) :]:
-            self._repeat(phase, number)
+        return max(shares, key=len)[len(shares[self._group.rank]) :]
 
     @contextlib.contextmanager
     def _compiler_stance(self, is_odd: bool | None = None) -> Iterator[None]:

@@ -94,7 +94,10 @@ class Stepper:
             self.feed.damaged = []
         else:
             due = [p for p in self._phases if p.is_due(state.step) and p.name not in results]
-            microbatches = self.feed.take(state.step, passes=len(due))
+            passes = len(due)
+            if state.setup.has_whole_batch_loss and len(self.feed.cut(state.step)[0]) > 1:
+                passes *= 2  # see training/whole_batch.py
+            microbatches = self.feed.take(state.step, passes)
             for phase in due if any(self.feed.targets) else ():
                 results[phase.name] = self._run_phase(phase, microbatches, observer)
 

@@ -57,6 +57,10 @@ class AnomalyDetector(TorchFunctionMode):
         self._hook_new_nodes(returned)
         return returned
 
+    @property
+    def blames_backward(self) -> bool:
+        return self._backward is not None
+
     def findings(self, loss_is_finite: bool) -> list[str]:
         """Explain why the microbatch's loss or gradients are not finite."""
         lines = [self._batch, self._operation]

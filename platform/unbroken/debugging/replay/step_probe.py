@@ -14,6 +14,7 @@ from torch import Tensor
 from unbroken.checkpointing.state_dicts import plain_state_dict
 from unbroken.debugging.replay.anomalies import AnomalyDetector, is_finite
 from unbroken.debugging.text import numbered, say, table
+from unbroken.determinism.digests import tensors_in
 from unbroken.monitoring.events import EventSink
 from unbroken.recipes.losses import as_floats
 from unbroken.recipes.phase import Loss
@@ -38,6 +39,8 @@ class _PhaseStats:
     microbatches: dict[int, _MicrobatchStats] = field(default_factory=dict)  # those with targets
     layers: dict[str, tuple[float, float]] = field(default_factory=dict)  # gradient, weight norms
     result: StepResult | None = None
+    whole_batch: AnomalyDetector | None = None  # for a whole-batch loss that takes two passes
+    bad_rows: list[int] = field(default_factory=list)  # its microbatches that are not finite
 
 
 class StepProbe(Observer):
@@ -58,10 +61,19 @@ class StepProbe(Observer):
         self._phases: dict[str, _PhaseStats] = {}
         self._of_split: dict[Tensor, Tensor] = {}  # the microbatch's gradients so far
 
+    def wrap_whole_batch_loss(self, phase: str, loss: Loss) -> Loss:
+        detector = AnomalyDetector(self._state.model)
+        self._phases[phase] = _PhaseStats(self._state.scaler.get_scale(), whole_batch=detector)
+        if not self._anomaly:
+            return loss
+        return lambda model, rows: detector.watch(lambda: loss(model, rows), None, ())
+
     def wrap_loss(self, phase: str, microbatch: int, loss: Loss) -> Loss:
-        self._phases.setdefault(phase, _PhaseStats(self._state.scaler.get_scale()))
+        stats = self._phases.setdefault(phase, _PhaseStats(self._state.scaler.get_scale()))
         if microbatch == self._debug_microbatch:
             loss = functools.partial(self._debug, loss, phase, microbatch)
+        if stats.whole_batch:
+            loss = functools.partial(_note_bad_rows, loss, stats, microbatch)
         return functools.partial(self._detect, loss, microbatch) if self._anomaly else loss
 
     def _detect(self, loss: Loss, microbatch: int, model: Any, batch: Any) -> Any:
@@ -126,9 +138,11 @@ class StepProbe(Observer):
         return [[heading + ", ".join(facts)], self._microbatch_table(stats), _layer_table(stats)]
 
     def _debug(self, loss: Loss, phase: str, microbatch: int, model: Any, batch: Any) -> Any:
+        name = f"the loss of {phase}" if phase else "loss()"
+        name = "encode_microbatch()" if self._phases[phase].whole_batch else name
         say(
             self._report,
-            f"Stopping in {f'the loss of {phase}' if phase else 'loss()'} for microbatch "
+            f"Stopping in {name} for microbatch "
             f"{microbatch}: examples {_spaced(self._examples[microbatch])}",
             "`a` shows the model and the batch, `c` finishes the step, and `q` quits.",
         )
@@ -161,6 +175,11 @@ class StepProbe(Observer):
         if not bad:
             return [f"{skipped}: every microbatch is finite, but their sum overflows."]
         what = "is finite, but the gradients are not" if loss_is_finite else "is not finite"
+        whole, bad = phase.whole_batch, phase.bad_rows or bad
+        if whole and not phase.bad_rows and (whole.blames_backward or not loss_is_finite):
+            found = "\n".join(whole.findings(bool(loss_is_finite)))
+            reason = f"{skipped}: all rows are finite, and whole_batch_loss() {what}."
+            return [reason, found if self._anomaly else "--anomaly finds where it begins."]
         where = numbered("microbatch", bad, 8, plural="microbatches")
         reason = f"{skipped}: the loss {what} in {where}."
         if loss_is_finite and self._state.scaler.is_enabled():
@@ -175,6 +194,12 @@ class StepProbe(Observer):
     def _non_finite_weights(self) -> list[str]:
         weights = plain_state_dict(self._state.model, keep_vars=True).items()
         return [n for n, w in weights if isinstance(w, torch.nn.Parameter) and not is_finite(w)]
+
+
+def _note_bad_rows(encoder: Loss, phase: _PhaseStats, number: int, model: Any, batch: Any) -> Any:
+    if not all(map(is_finite, tensors_in(rows := encoder(model, batch)))):
+        phase.bad_rows.append(number)
+    return rows
 
 
 def _layer_table(phase: _PhaseStats) -> list[str]:
