@@ -40,6 +40,7 @@ from unbroken.recipes.losses import (
 from unbroken.recipes.phase import Loss, seed_key
 from unbroken.recipes.recipe import Recipe, overrides
 from unbroken.recipes.setup import Setup
+from unbroken.recipes.whole_batch import concatenated, encode, is_whole_batch
 from unbroken.samples import Samples
 from unbroken.settings.schema import Settings
 from unbroken.wording import counted, listed
@@ -83,6 +84,8 @@ class Evaluator:
         self._group = group or WorkerGroup.single(setup.device)
         self._should_stop, self._track = should_stop, track
         self._batch_size = validation_batch_size(settings)
+        if setup.has_whole_batch_loss:  # whose value depends on the size of the batch
+            self._batch_size = settings.val_batch_size or settings.batch_size
         self.scorer = None
         self._real: RealImages | None = None
         if score_samples and settings.eval_features is not None:
@@ -229,21 +232,42 @@ class Evaluator:
         passes, seed = batches.passes(examples, self._batch_size), self._settings.val_seed
         return [BatchRequest((seed, purpose, "data", n), own) for n, own in enumerate(passes)]
 
+    def _pieces(self, request: BatchRequest) -> list[BatchRequest]:
+        """A whole batch is encoded in microbatches, as in training."""
+        if not self._setup.has_whole_batch_loss:
+            return [request]
+        size = math.ceil(self._settings.batch_size / self._settings.microbatches)
+        starts = range(0, len(request.indices), size)
+        return [BatchRequest((*request.key, n), request.indices[n : n + size]) for n in starts]
+
     def _pass(
         self, model: nn.Module, purpose: str, batches: Batches, request: BatchRequest, number: int
     ) -> LossPass:
         setup, seed = self._setup, self._settings.val_seed
-        loaded = batches[request]
-        damaged = [example.text for example in loaded.damaged]
-        if not (count := float(setup.count(loaded, len(request.indices)))):
+        pieces = self._pieces(request)
+        loaded = [batches[piece] for piece in pieces]
+        damaged = [example.text for each in loaded for example in each.damaged]
+        sizes = (len(piece.indices) for piece in pieces)
+        counts = {n: float(c) for n, c in enumerate(map(setup.count, loaded, sizes)) if c}
+        if not (count := math.fsum(counts.values())):
             return (0, {}), damaged
-        unused = [loaded.batch]  # a loss may change its batch in place, so each call gets its own
+        unused = dict(enumerate(loaded))  # a loss may change its batch, so each call gets its own
 
         def compute(phase: str, loss: Loss, with_gradients: bool) -> dict[str, float]:
-            own = to_device(unused.pop() if unused else batches[request].batch, setup.device)
-            seed_generators(seed, purpose, "loss", number, *seed_key(phase))
+            def seeded(n: int) -> Any:
+                own = to_device((unused.pop(n, None) or batches[pieces[n]]).batch, setup.device)
+                seed_generators(
+                    seed, purpose, "loss", number, *seed_key(phase), *([n] if n else [])
+                )
+                return own
+
             with torch.set_grad_enabled(with_gradients), autocast(self._settings, setup.device):
-                return as_floats(named_losses(loss(model, own)))
+                if is_whole_batch(loss):
+                    rows = [encode(setup.recipe, model, seeded(n), int(counts[n])) for n in counts]
+                    whole = concatenated(rows).as_returned()
+                    return as_floats(named_losses(setup.recipe.whole_batch_loss(model, whole)))
+                each = (as_floats(named_losses(loss(model, seeded(n)))) for n in counts)
+                return weighted_means([*zip(counts.values(), each, strict=True)])
 
         def measure(phase: str, loss: Loss) -> dict[str, float]:
             try:

@@ -25,6 +25,7 @@ from unbroken.parallel.sharding.layout import Layout
 from unbroken.recipes.phase import Loss
 from unbroken.recipes.recipe import overrides
 from unbroken.recipes.setup import Setup
+from unbroken.recipes.whole_batch import ENCODER, is_whole_batch, mean_of_rows
 
 Halves = Sequence[Sequence[Any]]
 
@@ -166,11 +167,15 @@ def _with_fewer_targets(example: Any) -> Any:
 
 def losses_of(setup: Setup) -> Iterator[tuple[str, Loss]]:
     """Each with its name in a message."""
-    if not overrides(setup.recipe, "build_phases"):  # then no optimizer need be built
-        yield f"{type(setup.recipe).__name__}.loss", setup.recipe.loss
-        return
-    for name, phase in setup.phases.items():
-        yield f"The loss of the phase {name}", phase.loss
+    recipe = setup.recipe
+    losses: dict[str, Loss] = {f"{type(recipe).__name__}.loss": recipe.loss}
+    if overrides(recipe, "build_phases"):  # otherwise no optimizer need be built
+        losses = {f"The loss of the phase {name}": each.loss for name, each in setup.phases.items()}
+    for name, loss in losses.items():
+        if is_whole_batch(loss):  # of which only the first half sees the cut
+            yield f"{type(recipe).__name__}.{ENCODER}", functools.partial(mean_of_rows, recipe)
+        else:
+            yield name, loss
 
 
 def about_counts(setup: Setup, loss: str, consequence: str) -> str:
@@ -211,6 +216,6 @@ def fault_of_validation(
         return None
     with small_batches(setup, weights, layout, batches) as small:
         for name, loss in losses_of(setup):
-            if Swaps(small, loss, halves, training=False).has_other_counts():
+            if not name.endswith(ENCODER) and Swaps(small, loss, halves, False).has_other_counts():
                 return about_counts(setup, name, "val_loss would weight its batches wrongly.")
     return None

@@ -41,6 +41,7 @@ class Buffers:
         self._places = sorted(places, key=lambda place: str(getattr(*place).dtype))
         self._at_start = [buffer.clone() for buffer in self._current()]
         self._after_first = [buffer.clone() for buffer in self._at_start]
+        self._after_whole: list[Tensor] = []
         averages = rule == "mean" and any(buffer.is_floating_point() for buffer in self._at_start)
         self._mean = _MeanChange(self._at_start, group, in_rounds) if averages else None
 
@@ -51,6 +52,7 @@ class Buffers:
         """Call it before a phase's microbatches."""
         if self._places:
             copy_all(self._at_start, self._current())
+            self._after_whole = []
         if self._mean:
             self._mean.begin()
 
@@ -63,6 +65,11 @@ class Buffers:
                 self._mean.add(microbatch, weight, current)
             copy_all(current, self._at_start)
 
+    def after_whole_batch(self) -> None:
+        """What a whole-batch loss has changed is kept under either rule. No microbatch sees it."""
+        self._after_whole = [buffer.clone() for buffer in self._current()]
+        self.restore()
+
     def restore(self) -> None:
         """Undo a forward pass that does not count, or that was interrupted."""
         if self._places:
@@ -74,6 +81,10 @@ class Buffers:
             self._group.broadcast(self._after_first)
             if self._mean:
                 self._mean.finish(shares, self._after_first)
+            for new, old, kept in zip(
+                self._after_whole, self._at_start, self._after_first, strict=False
+            ):
+                torch.where(new != old, new, kept, out=kept)
 
     def commit(self) -> None:
         """A skipped step does not call this, so no NaN gets in."""

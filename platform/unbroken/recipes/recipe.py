@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, default_collate
 from unbroken.errors import InputError
 from unbroken.recipes.layer_defaults import reset_layer
 from unbroken.recipes.phase import Phase
+from unbroken.recipes.whole_batch import HOOKS, loss_in_one_pass
 from unbroken.samples.returned import Returned
 from unbroken.settings import schema
 from unbroken.settings.schema import Settings
@@ -56,6 +57,10 @@ class Recipe(ABC):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        # Of `loss` and the pair that replaces it, the one that is defined last holds.
+        last = next(vars(each) for each in cls.__mro__ if vars(each).keys() & {"loss", *HOOKS})
+        if "loss" not in last:
+            cls.loss = loss_in_one_pass  # type: ignore[method-assign]
         if overrides(cls, "build_phases") and not overrides(cls, "loss"):
             cls.loss = _no_loss  # type: ignore[method-assign]
 
@@ -73,6 +78,19 @@ class Recipe(ABC):
 
         Each worker sees different microbatches, so this must not change the recipe's state.
         """
+
+    def encode_microbatch(self, model: nn.Module, batch: Any) -> Tensor | tuple[Tensor, ...]:
+        """With `whole_batch_loss`, in place of `loss`: tensors with a row for each example.
+
+        It is called twice for each microbatch, with the same random numbers.
+        """
+        raise NotImplementedError
+
+    def whole_batch_loss(
+        self, model: nn.Module, encoded: Any
+    ) -> Tensor | Mapping[str, Tensor | float]:
+        """The loss of the whole batch, given the rows of `encode_microbatch` for it, in order."""
+        raise NotImplementedError
 
     def count_targets(self, batch: Any) -> Tensor | float:
         """How many terms `loss` averages over in `batch`, such as the tokens that are not padding.

@@ -22,6 +22,7 @@ from unbroken.recipes.noting import NotingSettings, Reads
 from unbroken.recipes.packed_text import keep_documents_apart
 from unbroken.recipes.phase import Phase, checked_phases
 from unbroken.recipes.recipe import Recipe, overrides
+from unbroken.recipes.whole_batch import is_whole_batch
 from unbroken.settings.config import Config
 from unbroken.settings.schedules import ema_profiles
 from unbroken.settings.schema import Settings
@@ -41,6 +42,7 @@ class Setup:
         self.config = config  # the values that the run starts with, and all their changes
         self.settings = config.settings  # those that hold now: for the latest step to begin
         self.device = device
+        self.has_whole_batch_loss = is_whole_batch(recipe_type.loss)
         self.has_teacher = bool(recipe_type.uses_ema_teacher)
         if self.has_teacher and not ema_profiles(self.settings):
             raise InputError(
@@ -66,7 +68,7 @@ class Setup:
         """Text needs no method for that, unless the recipe's batches have lost its labels."""
         if overrides(self.recipe, "count_targets"):
             return True
-        if not (self._data and self._data.is_text):
+        if self.has_whole_batch_loss or not (self._data and self._data.is_text):
             return False
         request = BatchRequest(("labels",), self._data.first_order.microbatch(0, 0))
         with generators_preserved():

@@ -225,7 +225,9 @@ class Settings(Options):
     )
     val_seed: Free[NonNegativeInt] = _setting(0, "Seeds the noise of validation and samples.")
     val_batch_size: Free[Count | None] = _setting(
-        None, "Examples per validation pass, or a microbatch if null. It changes their noise."
+        None,
+        "Examples per validation pass. If null, a microbatch, or for a whole-batch loss a batch. "
+        "It changes their noise.",
     )
     log_loss_every_epochs: Free[Count | None] = _setting(
         None, "Write a loss-only row after every so many epochs."

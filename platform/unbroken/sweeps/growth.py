@@ -18,6 +18,7 @@ from unbroken.errors import InputError
 from unbroken.interop.init_from.lineage import Lineage
 from unbroken.launch.leaks import refuse_leaks_in_code
 from unbroken.monitoring.events import ignore
+from unbroken.recipes.whole_batch import is_whole_batch
 from unbroken.run.layout import require_durable, require_vacant
 from unbroken.run.run import RunReader
 from unbroken.run.sealed import DamagedRecordError
@@ -90,7 +91,7 @@ def match_stored(folder: Folder, plan: SweepPlan, may_grow: bool = True) -> Swee
     if "settings.microbatches" in stored:  # its default is the worker count, which may change
         fixed = {"microbatches": stored["settings.microbatches"]} | plan.fixed
         plan = dataclasses.replace(plan, fixed=fixed)
-    if plan.has_chosen_val_batch_size and (size := _val_batch_size(stored)):
+    if plan.has_chosen_val_batch_size and (size := _val_batch_size(stored, plan)):
         plan = dataclasses.replace(plan, fixed=plan.fixed | {"val_batch_size": size})
         stored = stored | {"settings.val_batch_size": size}
     lacking = left_out(stored, identity(plan)).items()
@@ -158,9 +159,10 @@ def grown_trials(folder: Folder, plan: SweepPlan) -> Iterator[Trial]:
             yield trial.model_copy(update={"values": values, "status": status})
 
 
-def _val_batch_size(stored: Mapping[str, Any]) -> int | None:
+def _val_batch_size(stored: Mapping[str, Any], plan: SweepPlan) -> int | None:
     """What the stored trials have validated with. New trials need the same noise."""
     batch, count = stored.get("settings.batch_size"), stored.get("settings.microbatches")
+    count = 1 if is_whole_batch(plan.recipe.load().loss) else count
     return stored.get("settings.val_batch_size") or (batch and count and batch // count)
 
 

@@ -16,6 +16,7 @@ from unbroken.interop.init_from.lineage import InitOptions, Lineage, parse_init
 from unbroken.launch.length import Lengths, UnreadLengths
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import RecipeReference, find_recipe
+from unbroken.recipes.whole_batch import is_whole_batch
 from unbroken.settings import limits
 from unbroken.settings.config import (
     Config,
@@ -468,6 +469,7 @@ def _with_common_val_batch_size(plan: SweepPlan) -> SweepPlan:
     trials = [plan.config(values).settings for values in plan.trainings]
     if trials[0].val_batch_size:
         return plan
-    smallest = min(settings.batch_size // settings.microbatches for settings in trials)
+    is_whole = is_whole_batch(plan.recipe.load().loss)
+    smallest = min(each.batch_size // (1 if is_whole else each.microbatches) for each in trials)
     fixed = plan.fixed | {"val_batch_size": smallest}
     return dataclasses.replace(plan, fixed=fixed, has_chosen_val_batch_size=True)

@@ -55,6 +55,8 @@ class RowSums:
         self._trees: dict[tuple[int, int], UnorderedTreeSum] = collections.defaultdict(
             UnorderedTreeSum
         )
+        # By microbatch, since a whole-batch loss gives the first one a second backward pass.
+        self._counted: dict[int, collections.Counter[int]] = {}
         self.unused = set(range(len(self._weights)))
         self._unsplit_sum.begin()
         for weight in self._weights:
@@ -63,7 +65,8 @@ class RowSums:
     @contextlib.contextmanager
     def one_pass(self, microbatch: int, watch: Watch | None) -> Iterator[Callable[..., Any]]:
         self._microbatch, self._watch = microbatch, watch
-        self._sent: collections.Counter[int] = collections.Counter()
+        counted = self._counted if self._counts else {}
+        self._sent = counted.setdefault(microbatch, collections.Counter())
         versions = {
             w: torch_private.version_of(w) for unit in self._fsdp.units for w in unit.block.weights
         }

@@ -30,6 +30,7 @@ from unbroken.monitoring.activity import Activity
 from unbroken.monitoring.events import EventSink, Warned
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.phase import Loss
+from unbroken.recipes.whole_batch import ENCODER
 from unbroken.run.run import RunReader
 from unbroken.training.state import State
 from unbroken.worker.job import Job
@@ -107,9 +108,19 @@ class CutCheck:
         setup, count = self.state.setup, self.state.setup.settings.microbatches
         total = setup.settings.batch_size
         cut = f"microbatches={count} shows it {-(-total // count)} of {total} examples at a time"
-        choice = f"set microbatches=1. If you mean that cut, add to the recipe: {DECLARATION}"
+        meant = f"If you mean that cut, add to the recipe: {DECLARATION}"
+        choice = (
+            "define encode_microbatch(model, batch) and whole_batch_loss(model, encoded) in place "
+            f"of loss, or set microbatches=1. {meant}"
+        )
         training, evaluation = (Swaps(batches, loss, halves, mode) for mode in (True, False))
-        if training.grows():
+        if name.endswith(ENCODER):
+            if evaluation.always_differs():
+                return (
+                    f"The rows of {name} depend on which examples share a batch, and {cut}. Move "
+                    f"what uses other examples to whole_batch_loss, and mask any padding. {meant}"
+                )
+        elif training.grows():
             return (
                 f"{name} grows with the number of examples, as a sum or in-batch negatives do, and "
                 f"{cut}. If it is a sum, return the mean. If not, {choice}"
