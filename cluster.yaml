@@ -63,7 +63,7 @@ setup_commands:
   - >-
     pip install "ray[train,tune,default]==2.61.0" torch==2.13.0 numpy==2.4.6 pyarrow==27.0.0
     pydantic==2.14.4 typer==0.29.5 tensorboardX==2.6.5 matplotlib==3.11.2 optuna==5.1.0
-    cloudpickle jinja2 msgpack pillow psutil pyyaml rich safetensors==0.8.0 threadpoolctl wcmatch==13.0.2 xxhash
+    cloudpickle jinja2 msgpack pillow protobuf psutil pyyaml rich safetensors==0.8.0 threadpoolctl wcmatch==13.0.2 xxhash
 head_setup_commands:
   - pip install boto3
 worker_setup_commands: []
