@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import signal
 import weakref
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import unbroken
 from tests.gpu_stand_ins.stand_ins import Graph, use_graphs
 from tests.gpu_stand_ins.test_waits import waits_in_a_step
-from tests.support.processes import run_on_gloo, train_on_gloo
-from tests.support.runs import bits, log, part, results, train
+from tests.support.processes import gloo_workers, run_on_gloo, train_on_gloo
+from tests.support.runs import bits, log, part, results, steps, train
 from unbroken.cli import app
 from unbroken.errors import InputError
 
@@ -130,6 +132,36 @@ def test_damaged_examples_are_left_out_of_the_batch():
     assert_trained_plainly("run", kept)
 
 
+class WithoutBuffers(Clip):
+    """So that each worker keeps the activations of one microbatch, except in audits."""
+
+    def build_model(self):
+        model = Towers(nn.Dropout(0.3))
+        model.register_buffer("centre", model.centre, persistent=False)
+        return model
+
+    def encode_microbatch(self, model, batch):
+        left, *others = super().encode_microbatch(model, batch)
+        if left.requires_grad:
+            left.register_hook(lambda gradient: gradient * torch.rand_like(gradient))
+        return left, *others
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_keeping_a_microbatch_spares_its_second_pass_and_changes_no_bit(precision):
+    calls = []
+
+    class Counting(WithoutBuffers):
+        def encode_microbatch(self, model, batch):
+            calls.extend([len(batch)] if model.training and self.step == 4 else [])
+            return super().encode_microbatch(model, batch)
+
+    train("kept", Counting, precision=precision, audit_every_updates=None)
+    assert len(calls) == 5
+    train("audited", Counting, precision=precision, audit_every_updates=1)
+    assert bits("kept") == bits("audited")
+
+
 def test_both_passes_draw_alike_and_only_one_microbatch_holds_activations():
     calls, alive = [], weakref.WeakSet()
 
@@ -207,6 +239,66 @@ def test_the_bits_are_the_same_on_any_number_of_workers(sharding, workers):
         train_on_gloo(size, "broken", recipe, stop_at=stop, sharding=sharding)
     train("broken", recipe, sharding=alone)
     assert results("broken") == results("whole")
+
+
+class Wide(WithoutBuffers):
+    """Its gradients leave in several buckets, some of them before the loss's own are added."""
+
+    defaults = Clip.defaults | {"microbatches": 2, "audit_every_updates": None, "lr": 1e-3}
+
+    def build_model(self):
+        model = super().build_model()
+        model.last = nn.Linear(4, 2**20)
+        return model
+
+
+@pytest.mark.thorough
+def test_the_weights_of_the_loss_count_once_where_the_exchange_overlaps():
+    settings = {"max_steps": 5, "batch_size": 4}
+    train("one", f"{__file__}:Wide", **settings)
+    train_on_gloo(2, "two", f"{__file__}:Wide", **settings)
+    assert results("two") == results("one")
+
+
+class Dying(WithoutBuffers):
+    """Its steps are half done once before_step has run, and it has a single tensor of rows."""
+
+    def before_step(self, model):
+        model.log_scale.data.clamp_(max=0.4)
+
+    def encode_microbatch(self, model, batch):
+        if dist.is_initialized() and dist.get_rank() == 1 and self.step == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return torch.stack(model(batch), 1).transpose(1, 2)
+
+    def whole_batch_loss(self, model, encoded):
+        return contrast(model, *encoded.unbind(2), 0)
+
+
+@pytest.mark.thorough
+def test_a_survivor_finishes_the_step_in_whose_first_pass_a_worker_is_lost():
+    recipe = f"{__file__}:Dying"
+    train("whole", recipe)
+    with gloo_workers(2, "broken", recipe, None) as workers:
+        assert all(worker.wait() for worker in workers)
+    assert steps("broken")[-1] == 5
+    train("broken", recipe)
+    assert results("broken") == results("whole")
+
+
+class InBfloat16(Clip):
+    def build_model(self):
+        return super().build_model().bfloat16()
+
+    def encode_microbatch(self, model, batch):
+        return [*checkpoint(model, batch, use_reentrant=False), batch[:, 0, 0] > 0]
+
+
+@pytest.mark.thorough
+def test_split_weights_in_16_bits_with_activation_checkpointing():
+    train("one", f"{__file__}:InBfloat16", sharding="model")
+    train_on_gloo(2, "two", f"{__file__}:InBfloat16", sharding="model")
+    assert results("two") == results("one")
 
 
 def test_split_weights_get_the_gradients_of_both_halves():
@@ -307,7 +399,7 @@ def test_the_host_waits_for_its_gpu_once():
 class Talking(Clip):
     def encode_microbatch(self, model, batch):
         if model.training:
-            dist.all_reduce(torch.ones(1))
+            dist.all_reduce(batch.sum())
         return super().encode_microbatch(model, batch)
 
 
@@ -349,6 +441,7 @@ def test_in_batch_negatives_in_a_plain_loss_are_sent_to_the_hooks():
         train("run", Cut)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("without_ray")
 def test_a_sweep_over_the_cut_validates_whole_batches():
     unbroken.sweep({"recipe": Clip, "space": {"microbatches": [1, 5]}}, run_dir="sweep")

@@ -11,7 +11,7 @@ from unbroken.parallel.group import WorkerGroup
 def gather_rows(group: WorkerGroup, mine: Mapping[int, list[Tensor]]) -> dict[int, list[Tensor]]:
     """Each microbatch's contiguous tensors, in order. The host does not wait for its GPU."""
     if group.size == 1:
-        return dict(mine)
+        return dict(sorted(mine.items()))
     layouts = group.gather({n: [(tuple(t.shape), t.dtype) for t in own] for n, own in mine.items()})
     sizes = [
         [

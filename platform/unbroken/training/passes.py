@@ -13,7 +13,7 @@ from unbroken import torch_private
 from unbroken.determinism.numerics import autocast
 from unbroken.determinism.randomness import seed_generators
 from unbroken.monitoring.activity import Activity, Interrupted
-from unbroken.parallel.buffers import Buffers
+from unbroken.parallel.buffers import Buffers, persistent_buffers
 from unbroken.parallel.group import WorkerGroup
 from unbroken.recipes.losses import named_losses
 from unbroken.recipes.phase import Loss
@@ -42,6 +42,7 @@ class Passes:
         self._buffers, self._model_check, self._graphs = buffers, model_check, graphs
         self._first_step = state.step  # which shows whether the recipe calls collectives
         self._is_uncompiled = False  # for now, in a run that compiles
+        self._has_buffers = bool(persistent_buffers(state.model))
         self._model: Any = state.model
         # A split model's blocks are compiled one by one. With dynamic shapes, the kernels would
         # depend on which batch sizes this process has seen.
@@ -144,7 +145,15 @@ class Passes:
         loss = observer.wrap_whole_batch_loss(phase.name, loss) if observer else loss
         seed = functools.partial(self._begin_pass, phase)
         parts = self._setup, self._group, phase, self._buffers, self._model, loss
-        return WholeBatch(*parts, seed, self.forward_backward, checks_repeat=is_first)
+        # A graph cannot wait for the loss while buffers are restored or blocks are freed. The bits
+        # are the same either way.
+        state = self._state
+        is_changing = (
+            self._has_buffers or state.is_mutated_by_forward or state.layout.splits_weights
+        )
+        is_watched = is_first or observer or self._graphs or self._group.recipe_communicates
+        may_keep = not (is_changing or is_watched)
+        return WholeBatch(*parts, seed, self.forward_backward, is_first, may_keep)
 
     def _begin_pass(self, phase: TrainingPhase, microbatch: int | str) -> None:
         if self._state.teacher:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from unbroken import torch_private
 from unbroken.determinism.numerics import autocast
+from unbroken.determinism.randomness import generator_states, restore_generators
 from unbroken.errors import InputError
 from unbroken.monitoring.activity import Activity
 from unbroken.parallel.buffers import Buffers
@@ -46,6 +47,8 @@ class WholeBatch:
     seed: Callable[[int | str], None]  # readies a pass of that microbatch
     forward_backward: Callable[..., dict[str, Any]]
     checks_repeat: bool  # which makes the host wait for the GPU
+    may_keep: bool  # one microbatch's autograd graph, which then needs no second pass
+    _kept: tuple[list[Tensor], dict[str, Any]] | None = None  # its rows, and the generators' states
 
     @property
     def encoder(self) -> Any:
@@ -55,7 +58,13 @@ class WholeBatch:
         self, own: Iterable[Microbatch], extra: Iterable[Microbatch], graphs: CudaGraphs | None
     ) -> None:
         """The `extra` ones only answer the collectives in busier workers' passes."""
-        mine = {each.number: self._encode(each, graphs) for each in own if each.targets}
+        ordered = [each for each in own if each.targets]
+        if self.may_keep:  # the first to go backward, which must then be the last to be encoded
+            ordered.reverse()
+        mine = {
+            each.number: self._encode(each, graphs, self.may_keep and each is ordered[-1])
+            for each in ordered
+        }
         for each in extra:
             self._encode(each, None)
         # A worker that has no microbatch learns the form from the others.
@@ -78,10 +87,14 @@ class WholeBatch:
         self, encoder: Loss, batch: Any, number: int, watch: Watch | None, graphs: CudaGraphs | None
     ) -> dict[str, Any]:
         """Leave the seeded microbatch's gradients on the parameters. Returns the batch's losses."""
-        inputs = {"batch": batch, "gradients": self._row_gradients[number]}
-        self._run(
-            functools.partial(self._second_pass, encoder, number), inputs, number, watch, graphs
-        )
+        gradients = self._row_gradients[number]
+        if self._kept:
+            (rows, generators), self._kept = self._kept, None
+            restore_generators(generators)  # a backward pass may draw too
+            _backward(_weighted_sum(rows, gradients))
+        else:
+            passes = functools.partial(self._second_pass, encoder, number)
+            self._run(passes, {"batch": batch, "gradients": gradients}, number, watch, graphs)
         for weight, own in self._weight_gradients.items() if number == self.first else ():
             weight.grad = own.clone() if weight.grad is None else own + weight.grad
         return self._losses
@@ -100,19 +113,19 @@ class WholeBatch:
             return passes(inputs, call)
 
     def _encode(
-        self, microbatch: Microbatch, graphs: CudaGraphs | None
+        self, microbatch: Microbatch, graphs: CudaGraphs | None, keeps: bool = False
     ) -> tuple[list[Tensor], tuple[bool, tuple[bool, ...]]]:
         """The rows, whether they came as a tuple, and which of them need a gradient."""
         inputs = {"batch": microbatch.fetch()}
         self.group.clock.enter(Activity.COMPUTE)
         self.seed(microbatch.number)
-        passes = functools.partial(self._first_pass, int(microbatch.targets))
+        passes = functools.partial(self._first_pass, int(microbatch.targets), keeps)
         found = self._run(passes, inputs, microbatch.number, None, graphs)
         self.buffers.restore()
         return [found[f"rows {index}"] for index in range(len(found["form"][1]))], found["form"]
 
-    def _first_pass(self, examples: int, inputs: Any, call: Callable[..., Any]) -> Any:
-        """Autograd stays on, and its graph is dropped at once.
+    def _first_pass(self, examples: int, keeps: bool, inputs: Any, call: Callable[..., Any]) -> Any:
+        """Autograd stays on, also where its graph is dropped at once.
 
         Under no_grad, torch and its compiler may choose other kernels, which draw other dropout.
         """
@@ -120,6 +133,8 @@ class WholeBatch:
         def compute() -> dict[str, Any]:
             returned = self.encoder(self.model, inputs["batch"])
             tensors, is_tuple = Encoded.checked(returned, self.group.device, examples)
+            if keeps:
+                self._kept = tensors, generator_states()
             # A view, such as a class token, would keep all of a layer's output alive.
             rows = (t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)
             found = {f"rows {index}": each for index, each in enumerate(rows)}
@@ -159,18 +174,26 @@ class WholeBatch:
             rows = Encoded.checked(encoder(self.model, inputs["batch"]), self.group.device).tensors
             if self.checks_repeat:
                 _require_repeated(self._rows[number], rows)
-            # This sum's gradient by the rows is theirs, which has the loss scale in it already.
-            total = torch.zeros((), device=self.group.device)
-            for each, gradient in zip(rows, inputs["gradients"], strict=True):
-                if gradient is not None:
-                    total = total + (each * gradient.conj()).real.sum()
-            return {"loss": total}
+            return {"loss": _weighted_sum(rows, inputs["gradients"])}
 
         with autocast(self.setup.settings, self.group.device):
             total = call(compute)["loss"]
-        if total.requires_grad:
-            torch_private.backward(total)
+        _backward(total)
         return {}
+
+
+def _weighted_sum(rows: list[Tensor], gradients: Iterable[Tensor | None]) -> Tensor:
+    """Its gradients by the rows are the given ones, which have the loss scale in them already."""
+    total = torch.zeros((), device=rows[0].device)
+    for each, gradient in zip(rows, gradients, strict=True):
+        if gradient is not None:
+            total = total + (each * gradient.conj()).real.sum()
+    return total
+
+
+def _backward(total: Tensor) -> None:
+    if total.requires_grad:  # unless only the weights of the loss train
+        torch_private.backward(total)
 
 
 @torch.no_grad()
