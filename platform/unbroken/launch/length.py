@@ -179,6 +179,8 @@ def _first_step(has_reached: Callable[[int], bool]) -> int:
 
 def _tokens_per_example(setup: Setup) -> Fraction:
     name, given = type(setup.recipe).__name__, f"duration={setup.settings.duration}"
+    if setup.has_whole_batch_loss:
+        raise InputError(f"{given}: a whole-batch loss counts no tokens. Give epochs or kimg.")
     if not setup.counts_targets:
         raise InputError(
             f"{given} needs a count of tokens, and {name} has none. Give epochs or kimg, take "
