@@ -59,12 +59,14 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _in_a_scratch_directory(tmp_path, monkeypatch):
     from unbroken.datasets.rules import own_loop
-    from unbroken.recipes.importer import own_imports
+    from unbroken.recipes.code import Code
+    from unbroken.recipes.importer import own_imports, use
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # loading a recipe adds its folder
     for fact in list(vars(own_loop)):  # what the process remembers of a user's own loop
         monkeypatch.setattr(own_loop, fact, False)
+    use(Code(), "/")  # in place of any code that a fixture of a wider scope has loaded
     with own_imports():  # for tests that load a recipe without a command
         yield
 

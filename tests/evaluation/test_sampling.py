@@ -111,6 +111,7 @@ class Struck(Awkward):
 
 
 def _draw(out):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     unbroken.sample("struck", {"sample_batch_size": 2}, recipe=Struck, count=5, out=out)
 
 

@@ -38,6 +38,7 @@ def test_a_finished_run_and_the_keys_that_scripts_rely_on(run):
         "recipe": "Awkward",
         "step": 14,
         "max_steps": 14,
+        "duration": None,
         "score_metric": "val_loss_ema",
         "best_score": best["val_loss_ema"],
         "best_step": best["step"],
