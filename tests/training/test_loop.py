@@ -94,7 +94,9 @@ def test_a_resume_reads_no_example_that_was_used():
     train("run", Watched, stop_at=50, max_steps=60)
     read.clear()
     train("run", Watched, stop_at=51, max_steps=60, audit_every_updates=None)
-    assert len(read) <= 5  # the step's batch, two witnesses and the check of the cut
+    # The change is tried out with a witness, two validation passes and the step. Then come the
+    # witness and the step again, and the next witness.
+    assert len(read) <= 7
 
 
 def test_what_a_checkpoint_holds():
