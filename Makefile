@@ -29,7 +29,7 @@ test: bytecode
 	$(PYTEST)
 
 test-quick: bytecode
-	$(PYTEST) -m 'not ray and not slow and not thorough and not gpu'
+	$(PYTEST) -m 'not ray and not slow and not thorough and not soak and not gpu'
 
 test-thorough: bytecode
 	$(PYTEST) -m thorough
@@ -51,7 +51,8 @@ format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-soak: install
+soak: bytecode
+	$(PYTEST) -m soak
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.soak_faults
 	$(BIN)/python -m benchmarks.soak_histories

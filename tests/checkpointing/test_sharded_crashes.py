@@ -118,9 +118,12 @@ def is_of_a_save(path):
     return "/checkpoints" in path or "/snapshots" in path or "delete" in path
 
 
-@pytest.mark.thorough
-@pytest.mark.timeout(1200)  # moto alone computes for two minutes
-def test_every_snapshot_on_s3(s3, whole, monkeypatch):
+@pytest.mark.timeout(2400)  # moto alone computes for minutes
+@pytest.mark.parametrize(
+    "stride",
+    [pytest.param(3, marks=pytest.mark.thorough), pytest.param(1, marks=pytest.mark.soak)],
+)
+def test_snapshots_on_s3(stride, s3, whole, monkeypatch):
     def saved(snapshot):
         return {name: data for name, data in snapshot.items() if is_of_a_save(name)}
 
@@ -133,7 +136,7 @@ def test_every_snapshot_on_s3(s3, whole, monkeypatch):
     assert len(in_saves) > 80
     # This process launched the workers, so each resume would wait out its heartbeat.
     monkeypatch.setattr(OwnerProcess, "has_died_here", lambda _: True)
-    for restored in crashes.restored_in_buckets([*in_saves, snapshots[-1]], s3):
+    for restored in crashes.restored_in_buckets([*in_saves[::stride], snapshots[-1]], s3):
         check_ending(restored.uri("run"), whole)
 
 

@@ -1,6 +1,5 @@
 """examples/diffusers_unet.py, with the real diffusers."""
 
-import itertools
 import os
 import signal
 from pathlib import Path
@@ -35,13 +34,11 @@ def test_colour_images_end_as_a_pipeline():
 
 
 def train_until_killed(settings):
-    passes = itertools.count(1)
-
-    def kill_in_step_four(module, _):
-        if type(module).__name__ == "DDPM" and module.training and next(passes) == 11:
+    def kill_after_a_save(module, _):
+        if type(module).__name__ == "DDPM" and module.training and steps("broken"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    torch.nn.modules.module.register_module_forward_pre_hook(kill_in_step_four)
+    torch.nn.modules.module.register_module_forward_pre_hook(kill_after_a_save)
     train("broken", EXAMPLE, **settings)
 
 

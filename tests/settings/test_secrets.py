@@ -134,7 +134,8 @@ def work_on_a_private_ray():
     with connect(None, 3, print):
         unbroken.train("gated.py", GIVEN, run_dir="run", workers=2)
         assert noted() == [[TOKEN, KEY]] * 2
-        space = {"recipe": "gated.py", "space": {"blurts": [False, True]}, "concurrency": 1}
+        axes = {"blurts": [False, True], "lr": [1e-3, 2e-3]}  # a free option alone trains once
+        space = {"recipe": "gated.py", "space": axes, "paired": [[*axes]], "concurrency": 1}
         unbroken.sweep(space, GIVEN, run_dir="sweep")
         assert {tuple(note) for note in noted()} == {(TOKEN, KEY)}
         scratch = Path(private.session_folder()).parents[1]

@@ -151,6 +151,10 @@ class Bucket:
             self._downloads[key, tag] = self._ask("GET", path.format(self._quoted(key)))
         return {key: self._downloads[key, tag] for key, tag in versions}
 
+    def delete(self, key):
+        assert self.scheme == "s3"
+        self._ask("DELETE", f"/{self.name}/{self._quoted(key)}")
+
     def put(self, key, data):
         """One object and nothing else, where Arrow would refuse a key that ends in a slash."""
         key, headers = self._quoted(key), {"Content-Type": "application/octet-stream"}
@@ -166,7 +170,7 @@ class Bucket:
     def _ask(self, method, path, body=None, headers=()):
         signed = {"Authorization": "test", **dict(headers)}  # moto only checks that there is one
         status, _, answer = self.ask_server(method, path, body, signed)
-        assert status == 200, answer
+        assert status in (200, 204), answer
         return answer
 
     def __enter__(self):

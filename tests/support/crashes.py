@@ -14,7 +14,6 @@ import shutil
 import signal
 import sys
 import threading
-import urllib.parse
 from pathlib import Path
 
 from tests.support.buckets import Bucket
@@ -225,7 +224,7 @@ class RewindableS3(_Rewindable):
         """Without heartbeats, whose silence the next command would have to wait out."""
         now, bucket = self.contents(), self._bucket
         for name in now.keys() - snapshot.keys():
-            bucket.ask_server("DELETE", f"/{bucket.name}/{urllib.parse.quote(name)}")
+            bucket.delete(name)
         for name, data in snapshot.items() - now.items():
             if not name.endswith(".heartbeat"):
                 bucket.put(name, data)

@@ -259,7 +259,7 @@ class _History:
                 [row | {"elapsed_s": 0} for row in log(run, "train") if row["step"] > first]
                 for run in (self.run, straight)
             )
-            assert ours == theirs
+            assert ours == theirs, (ours, theirs)
         said = []
         assert verify(self.run, said.append), said
         self.summary()

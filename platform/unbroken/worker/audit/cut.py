@@ -36,6 +36,7 @@ from unbroken.training.state import State
 from unbroken.worker.job import Job
 
 _MOST_STIR = 0.1
+_AUDITS_APART = 4  # after the first few. In every audit, the check would cost 0.5% of a run.
 
 
 @dataclass
@@ -57,7 +58,9 @@ class CutCheck:
         every, count = setup.settings.audit_every_updates, setup.settings.microbatches
         is_new = step == self.first_step or count != setup.config.at(step - 1).settings.microbatches
         is_first = is_new or bool(every and step == self._resumed_at)
-        if not (is_first or (every and count > 1 and step % every == 0)):
+        audit, rest = divmod(step, every) if every else (0, 1)
+        is_due = count > 1 and not rest and (audit < _AUDITS_APART or audit % _AUDITS_APART == 0)
+        if not (is_first or is_due):
             return
         if setup.recipe.uses_microbatch_statistics:
             return
