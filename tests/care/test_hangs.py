@@ -144,7 +144,7 @@ def test_status_shows_a_stall_and_a_signal_ends_it_with_no_step_lost(plain_bits)
     assert bits("run") == plain_bits
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("holds_gil", "ending", "status"),
     [(False, "signal", 143), (True, "signal", -9), (True, "--stop-after=8s", -9)],

@@ -111,6 +111,7 @@ def test_the_last_finished_step_is_committed(size, rank, recipe, saved):
     assert_ends_as_unbroken(recipe, trouble=None, **NO_SAVES)
 
 
+@pytest.mark.thorough
 def test_in_a_bucket_whose_log_was_never_flushed(s3):
     lose_a_worker(2, Plain, s3.uri("run"), trouble="kill@8", **NO_SAVES)
     assert steps(s3.uri("run")) == [7]

@@ -57,7 +57,7 @@ def expected():
     return bits("whole")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("scenario", ["fresh", "damaged"])
 def test_every_snapshot_on_disk(scenario, expected):
     prepare("run", scenario)
@@ -79,7 +79,7 @@ def test_real_kills_on_disk(scenario, expected):
         check_ending("run", expected)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_while_frozen_weights_are_stored():
     settings = SETTINGS | {"save_frozen": "once"}
     train("whole", **settings)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import unbroken
+from tests.support.cases import cases
 from tests.support.runs import all_files, bits, flip_a_bit, steps, train
 from unbroken.checkpointing.manifest import Manifest
 from unbroken.checkpointing.parts import write_part
@@ -25,7 +26,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("kind", cases(DAMAGE, quick=["flipped"]))
 def test_damage_to_any_file_is_named_and_stepped_over(kind, unbroken_bits, capsys):
     train("start", stop_at=10)
     for file in open_folder("start").list(NEWEST):
@@ -37,6 +38,7 @@ def test_damage_to_any_file_is_named_and_stepped_over(kind, unbroken_bits, capsy
         assert len(open_folder(run).list("checkpoints/damaged-00000010")) == 9 - (kind == "missing")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("file", ["manifest.json", "opt.th"])
 def test_a_lost_file_on_an_object_store_is_damage_and_not_an_unfinished_save(
     bucket, file, unbroken_bits, capsys

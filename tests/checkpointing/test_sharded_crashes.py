@@ -140,7 +140,7 @@ def test_snapshots_on_s3(stride, s3, whole, monkeypatch):
         check_ending(restored.uri("run"), whole)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("fatal", [4, 13])
 def test_real_kills_of_the_writers_on_s3(s3, fatal, whole):
     """Whichever worker sends the fatal request, nothing that it or the others send later lands."""

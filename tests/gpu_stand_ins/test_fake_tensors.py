@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import unbroken
 from tests.support.adversarial import Adversarial
+from tests.support.cases import cases
 from tests.support.recipes import Awkward
 from tests.support.runs import train
 from tests.train_fns.building import SHORT, SMALL, TEXT, save_documents, save_images
@@ -100,7 +101,7 @@ def syncs_of_a_step(recipe, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")  # seq loads its VAE
-@pytest.mark.parametrize("microbatches", [1, 3])
+@pytest.mark.parametrize("microbatches", cases([1, 3], quick=[1]))
 @pytest.mark.parametrize("name", SMALL)
 def test_a_built_in_mixes_no_devices_and_syncs_once_a_phase(name, microbatches):
     save_images("set.npz")

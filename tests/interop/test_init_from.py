@@ -372,7 +372,7 @@ def start_with_snapshots():
     start(FOREIGN / "restart-v1", keep_progress=True, stop_at=10)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_kills_throughout_the_first_start():
     start(FOREIGN / "restart-v1", run="whole", keep_progress=True)
     Process(start_with_snapshots).succeeds()

@@ -15,7 +15,7 @@ from unbroken.debugging.replay.command import replay
 from unbroken.monitoring.events import ignore
 from unbroken.run.run import RunReader
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("releases")]
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("releases")]
 
 RECIPE = f"{Path(__file__).with_name('on_images.py')}:Classifier"
 DATA = {"images": "pictures", "arrays": "set.npz", "parquet-folder": "tables"}

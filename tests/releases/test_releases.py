@@ -35,7 +35,7 @@ from unbroken.sweeps.plan import plan_sweep
 from unbroken.sweeps.space import read_space
 from unbroken.sweeps.sweep import find_unfinished, sweep_record
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("releases")]
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("releases")]
 among_its_runs = pytest.mark.usefixtures("_among_its_runs")
 first_release_only = pytest.mark.parametrize("release", [FIRST], indirect=True)
 
@@ -143,7 +143,6 @@ def table_of(sweep):
 
 
 @first_release_only
-@pytest.mark.thorough
 def test_a_run_that_the_release_was_killed_in_goes_on_in_its_bucket(release, s3):
     run = s3.uri("run")
     words = ["train", release.awkward, "trouble=wait@7", "--local", "--run-dir", run]
@@ -174,7 +173,6 @@ def test_an_own_loop_goes_on_with_the_same_bits(release, tmp_path):
 
 @first_release_only
 @pytest.mark.ray
-@pytest.mark.thorough
 def test_a_sweep_on_ray_goes_on_with_the_same_bits(release):
     axes = {"lr": [0.02, 0.03, 0.001], "ema_halflife_kimg": [0.05, 0.2]}
     space = {"recipe": release.awkward, "space": axes, "asha": {"grace_steps": 5}, "concurrency": 1}

@@ -212,6 +212,7 @@ def test_a_roll_back_sets_the_later_steps_aside(location, unbroken_bits):
     assert bits(run) == unbroken_bits
 
 
+@pytest.mark.thorough
 def test_a_kill_at_any_point_of_a_roll_back_loses_nothing(monkeypatch):
     class Killed(BaseException): ...
 

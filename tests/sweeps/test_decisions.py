@@ -8,6 +8,7 @@ import random
 import pytest
 
 from tests.steering.test_changes import Line
+from tests.support.cases import cases
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
@@ -63,7 +64,7 @@ SPACES = {
 }
 
 
-@pytest.mark.parametrize("name", SPACES)
+@pytest.mark.parametrize("name", cases(SPACES, quick=["optuna, uneven", "asha", "pbt"]))
 def test_no_decision_depends_on_the_concurrency_or_on_kills(name):
     alone, _ = simulate(SPACES[name], "alone", 1)
     together, busy = simulate(SPACES[name], "together", 4)

@@ -2,16 +2,13 @@
 
 import pytest
 
+from tests.support.cases import cases
 from tests.support.runs import train
 from tests.support.sound import draw, recipe_for
 from unbroken.run.run import RunReader
 
-QUICK, THOROUGH = range(20), range(20, 80)
 
-
-@pytest.mark.parametrize(
-    "seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in THOROUGH)]
-)
+@pytest.mark.parametrize("seed", cases(range(80), quick=range(20)))
 def test_it_trains_stops_and_resumes(seed, monkeypatch):
     monkeypatch.setattr("unbroken.launch.plan.Plan.is_cut_by_workers", True)  # the stricter case
     settings = draw(seed)
