@@ -4,6 +4,7 @@ import itertools
 import time
 from pathlib import Path
 
+import psutil
 import pyarrow
 import pytest
 
@@ -48,6 +49,33 @@ def test_a_killed_run_goes_on_from_its_checkpoint(bucket, unbroken_bits):
         wait_for(lambda: 5 in steps(bucket.uri("run")))
     assert "Resuming at step 5 " in command(*arguments).succeeds()
     assert bits(bucket.uri("run")) == unbroken_bits
+
+
+def test_each_further_part_of_a_file_on_s3_takes_one_request(s3):
+    s3.put("data/shard", b"0123456789")
+    folder, methods = open_folder(s3.uri("data", proxied=True)), []
+    s3.judge = lambda method, path: methods.append(method)
+    assert [folder.read_part("shard", n, n + 2) for n in (0, 4, 8)] == [b"01", b"45", b"89"]
+    assert methods == ["HEAD", "GET", "GET", "GET"]
+
+
+def test_parts_come_from_a_file_that_was_replaced_or_restored(location):
+    folder = open_folder(location)
+    for content in (b"", b"01234", b"abcdefghij", b"ABCDEFGH"):
+        folder.write("shard", content)
+        assert folder.read_part("shard", 2, 8) == content[2:8]
+    folder.delete("shard")
+    with pytest.raises(FileNotFoundError):
+        folder.read_part("shard", 2, 8)
+
+
+def test_reading_parts_of_many_files_leaves_no_connection_open_for_each(bucket):
+    folder, process = open_folder(bucket.uri("data")), psutil.Process()
+    for number in range(40):
+        bucket.put(f"data/{number}", bytes(2**20))
+    before = process.num_fds()
+    assert {folder.read_part(str(number), 5, 10) for number in range(40)} == {bytes(5)}
+    assert process.num_fds() - before < 20
 
 
 def test_a_folder_behaves_alike_on_every_storage(location):

@@ -117,8 +117,11 @@ class Folder(ABC):
     @abstractmethod
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
 
-    def read_part(self, name: str, start: int, stop: int, size: int) -> bytes:
-        """As `read`, for a file whose `size` is known. In a bucket, that saves a request."""
+    def read_part(self, name: str, start: int, stop: int) -> bytes:
+        """As `read`, but on S3 each part after a file's first takes only one request.
+
+        Compare it with a checksum: if the file has shrunk since then, the part may be padded.
+        """
         return self.read(name, start, stop)
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import re
@@ -26,6 +27,7 @@ SCHEMES = ("s3", "gs", "gcs")
 RETRY_WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
 _READ_AHEAD = 2**20  # bytes; each read is a request
 _REQUESTS_AT_ONCE = 24
+_MOST_KEPT_OPEN = 4096  # files
 UPLOAD_BUFFER_BYTES = 256 * 2**20
 _PERMANENT = re.compile(
     "ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT"
@@ -197,21 +199,19 @@ class ObjectFolder(Folder):
 
         return _retried(download)
 
-    def read_part(self, name: str, start: int, stop: int, size: int) -> bytes:
-        from pyarrow.dataset import IpcFileFormat  # only a data set's fragment can be told its size
+    def read_part(self, name: str, start: int, stop: int) -> bytes:
+        with contextlib.suppress(OSError), _as_os_errors():
+            if len(part := _read_range(self._kept_open(name), start, stop - start)) == stop - start:
+                return part
+        self._kept_open.cache_clear()  # the file may have been replaced
+        return self.read(name, start, stop)  # which retries, and tells a missing file from a fault
 
-        def download() -> bytes:
-            fragment = IpcFileFormat().make_fragment(
-                self._path(name), self._filesystem, file_size=size
-            )
-            with fragment.open() as file:
-                return _read_range(file, start, stop - start)
-
-        try:
-            with _as_os_errors():
-                return download()
-        except OSError:  # `read` retries, and tells a missing file from a passing fault
-            return self.read(name, start, stop)
+    @functools.cached_property
+    def _kept_open(self) -> Any:
+        """Opening a file takes a request. On GCS none is kept, since each holds a connection."""
+        filesystem, root = self._filesystem, self._root
+        kept = functools.lru_cache(_MOST_KEPT_OPEN if filesystem.type_name == "s3" else 0)
+        return kept(lambda name: filesystem.open_input_file(f"{root}/{name}"))
 
     def open(self, name: str) -> IO[bytes]:
         raw = _retried(lambda: _RetriedReader(self._filesystem.open_input_file(self._path(name))))

@@ -202,8 +202,8 @@ class ShardStore:
         read = functools.partial(self.folder.read_part, name)
         for wait in (*RETRY_WAITS, None):
             try:
-                content = read(span.start, span.stop, size)
-                footer = read(footer_start, size, size) if footer_start < size else b""
+                content = read(span.start, span.stop)
+                footer = read(footer_start, size) if footer_start < size else b""
                 footer = footer or self._schemas[shard]
             except (FileNotFoundError, PermissionError) as error:
                 where, reason = self._shown(name), error.strerror or "it is gone"
