@@ -25,6 +25,7 @@ BENCHMARKS = {
     "start": "startup:locally",
     "start-on-ray": "startup:on_ray",
     "audit": "audits:auditing",
+    "checks": "checks:checking",
     "whole-batch": "whole_batch:two_passes",
     "restart": "restarts:restarting",
     "growth": "growth:growing",
