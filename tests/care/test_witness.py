@@ -18,7 +18,7 @@ from tests.support.recipes import Awkward
 from tests.support.runs import all_files, bits, results, train
 from unbroken.reports.status import read_status
 from unbroken.run.run import RunReader
-from unbroken.training import provenance
+from unbroken.training import provenance, undo
 from unbroken.worker.audit import witness
 
 
@@ -273,3 +273,28 @@ def test_older_inputs_are_not_compared_if_they_follow_the_recipes_state(monkeypa
 def test_a_wild_spread_is_not_taken_for_rounding():
     (found,) = witness._compare({"": (1.0, 1.0)}, {"": (1.3, 1.0)}, [{"": (9.0, 1.0)}], 2.0**-8)
     assert found.is_beyond_rounding
+
+
+class DecaysUnseen(unbroken.Recipe):
+    defaults = {"max_steps": 6, "batch_size": 8, "lr": 0.01, "audit_every_updates": None}
+
+    def datasets(self):
+        return TensorDataset(torch.randn(32, 4)), None
+
+    def build_model(self):
+        return nn.Linear(4, 4)
+
+    def loss(self, model, batch):
+        if model.training:
+            model.weight.data.mul_(0.9)  # no version counter notices a write through `data`
+        return (model(batch[0]) - batch[0]).square().mean()
+
+
+@pytest.mark.parametrize("sharding", ["none", "optimizer"])
+def test_a_witness_changes_no_weight_that_it_has_not_copied(sharding, monkeypatch):
+    train("plain", DecaysUnseen)
+    if sharding == "none":
+        monkeypatch.setattr(undo, "SMALL_BYTES", 0)
+    train("run", DecaysUnseen, stop_at=3, checkpoint_every_updates=2, sharding=sharding)
+    train("run", DecaysUnseen, checkpoint_every_updates=2, sharding=sharding)
+    assert bits("run") == bits("plain")

@@ -76,7 +76,8 @@ class State(Mapping[str, Any]):
         self.is_midway = False  # from a step's first write until its end, it cannot be saved
         self.is_mutated_by_forward = False  # as far as any pass has shown
         self.undo = contextlib.ExitStack()  # what the check that is running has yet to take back
-        self.copies_everything = False  # whether a check's before_step has written a large tensor
+        self.is_altered = False  # by a check, in a tensor of which it had no copy
+        self.copies_everything = False  # whether that has happened in an earlier try
         self.recipe_is_replicated = True  # until an evaluation changes the recipe's state on rank 0
         self.schedule = Schedule(setup, self.optimizers, self.progress)
         self._running_values = RunningValues(self.optimizers, self.schedule.keys)

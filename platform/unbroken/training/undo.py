@@ -92,15 +92,16 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
 def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> Iterator[None]:
     """Wrap forward and backward passes, `lr_factor` and changes to the `written` weights.
 
-    If it `is_thorough`, it may also wrap `before_step`. Then call `require_undone` afterwards.
+    If it `is_thorough`, it may also wrap `before_step`. Call `require_undone` before training on.
     """
     setup, weights = state.setup, list(state.model.parameters())
     attributes = Attributes(state, with_globals=is_thorough or overrides(setup.recipe, "lr_factor"))
     places = persistent_buffers(state.model).values()
     values, whole = attributes.everything(), [*(getattr(*place) for place in places), *written]
     at_risk = attributes.tensors() if is_thorough else []
-    # A forward pass should leave the weights alone, so a large model is spared the copy.
-    if bytes_of(weights) < SMALL_BYTES or state.is_mutated_by_forward:
+    # A forward pass should leave the weights alone, so where memory is short they are only watched.
+    is_short = bytes_of(weights) >= SMALL_BYTES or state.layout.rows
+    if not is_short or state.is_mutated_by_forward or state.copies_everything:
         whole += weights
     elif is_thorough:
         at_risk += weights
@@ -110,14 +111,14 @@ def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> I
             values += [*held.param_groups, held.state, *held.state.values()]
             at_risk += tensors_in(list(held.state.values()))
     whole += at_risk if state.copies_everything else _smallest(at_risk)
-    spared = {str(number): each for number, each in enumerate({*at_risk} - {*whole})}
+    spared = {str(number): each for number, each in enumerate({*at_risk, *weights} - {*whole})}
     settable: list[tuple[Any, str]] = [
         *places,
         *((layer, "training") for layer in state.model.modules()),
     ]
     settable += [(weight, "requires_grad") for weight in weights]
     before = [getattr(*place) for place in settable]
-    sums, was_midway = checksums(spared), state.is_midway
+    sums, was_midway, was_altered = checksums(spared), state.is_midway, state.is_altered
     snapshot, recipe_state = Snapshot(values, whole), copy_of_recipe_state(setup)
     try:
         with generators_preserved(), contextlib.ExitStack() as undo:
@@ -125,18 +126,18 @@ def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> I
             state.undo = undo
             yield
     finally:
-        state.is_midway = True  # so that what cannot be put back is never saved
+        state.is_midway = state.is_altered = True  # what cannot be put back is never saved
         for place, value in zip(settable, before, strict=True):
             if getattr(*place) is not value:
                 setattr(*place, value)
         snapshot.restore()
         restore_recipe_state(setup, recipe_state)
-        state.is_midway = was_midway or checksums(spared) != sums
+        state.is_altered = was_altered or checksums(spared) != sums
+        state.is_midway = was_midway or state.is_altered
 
 
 def require_undone(state: State, group: WorkerGroup) -> None:
-    """Between two steps."""
-    if any(group.gather(state.is_midway)):
+    if any(group.gather(state.is_altered)):
         raise NotUndone
 
 

@@ -25,7 +25,7 @@ from unbroken.errors import WorkerLostError
 from unbroken.parallel.group import WorkerGroup
 from unbroken.training.state import State
 from unbroken.training.trial import Results, Trial
-from unbroken.training.undo import SMALL_BYTES, IteratorUsed, bytes_of, undone
+from unbroken.training.undo import SMALL_BYTES, IteratorUsed, bytes_of, require_undone, undone
 from unbroken.wording import listed
 
 # The witnesses of a launch may take these seconds, and this share of its time.
@@ -118,6 +118,7 @@ class Witnesses:
     def _take_between_steps(self) -> None:
         started = time.monotonic()
         witness = _observe(self._state, self._trial, with_before_step=False)
+        require_undone(self._state, self._group)
         # One that a machine's fault has spoilt would refuse a sound resume.
         everyone = self._group.gather(witness and (witness.results, witness.lr_factor))
         if all(results == everyone[0] for results in everyone):
