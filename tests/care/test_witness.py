@@ -275,19 +275,13 @@ def test_a_wild_spread_is_not_taken_for_rounding():
     assert found.is_beyond_rounding
 
 
-class DecaysUnseen(unbroken.Recipe):
-    defaults = {"max_steps": 6, "batch_size": 8, "lr": 0.01, "audit_every_updates": None}
-
-    def datasets(self):
-        return TensorDataset(torch.randn(32, 4)), None
-
-    def build_model(self):
-        return nn.Linear(4, 4)
+class DecaysUnseen(Exposed):
+    defaults = Exposed.defaults | {"microbatches": 1, "audit_every_updates": None}
 
     def loss(self, model, batch):
         if model.training:
-            model.weight.data.mul_(0.9)  # no version counter notices a write through `data`
-        return (model(batch[0]) - batch[0]).square().mean()
+            model[0].weight.data.mul_(0.9)  # no version counter notices a write through `data`
+        return super().loss(model, batch)
 
 
 @pytest.mark.parametrize("sharding", ["none", "optimizer"])
