@@ -190,3 +190,49 @@ def test_what_would_be_lost_is_refused():
     with pytest.raises(InputError, match="Say labels=digits"):
         load_images("set.npz")
     assert load_images("set.npz", labels="digits")[0].classes == ("0", "1", "2")
+
+
+def in_formats(names):
+    """`.json` is written as JSON Lines, and `.arrow` is never opened."""
+    writers = WRITERS | {"json": WRITERS["jsonl"], "arrow": lambda shade: b""}
+    return write("set", {name: writers[name.rpartition(".")[2]](100) for name in names})
+
+
+@pytest.mark.parametrize(
+    ("load", "read", "lost"),
+    [
+        (load_shards, "train.parquet", "validation.jsonl"),
+        (load_shards, "part10.parquet", "part1.jsonl"),
+        (load_shards, "a.tar", "b.arrow"),
+        (load_shards, "train.jsonl", "test.json"),
+        (load_images, "train.parquet", "val.arrow"),
+    ],
+)
+def test_shards_in_a_second_format_are_refused_and_a_stored_run_goes_on(load, read, lost, capsys):
+    folder = in_formats([read, lost])
+    with pytest.raises(InputError, match=f"two formats.*{read}.*{lost}") as refusal:
+        load(folder)
+    (pattern,) = re.findall(r"\*\.\w+", str(refusal.value))
+    assert len(load(f"{folder}/{pattern}")[0]) == 1
+    assert len(load(folder, splits={"train": read})[0]) == 1
+    with pytest.raises(InputError, match="two formats"):
+        load(folder, splits={"train": "*"})
+    assert len(load(folder, data_rules=1)[0]) == 1
+    assert lost in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("read", "beside"),
+    [
+        ("00000.tar", "00000.jsonl"),
+        ("train-000.tar", "train.json"),
+        ("train/000.tar", "train.jsonl"),
+        ("a.tar", "metadata.jsonl"),
+        ("a.parquet", "cache-1f.arrow"),
+        ("train.jsonl", "eval_results.json"),
+        ("train.jsonl", "test/sizes.json"),
+    ],
+)
+def test_a_file_that_describes_or_repeats_the_shards_is_no_second_format(read, beside):
+    train, validation = load_shards(in_formats([read, beside]))
+    assert (len(train), validation) == (1, None)

@@ -199,6 +199,7 @@ def test_a_bucket_gives_what_a_disk_does(s3):
         ({"a.txt": b"version https://git-lfs.github.com"}, "bytes", "Git LFS pointer"),
         ({"a.csv": b"text\nHello"}, "bytes", "no text to read, only a.csv"),
         ({"a.txt": b"Hi", "b.bin": b"1234"}, "bytes", "holds plain text and arrays of tokens"),
+        ({"train.txt": b"Hi", "val.json": b'{"text": "Ho"}'}, "bytes", "two formats.*val.json"),
         ({"a.txt": b"Hi", "test.txt": b"Ho"}, "bytes", "Cannot tell what to train on"),
         ({"a.jsonl": b'{"text": "a"}\n{"text": "b'}, "bytes", "a.jsonl: line 2 is not whole JSON"),
         ({"a.jsonl": b'{"body": "a"}'}, "bytes", "as in column='body'"),

@@ -190,6 +190,7 @@ def split_shards(
     """The names for training and, if there are any, those for validation."""
     root = listing.folder.location.without_query()
     splitter = Splitter(root, splits, rules, notes, listing.chosen)
+    splitter.check_formats(names, listing.stamps)
     groups = splitter.split(names)
     rules.note_other_splits(splitter.had_other_splits)
     if is_parquet(names[0]) or is_arrow(names[0]):

@@ -18,11 +18,12 @@ from unbroken.wording import listed
 
 INCOMPLETE = ".unbroken-incomplete"  # lies in a folder of samples until the last is written
 TARS = (".tar", ".tar.gz", ".tgz")
+METADATA_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # describe other files
+MAPPED = re.compile(r"cache-\w+\.arrow")  # what `datasets` has computed from the files beside it
 _PARQUETS = (".parquet", ".pq")
 _ARROWS = (".arrow", ".arrows", ".feather")
 _JSONS = (".jsonl", ".ndjson", ".json")
 _HUB_RECORDS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_MAPPED = re.compile(r"cache-\w+\.arrow")  # what `datasets` has computed from the files beside it
 _IGNORED = (
     *("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("lost+found", "@eadir", *SUBFOLDERS),  # @eaDir holds the thumbnails of a Synology drive
@@ -126,7 +127,7 @@ class Listing:
         """`save_to_disk` lists its files in state.json, and may leave older ones beside them."""
         by_folder: dict[str, list[str]] = {}
         for name in sorted(filter(is_arrow, self.stamps)):
-            if self.file or not _MAPPED.fullmatch(name.rpartition("/")[2]):
+            if self.file or not MAPPED.fullmatch(name.rpartition("/")[2]):
                 by_folder.setdefault(name[: name.rfind("/") + 1], []).append(name)
         for state in (name for name in self.stamps if name.rpartition("/")[2] == "state.json"):
             with read_errors_as_input(where := self.folder.show(state)):

@@ -84,6 +84,11 @@ def split_in_name(name: str) -> str | None:
     return mark.split if mark else None
 
 
+def is_named_for_a_split(name: str) -> bool:
+    """Whether a file's own name says nothing else, as val.json, and not val_results.json."""
+    return bool((mark := _file_mark(name)) and mark.is_plain)
+
+
 def without_split(name: str) -> str:
     """What trainA and testA, or cat_train and cat_val, have in common."""
     return _WORD.sub(lambda word: "" if word[0].lower() in _SPLITS else word[0], name)

@@ -12,6 +12,7 @@ from typing import Any
 from unbroken.datasets.rules import Rules
 from unbroken.datasets.sources import former_splits
 from unbroken.datasets.sources.listing import matching_names
+from unbroken.datasets.sources.other_formats import unread_tables
 from unbroken.datasets.sources.series import gaps, numbers_by_series
 from unbroken.datasets.sources.split_names import (
     TEST,
@@ -124,6 +125,21 @@ class Splitter:
             line = splits_line(f"{stem}*" for stem in stems)
             advice = f"Fetch the rest, or go on without them with {line}."
             self.rules.doubt(self.notes, problem, advice)
+
+    def check_formats(self, read: Sequence[str], names: Iterable[str]) -> None:
+        """Of all the `names` at the location, only those in one format are `read`."""
+        lost = unread_tables(read, names)
+        if self.given:
+            patterns = itertools.chain(*self.given)
+            lost = sorted({name for own in patterns for name in _matches(own, lost, self.wrapper)})
+        if lost:
+            self.rules.doubt(
+                self.notes,
+                f"{self.root} has data in two formats, and beside {read[0]} these would be left "
+                f"out: {listed(lost)}.",
+                "Convert them, or do without them by a pattern that ends in "
+                f"*.{read[0].rpartition('.')[2]}.",
+            )
 
     def check_folders(self, names: Iterable[str], are_chosen: bool = False) -> None:
         """Hugging Face keeps each version of a set in a folder. Numbered ones are parts of one."""

@@ -15,13 +15,12 @@ from unbroken.datasets.sources.captions import caption_column, named_like_captio
 from unbroken.datasets.sources.examples import ImageOptions
 from unbroken.datasets.sources.files import DataFiles, normalized_name, reading
 from unbroken.datasets.sources.formats import parquet, parquet_images
-from unbroken.datasets.sources.listing import is_parquet
+from unbroken.datasets.sources.listing import METADATA_TABLES, is_parquet
 from unbroken.datasets.sources.split_names import refuse_mixed_rows, words_in
 from unbroken.datasets.sources.targets import LABEL_KEYS, Target, is_text, leaves, nested_target
 from unbroken.errors import InputError
 from unbroken.wording import listed
 
-_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _FILE_NAME = "file_name"
 _SAMPLED = 64  # the .json files that are searched for a key
 
@@ -29,7 +28,7 @@ _Row = tuple[str, Mapping[str, Any]]  # where it is, for messages, and its value
 
 
 def is_table(name: str) -> bool:
-    return name.rpartition("/")[2].lower() in _TABLES
+    return name.rpartition("/")[2].lower() in METADATA_TABLES
 
 
 def holds_captions(name: str) -> bool:
@@ -124,7 +123,9 @@ def find(
     if not is_found and (in_json := _in_json(files, images, options)):
         return in_json, "", ""
     if not columns and not beside:
-        wanted = listed(_TABLES) + (", nor an a.txt beside an a.png" if captions is True else "")
+        wanted = listed(METADATA_TABLES) + (
+            ", nor an a.txt beside an a.png" if captions is True else ""
+        )
         raise InputError(f"Found no captions in {files.root}: it has none of {wanted}. Add them.")
     if beside:  # other tables describe something else, such as each image's licence
         columns = {table: names for table, names in columns.items() if _named(files, names)}

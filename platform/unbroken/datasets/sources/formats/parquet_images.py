@@ -88,6 +88,7 @@ def has_images(files: DataFiles, name: str) -> bool:
 
 
 def read(files: DataFiles, names: list[str], options: ImageOptions) -> list[ImageSource]:
+    files.splitter.check_formats(names, files.names)
     groups = files.by_split(names)
     for group in groups:
         files.splitter.check_folders(group)
