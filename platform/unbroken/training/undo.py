@@ -88,6 +88,18 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
 
+def _copies_weights(state: State) -> bool:
+    """A forward pass should leave them alone, so where memory is short they are only watched."""
+    is_short = bytes_of(state.model.parameters()) >= SMALL_BYTES or state.layout.rows
+    return not is_short or state.is_mutated_by_forward or state.copies_everything
+
+
+def copied_weight_bytes(state: State, is_thorough: bool) -> int:
+    """The most that `undone` copies of the weights."""
+    size = bytes_of(state.model.parameters())
+    return size if _copies_weights(state) else min(size, SMALL_BYTES) * is_thorough
+
+
 @contextlib.contextmanager
 def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> Iterator[None]:
     """Wrap forward and backward passes, `lr_factor` and changes to the `written` weights.
@@ -99,9 +111,7 @@ def undone(state: State, is_thorough: bool, written: Iterable[Tensor] = ()) -> I
     places = persistent_buffers(state.model).values()
     values, whole = attributes.everything(), [*(getattr(*place) for place in places), *written]
     at_risk = attributes.tensors() if is_thorough else []
-    # A forward pass should leave the weights alone, so where memory is short they are only watched.
-    is_short = bytes_of(weights) >= SMALL_BYTES or state.layout.rows
-    if not is_short or state.is_mutated_by_forward or state.copies_everything:
+    if _copies_weights(state):
         whole += weights
     elif is_thorough:
         at_risk += weights

@@ -25,7 +25,14 @@ from unbroken.errors import WorkerLostError
 from unbroken.parallel.group import WorkerGroup
 from unbroken.training.state import State
 from unbroken.training.trial import Results, Trial
-from unbroken.training.undo import SMALL_BYTES, IteratorUsed, bytes_of, require_undone, undone
+from unbroken.training.undo import (
+    SMALL_BYTES,
+    IteratorUsed,
+    bytes_of,
+    copied_weight_bytes,
+    require_undone,
+    undone,
+)
 from unbroken.wording import listed
 
 # The witnesses of a launch may take these seconds, and this share of its time.
@@ -87,9 +94,7 @@ class Witnesses:
         state, seconds = self._state, self._longest_before_step
         self._spent = 0.0  # most resumes begin here
         if is_hurried:
-            size, is_thorough = bytes_of(state.model.parameters()), self._trial.has_before_step
-            if size >= SMALL_BYTES and not (state.copies_everything or state.is_mutated_by_forward):
-                size = SMALL_BYTES * is_thorough  # the most that `undone` copies of it
+            size = copied_weight_bytes(state, self._trial.has_before_step)
             seconds += self._pass_seconds + size / _COPIED_BYTES_A_SECOND
             self._started = time.monotonic()
         with contextlib.suppress(Exception):  # the recipe need not be ready for another step
