@@ -20,7 +20,7 @@ from unbroken.evaluation.distances import kernel_distance
 from unbroken.evaluation.features import load_features
 from unbroken.evaluation.sample_scores import default_changes
 from unbroken.sweeps.checks import check_plan
-from unbroken.sweeps.plan import plan_sweep
+from unbroken.sweeps.planning import plan_sweep
 from unbroken.sweeps.space import read_space
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of TorchScript

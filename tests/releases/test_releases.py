@@ -31,7 +31,7 @@ from unbroken.recipes.reference import recipe_names
 from unbroken.run.run import RunReader
 from unbroken.settings.config import RESERVED
 from unbroken.settings.schema import Settings
-from unbroken.sweeps.plan import plan_sweep
+from unbroken.sweeps.planning import plan_sweep
 from unbroken.sweeps.space import read_space
 from unbroken.sweeps.sweep import find_unfinished, sweep_record
 

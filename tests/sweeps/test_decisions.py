@@ -12,7 +12,7 @@ from tests.support.cases import cases
 from unbroken.launch.signals import StopFlag
 from unbroken.monitoring.events import ignore
 from unbroken.storage import open_folder
-from unbroken.sweeps.plan import plan_sweep
+from unbroken.sweeps.planning import plan_sweep
 from unbroken.sweeps.records import TrialStore
 from unbroken.sweeps.space import read_space
 from unbroken.sweeps.trial_manager import TrialManager

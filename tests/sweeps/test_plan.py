@@ -11,7 +11,7 @@ from tests.support.recipes import Awkward
 from tests.support.runs import AWKWARD
 from unbroken.storage import open_folder
 from unbroken.sweeps.checks import ema_warning
-from unbroken.sweeps.plan import plan_sweep
+from unbroken.sweeps.planning import plan_sweep
 from unbroken.sweeps.records import Trial
 from unbroken.sweeps.space import read_space
 from unbroken.sweeps.sweep import find_unfinished, sweep_record

@@ -17,7 +17,7 @@ from unbroken.monitoring.events import Stop, ignore
 from unbroken.reports.sweep_status import sweep_status
 from unbroken.run.winner import winner_of
 from unbroken.storage import open_folder
-from unbroken.sweeps import plan as planning
+from unbroken.sweeps import planning
 from unbroken.sweeps.records import read_trials
 
 METRIC = "val_frechet_pixels_ema"

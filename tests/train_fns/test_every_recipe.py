@@ -11,7 +11,7 @@ from train_fns import coders
 from train_fns.imle import IMLE
 from unbroken import InputError
 from unbroken.sweeps.checks import check_plan
-from unbroken.sweeps.plan import plan_sweep
+from unbroken.sweeps.planning import plan_sweep
 from unbroken.sweeps.space import read_space
 
 

@@ -167,7 +167,7 @@ def sweep(
     `unbroken stop`.
     """
     from unbroken.sweeps.choosing_code import recipe_to_sweep
-    from unbroken.sweeps.plan import plan_sweep
+    from unbroken.sweeps.planning import plan_sweep
     from unbroken.sweeps.space import read_space
     from unbroken.sweeps.sweep import list_trials, run_sweep
 

@@ -65,7 +65,7 @@ def submit_if_remote(command: str, parameters: dict[str, Any]) -> None:
             _check_location(flags["init_from"], "--init-from")
         subject, flags["config"] = upload.recipe(recipe), upload.file(flags["config"])
     elif command == "sweep":
-        from unbroken.sweeps.plan import plan_sweep
+        from unbroken.sweeps.planning import plan_sweep
         from unbroken.sweeps.space import read_space
 
         space = read_space(flags["space"], {"recipe": flags["recipe"]})

@@ -30,7 +30,8 @@ from unbroken.settings.schema import Settings
 from unbroken.settings.secret_options import differ, left_out, refuse_credentials, secret_keys
 from unbroken.settings.text import parse_mapping
 from unbroken.storage.folder import Folder
-from unbroken.sweeps.plan import SCORING_SETTINGS, SweepPlan, plan_sweep
+from unbroken.sweeps.plan import SweepPlan
+from unbroken.sweeps.planning import SCORING_SETTINGS, plan_sweep
 from unbroken.sweeps.ranking import SEED
 from unbroken.sweeps.records import SWEEP_RECORD, SweepRecord, Trial, read_trials, trial_path
 from unbroken.sweeps.recovery import first_settings, match_trials, values_of_runs
