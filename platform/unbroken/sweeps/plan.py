@@ -13,22 +13,12 @@ from unbroken.launch.length import Lengths
 from unbroken.launch.plan import plan_train
 from unbroken.recipes.reference import RecipeReference
 from unbroken.settings import limits
-from unbroken.settings.config import (
-    Config,
-    overlaid,
-    setting_keys,
-)
+from unbroken.settings.config import Config, overlaid, setting_keys
 from unbroken.sweeps.axes import Axis
 from unbroken.sweeps.ranking import SEED
 from unbroken.sweeps.records import Trial
 from unbroken.sweeps.space import Space
-from unbroken.sweeps.variants import (
-    Metrics,
-    Values,
-    Variant,
-    identify,
-    variants_of,
-)
+from unbroken.sweeps.variants import Metrics, Values, Variant, identify, variants_of
 
 _DEFAULT_SAMPLES = 10
 _DEFAULT_PBT_ROUNDS = 10

@@ -12,12 +12,7 @@ from unbroken.errors import InputError
 from unbroken.launch.length import Lengths, UnreadLengths
 from unbroken.recipes.reference import RecipeReference, find_recipe
 from unbroken.recipes.whole_batch import is_whole_batch
-from unbroken.settings.config import (
-    is_changeable,
-    resolve,
-    setting_keys,
-    with_stored_keys,
-)
+from unbroken.settings.config import is_changeable, resolve, setting_keys, with_stored_keys
 from unbroken.settings.schedules import EMA_SETTINGS, ema_profiles
 from unbroken.settings.schema import Options, is_declared_free
 from unbroken.settings.secret_options import secret_keys
@@ -26,11 +21,7 @@ from unbroken.sweeps.draws import draw_free, draw_trainings, ema_values, paired_
 from unbroken.sweeps.plan import SweepPlan
 from unbroken.sweeps.ranking import SEED
 from unbroken.sweeps.space import Space
-from unbroken.sweeps.variants import (
-    EMA_KEYS,
-    WIDTH,
-    identify,
-)
+from unbroken.sweeps.variants import EMA_KEYS, WIDTH, identify
 
 _TRACKED_WIDTHS = [0.05, 0.1]  # as in Karras et al. 2024
 # The settings that change a validation's scores, and nothing else.

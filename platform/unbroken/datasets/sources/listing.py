@@ -18,8 +18,7 @@ from unbroken.wording import listed
 
 INCOMPLETE = ".unbroken-incomplete"  # lies in a folder of samples until the last is written
 TARS = (".tar", ".tar.gz", ".tgz")
-METADATA_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # describe other files
-MAPPED = re.compile(r"cache-\w+\.arrow")  # what `datasets` has computed from the files beside it
+METADATA_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _PARQUETS = (".parquet", ".pq")
 _ARROWS = (".arrow", ".arrows", ".feather")
 _JSONS = (".jsonl", ".ndjson", ".json")
@@ -47,6 +46,15 @@ def is_arrow(name: str) -> bool:
 
 def is_json(name: str) -> bool:
     return without_ending(name).lower().endswith(_JSONS)
+
+
+def is_metadata_table(name: str) -> bool:
+    return name.rpartition("/")[2].lower() in METADATA_TABLES
+
+
+def is_arrow_cache(name: str) -> bool:
+    """What `datasets` has computed from the files beside it."""
+    return bool(re.fullmatch(r"cache-\w+\.arrow", name.rpartition("/")[2]))
 
 
 def is_shard(name: str) -> bool:
@@ -127,7 +135,7 @@ class Listing:
         """`save_to_disk` lists its files in state.json, and may leave older ones beside them."""
         by_folder: dict[str, list[str]] = {}
         for name in sorted(filter(is_arrow, self.stamps)):
-            if self.file or not MAPPED.fullmatch(name.rpartition("/")[2]):
+            if self.file or not is_arrow_cache(name):
                 by_folder.setdefault(name[: name.rfind("/") + 1], []).append(name)
         for state in (name for name in self.stamps if name.rpartition("/")[2] == "state.json"):
             with read_errors_as_input(where := self.folder.show(state)):

@@ -15,7 +15,7 @@ from unbroken.datasets.sources.captions import caption_column, named_like_captio
 from unbroken.datasets.sources.examples import ImageOptions
 from unbroken.datasets.sources.files import DataFiles, normalized_name, reading
 from unbroken.datasets.sources.formats import parquet, parquet_images
-from unbroken.datasets.sources.listing import METADATA_TABLES, is_parquet
+from unbroken.datasets.sources.listing import METADATA_TABLES, is_metadata_table, is_parquet
 from unbroken.datasets.sources.split_names import refuse_mixed_rows, words_in
 from unbroken.datasets.sources.targets import LABEL_KEYS, Target, is_text, leaves, nested_target
 from unbroken.errors import InputError
@@ -27,12 +27,8 @@ _SAMPLED = 64  # the .json files that are searched for a key
 _Row = tuple[str, Mapping[str, Any]]  # where it is, for messages, and its values by column
 
 
-def is_table(name: str) -> bool:
-    return name.rpartition("/")[2].lower() in METADATA_TABLES
-
-
 def holds_captions(name: str) -> bool:
-    return is_table(name) or name.lower().endswith(".txt")
+    return is_metadata_table(name) or name.lower().endswith(".txt")
 
 
 def side_files(files: DataFiles, images: list[str]) -> set[str]:
@@ -41,7 +37,7 @@ def side_files(files: DataFiles, images: list[str]) -> set[str]:
 
 def check_split_column(files: DataFiles, train: list[str]) -> None:
     """A table that cannot be read is refused only when its captions or labels are wanted."""
-    for table in filter(is_table, files.names):
+    for table in filter(is_metadata_table, files.names):
         found: dict[str, list[object]] = {}
         with contextlib.suppress(InputError):
             found = _from_table(files, table, "split")
@@ -53,7 +49,7 @@ def labels(files: DataFiles, images: list[str], options: ImageOptions) -> Mappin
     wanted, columns = options.labels, {}
     if wanted in (True, "cls") and (beside := _beside(files, images, ".cls")):
         return {i: functools.partial(_read_class, files, name) for i, name in beside.items()}
-    tables = list(filter(is_table, files.names))
+    tables = list(filter(is_metadata_table, files.names))
     for table in tables:
         with contextlib.suppress(*([InputError] if wanted is True else [])):
             if _FILE_NAME in (own := _columns(files, table, lambda _: True)) or wanted is not True:
@@ -114,7 +110,9 @@ def find(
     """
     captions = options.captions
     beside = _beside(files, images, ".txt") if captions in (True, "txt") else {}
-    columns = {table: _columns(files, table, is_text) for table in filter(is_table, files.names)}
+    columns = {
+        table: _columns(files, table, is_text) for table in filter(is_metadata_table, files.names)
+    }
     texts = sorted(set(itertools.chain(*columns.values())) - {_FILE_NAME})
     if isinstance(captions, str):
         captions = _dotted(files, texts, captions) or captions

@@ -24,6 +24,7 @@ from unbroken.datasets.sources.former_splits import HUB_SHARD
 from unbroken.datasets.sources.listing import (
     Listing,
     is_arrow,
+    is_metadata_table,
     is_parquet,
     is_tar,
     parquet_only_describes_tars,
@@ -90,7 +91,7 @@ def read_images(files: DataFiles, options: ImageOptions) -> list[ImageSource]:
     matched = {*names, *img2dataset.side_files(files.names)}
     if reader is _IMAGE_FILES:
         matched |= caption_files.side_files(files, names)
-        is_looked_at = caption_files.holds_captions if options.captions else caption_files.is_table
+        is_looked_at = caption_files.holds_captions if options.captions else is_metadata_table
         matched |= set(filter(is_looked_at, files.names))
         matched |= _doubt_unreadable(files, names)
     if rest := [n for n in files.names if n not in matched and not n.endswith(reader.companions)]:
@@ -132,7 +133,7 @@ def _detect(files: DataFiles) -> tuple[_Format, list[str]]:
         found[_PARQUET] = [
             name
             for name in found[_PARQUET]
-            if not caption_files.is_table(name)
+            if not is_metadata_table(name)
             or (not found.get(_IMAGE_FILES) and parquet_images.has_images(files, name))
         ]
     found = {reader: names for reader, names in found.items() if names}
